@@ -1,0 +1,1 @@
+"""The control plane: it pairs requests and tracks every transfer."""

@@ -1,0 +1,58 @@
+"""Network addresses, and the rule for listening on them."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+from typing import Self
+
+from kvrelay_core.errors import SetupError
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read `HOST:PORT`, where an IPv6 literal is in brackets."""
+        host, _, port = text.rpartition(":")
+        if host.startswith("[") and host.endswith("]"):
+            host = host[1:-1]
+        elif ":" in host:
+            raise SetupError(f"{text!r} needs brackets around its IPv6 host, as in [::1]:7070")
+        if not (host and port.isascii() and port.isdigit() and int(port) <= 65535):
+            raise SetupError(f"{text!r} is not HOST:PORT with a port from 0 to 65535")
+        return cls(host, int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+
+def check_exposure(what: str, address: Address, *, guarded: bool, insecure: bool, fix: str) -> None:
+    """Refuse a listener that other hosts could use without a credential."""
+    if not (address.is_loopback or guarded or insecure):
+        raise SetupError(
+            f"{what} would listen on {address} with no credential: {fix}, or pass --insecure"
+        )
+
+
+def listen(what: str, address: Address) -> socket.socket:
+    """Open a listening socket, or say what could not listen where."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server((address.host, address.port), family=family, backlog=1024)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while attempting")[0]
+        raise SetupError(f"{what} cannot listen on {address}: {cause}") from error

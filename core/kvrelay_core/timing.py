@@ -1,0 +1,47 @@
+"""Durations as seconds, and the cluster's pulse."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from google.protobuf.duration_pb2 import Duration
+
+from kvrelay.v1.types_pb2 import Timing
+
+
+def seconds(duration: Duration) -> float:
+    return duration.ToNanoseconds() / 1e9
+
+
+def duration(seconds: float) -> Duration:
+    result = Duration()
+    result.FromNanoseconds(round(seconds * 1e9))
+    return result
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """`Timing` in seconds. The defaults hold until a control plane has spoken."""
+
+    heartbeat_interval: float = 1.0
+    silence_timeout: float = 4.0
+    lease_duration: float = 5.0
+
+    @classmethod
+    def for_silence(cls, timeout: float) -> Self:
+        """Four beats fit in a silence. A lease outlasts it, so the control plane acts first."""
+        return cls(timeout / 4, timeout, timeout * 5 / 4)
+
+    @classmethod
+    def from_proto(cls, timing: Timing) -> Self:
+        return cls(
+            seconds(timing.heartbeat_interval),
+            seconds(timing.silence_timeout),
+            seconds(timing.lease_duration),
+        )
+
+    def to_proto(self) -> Timing:
+        return Timing(
+            heartbeat_interval=duration(self.heartbeat_interval),
+            silence_timeout=duration(self.silence_timeout),
+            lease_duration=duration(self.lease_duration),
+        )

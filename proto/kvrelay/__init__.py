@@ -1,0 +1,1 @@
+"""kvrelay's wire contracts."""
