@@ -169,7 +169,7 @@ class Read(_message.Message):
 
     @_builtins.property
     def silence_timeout(self) -> _duration_pb2.Duration:
-        """How long either end waits for the other to say anything."""
+        """How long the reader waits to hear anything, which sets the pace of Waiting."""
 
     def __init__(
         self,

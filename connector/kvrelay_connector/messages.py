@@ -1,0 +1,72 @@
+"""What the two halves tell each other. vLLM carries it, with each step and its output."""
+
+from dataclasses import dataclass
+
+from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
+from kvrelay.v1.types_pb2 import Chunk
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """This step computes `chunk`. Let the token's holder read each layer once it is done."""
+
+    lease_id: str
+    read_token: str
+    chunk: Chunk
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    """From the next step on, this lease's blocks may be overwritten."""
+
+    lease_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Begin:
+    """A request waits for the part of `block_ids` that lies past its cached prefix."""
+
+    transfer_id: str
+    request_id: str
+    block_ids: list[int]
+    cached_tokens: int
+    prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Pull these chunks, from a peer that may be quiet for `silence_timeout` seconds."""
+
+    order: PullOrder
+    silence_timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Settle this pull with what has arrived."""
+
+    transfer_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A pull is alive: bytes came, or its peer computed a layer."""
+
+    transfer_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    """One rank has the prompt up to `arrived_tokens`, and will never write to its blocks again."""
+
+    transfer_id: str
+    request_id: str
+    arrived_tokens: int
+    missing_block_ids: list[int]
+
+
+Instruction = Grant | Revoke | Begin | Order | Stop
+"""From the scheduler half to every worker."""
+
+Result = Progress | ChunkArrived | PullFailed | Settled
+"""From one worker to the scheduler half, which merges the ranks' results into reports."""

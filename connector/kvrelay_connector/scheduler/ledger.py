@@ -1,0 +1,79 @@
+"""One engine's leases and loads, as the control plane addresses them."""
+
+import math
+
+from kvrelay.v1.connector_pb2 import Command, Holdings, PoolUsage, Report
+from kvrelay_connector.messages import Instruction
+from kvrelay_connector.scheduler.leases import Leases, Pool
+from kvrelay_connector.scheduler.loads import Loads
+from kvrelay_connector.scheduler.outbox import Outbox
+from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_core.engine_config import Ticket
+from kvrelay_core.timing import Pulse
+
+
+class Ledger:
+    def __init__(self, pool: Pool, block_size: int, ranks: int) -> None:
+        self.pulse = Pulse()
+        self._outbox = Outbox()
+        self.leases = Leases(pool, block_size, self._outbox)
+        self.loads = Loads(block_size, ranks, self._outbox)
+        self._pool = pool
+        self._reported_pins = 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether the engine must keep stepping, though it may have no request."""
+        return bool(self.leases or self.loads or self._outbox.instructions)
+
+    def admit(self, now: float, request_id: str, ticket: Ticket, prompt: Prompt) -> None:
+        expires = now + self.pulse.lease_duration
+        if ticket.leg == "prefill":
+            self.leases.open(request_id, ticket, prompt, expires)
+        else:
+            self.loads.open(request_id, ticket.transfer_id, prompt, expires)
+
+    def request_finished(self, request_id: str) -> None:
+        self.leases.request_finished(request_id)
+        self.loads.request_finished(request_id)
+
+    def obey(self, received: float, command: Command) -> None:
+        match command.WhichOneof("kind"):
+            case "renewal":
+                expires = received + self.pulse.lease_duration
+                self.leases.renew(command.renewal.lease_ids, expires)
+                self.loads.renew(command.renewal.transfer_ids, expires)
+            case "release":
+                self.leases.release(command.release.lease_id)
+            case "pull_order":
+                self.loads.order(command.pull_order, self.pulse.silence_timeout)
+            case "abandon":
+                self.loads.stop(command.abandon.transfer_id)
+
+    def expire(self, now: float) -> None:
+        self.leases.expire(now)
+        self.loads.expire(now)
+
+    def expire_all(self) -> None:
+        """With no sidecar, no renewal can come, and waiting for the deadlines helps nobody."""
+        self.expire(math.inf)
+
+    def plan_step(self) -> list[Instruction]:
+        """What the workers must know before they run the step that has just been scheduled."""
+        self.leases.unpin_revoked()
+        return self._outbox.take_instructions()
+
+    def take_reports(self) -> list[Report]:
+        if self.leases.pinned_blocks != self._reported_pins:
+            self._reported_pins = self.leases.pinned_blocks
+            self._outbox.reports.append(Report(usage=self._usage()))
+        return self._outbox.take_reports()
+
+    def holdings(self) -> Holdings:
+        """The heartbeat. It only copies, so it is safe on another thread during a long step."""
+        return Holdings(
+            lease_ids=self.leases.ids(), load_progress=self.loads.progress(), usage=self._usage()
+        )
+
+    def _usage(self) -> PoolUsage:
+        return PoolUsage(pinned_blocks=self.leases.pinned_blocks, free_blocks=self._pool.free())

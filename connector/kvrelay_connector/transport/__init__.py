@@ -1,0 +1,1 @@
+"""How KV bytes get from one worker's memory to another's."""

@@ -1,0 +1,131 @@
+"""Frames and scattered payloads on one socket. `kv.proto` describes the conversation."""
+
+import contextlib
+import os
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+M = TypeVar("M", bound=Message)
+
+MAX_FRAME_BYTES = 16 << 20
+
+_LENGTH = struct.Struct("!I")
+_MAX_SEGMENTS = os.sysconf("SC_IOV_MAX")
+# How often a blocked receive wakes to note progress or silence.
+_TICK = struct.pack("ll", 0, 250_000)
+_NO_TICK = struct.pack("ll", 0, 0)
+_DEAD_PEER_SECONDS = 60
+
+
+class ProtocolError(OSError):
+    """The peer sent something that no kvrelay would."""
+
+
+class Connection:
+    """Bytes go straight between KV memory and the kernel, a whole layer per call.
+
+    The socket blocks in the kernel and not in Python's poll loop. Each return to Python has to
+    win the GIL back from the engine's thread, which can take milliseconds.
+    """
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._silence_timeout: float | None = None
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Reclaims the thread and the socket of a peer that vanished. No block waits for this.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_PEER_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_SECONDS * 1000)
+
+    def set_silence_timeout(self, timeout: float | None) -> None:
+        """Limit how long a receive may go without a byte. A slow one that moves is never cut."""
+        self._silence_timeout = timeout
+        self.socket.settimeout(None)
+        self.socket.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK if timeout else _NO_TICK
+        )
+
+    def send(self, frame: Message, payload: Sequence[memoryview] = ()) -> None:
+        body = frame.SerializeToString()
+        segments = [memoryview(_LENGTH.pack(len(body)) + body), *payload]
+        while segments:
+            segments = _after(segments, self._send_some(segments))
+
+    def receive(self, kind: type[M], limit: int = MAX_FRAME_BYTES) -> M:
+        (length,) = _LENGTH.unpack(self._receive_bytes(_LENGTH.size))
+        if length > limit:
+            raise ProtocolError(f"a frame of {length} bytes is over the limit of {limit}")
+        try:
+            return kind.FromString(self._receive_bytes(length))
+        except DecodeError as error:
+            raise ProtocolError("a frame is not valid") from error
+
+    def receive_into(
+        self, segments: list[memoryview], on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        heard = time.monotonic()
+        while segments:
+            try:
+                size = self._receive_some(segments)
+            except BlockingIOError:
+                if self._silence_timeout and time.monotonic() - heard > self._silence_timeout:
+                    raise TimeoutError(f"silent for {self._silence_timeout:g} s") from None
+                continue
+            if not size:
+                raise ConnectionResetError("closed by the peer")
+            heard = time.monotonic()
+            on_progress()
+            segments = _after(segments, size)
+
+    def interrupt(self) -> None:
+        """Make blocked calls fail, from any thread."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _receive_bytes(self, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.receive_into([memoryview(buffer)] if size else [])
+        return bytes(buffer)
+
+    def _send_some(self, segments: list[memoryview]) -> int:
+        return self.socket.sendmsg(segments[:_MAX_SEGMENTS], (), socket.MSG_NOSIGNAL)
+
+    def _receive_some(self, segments: list[memoryview]) -> int:
+        return self.socket.recvmsg_into(segments[:_MAX_SEGMENTS], 0, socket.MSG_WAITALL)[0]
+
+
+class TlsConnection(Connection):
+    """Encryption has to see each byte, so there is no scatter or gather here."""
+
+    def set_silence_timeout(self, timeout: float | None) -> None:
+        self.socket.settimeout(timeout)
+
+    def _send_some(self, segments: list[memoryview]) -> int:
+        for segment in segments:
+            self.socket.sendall(segment)
+        return sum(map(len, segments))
+
+    def _receive_some(self, segments: list[memoryview]) -> int:
+        return self.socket.recv_into(segments[0])
+
+
+def wrap(sock: socket.socket) -> Connection:
+    return TlsConnection(sock) if isinstance(sock, ssl.SSLSocket) else Connection(sock)
+
+
+def _after(segments: list[memoryview], size: int) -> list[memoryview]:
+    """What is left of `segments` past their first `size` bytes."""
+    for index, segment in enumerate(segments):
+        if size < len(segment):
+            return [segment[size:], *segments[index + 1 :]]
+        size -= len(segment)
+    return []

@@ -1,0 +1,70 @@
+"""Runs a worker's pulls on threads, so that the engine's own thread never waits for a peer."""
+
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from kvrelay.v1.types_pb2 import FAILURE_REASON_INTERNAL, Failure
+from kvrelay_connector.errors import ReadError
+from kvrelay_connector.messages import Begin, Order, Result, Stop
+from kvrelay_connector.transport.base import Delivery, Fetch, Reader
+from kvrelay_connector.worker.pulls import Pulls
+
+logger = logging.getLogger("vllm.kvrelay")
+
+# A read spends most of its life waiting for layers. Threads are made only as they are needed.
+_MAX_READS = 256
+
+
+class Puller:
+    def __init__(self, pulls: Pulls, reader: Reader) -> None:
+        self._pulls = pulls
+        self._reader = reader
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(_MAX_READS, "kvrelay-pull")
+
+    def follow(self, instruction: Begin | Order | Stop) -> None:
+        with self._lock:
+            match instruction:
+                case Begin():
+                    self._pulls.begin(time.monotonic(), instruction)
+                case Order():
+                    self._pulls.order(instruction)
+                case Stop():
+                    self._pulls.stop(instruction.transfer_id)
+            self._start_fetches()
+
+    def take_results(self) -> list[Result]:
+        with self._lock:
+            return self._pulls.take_results(time.monotonic())
+
+    def close(self) -> None:
+        with self._lock:
+            self._pulls.stop_all()
+        self._threads.shutdown()
+        self._reader.close()
+
+    def _start_fetches(self) -> None:
+        for fetch in self._pulls.start_fetches():
+            self._threads.submit(self._run, fetch)
+
+    def _run(self, fetch: Fetch) -> None:
+        outcome = self._read(fetch)
+        with self._lock:
+            if isinstance(outcome, Delivery):
+                self._pulls.delivered(fetch, outcome)
+            else:
+                self._pulls.failed(fetch, outcome)
+            self._start_fetches()
+
+    def _read(self, fetch: Fetch) -> Delivery | Failure:
+        try:
+            return self._reader.read(fetch)
+        except ReadError as error:
+            if not fetch.cancelled:
+                logger.warning("Transfer %s: a read failed: %s", fetch.transfer_id, error)
+            return error.failure
+        except Exception as error:
+            logger.exception("Transfer %s: the transport failed", fetch.transfer_id)
+            return Failure(reason=FAILURE_REASON_INTERNAL, detail=repr(error))
