@@ -2,23 +2,45 @@
 
 import sys
 from importlib import import_module
+from importlib.metadata import version as installed_version
 from importlib.util import find_spec
+from typing import Annotated
 
 import typer
 
+from kvrelay_cli import instances, policy, transfers
+from kvrelay_cli.status import status
+from kvrelay_cli.up.command import up
 from kvrelay_core.errors import SetupError
 
+_RUN = "Run a cluster"
+_OPERATE = "Operate it"
+
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(rich_help_panel=_RUN)(up)
+for name in ("control", "sidecar"):
+    if find_spec(f"kvrelay_cli.{name}"):
+        app.command(rich_help_panel=_RUN)(getattr(import_module(f"kvrelay_cli.{name}"), name))
+app.command(rich_help_panel=_OPERATE)(status)
+app.add_typer(instances.app, name="instances", rich_help_panel=_OPERATE)
+app.add_typer(transfers.app, name="transfers", rich_help_panel=_OPERATE)
+app.add_typer(policy.app, name="policy", rich_help_panel=_OPERATE)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvrelay {installed_version('kvrelay')}")
+        raise typer.Exit
 
 
 @app.callback()
-def root() -> None:
+def root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
     """Disaggregated prefill/decode serving for stock vLLM."""
-
-
-for name in ("control", "sidecar"):
-    if find_spec(f"kvrelay_cli.{name}"):
-        app.command()(getattr(import_module(f"kvrelay_cli.{name}"), name))
 
 
 def main() -> None:

@@ -1,0 +1,116 @@
+"""What the admin commands share: their options, their connection and their exit codes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Annotated, Any, NoReturn
+
+import grpc
+import typer
+from google.protobuf.descriptor import EnumDescriptor
+
+from kvrelay.client import Client, connect
+from kvrelay_cli.output import printable
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import ADMIN_TOKEN, MutualTls, Token
+from kvrelay_core.errors import SetupError
+from kvrelay_core.names import words
+
+DEFAULT_CONTROL = "127.0.0.1:7070"
+
+Control = Annotated[
+    str,
+    typer.Option(
+        "--control",
+        envvar="KVRELAY_CONTROL",
+        metavar="HOST:PORT[,...]",
+        help="The control plane. Of several, the first that answers.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", envvar="KVRELAY_JSON", help="Print JSON.")]
+Limit = Annotated[
+    int | None, typer.Option(envvar="KVRELAY_LIMIT", min=1, help="List at most this many.")
+]
+ModelFilter = Annotated[
+    str, typer.Option("--model", envvar="KVRELAY_MODEL", help="Only those of this model.")
+]
+
+
+class Exit(IntEnum):
+    ERROR = 1
+    INVALID = 2
+    UNREACHABLE = 3
+    NOT_FOUND = 4
+    REFUSED = 5
+    WRONG_STATE = 6
+    TIMED_OUT = 7
+
+
+_EXITS = {
+    grpc.StatusCode.INVALID_ARGUMENT: Exit.INVALID,
+    grpc.StatusCode.UNAVAILABLE: Exit.UNREACHABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED: Exit.UNREACHABLE,
+    grpc.StatusCode.NOT_FOUND: Exit.NOT_FOUND,
+    grpc.StatusCode.UNAUTHENTICATED: Exit.REFUSED,
+    grpc.StatusCode.PERMISSION_DENIED: Exit.REFUSED,
+    grpc.StatusCode.FAILED_PRECONDITION: Exit.WRONG_STATE,
+}
+
+
+def fail(code: Exit, message: str) -> NoReturn:
+    print(f"kvrelay: {printable(message)}", file=sys.stderr)
+    raise typer.Exit(code)
+
+
+def parse_word(enum: EnumDescriptor, text: str) -> int:
+    known = words(enum)
+    if text not in known:
+        raise typer.BadParameter(f"{text!r} is not one of {', '.join(known)}")
+    return known[text]
+
+
+def choice_of(enum: EnumDescriptor) -> dict[str, Any]:
+    """The settings of an option or argument that takes one of `enum`'s words."""
+    return {
+        "parser": lambda text: parse_word(enum, text),
+        "autocompletion": lambda: list(words(enum)),
+        "metavar": "|".join(words(enum)),
+    }
+
+
+def dial(address: Address) -> Client:
+    """A client with the credentials in the environment."""
+    tls = MutualTls.from_env()
+    token = Token.from_env(ADMIN_TOKEN).value
+    return connect(str(address), token=token, credentials=tls.grpc_client() if tls else None)
+
+
+@contextmanager
+def connected(control: str) -> Iterator[Client]:
+    """A client of the control plane. A call that fails ends the command."""
+    try:
+        addresses = [Address.parse(text.strip()) for text in control.split(",")]
+    except SetupError as error:
+        fail(Exit.INVALID, f"--control: {error}")
+    try:
+        with dial(next(filter(_answers, addresses[:-1]), addresses[-1])) as client:
+            yield client
+    except grpc.RpcError as error:
+        code = _EXITS.get(error.code(), Exit.ERROR)
+        details = error.details() or error.code().name
+        if code is Exit.UNREACHABLE:
+            fail(code, f"no answer from a control plane at {control}: {details}")
+        if code is Exit.REFUSED:
+            fail(code, f"{details} (the admin token comes from {ADMIN_TOKEN}[_FILE])")
+        fail(code, details)
+
+
+def _answers(address: Address) -> bool:
+    # Asked apart from the command's own call, which may not be safe to send twice.
+    with dial(address) as client:
+        try:
+            client.status()
+        except grpc.RpcError as error:
+            return _EXITS.get(error.code()) is not Exit.UNREACHABLE
+    return True

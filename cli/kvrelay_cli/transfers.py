@@ -1,0 +1,212 @@
+"""`kvrelay transfers`."""
+
+import time
+from itertools import islice
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+
+from kvrelay.v1.admin_pb2 import Attempt, Transfer, TransferFilter
+from kvrelay.v1.types_pb2 import TRANSFER_STATE_UNSPECIFIED, Failure, FailureReason, TransferState
+from kvrelay_cli import output, timeline
+from kvrelay_cli.admin import (
+    DEFAULT_CONTROL,
+    Control,
+    Json,
+    Limit,
+    ModelFilter,
+    choice_of,
+    connected,
+)
+from kvrelay_cli.output import milliseconds
+from kvrelay_core.names import word
+
+app = typer.Typer(help="Inspect and cancel KV transfers.", no_args_is_help=True)
+
+StateFilter = Annotated[
+    TransferState.ValueType | None,
+    typer.Option(
+        envvar="KVRELAY_STATE", help="Only this state.", **choice_of(TransferState.DESCRIPTOR)
+    ),
+]
+InstanceFilter = Annotated[
+    str, typer.Option(envvar="KVRELAY_INSTANCE", help="Only those to or from this instance.")
+]
+RequestFilter = Annotated[
+    str, typer.Option(envvar="KVRELAY_REQUEST_ID", help="Only those of this client's request id.")
+]
+
+
+@app.command("list")
+def list_(
+    state: StateFilter = None,
+    instance: InstanceFilter = "",
+    model: ModelFilter = "",
+    request_id: RequestFilter = "",
+    live: Annotated[
+        bool, typer.Option("--live", envvar="KVRELAY_LIVE", help="Only those that are not over.")
+    ] = False,
+    limit: Limit = None,
+    control: Control = DEFAULT_CONTROL,
+    json: Json = False,
+) -> None:
+    """List live and recent transfers, newest first."""
+    which = TransferFilter(
+        state=state or TRANSFER_STATE_UNSPECIFIED,
+        instance=instance,
+        model=model,
+        request_id=request_id,
+        live=live,
+    )
+    with connected(control) as client:
+        transfers = list(islice(client.transfers(which), limit))
+    if json:
+        output.print_json(transfers)
+        return
+    headings = ("ID", "STATE", "ROUTE", "PROMPT", "PULLED", "TIME", "EXPOSED", "FAILURE")
+    output.print_table(headings, map(_row, transfers))
+
+
+@app.command()
+def get(
+    id: Annotated[str, typer.Argument(help="The transfer's id, or the client's request id.")],
+    layers: Annotated[
+        bool, typer.Option("--layers", envvar="KVRELAY_LAYERS", help="Add each layer's times.")
+    ] = False,
+    control: Control = DEFAULT_CONTROL,
+    json: Json = False,
+) -> None:
+    """Show where a request's time went, and draw its prefill above its pulls."""
+    with connected(control) as client:
+        transfer = client.transfer(id)
+    if json:
+        output.print_json(transfer)
+        return
+    _print_summary(transfer)
+    for attempt in transfer.attempts:
+        _print_attempt(attempt)
+        if attempt.chunks:
+            console = Console()
+            exposed_ms = transfer.exposed_ms if attempt.number == len(transfer.attempts) else 0
+            console.print()
+            console.print(timeline.draw(attempt, exposed_ms, console.width), soft_wrap=True)
+            if layers:
+                _print_layers(attempt)
+
+
+@app.command()
+def watch(
+    state: StateFilter = None,
+    instance: InstanceFilter = "",
+    model: ModelFilter = "",
+    request_id: RequestFilter = "",
+    control: Control = DEFAULT_CONTROL,
+    json: Json = False,
+) -> None:
+    """Print the live transfers, then each change of state."""
+    which = TransferFilter(
+        state=state or TRANSFER_STATE_UNSPECIFIED,
+        instance=instance,
+        model=model,
+        request_id=request_id,
+    )
+    with connected(control) as client:
+        for change in client.watch_transfers(which):
+            if json:
+                output.print_json_line(output.as_json(change.transfer))
+            else:
+                failure = _failure(change.transfer.failure)
+                output.print_line(time.strftime("%X"), *_headline(change.transfer), failure)
+
+
+@app.command()
+def cancel(
+    id: Annotated[str, typer.Argument(help="The transfer.")],
+    control: Control = DEFAULT_CONTROL,
+    json: Json = False,
+) -> None:
+    """End a live transfer and its request."""
+    with connected(control) as client:
+        transfer = client.cancel(id)
+    if json:
+        output.print_json(transfer)
+    else:
+        output.print_line(*_headline(transfer))
+
+
+def _print_summary(transfer: Transfer) -> None:
+    times = f"{milliseconds(transfer.queued_ms)} queued, then {milliseconds(transfer.duration_ms)}"
+    if transfer.exposed_ms:
+        times += f", of which {milliseconds(transfer.exposed_ms)} exposed"
+    output.print_fields(
+        {
+            "transfer": transfer.id,
+            "state": output.state(TransferState.DESCRIPTOR, transfer.state),
+            "failure": _failure(transfer.failure),
+            "request": transfer.request_id,
+            "trace": transfer.trace_id,
+            "model": transfer.model,
+            "started": transfer.start_time.ToDatetime().isoformat(" ", "milliseconds") + " UTC",
+            "tokens": f"{transfer.prompt_tokens:,} in the prompt: {transfer.tokens_cached:,} "
+            f"cached, {transfer.tokens_pulled:,} pulled, {transfer.tokens_recomputed:,} recomputed",
+            "pulled": decimal(transfer.bytes_pulled),
+            "time": times,
+        }
+    )
+
+
+def _print_attempt(attempt: Attempt) -> None:
+    waited = ""
+    if attempt.chunks:
+        wait_ms = max(0, attempt.chunks[0].compute_start_ms - attempt.start_ms)
+        waited = f"{milliseconds(wait_ms)} until the first pulled chunk's prefill began"
+    print()
+    output.print_fields(
+        {
+            f"attempt {attempt.number}": f"{_route(attempt)}, at {milliseconds(attempt.start_ms)}",
+            "choice": attempt.choice,
+            "waited": waited,
+            "failure": _failure(attempt.failure),
+        }
+    )
+
+
+def _print_layers(attempt: Attempt) -> None:
+    rows = [
+        (f"{chunk.start_token}-{chunk.end_token}", layer, f"{computed:,.1f}", f"{pulled:,.1f}")
+        for chunk in attempt.chunks
+        for layer, (computed, pulled) in enumerate(
+            zip(chunk.layer_computed_ms, chunk.layer_pulled_ms, strict=False)
+        )
+    ]
+    print()
+    output.print_table(("TOKENS", "LAYER", "COMPUTED AT (ms)", "PULLED AT (ms)"), rows)
+
+
+def _row(transfer: Transfer) -> tuple[output.Cell, ...]:
+    return (
+        *_headline(transfer),
+        transfer.prompt_tokens,
+        transfer.tokens_pulled,
+        milliseconds(transfer.duration_ms),
+        milliseconds(transfer.exposed_ms),
+        _reason(transfer.failure),
+    )
+
+
+def _headline(transfer: Transfer) -> tuple[output.Cell, ...]:
+    return transfer.id, output.state(TransferState.DESCRIPTOR, transfer.state), _route(transfer)
+
+
+def _route(pair: Transfer | Attempt) -> str:
+    return f"{pair.prefill} → {pair.decode}"
+
+
+def _reason(failure: Failure) -> str:
+    return word(FailureReason.DESCRIPTOR, failure.reason) if failure.reason else ""
+
+
+def _failure(failure: Failure) -> str:
+    return ": ".join(filter(None, (_reason(failure), failure.detail)))

@@ -1,0 +1,1 @@
+"""`kvrelay up`: a whole cluster on this host, each part in a process of its own."""

@@ -1,0 +1,211 @@
+"""The life of a local cluster: start its parts in order, serve, and leave nothing behind."""
+
+import json
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+
+from kvrelay.client import Client
+from kvrelay.v1 import types_pb2
+from kvrelay.v1.admin_pb2 import Instance
+from kvrelay_cli import admin
+from kvrelay_cli.output import printable
+from kvrelay_cli.up import plan
+from kvrelay_cli.up.children import Child
+from kvrelay_cli.up.progress import Progress
+from kvrelay_cli.up.vllm_build import EngineDefaults, engine_defaults
+from kvrelay_core.credentials import API_KEY, Token
+from kvrelay_core.errors import SetupError
+from kvrelay_core.names import word
+
+_POLL_SECONDS = 0.25
+_STOPPING_POLL_SECONDS = 0.05
+_JOIN_SECONDS = 120
+_DRAIN_SECONDS = 30
+_STOP_SECONDS = 15
+
+
+class _Stopped(Exception):
+    """A signal arrived while the cluster was starting."""
+
+
+def run(options: plan.Options, state_dir: Path | None) -> None:
+    addresses = plan.Addresses.claim(options.port, options.control_port)
+    defaults = engine_defaults()
+    with admin.dial(addresses.control) as client:
+        directory = _prepare(state_dir)
+        cluster = _Cluster(options, addresses, directory, defaults, client)
+        try:
+            cluster.start()
+            cluster.serve()
+        except _Stopped:
+            pass
+        except SetupError as error:
+            raise SetupError(f"{error}\nThe logs are in {directory}") from error
+        finally:
+            cluster.stop()
+    if state_dir is None and not cluster.lost_a_part:
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+def _prepare(state_dir: Path | None) -> Path:
+    try:
+        if state_dir is None:
+            return Path(tempfile.mkdtemp(prefix="kvrelay-up-"))
+        state_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot make the state folder (--state-dir): {error}") from error
+    return state_dir.resolve()
+
+
+class _Cluster:
+    def __init__(
+        self,
+        options: plan.Options,
+        addresses: plan.Addresses,
+        state_dir: Path,
+        defaults: EngineDefaults,
+        client: Client,
+    ) -> None:
+        self._options = options
+        self._addresses = addresses
+        self._state_dir = state_dir
+        self._client = client
+        self._env = plan.environment(defaults)
+        self._control = plan.control_part(options, addresses, state_dir)
+        self._sidecars = plan.sidecar_parts(options, addresses, state_dir, defaults)
+        self._children: list[Child] = []
+        self._instances: dict[str, Instance] = {}
+        self._signals: list[int] = []
+        self._serving = False
+        self.lost_a_part = False
+
+    def start(self) -> None:
+        self._catch_signals()
+        options = self._options
+        _say(
+            f"Starting {options.prefill} prefill and {options.decode} decode instances of "
+            f"{printable(options.model)}. Logs: {self._state_dir}"
+        )
+        *others, front = self._sidecars
+        with Progress(self._sidecars) as progress:
+            self._launch([self._control])
+            self._wait(progress, lambda: True, _JOIN_SECONDS)
+            # The front's /health waits only for the instances that it has heard of.
+            self._launch(others)
+            self._wait(progress, lambda: self._have_joined(others), _JOIN_SECONDS)
+            self._launch([front])
+            # No limit: a large model's download takes as long as it takes.
+            self._wait(progress, lambda: len(self._loaded()) == len(self._sidecars), float("inf"))
+        self._serving = True
+        _say(self._welcome(self._instances[front.name]))
+
+    def serve(self) -> None:
+        while not self._signals:
+            for child in [child for child in self._children if not child.running]:
+                self._children.remove(child)
+                self.lost_a_part = True
+                _say(f"kvrelay: {child.obituary()}\nThe other parts keep running.", error=True)
+            if not self._running_sidecars():
+                raise SetupError("every instance has stopped")
+            time.sleep(_POLL_SECONDS)
+
+    def stop(self) -> None:
+        """Sidecars go first: they need the control plane to drain."""
+        if self._signals:
+            _say("Stopping.")
+        if self._serving and self._signals == [signal.SIGTERM]:
+            self._signal(self._running_sidecars(), signal.SIGTERM, _DRAIN_SECONDS)
+        self._signal(self._running_sidecars(), signal.SIGINT, _STOP_SECONDS)
+        self._signal(self._children, signal.SIGINT, _STOP_SECONDS)
+        for child in self._children:
+            child.kill()
+
+    def _catch_signals(self) -> None:
+        # Noted rather than raised, so that none can land between starting a child and listing it.
+        caught = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
+            caught.append(signal.SIGHUP)
+        for signum in caught:
+            signal.signal(signum, lambda number, _: self._signals.append(number))
+
+    def _launch(self, parts: Sequence[plan.Part]) -> None:
+        for part in parts:
+            self._children.append(Child(part, self._env))
+
+    def _wait(self, progress: Progress, done: Callable[[], bool], seconds: float) -> None:
+        """Until the control plane answers, and its instances satisfy `done`."""
+        deadline = time.monotonic() + seconds
+        while not self._signals:
+            for child in self._children:
+                if not child.running:
+                    raise SetupError(child.obituary())
+            try:
+                self._instances = {instance.id: instance for instance in self._client.instances()}
+            except grpc.RpcError as error:
+                problem = f"the control plane does not answer: {error.details()}"
+            else:
+                problem = "some sidecars have not joined the control plane"
+                progress.update(self._loaded())
+                if done():
+                    return
+            if time.monotonic() > deadline:
+                raise SetupError(f"after {seconds} s, {problem}")
+            time.sleep(_POLL_SECONDS)
+        raise _Stopped
+
+    def _have_joined(self, parts: Sequence[plan.Part]) -> bool:
+        return all(part.name in self._instances for part in parts)
+
+    def _loaded(self) -> dict[str, str]:
+        """The states of our instances whose engines are up. The store may keep one drained."""
+        ours = (self._instances.get(part.name) for part in self._sidecars)
+        return {
+            instance.id: word(types_pb2.InstanceState.DESCRIPTOR, instance.state)
+            for instance in ours
+            if instance
+            and instance.HasField("engine")
+            and instance.state != types_pb2.INSTANCE_STATE_STARTING
+        }
+
+    def _running_sidecars(self) -> list[Child]:
+        return [c for c in self._children if c.running and c.part is not self._control]
+
+    def _signal(self, children: Sequence[Child], signum: signal.Signals, seconds: float) -> None:
+        """Signal `children` and wait for their end. One more signal to `up` cuts a drain short."""
+        for child in children:
+            child.send(signum)
+        deadline = time.monotonic() + seconds
+        while any(child.running for child in children) and time.monotonic() < deadline:
+            if signum is signal.SIGTERM and len(self._signals) > 1:
+                return
+            time.sleep(_STOPPING_POLL_SECONDS)
+
+    def _welcome(self, front: Instance) -> str:
+        messages = [{"role": "user", "content": "Hello"}]
+        body = json.dumps({"model": front.model, "messages": messages, "max_tokens": 32})
+        key = f'    -H "Authorization: Bearer ${API_KEY}" \\\n' if Token.from_env(API_KEY) else ""
+        control = str(self._addresses.control)
+        flag = "" if control == admin.DEFAULT_CONTROL else f" --control {control}"
+        return (
+            f"\nServing at {front.url}\n\n"
+            f"  curl {front.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+            f"{key}    -d {shlex.quote(body)}\n\n"
+            f"Status page: http://{self._addresses.page}\n"
+            f"Transfers:   kvrelay transfers list{flag}\n"
+            "Ctrl-C stops the cluster."
+        )
+
+
+def _say(text: str, *, error: bool = False) -> None:
+    # A closed terminal or pipe must not come between the parts and their stop.
+    with suppress(OSError):
+        print(text, file=sys.stderr if error else sys.stdout, flush=True)

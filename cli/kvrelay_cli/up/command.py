@@ -1,0 +1,96 @@
+"""The command line of `kvrelay up`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvrelay.v1.types_pb2 import Overlap
+from kvrelay_cli.admin import choice_of
+from kvrelay_cli.up import cluster
+from kvrelay_cli.up.plan import Options
+from kvrelay_core.names import word
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_INSTANCES = 64
+
+
+def up(
+    vllm_args: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- VLLM_ARGS]", help="Arguments for every engine."),
+    ] = None,
+    model: Annotated[
+        str, typer.Option(envvar="KVRELAY_MODEL", help="A name on the model hub, or a folder.")
+    ] = DEFAULT_MODEL,
+    prefill: Annotated[
+        int,
+        typer.Option(envvar="KVRELAY_PREFILL", min=0, max=MAX_INSTANCES, help="Prefill instances."),
+    ] = 1,
+    decode: Annotated[
+        int,
+        typer.Option(envvar="KVRELAY_DECODE", min=1, max=MAX_INSTANCES, help="Decode instances."),
+    ] = 1,
+    port: Annotated[
+        int,
+        typer.Option(envvar="KVRELAY_PORT", min=0, max=65535, help="For clients. 0: any free."),
+    ] = 8000,
+    control_port: Annotated[
+        int,
+        typer.Option(
+            envvar="KVRELAY_CONTROL_PORT", min=0, max=65535, help="For operators. 0: any free."
+        ),
+    ] = 7070,
+    transport: Annotated[
+        str, typer.Option(envvar="KVRELAY_TRANSPORT", metavar="tcp", help="What carries KV.")
+    ] = "tcp",
+    overlap: Annotated[
+        Overlap.ValueType | None,
+        typer.Option(
+            envvar="KVRELAY_OVERLAP", help="How early pulls start.", **choice_of(Overlap.DESCRIPTOR)
+        ),
+    ] = None,
+    min_remote_tokens: Annotated[
+        int | None,
+        typer.Option(
+            envvar="KVRELAY_MIN_REMOTE_TOKENS", min=0, help="Shorter prompts run on one engine."
+        ),
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="KVRELAY_STATE_DIR",
+            help="For logs and the store. By default a temporary folder, kept after a failure.",
+        ),
+    ] = None,
+    prefill_args: Annotated[
+        str, typer.Option(envvar="KVRELAY_PREFILL_ARGS", help="Arguments for prefill engines.")
+    ] = "",
+    decode_args: Annotated[
+        str, typer.Option(envvar="KVRELAY_DECODE_ARGS", help="Arguments for decode engines.")
+    ] = "",
+) -> None:
+    """Run a whole cluster on this host, until Ctrl-C."""
+    if transport != "tcp":
+        raise typer.BadParameter(f"{transport!r} is not tcp", param_hint="--transport")
+    shared = vllm_args or []
+    options = Options(
+        model=model,
+        prefill=prefill,
+        decode=decode,
+        port=port,
+        control_port=control_port,
+        overlap=word(Overlap.DESCRIPTOR, overlap) if overlap else None,
+        min_remote_tokens=min_remote_tokens,
+        prefill_args=(*shared, *_split("--prefill-args", prefill_args)),
+        decode_args=(*shared, *_split("--decode-args", decode_args)),
+    )
+    cluster.run(options, state_dir)
+
+
+def _split(option: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from error
