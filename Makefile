@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
+
+.PHONY: help setup demo test test-quick lint proto bench soak simulate secrets
+
+help:
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
+
+setup: ## .venv with the project, CPU vLLM and the development tools, from pinned versions
+	@$(PYTHON) scripts/install.py .venv dev
+
+demo: setup ## start 1 prefill + 1 decode, stream one long chat, draw its transfer, stop
+	@$(BIN)/python scripts/demo.py
+
+test: lint ## lint, types, and every test but the soak
+	$(BIN)/pytest -m "not soak"
+
+test-quick: setup ## the tests that take under a minute together
+	$(BIN)/pytest -m "not engine and not slow and not soak"
+
+lint: setup ## style, types, and whether the stubs are stale
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python scripts/generate_stubs.py --check
+
+proto: setup ## regenerate the gRPC stubs
+	$(BIN)/python scripts/generate_stubs.py
+
+bench: setup ## the benchmarks
+	$(BIN)/python -m benchmarks
+
+soak: setup ## a long run of real engines under faults
+	$(BIN)/pytest -m soak
+
+simulate: setup ## many seeds of the control plane's simulation
+	$(BIN)/python -m tests.simulation --seeds 20000
+
+secrets: $(SECRETS) ## random credentials for docker-compose.yml, unless they exist
+
+# Containers read the files as other users, so the folder is what keeps them private.
+$(SECRETS):
+	@mkdir -p -m 700 $(@D)
+	$(PYTHON) -c 'import secrets; print(secrets.token_urlsafe(32))' > $@
+	@chmod 644 $@
+
+.DELETE_ON_ERROR:
