@@ -23,6 +23,7 @@ lint: setup ## style, types, and whether the stubs are stale
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy scripts
 	$(BIN)/python scripts/generate_stubs.py --check
 
 proto: setup ## regenerate the gRPC stubs

@@ -1,0 +1,63 @@
+import pytest
+
+from kvrelay_core.credentials import TLS_FILES, ClusterCredentials, MutualTls, Token
+from kvrelay_core.errors import SetupError
+from tests.certificates import issue_certificates
+
+
+def test_a_token_admits_only_itself():
+    token = Token("sesame")
+    assert token.admits_bearer(dict(token.metadata)["authorization"])
+    assert token.admits_bearer("bearer sesame")
+    for wrong in ("", "sesame", "Basic sesame", "Bearer sesam", "Bearer sésame", "Bearer \udcff"):
+        assert not token.admits_bearer(wrong)
+
+
+def test_an_empty_token_guards_nothing():
+    assert Token().admits_bearer("")
+    assert Token().metadata == ()
+    assert not ClusterCredentials()
+
+
+def test_a_token_stays_out_of_reprs():
+    assert "sesame" not in repr(ClusterCredentials(Token("sesame")))
+
+
+def test_a_token_file_may_have_an_editors_marks(tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("\ufeffsesame\r\n")
+    monkeypatch.setenv("SECRET_FILE", str(tmp_path / "token"))
+    assert Token.from_env("SECRET") == Token("sesame")
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        ({"SECRET": "sesame", "SECRET_FILE": "empty"}, "choose one"),
+        ({"SECRET_FILE": "empty"}, "is empty"),
+        ({"SECRET_FILE": "missing"}, "cannot read missing"),
+        ({"SECRET": "open sesame"}, "printable ASCII"),
+    ],
+)
+def test_a_bad_token_is_refused_without_being_shown(tmp_path, monkeypatch, env, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").write_text("\n")
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SetupError, match=cause) as refusal:
+        Token.from_env("SECRET")
+    assert "sesame" not in str(refusal.value)
+
+
+def test_mutual_tls_needs_three_files_that_load(tmp_path, monkeypatch):
+    tls = issue_certificates(tmp_path)
+    cert, key, ca = TLS_FILES
+    assert MutualTls.from_env() is None
+    monkeypatch.setenv(cert, str(tls.cert))
+    with pytest.raises(SetupError, match=f"also needs {key} and {ca}"):
+        MutualTls.from_env()
+    monkeypatch.setenv(ca, str(tls.ca))
+    monkeypatch.setenv(key, str(tls.ca))
+    with pytest.raises(SetupError, match="cannot load"):
+        MutualTls.from_env()
+    monkeypatch.setenv(key, str(tls.key))
+    assert MutualTls.from_env() == tls

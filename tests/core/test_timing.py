@@ -1,0 +1,15 @@
+import pytest
+
+from kvrelay_core.timing import Pulse, duration, seconds
+
+
+@pytest.mark.parametrize("value", [0, 0.001, 2.5, 86400])
+def test_seconds_survive_the_wire(value):
+    assert seconds(duration(value)) == value
+
+
+def test_a_lease_outlasts_a_silence_which_outlasts_several_beats():
+    pulse = Pulse.for_silence(2)
+    assert 3 * pulse.heartbeat_interval < pulse.silence_timeout < pulse.lease_duration
+    assert Pulse.from_proto(pulse.to_proto()) == pulse
+    assert Pulse.for_silence(Pulse().silence_timeout) == Pulse()
