@@ -13,18 +13,16 @@ from kvrelay_cli.status import status
 from kvrelay_cli.up.command import up
 from kvrelay_core.errors import SetupError
 
-_RUN = "Run a cluster"
-_OPERATE = "Operate it"
-
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-app.command(rich_help_panel=_RUN)(up)
+# Plain help: the boxed kind cuts defaults and variable names short at 80 columns.
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(up)
 for name in ("control", "sidecar"):
     if find_spec(f"kvrelay_cli.{name}"):
-        app.command(rich_help_panel=_RUN)(getattr(import_module(f"kvrelay_cli.{name}"), name))
-app.command(rich_help_panel=_OPERATE)(status)
-app.add_typer(instances.app, name="instances", rich_help_panel=_OPERATE)
-app.add_typer(transfers.app, name="transfers", rich_help_panel=_OPERATE)
-app.add_typer(policy.app, name="policy", rich_help_panel=_OPERATE)
+        app.command()(getattr(import_module(f"kvrelay_cli.{name}"), name))
+app.command()(status)
+app.add_typer(instances.app, name="instances")
+app.add_typer(transfers.app, name="transfers")
+app.add_typer(policy.app, name="policy")
 
 
 def _print_version(wanted: bool) -> None:

@@ -19,7 +19,7 @@ MAX_INSTANCES = 64
 def up(
     vllm_args: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- VLLM_ARGS]", help="Arguments for every engine."),
+        typer.Argument(metavar="VLLM_ARGS", help="After --, arguments for every engine."),
     ] = None,
     model: Annotated[
         str, typer.Option(envvar="KVRELAY_MODEL", help="A name on the model hub, or a folder.")

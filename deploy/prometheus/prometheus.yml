@@ -1,0 +1,26 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 5s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: kvrelay-control
+    authorization:
+      credentials_file: /run/secrets/admin_token
+    static_configs:
+      - targets: [control:7071]
+
+  - job_name: kvrelay-sidecar
+    authorization:
+      credentials_file: /run/secrets/api_key
+    # Compose's DNS has one record per replica, so `--scale` needs no change here.
+    dns_sd_configs:
+      - names: [prefill, decode]
+        type: A
+        port: 8000
+        refresh_interval: 10s
+    relabel_configs:
+      - source_labels: [__meta_dns_name]
+        target_label: service

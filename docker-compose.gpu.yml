@@ -1,0 +1,32 @@
+# NOT USABLE YET. The connector supports only KV caches in host memory, and refuses an engine on a
+# GPU at start-up. This override has been validated as a file only.
+#
+# It gives each instance the makers' `vllm` and an NVIDIA GPU:
+#
+#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
+#
+# Docker gives every replica the host's first GPU, so each engine takes a fifth of its memory.
+# For a GPU each, define one service per GPU with `device_ids` in place of `count`.
+
+x-gpu-instance: &gpu-instance
+  build:
+    args:
+      FLAVOR: gpu
+  command: >-
+    kvrelay sidecar -- vllm serve "${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
+    --gpu-memory-utilization ${GPU_MEMORY_UTILIZATION:-0.2}
+  environment:
+    VLLM_TARGET_DEVICE: !reset null
+    VLLM_CPU_KVCACHE_SPACE: !reset null
+    VLLM_CPU_OMP_THREADS_BIND: !reset null
+  deploy:
+    resources:
+      reservations:
+        devices:
+          - driver: nvidia
+            count: 1
+            capabilities: [gpu]
+
+services:
+  prefill: *gpu-instance
+  decode: *gpu-instance

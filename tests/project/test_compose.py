@@ -1,0 +1,130 @@
+"""The compose files, checked without a Docker engine: rendered, then run as plain processes."""
+
+import json
+import os
+import random
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.cli.processes import answers, disaggregate, running
+from tests.engines.models import tiny_model
+from tests.project.tools import ROOT, program, run
+
+OURS = ("control", "prefill", "decode")
+GPU = "docker-compose.gpu.yml"
+
+
+def render(*overrides, **env):
+    files = [f"--file={name}" for name in ("docker-compose.yml", *overrides)]
+    command = (program("docker-compose"), *files, "config", "--format=json")
+    return json.loads(run(*command, cwd=ROOT, env=os.environ | env))
+
+
+@pytest.mark.parametrize("overrides", [(), (GPU,)])
+def test_every_service_is_checked_and_published_only_on_localhost(overrides):
+    services = render(*overrides)["services"]
+    assert services.keys() == {*OURS, "jaeger", "prometheus"}
+    assert all(service["healthcheck"]["test"] for service in services.values())
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    for name in ("prefill", "decode"):
+        assert services[name]["deploy"]["replicas"] == 2
+        # One fixed port would keep a second replica from starting.
+        assert all("-" in port["published"] for port in services[name].get("ports", ()))
+
+
+def test_every_listener_has_its_credential():
+    services = render()["services"]
+    for name in OURS:
+        own = "ADMIN_TOKEN" if name == "control" else "API_KEY"
+        env = services[name]["environment"]
+        files = {env["KVRELAY_CLUSTER_TOKEN_FILE"], env[f"KVRELAY_{own}_FILE"]}
+        assert files == {secret["target"] for secret in services[name]["secrets"]}
+
+
+def test_the_gpu_override_swaps_the_build_and_the_cpu_settings():
+    for name in ("prefill", "decode"):
+        service = render(GPU)["services"][name]
+        assert service["build"]["args"] == {"FLAVOR": "gpu"}
+        assert service["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+        assert "VLLM_TARGET_DEVICE" not in service["environment"]
+
+
+def test_prometheus_accepts_its_configuration():
+    config = (ROOT / "deploy/prometheus/prometheus.yml").read_text()
+    mounted = {secret["target"] for secret in render()["services"]["prometheus"]["secrets"]}
+    jobs = yaml.safe_load(config)["scrape_configs"]
+    assert {job["authorization"]["credentials_file"] for job in jobs} == mounted
+    check = (program("promtool"), "check", "config", "--syntax-only", "prometheus.yml")
+    assert "SUCCESS" in run(*check, cwd=ROOT / "deploy/prometheus")
+
+
+class Host:
+    """Stands in for Docker: each service gets a loopback address, and each mount a path."""
+
+    def __init__(self, compose, folder):
+        self._compose = compose
+        self._folder = folder
+        network = f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
+        self.addresses = {name: f"{network}.{n}" for n, name in enumerate(compose["services"], 2)}
+
+    def start(self, name):
+        service = self._compose["services"][name]
+        env = {key: self._translate(name, value) for key, value in service["environment"].items()}
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        command = [self._translate(name, word) for word in service["command"]]
+        return running(command, self._folder / f"{name}.log", env, cwd=self._folder)
+
+    def is_healthy(self, name):
+        kind, check, *words = self._compose["services"][name]["healthcheck"]["test"]
+        assert kind == "CMD"
+        command = [program(check), *(self._translate(name, word) for word in words)]
+        return subprocess.run(command, capture_output=True).returncode == 0
+
+    def _translate(self, name, text):
+        service = self._compose["services"][name]
+        for secret in service["secrets"]:
+            text = text.replace(
+                secret["target"], self._compose["secrets"][secret["source"]]["file"]
+            )
+        for volume in service["volumes"]:
+            (self._folder / volume["source"]).mkdir(exist_ok=True)
+            text = text.replace(volume["target"], str(self._folder / volume["source"]))
+        hosts = self.addresses | dict.fromkeys(("0.0.0.0", "localhost"), self.addresses[name])
+        return re.sub(r"[\w.]+(?=:\d+)", lambda host: hosts[host[0]], text)
+
+
+@pytest.mark.engine
+def test_the_services_own_commands_give_a_disaggregated_answer(tmp_path):
+    tokens = {name: secrets.token_hex() for name in ("cluster_token", "admin_token", "api_key")}
+    for name, token in tokens.items():
+        (tmp_path / name).write_text(token)
+    model = tiny_model()
+    host = Host(render(KVRELAY_MODEL=model, KVRELAY_SECRETS_DIR=str(tmp_path)), tmp_path)
+    with ExitStack() as stack:
+        # Bound and not listening: a collector that is down.
+        stack.enter_context(socket.socket()).bind((host.addresses["jaeger"], 4317))
+        control = stack.enter_context(host.start("control"))
+        control.wait_for(lambda: host.is_healthy("control"))
+        prefill, decode = (stack.enter_context(host.start(name)) for name in ("prefill", "decode"))
+        assert not host.is_healthy("prefill")
+        prefill.wait_for(lambda: host.is_healthy("prefill"))
+        decode.wait_for(lambda: host.is_healthy("decode"))
+
+        gateway, admin = f"{host.addresses['decode']}:8000", f"{host.addresses['control']}:7070"
+        credentials = {name: tokens[name] for name in ("api_key", "admin_token")}
+        assert disaggregate(gateway, admin, model, **credentials).tokens_pulled > 0
+        assert not answers(f"http://{gateway}/v1/models")
+
+        for service in (prefill, decode, control):
+            assert service.stop(signal.SIGTERM) == 0
+            assert not any(token in service.output for token in tokens.values())
