@@ -146,7 +146,7 @@ class KvRelayConnector(base.KVConnectorBase_V1):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.ledger.loads.match(request.request_id, num_computed_tokens)
+        tokens = self._scheduler.custody.loads.match(request.request_id, num_computed_tokens)
         return tokens, bool(tokens)
 
     @contained()
@@ -176,10 +176,10 @@ class KvRelayConnector(base.KVConnectorBase_V1):
 
     def has_pending_push_work(self) -> bool:
         # Nothing can wake an idle engine, and only its thread may unpin.
-        return self._scheduler.ledger.busy
+        return self._scheduler.custody.busy
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.ledger.leases.will_free_blocks
+        return self._scheduler.custody.leases.will_free_blocks
 
     # The workers' hooks, in the order of a step.
 

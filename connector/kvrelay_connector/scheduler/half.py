@@ -1,4 +1,4 @@
-"""Translates between vLLM's scheduler and the ledger."""
+"""Translates between vLLM's scheduler and its leases and loads."""
 
 import secrets
 import time
@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.messages import Instruction, Result
-from kvrelay_connector.scheduler.ledger import Ledger
+from kvrelay_connector.scheduler.custody import Custody
 from kvrelay_connector.scheduler.link import SidecarLink
 from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.credentials import CLUSTER_TOKEN, Token
@@ -33,24 +33,24 @@ class _EnginePool:
 
 class SchedulerHalf:
     def __init__(self, sidecar: str, engine: types.Engine, pool: BlockPool) -> None:
-        self.ledger = Ledger(_EnginePool(pool), engine.block_size, len(engine.ranks))
+        self.custody = Custody(_EnginePool(pool), engine.block_size, len(engine.ranks))
         self._legs: dict[str, Request] = {}
         token = Token.from_env(CLUSTER_TOKEN)
-        self._link = SidecarLink(sidecar, token, engine, self.ledger.holdings)
+        self._link = SidecarLink(sidecar, token, engine, self.custody.holdings)
 
     def add(self, request: Request) -> None:
         ticket = Ticket.from_params(request.kv_transfer_params)
         if ticket is None:
             return
         self._legs[request.request_id] = request
-        self.ledger.admit(time.monotonic(), request.request_id, ticket, _prompt(request))
+        self.custody.admit(time.monotonic(), request.request_id, ticket, _prompt(request))
         if request.skip_reading_prefix_cache:
             detail = "the request bypasses the prefix cache"
             failure = types.Failure(reason=types.FAILURE_REASON_NOT_TRANSFERABLE, detail=detail)
-            self.ledger.loads.stop(ticket.transfer_id, failure)
+            self.custody.loads.stop(ticket.transfer_id, failure)
 
     def reserve(self, request: Request, block_ids: Sequence[int]) -> None:
-        self.ledger.loads.reserve(request.request_id, block_ids)
+        self.custody.loads.reserve(request.request_id, block_ids)
         # vLLM would tell the client that the pulled tokens were cached, though someone computed
         # them for this very request. Correcting that here corrects it on every route.
         if stats := request.prefill_stats:
@@ -58,35 +58,35 @@ class SchedulerHalf:
 
     def finish(self, request: Request) -> None:
         if self._legs.pop(request.request_id, None) is not None:
-            self.ledger.request_finished(request.request_id)
-            self._link.send(self.ledger.take_reports())
+            self.custody.request_finished(request.request_id)
+            self._link.send(self.custody.take_reports())
 
     def prepare_step(self, step: SchedulerOutput) -> None:
         now = time.monotonic()
-        self.ledger.pulse = self._link.pulse
+        self.custody.pulse = self._link.pulse
         for received in self._link.receive():
-            self.ledger.obey(received.time, received.command)
+            self.custody.obey(received.time, received.command)
         if self._link.attached:
-            self.ledger.expire(now)
+            self.custody.expire(now)
         else:
-            self.ledger.expire_all()
+            self.custody.expire_all()
 
         tables = step.kv_connector_block_state
-        for request_id in self.ledger.leases.growing_requests:
+        for request_id in self.custody.leases.growing_requests:
             if tables and (groups := tables.get_block_ids(request_id)):
                 computed = self._legs[request_id].num_computed_tokens
                 computed += step.num_scheduled_tokens[request_id]
-                self.ledger.leases.announce(request_id, computed, groups[0])
+                self.custody.leases.announce(request_id, computed, groups[0])
 
     def plan_step(self) -> list[Instruction]:
-        instructions = self.ledger.plan_step()
-        self._link.send(self.ledger.take_reports())
+        instructions = self.custody.plan_step()
+        self._link.send(self.custody.take_reports())
         return instructions
 
     def record(self, results: Iterable[Result]) -> None:
         for result in results:
-            self.ledger.loads.record(result)
-        self._link.send(self.ledger.take_reports())
+            self.custody.loads.record(result)
+        self._link.send(self.custody.take_reports())
 
     def close(self) -> None:
         self._link.close()

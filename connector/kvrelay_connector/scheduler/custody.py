@@ -12,7 +12,7 @@ from kvrelay_core.engine_config import Ticket
 from kvrelay_core.timing import Pulse
 
 
-class Ledger:
+class Custody:
     def __init__(self, pool: Pool, block_size: int, ranks: int) -> None:
         self.pulse = Pulse()
         self._outbox = Outbox()

@@ -1,0 +1,216 @@
+"""The scheduler half's decisions, with blocks of 4 tokens and leases of 5 s."""
+
+from collections import Counter
+
+import pytest
+
+from kvrelay.v1 import connector_pb2 as pb
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
+from kvrelay_connector.scheduler.custody import Custody
+from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_core.engine_config import Ticket
+
+PROMPT = Prompt.of(list(range(14)))
+DECODE = Ticket("decode", "t")
+
+
+class Pool:
+    def __init__(self):
+        self.pins = Counter()
+
+    def pin(self, block_ids):
+        self.pins.update(block_ids)
+
+    def unpin(self, block_ids):
+        assert Counter(block_ids) <= self.pins
+        self.pins -= Counter(block_ids)
+
+    def free(self):
+        return 100 - len(self.pins)
+
+
+@pytest.fixture
+def pool():
+    return Pool()
+
+
+@pytest.fixture
+def custody(pool):
+    return Custody(pool, block_size=4, ranks=1)
+
+
+def prefill(lease_id="l"):
+    return Ticket("prefill", "t", lease_id, "secret")
+
+
+def reported(custody, kind):
+    return [getattr(r, kind) for r in custody.take_reports() if r.HasField(kind)]
+
+
+def order(attempt=1, digest=PROMPT.digest):
+    return pb.Command(
+        pull_order=pb.PullOrder(transfer_id="t", attempt=attempt, prompt_digest=digest)
+    )
+
+
+def reserve(custody, cached=4):
+    custody.admit(0, "r", DECODE, PROMPT)
+    custody.obey(0, order())
+    assert custody.loads.match("r", cached) == 14 - cached
+    custody.loads.reserve("r", [7, 8, 9, 10])
+    custody.take_reports()
+    return custody.plan_step()
+
+
+def announced(custody):
+    chunks = [report.chunk for report in reported(custody, "chunk_announced")]
+    return [(c.start_token, c.end_token, list(c.blocks[0].block_ids)) for c in chunks]
+
+
+def test_a_partial_block_waits_until_it_fills_or_the_prompt_ends(custody, pool):
+    custody.admit(0, "r", prefill(), PROMPT)
+    custody.leases.announce("r", 6, [1, 2])
+    custody.leases.announce("r", 7, [1, 2])
+    custody.leases.announce("r", 14, [1, 2, 3, 4, 99])
+
+    assert announced(custody) == [(0, 4, [1]), (4, 14, [2, 3, 4])]
+    assert pool.pins == Counter([1, 2, 3, 4])
+
+
+def test_a_preempted_request_announces_each_position_once(custody, pool):
+    custody.admit(0, "r", prefill(), PROMPT)
+    custody.leases.announce("r", 8, [1, 2])
+    custody.leases.announce("r", 4, [5])
+    custody.leases.announce("r", 14, [5, 6, 7, 8])
+
+    assert announced(custody) == [(0, 8, [1, 2]), (8, 14, [7, 8])]
+    assert pool.pins == Counter([1, 2, 7, 8])
+
+
+def test_pins_outlive_the_request_and_go_with_the_step_that_revokes_them(custody, pool):
+    custody.admit(0, "r", prefill(), PROMPT)
+    custody.leases.announce("r", 14, [1, 2, 3, 4])
+    custody.request_finished("r")
+    assert [type(instruction) for instruction in custody.plan_step()] == [Grant]
+    assert custody.busy and custody.leases.will_free_blocks
+
+    for _ in range(2):
+        custody.obey(1, pb.Command(release=pb.Release(lease_id="l")))
+    assert len(pool.pins) == 4
+    assert custody.plan_step() == [Revoke("l")]
+    assert not pool.pins and not custody.busy
+
+
+def test_an_abort_before_the_last_chunk_ends_the_lease_once(custody, pool):
+    custody.admit(0, "r", prefill(), PROMPT)
+    custody.leases.announce("r", 8, [1, 2])
+    custody.request_finished("r")
+    custody.request_finished("r")
+    custody.plan_step()
+
+    [ended] = reported(custody, "lease_ended")
+    assert ended.failure.reason == types.FAILURE_REASON_PREFILL_FAILED
+    assert not pool.pins
+
+
+def test_renewing_one_lease_does_not_keep_another(custody):
+    custody.admit(0, "r1", prefill("kept"), PROMPT)
+    custody.admit(1, "r2", prefill("forgotten"), PROMPT)
+    custody.obey(4, pb.Command(renewal=pb.Renewal(lease_ids=["kept"])))
+
+    for now, alive in [(5.9, ["kept", "forgotten"]), (6, ["kept"]), (9, [])]:
+        custody.expire(now)
+        assert custody.holdings().lease_ids == alive
+
+
+def test_a_load_takes_no_blocks_before_the_prefill_engine_has_the_request(custody):
+    custody.admit(0, "r", DECODE, PROMPT)
+    assert reported(custody, "load_waiting") == [pb.LoadWaiting(transfer_id="t", prompt_tokens=14)]
+    assert custody.loads.match("r", 0) is None
+    custody.obey(0, order())
+    assert custody.loads.match("r", 0) == 14
+
+
+def test_a_reserved_load_ends_only_when_its_worker_settles(custody):
+    assert reserve(custody) == [Begin("t", "r", [7, 8, 9, 10], 4, 14), Order(order().pull_order, 4)]
+    custody.request_finished("r")
+    assert custody.plan_step() == [Stop("t")]
+    assert custody.take_reports() == [] and custody.busy
+
+    custody.loads.record(Settled("t", "r", 8, [9, 10]))
+    [finished] = reported(custody, "load_finished")
+    assert (finished.tokens_cached, finished.tokens_pulled, finished.tokens_recomputed) == (4, 4, 6)
+    assert finished.failure.reason == types.FAILURE_REASON_REQUEST_ENDED
+    assert not custody.busy
+
+
+def test_one_missing_block_makes_an_empty_transfer(custody):
+    custody.admit(0, "r", DECODE, PROMPT)
+    assert custody.loads.match("r", 12) == 0
+    assert reported(custody, "load_finished") == [
+        pb.LoadFinished(transfer_id="t", prompt_tokens=14, tokens_cached=12)
+    ]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        Prompt.of([*range(13), 99]),
+        Prompt.of(list(range(14)), adapter="a"),
+        Prompt.of(list(range(14)), cache_salt="a"),
+        Prompt.of(list(range(14)), media=["a"]),
+    ],
+)
+def test_another_prompts_blocks_are_never_pulled(custody, other):
+    custody.admit(0, "r", DECODE, PROMPT)
+    custody.obey(0, order(digest=other.digest))
+    assert custody.loads.match("r", 0) is None
+    [failed] = reported(custody, "pull_failed")
+    assert failed.failure.reason == types.FAILURE_REASON_PROMPT_MISMATCH
+
+
+def test_a_late_order_from_an_old_attempt_changes_nothing(custody):
+    reserve(custody)
+    custody.obey(1, order(attempt=2))
+    custody.obey(2, order(attempt=1))
+    assert [instruction.order.attempt for instruction in custody.plan_step()] == [2]
+
+
+def test_samples_share_one_pull_and_a_used_transfer_matches_nothing(custody):
+    reserve(custody)
+    custody.admit(0, "sibling", DECODE, PROMPT)
+    assert custody.loads.match("sibling", 4) is None
+    custody.loads.record(Settled("t", "r", 14, []))
+    assert custody.loads.match("sibling", 12) == 0
+    assert custody.loads.match("r", 0) == 0  # As after a preemption.
+
+
+def test_what_counts_is_what_every_rank_has(pool):
+    custody = Custody(pool, block_size=4, ranks=2)
+    reserve(custody, cached=0)
+    custody.loads.record(Progress("t"))
+    assert custody.holdings().load_progress == {"t": 1}
+    for end in (8, 14, 8):
+        timeline = types.ChunkTimeline(end_token=end)
+        custody.loads.record(pb.ChunkArrived(transfer_id="t", bytes_pulled=50, timeline=timeline))
+    custody.loads.record(Settled("t", "r", 14, []))
+    [report] = custody.take_reports()
+    assert (report.chunk_arrived.timeline.end_token, report.chunk_arrived.bytes_pulled) == (8, 100)
+
+    custody.loads.record(Settled("t", "r", 8, [9, 10]))
+    assert reported(custody, "load_finished")[0].tokens_pulled == 8
+
+
+def test_without_a_sidecar_everything_ends_at_once(custody, pool):
+    custody.admit(0, "p", prefill(), PROMPT)
+    custody.leases.announce("p", 14, [1, 2, 3, 4])
+    custody.admit(0, "r", DECODE, PROMPT)
+    custody.expire_all()
+    custody.plan_step()
+    assert not pool.pins and custody.loads.match("r", 0) == 0
+
+
+@pytest.mark.parametrize("params", [None, 3, {}, {"kvrelay": 3}, {"kvrelay": {"leg": "other"}}])
+def test_anything_but_a_ticket_is_an_ordinary_request(params):
+    assert Ticket.from_params(params) is None

@@ -1,0 +1,230 @@
+"""A toy vLLM around the connector's real state logic.
+
+A block's layer holds a tag that says whose KV it is, so any stale or foreign byte shows.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kvrelay.v1 import connector_pb2 as pb
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.messages import Begin, Grant, Order, Revoke, Settled, Stop
+from kvrelay_connector.scheduler.custody import Custody
+from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_connector.worker.exports import Exports
+from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_core.engine_config import Ticket
+from tests.simulation.loop import require
+from tests.simulation.wire import read
+
+BLOCK, LAYERS, POOL, STEP_TOKENS = 4, 2, 12, 10
+
+
+def blocks_for(tokens):
+    return -(-tokens // BLOCK)
+
+
+@dataclass(eq=False)
+class Job:
+    """One engine's request."""
+
+    id: str
+    prompt: Prompt
+    ticket: Ticket | None
+    outputs: int
+    on_end: object
+    cached: int = 0
+    computed: int = 0
+    blocks: list = field(default_factory=list)
+    loading: bool = False
+    delivered: int = 0
+    aborted: bool = False
+
+    def tag(self, index, layer):
+        return self.prompt.digest, index, layer
+
+
+class Pool:
+    def __init__(self):
+        self.references = Counter()
+        self.idle = list(range(POOL))
+
+    def take(self, count):
+        taken = [self.idle.pop() for _ in range(count)]
+        self.references.update(taken)
+        return taken
+
+    def pin(self, block_ids):
+        require(all(self.references[b] for b in block_ids), "2: pinned a block that nobody held")
+        self.references.update(block_ids)
+
+    def unpin(self, block_ids):
+        for block in block_ids:
+            self.references[block] -= 1
+            require(self.references[block] >= 0, "2: freed a block twice")
+            if not self.references[block]:
+                self.idle.append(block)
+
+    def free(self):
+        return len(self.idle)
+
+
+class Engine:
+    def __init__(self, world, host, address, send):
+        self.world, self.host, self.loop = world, host, world.loop
+        self.description = types.Engine(
+            incarnation=world.new_id(),
+            ranks=[types.Rank(address=address)],
+            block_size=BLOCK,
+            total_blocks=POOL,
+            transports=["tcp"],
+        )
+        self.alive = True
+        self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
+        self.custody = Custody(self.pool, BLOCK, ranks=1)
+        self.exports = Exports(self.description.incarnation, LAYERS, BLOCK)
+        self.pulls = Pulls(0, BLOCK)
+        self._send = send
+        self._stepping = False
+        self.loop.spawn(host, self._beat())
+
+    def add(self, job):
+        self.jobs[job.id] = job
+        if job.ticket:
+            self.custody.admit(self.host.now, job.id, job.ticket, job.prompt)
+        if not self._stepping:
+            self._stepping = True
+            self.loop.spawn(self.host, self._run())
+
+    def abort(self, job):
+        if job.id in self.jobs and not job.aborted:
+            job.aborted = True
+            self.custody.request_finished(job.id)
+
+    def crash(self):
+        self.alive = False
+        for job in list(self.jobs.values()):
+            job.on_end(False)
+
+    def start_fetches(self):
+        for fetch in self.pulls.start_fetches():
+            self.loop.spawn(self.host, read(self.world, self, fetch))
+
+    def loader_of(self, transfer_id):
+        jobs = (j for j in self.jobs.values() if j.loading and j.ticket.transfer_id == transfer_id)
+        return next(jobs, None)
+
+    def _beat(self):
+        while self.alive:
+            self._send(pb.Report(holdings=self.custody.holdings()))
+            yield self.custody.pulse.heartbeat_interval
+
+    def _run(self):
+        while self.alive and (self.jobs or self.custody.busy):
+            batch = self._schedule()
+            self._plan(batch)
+            for layer in range(LAYERS):
+                yield self.loop.random.uniform(0.02, 0.2) if batch else 0.1
+                if not self.alive:
+                    return
+                for job, end in batch.items():
+                    for index in range(job.computed // BLOCK, blocks_for(end)):
+                        self.memory[job.blocks[index], layer] = job.tag(index, layer)
+                if batch and self.loop.chance(0.9):  # Some attention layers never call the hook.
+                    self.exports.layer_computed(self.host.now, layer)
+            self.exports.finish_step(self.host.now)
+            self._finish_step(batch)
+        self._stepping = False
+
+    def _schedule(self):
+        batch, budget = {}, STEP_TOKENS
+        for job in list(self.jobs.values()):
+            if job.loading:
+                continue
+            if job.aborted:
+                self._drop(job)
+            elif job.blocks and self.world.chaos and self.loop.chance(0.03):
+                self.pool.unpin(job.blocks)  # A preemption, of which no connector hears.
+                job.blocks, job.computed, job.cached = [], 0, 0
+            elif (job.blocks or self._admit(job)) and budget:
+                batch[job] = min(job.prompt.tokens, job.computed + budget)
+                budget -= batch[job] - job.computed
+        return batch
+
+    def _admit(self, job):
+        remote = self.custody.loads.match(job.id, job.cached)
+        if remote is None or blocks_for(job.prompt.tokens) > self.pool.free():
+            return False
+        job.blocks = self.pool.take(blocks_for(job.prompt.tokens))
+        job.computed = job.delivered = job.cached
+        for index in range(job.cached // BLOCK):
+            for layer in range(LAYERS):
+                self.memory[job.blocks[index], layer] = job.tag(index, layer)
+        if remote:
+            admitted = job.ticket.transfer_id in self.world.admitted
+            require(admitted, "6: decode reserved blocks before prefill admitted the request")
+            job.loading = True
+            self.custody.loads.reserve(job.id, job.blocks)
+        return not remote
+
+    def _plan(self, batch):
+        for received, command in self.inbox:
+            self.custody.obey(received, command)
+        self.inbox.clear()
+        self.custody.expire(self.host.now)
+        for job, end in batch.items():
+            if job.id in self.custody.leases.growing_requests:
+                self.world.admitted.add(job.ticket.transfer_id)
+                self.custody.leases.announce(job.id, end, job.blocks)
+        for instruction in self.custody.plan_step():
+            match instruction:
+                case Grant():
+                    self.exports.grant(self.host.now, instruction)
+                case Revoke():
+                    self.exports.revoke(instruction.lease_id)
+                case Begin():
+                    self.pulls.begin(self.host.now, instruction)
+                case Order():
+                    self.pulls.order(instruction)
+                case Stop():
+                    self.pulls.stop(instruction.transfer_id)
+        self.start_fetches()
+        self._report()
+
+    def _finish_step(self, batch):
+        for result in self.pulls.take_results(self.host.now):
+            self.custody.loads.record(result)
+            if isinstance(result, Settled):
+                self._settle(self.jobs.get(result.request_id), result.missing_block_ids)
+        for job, end in batch.items():
+            job.computed = end
+            if end == job.prompt.tokens and not job.aborted:
+                self._emit_token(job)
+        self._report()
+
+    def _settle(self, job, missing):
+        require(job and job.loading, "8: vLLM would assert on a load reported twice")
+        job.loading = False
+        job.computed = job.blocks.index(missing[0]) * BLOCK if missing else job.prompt.tokens
+        require(job.computed == job.delivered, "5: kept something other than what had arrived")
+        if missing and not job.aborted:
+            self.world.recomputed.add((job.ticket.transfer_id, self.description.ranks[0].address))
+
+    def _emit_token(self, job):
+        for index, block in enumerate(job.blocks):
+            for layer in range(LAYERS):
+                right = self.memory.get((block, layer)) == job.tag(index, layer)
+                require(right, "1: a token came from the wrong KV")
+        job.outputs -= 1
+        if not job.outputs:
+            self.custody.request_finished(job.id)
+            self._drop(job)
+            job.on_end(True)
+
+    def _drop(self, job):
+        self.pool.unpin(job.blocks)
+        del self.jobs[job.id]
+
+    def _report(self):
+        for report in self.custody.take_reports():
+            self._send(report)

@@ -1,0 +1,132 @@
+"""One seeded run: a small cluster, some requests, some faults, and the invariants throughout."""
+
+import itertools
+from collections import Counter
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_controlplane.policy import Policy
+from kvrelay_core.names import word
+from tests.simulation.control import Control
+from tests.simulation.engine import LAYERS, POOL
+from tests.simulation.loop import Loop, require
+from tests.simulation.sidecar import Request, Sidecar
+
+CHAOS_SECONDS = 12
+# Every request may spend every attempt's deadlines in turn. Past this, something hangs.
+HANG_SECONDS = 400
+# A lease's duration, and the longest that a freeze, a late renewal and a step can add.
+RELEASE_SECONDS = 5 + 8 + 6 + 2
+
+P, D, BOTH = types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH
+OVERLAPS = [types.OVERLAP_LAYER, types.OVERLAP_LAYER, types.OVERLAP_CHUNK, types.OVERLAP_NONE]
+SHAPES = [[P, D], [P, P, D], [P, D, D], [P, P, D, D], [BOTH, BOTH], [P, BOTH, D]]
+
+
+class World:
+    layers = LAYERS
+
+    def __init__(self, seed, show=None):
+        self.loop = loop = Loop(seed, show)
+        self._ids = itertools.count()
+        self.chaos = True
+        self.loss = loop.random.choice([0, 0.01, 0.05])
+        self.outcomes = Counter()
+        self.admitted, self.recomputed, self._completed = set(), set(), set()
+        self._ended = {}
+        policy = Policy(
+            overlap=loop.random.choice(OVERLAPS),
+            on_failure=admin.ON_FAILURE_FAIL if loop.chance(0.1) else admin.ON_FAILURE_RECOMPUTE,
+            min_remote_tokens=0,
+            queue_timeout=10,
+            stall_timeout=3,
+            max_queued=6,
+        )
+        self.control = Control(self, policy)
+        self.sidecars = {}
+        for n, role in enumerate(loop.random.choice(SHAPES)):
+            self.sidecars[f"i{n}"] = Sidecar(self, f"i{n}", role)
+        for _ in range(12):
+            loop.spawn(None, self._client(), loop.random.uniform(1, CHAOS_SECONDS - 1))
+        for _ in range(loop.random.randrange(4)):
+            loop.after(loop.random.uniform(1, CHAOS_SECONDS), None, self._fault)
+
+    def new_id(self):
+        return f"x{next(self._ids)}"
+
+    def delay(self):
+        slow = self.chaos and self.loop.chance(0.02)
+        return self.loop.random.uniform(0, 1.5 if slow else 0.02)
+
+    def run(self):
+        while self.chaos or not self._at_rest():
+            self.loop.step()
+            self.chaos = self.loop.now < CHAOS_SECONDS
+            self._check()
+        return self.outcomes
+
+    def finished(self, transfer):
+        state = word(types.TransferState.DESCRIPTOR, transfer.state)
+        self.outcomes[state] += 1
+        self.outcomes["retried"] += len(transfer.attempts) > 1
+        self._ended[transfer.id] = self.loop.now
+        require(len(transfer.attempts) <= self.control.policy.max_attempts, "3: too many attempts")
+        if state == "completed":
+            self._completed.add((transfer.id, transfer.decode))
+        else:
+            require(transfer.failure.reason, "7: a transfer fell short and gives no reason")
+
+    def _client(self):
+        loop = self.loop
+        gateway = loop.random.choice(list(self.sidecars.values()))
+        name = self.new_id()
+        request = Request(name, Prompt(loop.random.randint(1, 24), name.encode()))
+        loop.after(0, gateway.host, gateway.accept, request)
+        if loop.chance(0.2):
+            yield loop.random.uniform(0, 2)
+            loop.after(0, gateway.host, gateway.finish, request, False)
+
+    def _fault(self):
+        loop = self.loop
+        sidecar = loop.random.choice(list(self.sidecars.values()))
+        fault = loop.random.choice(["engine", "engine", "stream", "freeze", "control", "pause"])
+        loop.note("fault:", fault, sidecar.id)
+        if fault == "engine":
+            sidecar.crash_engine()
+        elif fault == "stream" and sidecar.stream:
+            sidecar.stream.close()
+        elif fault == "control":
+            self.control.crash()
+        elif fault in ("freeze", "pause"):
+            host = sidecar.host if fault == "freeze" else self.control.host
+            if not host.frozen_until:
+                host.frozen_until = loop.now + loop.random.uniform(1, 8)
+
+    def _engines(self):
+        return [sidecar.engine for sidecar in self.sidecars.values() if sidecar.engine]
+
+    def _check(self):
+        require(self.loop.now < HANG_SECONDS, "3: a request, a pin or a count never ended")
+        require(not self.recomputed & self._completed, "7: a fallback was recorded as completed")
+        for engine in self._engines():
+            held = sum(len(job.blocks) for job in engine.jobs.values())
+            pinned = engine.custody.leases.pinned_blocks
+            require(engine.pool.references.total() == held + pinned, "4: a block leaked")
+            for lease in engine.custody.leases._by_id.values():
+                ended = self._ended.get(lease.ticket.transfer_id, self.loop.now)
+                late = lease.pins and self.loop.now - ended > RELEASE_SECONDS
+                require(not late, "4: pins outlived their transfer")
+
+    def _at_rest(self):
+        cluster, sidecars = self.control.cluster, self.sidecars.values()
+        if not cluster or any(s.requests or not s.engine for s in sidecars):
+            return False
+        if any(e.jobs or e.custody.busy or e.pool.free() < POOL for e in self._engines()):
+            return False
+        idle = [
+            instance.state == types.INSTANCE_STATE_READY
+            and not (instance.active_requests or instance.pinned_blocks)
+            for instance in cluster.view.instances()
+        ]
+        return sum(idle) == len(sidecars) and not cluster.view.live_transfers
