@@ -1,0 +1,151 @@
+"""`kvrelay sidecar`: run one instance."""
+
+import math
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import typer
+
+from kvrelay.v1.types_pb2 import Role
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.errors import SetupError
+from kvrelay_core.telemetry import LogFormat, set_up_logging
+from kvrelay_sidecar.config import DEFAULT_DRAIN_TIMEOUT, DEFAULT_MAX_BODY_BYTES, SidecarConfig
+
+
+class RoleName(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    BOTH = "both"
+
+
+def _option(name: str, meaning: str, metavar: str | None = None, **limits: Any) -> Any:
+    envvar = f"KVRELAY_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=envvar, help=meaning, metavar=metavar, **limits)
+
+
+def sidecar(
+    role: Annotated[RoleName, _option("role", "The work that this instance is given.")],
+    control: Annotated[
+        str, _option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
+    ] = "127.0.0.1:7070",
+    engine_command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- vllm serve MODEL ...]", help="The engine to start and keep running."
+        ),
+    ] = None,
+    engine_url: Annotated[
+        str, _option("engine-url", "Attach to this running engine instead.", "URL")
+    ] = "",
+    instance_id: Annotated[
+        str, _option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
+    ] = "",
+    listen: Annotated[
+        str, _option("listen", "Where clients connect.", "HOST:PORT")
+    ] = "127.0.0.1:8000",
+    peer_listen: Annotated[
+        str,
+        _option(
+            "peer-listen",
+            "Where other sidecars send legs. Default: any free port on --listen's host.",
+            "HOST:PORT",
+        ),
+    ] = "",
+    kv_listen: Annotated[
+        str,
+        _option(
+            "kv-listen",
+            "Where other engines read KV. Default: any free port on --listen's host.",
+            "HOST:PORT",
+        ),
+    ] = "",
+    advertise: Annotated[
+        str,
+        _option(
+            "advertise",
+            "The host that others use for these three. Default: the bound host, "
+            "or for a wildcard this host's own address.",
+            "HOST",
+        ),
+    ] = "",
+    kv_advertise: Annotated[
+        str, _option("kv-advertise", "Where others reach --kv-listen, if elsewhere.", "HOST:PORT")
+    ] = "",
+    connector_listen: Annotated[
+        str,
+        _option(
+            "connector-listen",
+            "Where the engine's connector attaches. Default: a private Unix socket, "
+            "or 127.0.0.1:7072 with --engine-url.",
+            "HOST:PORT|unix:PATH",
+        ),
+    ] = "",
+    ranks: Annotated[
+        int | None, _option("ranks", "Be ready only with this many workers.", "N", min=1)
+    ] = None,
+    engine_log: Annotated[
+        Path | None,
+        _option("engine-log", "Append the engine's output here, not to stderr.", "FILE"),
+    ] = None,
+    drain_timeout: Annotated[
+        float, _option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
+    ] = DEFAULT_DRAIN_TIMEOUT,
+    max_body_bytes: Annotated[
+        int, _option("max-body-bytes", "The largest request body.", "N", min=1)
+    ] = DEFAULT_MAX_BODY_BYTES,
+    insecure: Annotated[
+        bool, _option("insecure", "Listen beyond loopback without credentials.")
+    ] = False,
+    log_format: Annotated[
+        LogFormat, _option("log-format", "How log lines are written.")
+    ] = LogFormat.TEXT,
+) -> None:
+    """Run an engine as an instance of the cluster, and serve clients.
+
+    SIGTERM drains first. SIGINT, or a second SIGTERM, stops at once.
+    """
+    from kvrelay_sidecar.sidecar import run
+
+    if bool(engine_command) == bool(engine_url):
+        raise SetupError("give either --engine-url URL or `-- vllm serve MODEL ...`")
+    if engine_url:
+        _check_engine_url(engine_url)
+    if math.isnan(drain_timeout):
+        raise SetupError("--drain-timeout must be a number of seconds")
+    clients = Address.parse(listen)
+    any_port = Address(clients.host, 0)
+    config = SidecarConfig(
+        role=Role.Value(f"ROLE_{role.name}"),
+        control=tuple(Address.parse(address.strip()) for address in control.split(",")),
+        listen=clients,
+        peer_listen=Address.parse(peer_listen) if peer_listen else any_port,
+        kv_listen=Address.parse(kv_listen) if kv_listen else any_port,
+        engine_command=tuple(engine_command or ()),
+        engine_url=engine_url,
+        engine_log=engine_log,
+        instance_id=instance_id,
+        advertise=advertise,
+        kv_advertise=Address.parse(kv_advertise) if kv_advertise else None,
+        connector_listen=connector_listen,
+        ranks=ranks,
+        drain_timeout=drain_timeout,
+        max_body_bytes=max_body_bytes,
+        insecure=insecure,
+        credentials=ClusterCredentials.from_env(),
+    )
+    set_up_logging(log_format)
+    run(config)
+
+
+def _check_engine_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise SetupError("--engine-url must look like http://127.0.0.1:8100")

@@ -1,0 +1,1 @@
+"""What kvrelay knows of vLLM's HTTP API. Nothing here does I/O."""

@@ -1,0 +1,121 @@
+"""A request's JSON, split into fields that stay as the client wrote them."""
+
+import json
+from array import array
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Self
+
+import msgspec
+from msgspec import Raw
+
+from kvrelay_sidecar.api.errors import ApiError
+
+MAX_DEPTH = 128
+MAX_LIST_ITEMS = 1 << 24
+MAX_NODES = 1 << 20
+"""Objects, lists and keys, which cost a parser far more than list items do."""
+
+_PEER_CHOOSING = ("kv_transfer_params", "ec_transfer_params")
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_WINDOW_BYTES = 1 << 18
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    fields: Mapping[str, Raw]
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self | None:
+        """The body without any transfer parameters, or None if vLLM cannot read it either."""
+        _check_shape(data)
+        fields = _fields(data)
+        if fields is None:
+            return None
+        for name in _PEER_CHOOSING:
+            fields.pop(name, None)
+        extras = _fields(bytes(fields["vllm_xargs"])) if "vllm_xargs" in fields else None
+        if extras and not extras.keys().isdisjoint(_PEER_CHOOSING):
+            fields["vllm_xargs"] = Raw(cls(extras).edited(drop=_PEER_CHOOSING).encode())
+        return cls(fields)
+
+    def get(self, name: str) -> Any:
+        """A field's value, or None."""
+        if name not in self.fields:
+            return None
+        try:
+            return msgspec.json.decode(self.fields[name])
+        except ValueError:
+            return _lenient(bytes(self.fields[name]))
+
+    def integer(self, name: str) -> int | None:
+        """A field's value as vLLM would coerce it, or None if it is absent or no integer."""
+        try:
+            return msgspec.convert(self.get(name), int, strict=False)
+        except msgspec.ValidationError:
+            return None
+
+    def text(self, name: str) -> str:
+        value = self.get(name)
+        return value if isinstance(value, str) else ""
+
+    def edited(self, *, drop: Collection[str] = (), **values: object) -> Self:
+        kept = {name: raw for name, raw in self.fields.items() if name not in drop}
+        return type(self)(kept | {name: _raw(value) for name, value in values.items()})
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self.fields)
+
+
+def _raw(value: object) -> Raw:
+    return value if isinstance(value, Raw) else Raw(json.dumps(value, separators=(",", ":")))
+
+
+def _fields(data: bytes) -> dict[str, Raw] | None:
+    try:
+        return _FIELDS.decode(data)
+    except msgspec.ValidationError:
+        return None
+    except ValueError:
+        # vLLM's parser also takes NaN, lone surrogates and UTF-16. A body that it can read must
+        # never pass unread, or it could carry transfer parameters.
+        value = _lenient(data)
+    if not isinstance(value, dict):
+        return None
+    return {name.encode(errors="replace").decode(): _raw(item) for name, item in value.items()}
+
+
+def _lenient(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except ValueError:
+        return None
+
+
+def _check_shape(data: bytes) -> None:
+    """Enforce the limits before any parser recurses or allocates, a window at a time."""
+    if len(data) < MAX_NODES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return
+    if (encoding := json.detect_encoding(data)) != "utf-8":
+        data = data.decode(encoding, errors="replace").encode()
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    in_string = False
+    depth = items = nodes = 0
+    for start in range(0, len(unescaped), _WINDOW_BYTES):
+        window = unescaped[start : start + _WINDOW_BYTES].translate(None, _NOT_STRUCTURE)
+        pieces = window.split(b'"')
+        structure = b"".join(pieces[in_string::2])
+        in_string ^= len(pieces) % 2 == 0
+        steps = array("b", structure.translate(_DEPTH_STEPS, b",:"))
+        if max(accumulate(steps, initial=depth)) > MAX_DEPTH:
+            raise ApiError(400, f"The request is nested more than {MAX_DEPTH} levels deep.")
+        depth += sum(steps)
+        items += structure.count(b",")
+        nodes += len(steps) // 2 + structure.count(b":")
+        if items > MAX_LIST_ITEMS:
+            raise ApiError(400, f"The request has more than {MAX_LIST_ITEMS} list items.")
+        if nodes > MAX_NODES:
+            raise ApiError(400, f"The request has more than {MAX_NODES} objects, lists and keys.")

@@ -1,0 +1,88 @@
+"""Server-sent events as vLLM writes them, handled as bytes.
+
+Quotes and line ends inside a JSON string are escaped, so no generated text can pass for any of
+the patterns here.
+"""
+
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+DONE = b"data: [DONE]\n\n"
+
+_END = b"\n\n"
+_LAST_EVENTS = (DONE, b"event: message_stop\n", b"event: response.completed\n")
+_OPENING = re.compile(
+    rb"(?::|event: (?:message_start|response\.created|response\.in_progress)\n"
+    rb'|data: .*"delta":\{"role":"[^"]*","content":""\})'
+)
+_ENGINE_DEAD = b"EngineCore encountered an issue"
+# An engine that is told to shut down ends its requests like this.
+_ABORTED = b'"finish_reason":"abort"'
+_ERROR_STARTS = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
+
+
+class EventBuffer:
+    """Cuts a stream at event boundaries, so that the client never gets half of one."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The events that `chunk` completes."""
+        if not self._partial and chunk.endswith(_END):
+            return chunk
+        searched = max(len(self._partial) - 1, 0)
+        self._partial += chunk
+        end = self._partial.rfind(_END, searched)
+        if end < 0:
+            return b""
+        events = bytes(self._partial[: end + len(_END)])
+        del self._partial[: len(events)]
+        return events
+
+
+def split_events(events: bytes) -> Iterator[bytes]:
+    return (event + _END for event in events.split(_END)[:-1])
+
+
+def encode_event(payload: object, name: str = "") -> bytes:
+    head = f"event: {name}\n".encode() if name else b""
+    return b"%sdata: %s\n\n" % (head, msgspec.json.encode(payload))
+
+
+def payload_of(event: bytes) -> bytes | None:
+    """The JSON object in an unnamed event, or None for a comment or the end mark."""
+    return event[len(b"data: ") :] if event.startswith(b"data: {") else None
+
+
+def is_error(event: bytes) -> bool:
+    return event.startswith(_ERROR_STARTS)
+
+
+def only_open(events: bytes) -> bool:
+    """Whether these events only open the stream, or keep it alive, and carry no token."""
+    return all(_OPENING.match(event) for event in split_events(events))
+
+
+def ends_stream(events: bytes) -> bool:
+    last = events[events.rfind(_END, 0, -len(_END)) + 1 :].lstrip(b"\n")
+    return last.startswith(_LAST_EVENTS)
+
+
+def before_engine_died(events: bytes) -> bytes | None:
+    """If one of these events says that the engine is gone, those before it."""
+    if _ENGINE_DEAD not in events and _ABORTED not in events:
+        return None
+    length = 0
+    for event in split_events(events):
+        if _ABORTED in event or (is_error(event) and _ENGINE_DEAD in event):
+            return events[:length]
+        length += len(event)
+    return None
+
+
+def says_engine_died(status: int, body: bytes) -> bool:
+    """The same, for a response that is not a stream."""
+    return _ENGINE_DEAD in body if status >= 500 else status == 200 and _ABORTED in body

@@ -1,0 +1,37 @@
+"""The engine's routes that kvrelay exposes. The rest, vLLM's administrative ones too, are not."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str
+    operation: str = ""
+    """For a route that generates, its name in the GenAI conventions."""
+
+    @property
+    def is_anthropic(self) -> bool:
+        return self.path.startswith("/v1/messages")
+
+
+COMPLETIONS = Route("POST", "/v1/completions", "text_completion")
+CHAT = Route("POST", "/v1/chat/completions", "chat")
+CHAT_BATCH = Route("POST", "/v1/chat/completions/batch", "chat")
+RESPONSES = Route("POST", "/v1/responses", "chat")
+MESSAGES = Route("POST", "/v1/messages", "chat")
+GENERATING = (COMPLETIONS, CHAT, CHAT_BATCH, RESPONSES, MESSAGES)
+
+DETOKENIZE = Route("POST", "/detokenize")
+TOKENIZING = (Route("POST", "/tokenize"), DETOKENIZE, Route("POST", "/v1/messages/count_tokens"))
+
+STORED = (
+    Route("GET", "/v1/responses/{response_id}"),
+    Route("POST", "/v1/responses/{response_id}/cancel"),
+)
+
+MODELS = Route("GET", "/v1/models")
+VERSION = Route("GET", "/version")
+PREFLIGHT = Route("OPTIONS", "/{path:(v1/.*|tokenize|detokenize)}")
+
+ENGINE_ROUTES = (*GENERATING, *TOKENIZING, *STORED, VERSION, PREFLIGHT)

@@ -1,0 +1,34 @@
+"""How a sidecar is set up."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvrelay.v1.types_pb2 import Role
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import ClusterCredentials
+
+DEFAULT_MAX_BODY_BYTES = 64 << 20
+DEFAULT_DRAIN_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SidecarConfig:
+    """The options of `kvrelay sidecar`, whose help explains each."""
+
+    role: Role.ValueType
+    control: tuple[Address, ...]
+    listen: Address
+    peer_listen: Address
+    kv_listen: Address
+    engine_command: tuple[str, ...] = field(default=(), repr=False)
+    engine_url: str = ""
+    engine_log: Path | None = None
+    instance_id: str = ""
+    advertise: str = ""
+    kv_advertise: Address | None = None
+    connector_listen: str = ""
+    ranks: int | None = None
+    drain_timeout: float = DEFAULT_DRAIN_TIMEOUT
+    max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
+    insecure: bool = False
+    credentials: ClusterCredentials = field(default_factory=ClusterCredentials)

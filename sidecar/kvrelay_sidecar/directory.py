@@ -1,0 +1,166 @@
+"""The gateway's picture of the cluster.
+
+The control plane vouches for the instances that it lists. The others are *unlisted*: all of them
+while there is no control plane, those that have yet to rejoin a restarted one, and those that
+left while a leg of ours was on them. An unlisted instance may well be alive, so it is kept while
+it can be of use, and asked directly how it is.
+"""
+
+import random
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from kvrelay.v1 import cluster_pb2
+from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
+from kvrelay.v1.types_pb2 import InstanceState, Role
+
+STARTING = InstanceState.INSTANCE_STATE_STARTING
+READY = InstanceState.INSTANCE_STATE_READY
+DRAINING = InstanceState.INSTANCE_STATE_DRAINING
+DRAINED = InstanceState.INSTANCE_STATE_DRAINED
+SILENT = InstanceState.INSTANCE_STATE_SILENT
+EVICTED = InstanceState.INSTANCE_STATE_EVICTED
+
+Watcher = Callable[[Peer], None]
+
+
+def serves(peer: Peer, model: str) -> bool:
+    """Whether `peer` has the model. As in vLLM, no name at all will do for any."""
+    return any(not model or served.name == model for served in peer.models)
+
+
+class Directory:
+    def __init__(self, own: Peer) -> None:
+        self.own_id = own.id
+        self._peers = {own.id: own}
+        self._listed: set[str] = set()
+        self._rejoin_deadline: float | None = None
+        self._watchers: dict[str, set[Watcher]] = {}
+
+    @property
+    def own(self) -> Peer:
+        return self._peers[self.own_id]
+
+    def get(self, instance_id: str) -> Peer | None:
+        return self._peers.get(instance_id)
+
+    def peers(self) -> list[Peer]:
+        """Every instance that is in the cluster, for all we know."""
+        if self._rejoin_deadline is not None and time.monotonic() > self._rejoin_deadline:
+            self._rejoin_deadline = None
+            for instance_id in self._peers.keys() - self._listed:
+                self._drop_if_unused(instance_id)
+        return list(self._peers.values())
+
+    def is_listed(self, instance_id: str) -> bool:
+        return instance_id in self._listed
+
+    def apply(self, change: cluster_pb2.Directory, rejoin_seconds: float) -> None:
+        if change.complete:
+            self._listed.clear()
+            self._rejoin_deadline = time.monotonic() + rejoin_seconds
+        for peer in change.peers:
+            self._listed.add(peer.id)
+            self._put(peer)
+        for instance_id in change.removed:
+            self._listed.discard(instance_id)
+            self.suspect(instance_id)
+            self._drop_if_unused(instance_id)
+
+    def control_lost(self) -> None:
+        self._listed.clear()
+        self._rejoin_deadline = None
+
+    def observe(self, instance_id: str, status: InstanceStatus) -> None:
+        """Take an instance's own word, unless the control plane speaks for it."""
+        if (known := self.get(instance_id)) and not self.is_listed(instance_id):
+            # Only the control plane knows of operators' decisions, and they still stand.
+            decided = known.state in (DRAINING, DRAINED, EVICTED) and status.state == READY
+            self._put(
+                Peer(
+                    id=instance_id,
+                    peer_url=known.peer_url,
+                    role=known.role,
+                    state=known.state if decided else status.state,
+                    incarnation=status.engine.incarnation,
+                    models=status.models or known.models,
+                )
+            )
+
+    def suspect(self, instance_id: str) -> None:
+        """Count an unlisted peer as silent until it speaks."""
+        if (known := self.get(instance_id)) and instance_id != self.own_id:
+            status = InstanceStatus(state=SILENT)
+            status.engine.incarnation = known.incarnation
+            self.observe(instance_id, status)
+
+    @contextmanager
+    def watching(self, instance_id: str, watcher: Watcher) -> Iterator[None]:
+        watchers = self._watchers.setdefault(instance_id, set())
+        watchers.add(watcher)
+        try:
+            yield
+        finally:
+            watchers.remove(watcher)
+            if not watchers:
+                del self._watchers[instance_id]
+                if self._listed and self._rejoin_deadline is None:
+                    self._drop_if_unused(instance_id)
+
+    def unvouched(self) -> list[Peer]:
+        """The peers that our legs depend on, and that no control plane is watching."""
+        ids = self._watchers.keys() - self._listed - {self.own_id}
+        return [self._peers[instance_id] for instance_id in ids]
+
+    def choose(self, model: str, avoid: Collection[str] = ()) -> Peer | None:
+        """The best instance to answer alone, chosen without the control plane."""
+
+        def rank(peer: Peer) -> tuple[bool, bool, bool, bool, float]:
+            ready, decodes = peer.state == READY, peer.role != Role.ROLE_PREFILL
+            alive = ready or peer.state in (DRAINING, DRAINED)
+            return ready, alive, decodes, peer.id == self.own_id, random.random()
+
+        model = self.resolve(model)
+        candidates = [
+            peer
+            for peer in self.peers()
+            if peer.id not in avoid and serves(peer, model) and self._is_worth_trying(peer)
+        ]
+        return max(candidates, key=rank, default=None)
+
+    def any_engine(self, avoid: Collection[str] = ()) -> Peer | None:
+        """An instance of any model, for a request that every engine answers alike."""
+        peers = [p for p in self.peers() if p.id not in avoid and p.state in (READY, DRAINING)]
+        return max(peers, key=lambda peer: peer.id == self.own_id, default=None)
+
+    def knows(self, model: str) -> bool:
+        model = self.resolve(model)
+        return any(serves(peer, model) for peer in self.peers())
+
+    def resolve(self, model: str) -> str:
+        """The model that a request means. One that names none means this instance's."""
+        return model or next((served.name for served in self.own.models), "")
+
+    def models(self) -> list[Model]:
+        by_name: dict[str, Model] = {}
+        for peer in self.peers():
+            for model in peer.models:
+                by_name.setdefault(model.name, model)
+        return list(by_name.values())
+
+    def _is_worth_trying(self, peer: Peer) -> bool:
+        if peer.id == self.own_id or self.is_listed(peer.id):
+            return peer.state in (READY, DRAINING, DRAINED)
+        # What we last heard of an unlisted peer may be long out of date.
+        return peer.state != EVICTED
+
+    def _put(self, peer: Peer) -> None:
+        self._peers[peer.id] = peer
+        for watcher in list(self._watchers.get(peer.id, ())):
+            watcher(peer)
+
+    def _drop_if_unused(self, instance_id: str) -> None:
+        used = instance_id in self._listed or instance_id in self._watchers
+        if not used and instance_id != self.own_id:
+            self._peers.pop(instance_id, None)

@@ -1,0 +1,64 @@
+"""Lets a sidecar's work end before the sidecar does."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from kvrelay_sidecar.directory import DRAINED, EVICTED
+from kvrelay_sidecar.engine.client import EngineClient
+from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.engine.relay import ConnectorRelay
+from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.server import Gateway
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    cluster: Cluster
+    instance: Instance
+    engine: EngineClient
+    relay: ConnectorRelay
+    gateway: Gateway
+    client_site: web.SockSite
+
+    async def run(self, timeout: float) -> None:
+        log.info("draining, for at most %g s", timeout)
+        deadline = time.monotonic() + timeout
+        self.instance.drain()
+        # Clients that never pause would use up the whole time, and then be cut off in mid-answer.
+        await _until(self._is_done, deadline - timeout / 2)
+        await self.client_site.stop()
+        # A request that was accepted just now has yet to be counted.
+        await asyncio.sleep(_POLL_SECONDS)
+        if await _until(self._is_done, deadline):
+            log.info("drained")
+        else:
+            log.warning(
+                "stopping after --drain-timeout, with %d requests and %d legs unfinished",
+                self.gateway.active_requests,
+                self.engine.active_legs,
+            )
+
+    def _is_done(self) -> bool:
+        pinned = self.relay.usage is not None and self.relay.usage.pinned_blocks > 0
+        if self.gateway.active_requests or self.engine.active_legs or pinned:
+            return False
+        # Only the control plane knows of a pairing whose legs are still on their way here.
+        awaited = self.cluster.control.joined and self.instance.is_up
+        return not awaited or self.cluster.directory.own.state in (DRAINED, EVICTED)
+
+
+async def _until(condition: Callable[[], bool], deadline: float) -> bool:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True

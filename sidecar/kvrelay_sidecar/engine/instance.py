@@ -1,0 +1,109 @@
+"""What a sidecar knows of its own instance: facts go in, and a status comes out."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from kvrelay.v1.cluster_pb2 import InstanceStatus, Model
+from kvrelay.v1.types_pb2 import Engine, InstanceState
+from kvrelay_core.names import word
+from kvrelay_core.timing import Pulse
+
+log = logging.getLogger(__name__)
+
+
+class Instance:
+    def __init__(self, ranks: int | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self.pulse = Pulse()
+        self.engine: Engine | None = None
+        self.has_been_ready = False
+        self.draining = False
+        self.on_change: Callable[[InstanceStatus], None] = lambda _: None
+        self._ranks = ranks
+        self._clock = clock
+        self._pid = 0
+        self._models: Sequence[Model] = ()
+        self._problem = "waiting for the engine"
+        self._connector_heard = self._server_heard = clock()
+        self.status = self._derive()
+
+    @property
+    def is_up(self) -> bool:
+        """Whether this life of the engine has come up, even if it is silent now."""
+        return self.status.HasField("engine")
+
+    def engine_started(self, pid: int) -> None:
+        self._pid = pid
+        self.not_serving("the engine is loading")
+
+    def engine_exited(self, ending: str) -> None:
+        self._pid = 0
+        self.engine = None
+        self.not_serving(f"the engine {ending}")
+
+    def connector_attached(self, engine: Engine) -> None:
+        self.engine = engine
+        self._connector_heard = self._clock()
+        self.not_serving("the engine is starting its API server")
+
+    def connector_detached(self) -> None:
+        if self.engine:
+            self.engine = None
+            self.not_serving("the engine's connector has gone")
+
+    def connector_heard(self) -> None:
+        self._connector_heard = self._clock()
+        self.review()
+
+    def serving(self, models: Sequence[Model] | None) -> None:
+        """The engine passed a health check. `models` is None if they were not read again."""
+        self._server_heard = self._clock()
+        if models is not None and self.engine:
+            self._models = models
+            self._problem = ""
+        self.review()
+
+    def not_serving(self, problem: str) -> None:
+        self._problem = problem
+        self.review()
+
+    def drain(self) -> None:
+        self.draining = True
+        self.review()
+
+    def seconds_until_silent(self) -> float:
+        heard = min(self._connector_heard, self._server_heard)
+        return heard + self.pulse.silence_timeout - self._clock()
+
+    def review(self) -> None:
+        status = self._derive()
+        if status == self.status:
+            return
+        if (status.state, status.detail) != (self.status.state, self.status.detail):
+            state = word(InstanceState.DESCRIPTOR, status.state)
+            log.info("instance is %s%s", state, status.detail and f": {status.detail}")
+        self.status = status
+        self.has_been_ready |= self.is_up
+        self.on_change(status)
+
+    def _derive(self) -> InstanceStatus:
+        status = InstanceStatus(models=self._models, engine_pid=self._pid)
+        if self._problem or not self.engine:
+            status.state, status.detail = InstanceState.INSTANCE_STATE_STARTING, self._problem
+            return status
+        if self._ranks is not None and len(self.engine.ranks) != self._ranks:
+            status.state = InstanceState.INSTANCE_STATE_STARTING
+            status.detail = (
+                f"the engine has {len(self.engine.ranks)} ranks, and --ranks says {self._ranks}"
+            )
+            return status
+        status.engine.CopyFrom(self.engine)
+        if self.seconds_until_silent() <= 0:
+            status.state = InstanceState.INSTANCE_STATE_SILENT
+            status.detail = "the engine has stopped answering"
+        elif self.draining:
+            status.state = InstanceState.INSTANCE_STATE_DRAINING
+            status.detail = "the sidecar is shutting down"
+        else:
+            status.state = InstanceState.INSTANCE_STATE_READY
+        return status

@@ -1,0 +1,1 @@
+"""The life of a client's request: where it runs, and what happens when that fails."""

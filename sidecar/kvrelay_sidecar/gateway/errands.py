@@ -1,0 +1,54 @@
+"""Calls that need no pairing: any fit instance can answer them."""
+
+from contextlib import aclosing
+
+from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.job import Outlet
+from kvrelay_sidecar.gateway.stream import read_events
+from kvrelay_sidecar.gateway.vigil import Vigil
+from kvrelay_sidecar.wire import Answer, Call, InstanceLost
+
+
+async def ask_any(
+    cluster: Cluster, call: Call, model: str = "", avoid: list[str] | None = None
+) -> Answer:
+    """The answer of an instance with the model or, if none has it, any engine's refusal."""
+    directory = cluster.directory
+    failed = list(avoid or ())
+    for _ in range(cluster.control.settings.max_attempts):
+        known = directory.knows(model) and model
+        peer = directory.choose(model, failed) or (None if known else directory.any_engine(failed))
+        if peer is None:
+            break
+        try:
+            return await ask(cluster, peer.id, call)
+        except InstanceLost:
+            failed.append(peer.id)
+    raise ApiError(503, "No instance can take the request.", retry_after=1)
+
+
+async def ask(cluster: Cluster, instance_id: str, call: Call) -> Answer:
+    vigil = Vigil(cluster, instance_id, can_move=lambda: True)
+    async with vigil.kept(), cluster.engines.open(instance_id, call) as reply:
+        answer = await reply.whole()
+    if events.says_engine_died(answer.status, answer.body):
+        raise InstanceLost("its engine died")
+    return answer
+
+
+async def pass_to(cluster: Cluster, instance_id: str, call: Call, outlet: Outlet) -> Answer | None:
+    """Make a call that only this instance can answer, and whose answer may be a stream."""
+    vigil = Vigil(cluster, instance_id, can_move=lambda: False)
+    try:
+        async with vigil.kept(), cluster.engines.open(instance_id, call) as reply:
+            if not reply.is_stream:
+                return await reply.whole()
+            outlet.accepted(reply.headers)
+            async with aclosing(read_events(reply, vigil, hold_opening=False)) as stream:
+                async for arrived in stream:
+                    await outlet.send(arrived)
+    except InstanceLost as lost:
+        raise ApiError(502, f"Instance {instance_id} failed to answer: {lost}.") from None
+    return None

@@ -1,0 +1,75 @@
+"""What each of the clients' routes does with a request that has been admitted and read."""
+
+import asyncio
+import secrets
+
+import msgspec
+from multidict import CIMultiDict
+
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.errands import ask_any
+from kvrelay_sidecar.gateway.exchange import Exchange
+from kvrelay_sidecar.gateway.job import Assignment, Job, bounded_name
+from kvrelay_sidecar.gateway.responder import Responder
+from kvrelay_sidecar.wire import Answer, Call, end_to_end
+
+_PARSE_IN_THREAD_BYTES = 1 << 20
+
+
+async def generate(cluster: Cluster, responder: Responder, data: bytes) -> Answer | None:
+    body = await _parse(data)
+    if body is None:
+        responder.assigned(Assignment("", local_reason="invalid_request"))
+        return await ask_any(cluster, _as_sent(responder, data))
+    job = _job(responder, body)
+    return await Exchange(cluster, job, responder).run()
+
+
+async def tokenize(cluster: Cluster, responder: Responder, data: bytes) -> Answer:
+    body = await _parse(data)
+    if body is None:
+        return await ask_any(cluster, _as_sent(responder, data))
+    return await ask_any(cluster, _as_sent(responder, body.encode()), body.text("model"))
+
+
+async def describe(cluster: Cluster, responder: Responder, _: bytes) -> Answer:
+    """Answer a question about the server itself, such as its version."""
+    return await ask_any(cluster, _as_sent(responder, b""))
+
+
+async def list_models(cluster: Cluster, _: Responder, __: bytes) -> Answer:
+    cards = [msgspec.Raw(model.card_json) for model in cluster.directory.models()]
+    listing = msgspec.json.encode({"object": "list", "data": cards})
+    return Answer(200, CIMultiDict({"Content-Type": "application/json"}), listing)
+
+
+async def _parse(data: bytes) -> Body | None:
+    if len(data) > _PARSE_IN_THREAD_BYTES:
+        return await asyncio.to_thread(Body.parse, data)
+    return Body.parse(data)
+
+
+def _headers(responder: Responder) -> CIMultiDict[str]:
+    headers = end_to_end(responder.request.headers)
+    headers["traceparent"] = responder.trace.traceparent
+    return headers
+
+
+def _as_sent(responder: Responder, data: bytes) -> Call:
+    request = responder.request
+    return Call(request.method, request.rel_url.raw_path_qs, _headers(responder), data)
+
+
+def _job(responder: Responder, body: Body) -> Job:
+    headers = _headers(responder)
+    # As in vLLM, the header outranks the field. Giving every leg one id keeps it through failover.
+    request_id = headers.get("x-request-id") or body.text("request_id")
+    if not request_id:
+        request_id = headers["x-request-id"] = secrets.token_hex(8)
+    job = Job(responder.route, body, headers, bounded_name(request_id), responder.trace)
+    if request_id.isascii() and request_id.isprintable():
+        responder.request_id = job.client_request_id
+    if job.model:
+        responder.trace.span.set_attribute("gen_ai.request.model", job.model)
+    return job

@@ -1,0 +1,65 @@
+"""A client's request as the gateway works on it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from multidict import CIMultiDict
+
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.routes import Route
+from kvrelay_sidecar.spans import Trace
+from kvrelay_sidecar.wire import Call, Leg
+
+_MAX_NAME_LENGTH = 512
+_INT64 = 1 << 63
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    route: Route
+    body: Body
+    headers: CIMultiDict[str]
+    """What every leg passes to its engine."""
+    client_request_id: str
+    trace: Trace
+
+    @property
+    def model(self) -> str:
+        return bounded_name(self.body.text("model"))
+
+    @property
+    def priority(self) -> int:
+        try:
+            priority = int(self.headers["x-vllm-priority"])
+        except (KeyError, ValueError):
+            priority = self.body.integer("priority") or 0
+        return max(-_INT64, min(priority, _INT64 - 1))
+
+    def call(self, leg: Leg, body: Body, transfer_id: str = "") -> Call:
+        return Call("POST", self.route.path, self.headers, body.encode(), leg, transfer_id)
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """Where a request is answered."""
+
+    decode: str
+    transfer_id: str = ""
+    local_reason: str = ""
+
+
+class Outlet(Protocol):
+    """Where the news of a request goes: to its client, or to a merge with other prompts'."""
+
+    def assigned(self, assignment: Assignment) -> None: ...
+
+    def accepted(self, headers: CIMultiDict[str]) -> None:
+        """An engine has begun a stream with these headers. Another may yet take its place."""
+
+    async def send(self, events: bytes) -> None:
+        """Pass on whole events. They count as sent even if the wait for the reader is cancelled."""
+
+
+def bounded_name(name: str) -> str:
+    """A client's name for something, made fit for a proto, a span or a log."""
+    return name[:_MAX_NAME_LENGTH].encode(errors="replace").decode()

@@ -1,0 +1,219 @@
+"""One request's dealings with the control plane, and the prefill leg that they start and stop.
+
+Messages take effect as they arrive, not when the request's task next runs, so a PrefillLeg or a
+TransferEnded right behind its Pairing is never applied before it.
+"""
+
+import asyncio
+import logging
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import msgspec
+
+from kvrelay.v1.cluster_pb2 import (
+    JoinRequest,
+    JoinResponse,
+    Pairing,
+    PairRequest,
+    PrefillFinished,
+    PrefillLeg,
+    Refusal,
+    RefusalReason,
+    RequestFinished,
+    RunningRequest,
+    TransferEnded,
+)
+from kvrelay.v1.types_pb2 import FailureReason
+from kvrelay_core.engine_config import Ticket
+from kvrelay_core.names import word
+from kvrelay_core.timing import seconds
+from kvrelay_sidecar.api import splitting
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.job import Assignment, Job
+from kvrelay_sidecar.wire import InstanceLost
+
+log = logging.getLogger(__name__)
+
+NO_CONTROL_PLANE = "no_control_plane"
+
+
+class _Card(msgspec.Struct):
+    max_model_len: int | None = None
+
+
+def with_ticket(body: Body, ticket: Ticket) -> Body:
+    """`body` as a leg. Any transfer parameters in it are ours: a resumed chat's token ids."""
+    params = body.get("kv_transfer_params") or {}
+    return body.edited(kv_transfer_params=params | ticket.to_params())
+
+
+class Placement:
+    def __init__(
+        self, cluster: Cluster, job: Job, body: Body, fail: Callable[[ApiError], None]
+    ) -> None:
+        self.answered = False
+        self._cluster = cluster
+        self._job = job
+        self._body = body
+        self._fail = fail
+        self._request = PairRequest(
+            request_id=secrets.token_hex(16),
+            client_request_id=job.client_request_id,
+            model=job.model,
+            prompt_tokens=splitting.estimate_prompt_tokens(body),
+            priority=job.priority,
+            local_reason=splitting.local_reason(job.route, body),
+            traceparent=job.trace.traceparent,
+        )
+        self._answer: asyncio.Future[Pairing | Refusal | None] | None = None
+        self._decode = ""
+        self._live: PrefillLeg | None = None
+        self._prefill: asyncio.Task[None] | None = None
+
+    def __enter__(self) -> Self:
+        self._cluster.requests[self._request.request_id] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._cluster.requests[self._request.request_id]
+        self._stop_prefill()
+        finished = RequestFinished(request_id=self._request.request_id, answered=self.answered)
+        self._cluster.control.send(JoinRequest(request_finished=finished))
+
+    async def assign(self, avoid: Sequence[str]) -> Assignment:
+        """Find the instance that answers. If there is a prefill leg, it has started."""
+        self._decode = ""
+        match await self._ask(avoid):
+            case Pairing() as pairing:
+                assignment = Assignment(
+                    pairing.decode, pairing.prefill.transfer_id, pairing.local_reason
+                )
+            case Refusal() as refusal:
+                assignment = self._despite(refusal, avoid)
+            case None:
+                assignment = self._alone(avoid)
+        self._decode = assignment.decode
+        return assignment
+
+    def receive(self, message: JoinResponse) -> None:
+        match message.WhichOneof("kind"):
+            case "pairing" if self._answer and not self._answer.done():
+                pairing = message.pairing
+                self._decode = pairing.decode
+                self._run_prefill(pairing.prefill if pairing.HasField("prefill") else None)
+                self._answer.set_result(pairing)
+            case "refusal" if self._answer and not self._answer.done():
+                self._run_prefill(None)
+                self._answer.set_result(message.refusal)
+            case "prefill_leg" if self._is_live(message.prefill_leg.transfer_id):
+                self._run_prefill(message.prefill_leg)
+            case "transfer_ended" if self._is_live(message.transfer_ended.transfer_id):
+                self._transfer_ended(message.transfer_ended)
+
+    def control_lost(self) -> None:
+        self._stop_prefill()
+        if self._answer and not self._answer.done():
+            self._answer.set_result(None)
+
+    def running(self) -> RunningRequest | None:
+        if not self._decode:
+            return None
+        live = self._live or PrefillLeg()
+        return RunningRequest(
+            request_id=self._request.request_id,
+            model=self._cluster.directory.resolve(self._request.model),
+            decode=self._decode,
+            prompt_tokens=self._request.prompt_tokens,
+            transfer_id=live.transfer_id,
+            prefill=live.prefill,
+        )
+
+    async def _ask(self, avoid: Sequence[str]) -> Pairing | Refusal | None:
+        control = self._cluster.control
+        if not control.joined:
+            return None
+        self._answer = asyncio.get_running_loop().create_future()
+        self._request.avoid[:] = avoid
+        control.send(JoinRequest(pair=self._request))
+        patience = seconds(control.settings.queue_timeout) + control.pulse.silence_timeout
+        try:
+            return await asyncio.wait_for(self._answer, patience)
+        except TimeoutError:
+            raise ApiError(503, "The control plane did not place the request in time.") from None
+
+    def _alone(self, avoid: Sequence[str]) -> Assignment:
+        directory = self._cluster.directory
+        peer = directory.choose(self._request.model, avoid)
+        if peer:
+            return Assignment(peer.id, local_reason=NO_CONTROL_PLANE)
+        if not directory.knows(self._request.model) and (peer := directory.any_engine(avoid)):
+            return Assignment(peer.id, local_reason="unknown_model")
+        raise ApiError(503, "No instance can take the request.", retry_after=1)
+
+    def _despite(self, refusal: Refusal, avoid: Sequence[str]) -> Assignment:
+        directory = self._cluster.directory
+        retry_after = max(math.ceil(seconds(refusal.retry_after)), 1)
+        if refusal.reason == RefusalReason.REFUSAL_REASON_OVERLOADED:
+            raise ApiError(429, refusal.detail, retry_after=retry_after)
+        # A control plane that has just restarted has yet to hear from everyone.
+        peer = directory.choose(self._request.model, avoid)
+        if peer and not directory.is_listed(peer.id):
+            return Assignment(peer.id, local_reason=NO_CONTROL_PLANE)
+        unknown = refusal.reason == RefusalReason.REFUSAL_REASON_UNKNOWN_MODEL
+        if unknown and not avoid and (peer := directory.any_engine()):
+            # Only an engine has vLLM's words for this, or an adapter loaded a moment ago.
+            return Assignment(peer.id, local_reason="unknown_model")
+        raise ApiError(503, refusal.detail, retry_after=retry_after)
+
+    def _is_live(self, transfer_id: str) -> bool:
+        return self._live is not None and self._live.transfer_id == transfer_id
+
+    def _transfer_ended(self, ended: TransferEnded) -> None:
+        self._live = None
+        if ended.stop_prefill:
+            self._stop_prefill()
+        if ended.fail_request:
+            reason = ended.failure.reason
+            cancelled = reason == FailureReason.FAILURE_REASON_OPERATOR
+            cause = word(FailureReason.DESCRIPTOR, reason)
+            message = f"KV transfer {ended.transfer_id} did not complete: {cause}."
+            self._fail(ApiError(503 if cancelled else 502, message))
+
+    def _run_prefill(self, leg: PrefillLeg | None) -> None:
+        previous, self._live = self._live, leg
+        if leg and previous and leg.lease_id == previous.lease_id:
+            return
+        self._stop_prefill()
+        if leg:
+            self._prefill = asyncio.create_task(self._prefill_leg(leg))
+
+    def _stop_prefill(self) -> None:
+        if self._prefill:
+            self._prefill.cancel()
+            self._prefill = None
+
+    async def _prefill_leg(self, leg: PrefillLeg) -> None:
+        body = splitting.prefill_body(self._job.route, self._body, self._max_model_len())
+        ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
+        call = self._job.call("prefill", with_ticket(body, ticket), leg.transfer_id)
+        finished = PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
+        try:
+            async with self._cluster.engines.open(leg.prefill, call) as reply:
+                finished.status = (await reply.whole()).status
+        except InstanceLost as lost:
+            finished.detail = str(lost)
+            ids = {"trace_id": self._job.trace.trace_id, "transfer_id": leg.transfer_id}
+            log.warning("lost prefill instance %s: %s", leg.prefill, lost, extra=ids)
+        self._cluster.control.send(JoinRequest(prefill_finished=finished))
+
+    def _max_model_len(self) -> int | None:
+        """The decode engine's limit, which is on its base model's card."""
+        peer = self._cluster.directory.get(self._decode)
+        if not (peer and peer.models and "truncate_prompt_tokens" in self._body.fields):
+            return None
+        return msgspec.json.decode(peer.models[0].card_json, type=_Card).max_model_len

@@ -1,0 +1,97 @@
+"""Writes one client's response, and accounts for it."""
+
+import time
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.routes import Route
+from kvrelay_sidecar.gateway.job import Assignment
+from kvrelay_sidecar.metrics import Metrics
+from kvrelay_sidecar.spans import Trace
+from kvrelay_sidecar.wire import Answer
+
+CLIENT_LEFT = 499
+
+
+class Responder:
+    def __init__(self, request: web.Request, route: Route, trace: Trace, metrics: Metrics) -> None:
+        self.request = request
+        self.route = route
+        self.trace = trace
+        self.request_id = ""
+        self.assignment: Assignment | None = None
+        self._metrics = metrics
+        self._arrived = time.monotonic()
+        self._status = CLIENT_LEFT
+        self._stream = web.StreamResponse()
+
+    def assigned(self, assignment: Assignment) -> None:
+        if assignment.local_reason:
+            self._metrics.local_requests.labels(assignment.local_reason).inc()
+        if not self._stream.prepared:
+            self.assignment = assignment
+
+    def accepted(self, headers: CIMultiDict[str]) -> None:
+        if not self._stream.prepared:
+            self._stream.headers.update(headers)
+
+    async def send(self, events: bytes) -> None:
+        if not self._stream.prepared:
+            self._begin(self._stream)
+            await self._stream.prepare(self.request)
+        await self._stream.write(events)
+
+    async def finish(self, answer: Answer | None) -> web.StreamResponse:
+        """End the response with a whole answer, or with None if its stream has been sent."""
+        if answer is None:
+            await self.send(b"")
+            self._status = 200
+            return self._stream
+        response = web.Response(status=answer.status, headers=answer.headers, body=answer.body)
+        self._begin(response)
+        self._status = answer.status
+        return response
+
+    async def fail(self, error: ApiError) -> web.StreamResponse:
+        if not self._stream.prepared:
+            return await self.finish(error.answer(self.route))
+        await self.send(error.events(self.route))
+        self._status = error.status
+        return self._stream
+
+    def account(self) -> None:
+        """Record how the request ended. One that was never finished has lost its client."""
+        self._metrics.requests.labels(self.route.path, self._mode, self._status).inc()
+        if self._status >= 500:
+            self.trace.fail(str(self._status))
+        assignment = self.assignment or Assignment("")
+        attributes: dict[str, str | int] = {
+            "http.request.method": self.route.method,
+            "http.route": self.route.path,
+            "http.response.status_code": self._status,
+            "gen_ai.operation.name": self.route.operation,
+            "kvrelay.request_id": self.request_id,
+            "kvrelay.mode": self._mode,
+            "kvrelay.decode": assignment.decode,
+            "kvrelay.transfer_id": assignment.transfer_id,
+            "kvrelay.local_reason": assignment.local_reason,
+        }
+        self.trace.span.set_attributes({name: value for name, value in attributes.items() if value})
+
+    @property
+    def _mode(self) -> str:
+        if self.assignment is None:
+            return "none"
+        return "disaggregated" if self.assignment.transfer_id else "local"
+
+    def _begin(self, response: web.StreamResponse) -> None:
+        waited = time.monotonic() - self._arrived
+        self._metrics.first_byte.labels(self.route.path, self._mode).observe(waited)
+        ours = {"x-request-id": self.request_id}
+        if self.assignment:
+            ours["x-kvrelay-mode"] = self._mode
+            ours["x-kvrelay-transfer-id"] = self.assignment.transfer_id
+            ours["x-kvrelay-reason"] = self.assignment.local_reason
+        response.headers.update({name: value for name, value in ours.items() if value})

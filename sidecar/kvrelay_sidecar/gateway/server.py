@@ -1,0 +1,140 @@
+"""The clients' listener: who may ask, and which route does what."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from aiohttp import HttpVersion11, web
+from aiohttp.typedefs import Handler
+from opentelemetry.trace import SpanKind, Tracer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kvrelay_core.credentials import Token
+from kvrelay_core.telemetry import bind_log_ids
+from kvrelay_sidecar import intake
+from kvrelay_sidecar.api import routes
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.routes import Route
+from kvrelay_sidecar.directory import DRAINING, READY, STARTING
+from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.gateway import handlers
+from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.responder import CLIENT_LEFT, Responder
+from kvrelay_sidecar.spans import traced
+from kvrelay_sidecar.wire import Answer
+
+log = logging.getLogger(__name__)
+
+RouteHandler = Callable[[Cluster, Responder, bytes], Awaitable[Answer | None]]
+
+_HANDLERS: dict[Route, RouteHandler] = {
+    **dict.fromkeys(routes.GENERATING, handlers.generate),
+    **dict.fromkeys(routes.TOKENIZING, handlers.tokenize),
+    routes.MODELS: handlers.list_models,
+    routes.VERSION: handlers.describe,
+}
+
+
+class Gateway:
+    def __init__(
+        self,
+        cluster: Cluster,
+        instance: Instance,
+        tracer: Tracer,
+        api_keys: Sequence[Token],
+        max_body_bytes: int,
+    ) -> None:
+        self.active_requests = 0
+        self._cluster = cluster
+        self._instance = instance
+        self._tracer = tracer
+        self._api_keys = api_keys
+        self._max_body_bytes = max_body_bytes
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._like_vllm])
+        for route in _HANDLERS:
+            app.router.add_route(
+                route.method,
+                route.path,
+                partial(self._serve, route),
+                expect_handler=self._invite_body,
+            )
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/ping", self._health)
+        app.router.add_post("/ping", self._health)
+        app.router.add_get("/ready", self._ready)
+        app.router.add_get("/metrics", self._metrics)
+        app.on_response_prepare.append(self._shed_connections)
+        return app
+
+    async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+        metrics = self._cluster.metrics
+        if not self._admits(request):
+            metrics.requests.labels(route.path, "none", 401).inc()
+            return web.json_response(text='{"error":"Unauthorized"}', status=401)
+        with traced(self._tracer, "kvrelay.request", SpanKind.SERVER, request.headers) as trace:
+            bind_log_ids(trace_id=trace.trace_id)
+            responder = Responder(request, route, trace, metrics)
+            self.active_requests += 1
+            try:
+                return await self._respond(responder)
+            except ConnectionError:
+                return web.Response(status=CLIENT_LEFT)
+            finally:
+                self.active_requests -= 1
+                responder.account()
+
+    async def _respond(self, responder: Responder) -> web.StreamResponse:
+        try:
+            data = await intake.read_body(responder.request, self._max_body_bytes)
+            answer = await _HANDLERS[responder.route](self._cluster, responder, data)
+        except ApiError as error:
+            return await responder.fail(error)
+        except ConnectionError:
+            raise
+        except Exception:
+            log.exception("cannot serve a request to %s", responder.route.path)
+            return await responder.fail(ApiError(500, "kvrelay failed: see the sidecar's log."))
+        return await responder.finish(answer)
+
+    def _admits(self, request: web.Request) -> bool:
+        authorization = request.headers.get("authorization", "")
+        # A browser's preflight never has credentials, and vLLM asks it for none.
+        if not self._api_keys or request.method == "OPTIONS":
+            return True
+        return any(key.admits_bearer(authorization) for key in self._api_keys)
+
+    async def _invite_body(self, request: web.Request) -> None:
+        """Answer `Expect: 100-continue`, unless the request is about to be refused unread."""
+        wanted = self._admits(request) and (request.content_length or 0) <= self._max_body_bytes
+        if wanted and request.version == HttpVersion11 and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    @web.middleware
+    async def _like_vllm(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
+            return web.json_response({"detail": error.reason}, status=error.status, headers=headers)
+
+    async def _shed_connections(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Close a connection whose body was refused, or that should move to another sidecar."""
+        if self._instance.draining or not request.content.is_eof():
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+    async def _health(self, _: web.Request) -> web.Response:
+        peers = self._cluster.directory.peers()
+        can_serve = any(peer.state in (READY, DRAINING) for peer in peers)
+        all_came_up = all(peer.models or peer.state != STARTING for peer in peers)
+        return web.Response(status=200 if can_serve and all_came_up else 503)
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        ready = self._instance.status.state == self._cluster.directory.own.state == READY
+        return web.Response(status=200 if ready else 503)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        exposition = generate_latest(self._cluster.metrics.registry)
+        return web.Response(body=exposition, headers={"Content-Type": CONTENT_TYPE_LATEST})

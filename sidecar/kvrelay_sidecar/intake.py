@@ -1,0 +1,42 @@
+"""Reads a request's body within the limits on size and pace."""
+
+import asyncio
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from kvrelay_sidecar.api.errors import ApiError
+
+MAX_PAUSE_SECONDS = 10.0
+MIN_BYTES_PER_SECOND = 16 << 10
+
+
+async def read_body(request: web.Request, limit: int) -> bytes:
+    if (request.content_length or 0) > limit:
+        raise _too_large(limit)
+    loop = asyncio.get_running_loop()
+    chunks: list[bytes] = []
+    size = 0
+    try:
+        async with asyncio.timeout(MAX_PAUSE_SECONDS) as deadline:
+            while chunk := await request.content.readany():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > limit:
+                    raise _too_large(limit)
+                # Bytes buy time, so a trickle runs out of it, but it cannot be saved up.
+                bought = (deadline.when() or 0) + len(chunk) / MIN_BYTES_PER_SECOND
+                deadline.reschedule(min(bought, loop.time() + MAX_PAUSE_SECONDS))
+    except TimeoutError:
+        raise ApiError(
+            408,
+            f"The request body arrived too slowly. The limits are {MIN_BYTES_PER_SECOND} bytes "
+            f"a second and pauses of {MAX_PAUSE_SECONDS:g} s.",
+        ) from None
+    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        raise ApiError(400, "The request body is cut short or badly framed.") from None
+    return b"".join(chunks)
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The request body is larger than the limit of {limit} bytes.")

@@ -1,0 +1,134 @@
+"""Where a sidecar listens, who could reach it there, and what it tells others."""
+
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
+from aiohttp import web
+
+from kvrelay.v1.connector_pb2_grpc import add_ConnectorServiceServicer_to_server
+from kvrelay_core.address import Address, check_exposure
+from kvrelay_core.credentials import API_KEY, ClusterCredentials, Token
+from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
+from kvrelay_core.errors import SetupError
+from kvrelay_core.rpc import SERVER_OPTIONS
+from kvrelay_sidecar.config import SidecarConfig
+from kvrelay_sidecar.engine.command import flag_values
+from kvrelay_sidecar.engine.relay import ConnectorRelay
+
+# Also the time that a client has to finish a request's headers.
+_IDLE_SECONDS = 30.0
+_SHUTDOWN_SECONDS = 0.5
+
+
+def engine_keys(config: SidecarConfig) -> list[Token]:
+    """The API keys that the engine itself asks for."""
+    keys = flag_values(config.engine_command, "--api-key") or [os.environ.get("VLLM_API_KEY", "")]
+    return [Token(key) for key in keys if key]
+
+
+def client_keys(config: SidecarConfig) -> list[Token]:
+    key = Token.from_env(API_KEY)
+    return [key] if key else engine_keys(config)
+
+
+def check_exposures(config: SidecarConfig) -> None:
+    check_exposure(
+        "the gateway",
+        config.listen,
+        guarded=bool(client_keys(config)),
+        insecure=config.insecure,
+        fix=f"set {API_KEY}",
+    )
+    for what, address in (("peer", config.peer_listen), ("KV", config.kv_listen)):
+        check_exposure(
+            f"the {what} listener",
+            address,
+            guarded=bool(config.credentials),
+            insecure=config.insecure,
+            fix=ClusterCredentials.HOW_TO_SET,
+        )
+
+
+def advertised(config: SidecarConfig, bound: Address) -> Address:
+    if config.advertise:
+        return replace(bound, host=config.advertise.strip("[]"))
+    return replace(bound, host=_own_host(config, bound)) if bound.is_wildcard else bound
+
+
+def _own_host(config: SidecarConfig, wildcard: Address) -> str:
+    """The address that this host uses towards the control plane, or else its name."""
+    family = socket.AF_INET6 if ":" in wildcard.host else socket.AF_INET
+    for control in config.control:
+        try:
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                # Connecting a datagram socket looks up a route, and sends nothing.
+                probe.connect((control.host, control.port))
+                own = Address(probe.getsockname()[0], 0)
+        except OSError:
+            continue
+        if not own.is_loopback:
+            return own.host
+    return socket.gethostname()
+
+
+def connector_config(config: SidecarConfig, connector_address: str) -> ConnectorConfig:
+    kv_advertise = config.kv_advertise or advertised(config, config.kv_listen)
+    return ConnectorConfig(
+        sidecar=connector_address,
+        kv_listen=str(config.kv_listen),
+        kv_advertise="" if kv_advertise == config.kv_listen else str(kv_advertise),
+        insecure=config.insecure,
+    )
+
+
+@asynccontextmanager
+async def connector_listener(
+    config: SidecarConfig, private_dir: Path, relay: ConnectorRelay
+) -> AsyncIterator[str]:
+    """Serve the connector, and give the address that it should use."""
+    private = f"unix:{private_dir / 'connector.sock'}"
+    target = config.connector_listen or (
+        DEFAULT_CONNECTOR_ADDRESS if config.engine_url else private
+    )
+    address = None if target.startswith("unix:") else Address.parse(target)
+    if address and not address.is_loopback:
+        raise SetupError(f"--connector-listen must be unix:PATH or on loopback, not {target}")
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    add_ConnectorServiceServicer_to_server(relay, server)
+    try:
+        port = server.add_insecure_port(target)
+    except RuntimeError as error:
+        raise SetupError(f"the connector's listener cannot listen on {target}") from error
+    await server.start()
+    try:
+        yield str(replace(address, port=port)) if address else target
+    finally:
+        await server.stop(None)
+
+
+@asynccontextmanager
+async def http_listener(
+    app: web.Application, listening: socket.socket, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[web.SockSite]:
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        keepalive_timeout=_IDLE_SECONDS,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+        # Like vLLM, we inflate nothing, so a small body cannot turn into a huge one.
+        auto_decompress=False,
+    )
+    await runner.setup()
+    try:
+        site = web.SockSite(runner, listening, ssl_context=tls, backlog=1024)
+        await site.start()
+        yield site
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,160 @@
+"""Legs between sidecars: the listener that takes them, and the client that sends them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import NoReturn
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from google.protobuf.message import DecodeError
+
+from kvrelay.v1.cluster_pb2 import InstanceStatus, Peer
+from kvrelay_core.credentials import Token
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.routes import ENGINE_ROUTES
+from kvrelay_sidecar.directory import Directory
+from kvrelay_sidecar.engine.client import EngineClient
+from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.intake import read_body
+from kvrelay_sidecar.wire import Call, Connections, InstanceLost, Leg, Reply, end_to_end
+
+log = logging.getLogger(__name__)
+
+STATUS_PATH = "/kvrelay/status"
+LEG = "x-kvrelay-leg"
+TRANSFER_ID = "x-kvrelay-transfer-id"
+PARSES_REASONING = "x-kvrelay-parses-reasoning"
+FAILURE = "x-kvrelay-failure"
+"""Marks a response as the sidecar's, so that it is never taken for the engine's."""
+
+_LEGS: dict[str, Leg] = {"prefill": "prefill", "decode": "decode"}
+# A leg is its client's body plus a ticket and, when a stream resumes, its tokens.
+_LEG_ALLOWANCE_BYTES = 16 << 20
+
+
+class PeerServer:
+    def __init__(
+        self, instance: Instance, engine: EngineClient, token: Token, max_body_bytes: int
+    ) -> None:
+        self._instance = instance
+        self._engine = engine
+        self._token = token
+        self._max_body_bytes = max_body_bytes + _LEG_ALLOWANCE_BYTES
+
+    def application(self) -> web.Application:
+        @web.middleware
+        async def members_only(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if not self._token.admits_bearer(request.headers.get("authorization", "")):
+                return _failure(401, "it refused the cluster token")
+            return await handler(request)
+
+        app = web.Application(middlewares=[members_only])
+        app.router.add_get(STATUS_PATH, self._status)
+        for route in ENGINE_ROUTES:
+            app.router.add_route(route.method, route.path, self._relay)
+        return app
+
+    async def _status(self, _: web.Request) -> web.Response:
+        return web.Response(body=self._instance.status.SerializeToString())
+
+    async def _relay(self, request: web.Request) -> web.StreamResponse:
+        if not self._instance.is_up:
+            return _failure(503, "its engine is down")
+        response = web.StreamResponse()
+        try:
+            call = Call(
+                request.method,
+                request.rel_url.raw_path_qs,
+                end_to_end(request.headers),
+                await read_body(request, self._max_body_bytes),
+                _LEGS.get(request.headers.get(LEG, "")),
+                request.headers.get(TRANSFER_ID, ""),
+            )
+            async with self._engine.open(call) as reply:
+                if not reply.is_stream:
+                    answer = await reply.whole()
+                    return web.Response(
+                        status=answer.status, headers=answer.headers, body=answer.body
+                    )
+                response.headers.update(reply.headers)
+                if reply.parses_reasoning:
+                    response.headers[PARSES_REASONING] = "1"
+                await response.prepare(request)
+                while chunk := await reply.read():
+                    await response.write(chunk)
+        except ApiError as error:
+            return _failure(error.status, error.message)
+        except InstanceLost:
+            if not response.prepared:
+                return _failure(503, "its engine is down")
+            # A stream that ended in good order would pass for a whole one.
+            if request.transport:
+                request.transport.close()
+        except ConnectionError:
+            log.debug("a gateway left in the middle of a leg")
+        return response
+
+
+def _failure(status: int, cause: str) -> web.Response:
+    return web.Response(status=status, headers={FAILURE: cause}, text=cause)
+
+
+class Engines:
+    """Reaches any instance's engine: our own directly, and the others through their sidecars."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        instance: Instance,
+        own: EngineClient,
+        connections: Connections,
+        token: Token,
+    ) -> None:
+        self._directory = directory
+        self._instance = instance
+        self._own = own
+        self._connections = connections
+        self._authorization = dict(token.metadata)
+
+    def open(self, instance_id: str, call: Call) -> AbstractAsyncContextManager[Reply]:
+        if instance_id == self._directory.own_id:
+            if not self._instance.is_up:
+                raise InstanceLost("its engine is down")
+            return self._own.open(call)
+        if peer := self._directory.get(instance_id):
+            return self._open_remote(peer, call)
+        raise InstanceLost("it has left the cluster")
+
+    async def probe_unvouched(self) -> NoReturn:
+        """Keep a frozen peer from hanging a request when no control plane would tell us."""
+        probes: dict[str, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                await asyncio.sleep(self._instance.pulse.heartbeat_interval)
+                probes = {name: probe for name, probe in probes.items() if not probe.done()}
+                for peer in self._directory.unvouched():
+                    if peer.id not in probes:
+                        probes[peer.id] = group.create_task(self._probe(peer))
+        raise AssertionError("unreachable")
+
+    async def _probe(self, peer: Peer) -> None:
+        with suppress(InstanceLost, TimeoutError, DecodeError):
+            async with (
+                asyncio.timeout(self._instance.pulse.silence_timeout),
+                self._open_remote(peer, Call("GET", STATUS_PATH)) as reply,
+            ):
+                status = InstanceStatus.FromString((await reply.whole()).body)
+            self._directory.observe(peer.id, status)
+            return
+        self._directory.suspect(peer.id)
+
+    @asynccontextmanager
+    async def _open_remote(self, peer: Peer, call: Call) -> AsyncIterator[Reply]:
+        headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}
+        async with self._connections.open(peer.peer_url, call, headers) as reply:
+            if cause := reply.raw_headers.get(FAILURE):
+                raise InstanceLost(cause)
+            reply.parses_reasoning = PARSES_REASONING in reply.raw_headers
+            yield reply

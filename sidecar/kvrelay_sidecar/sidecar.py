@@ -1,0 +1,201 @@
+"""Puts a sidecar together, and runs it until it is told to stop."""
+
+import asyncio
+import logging
+import secrets
+import signal
+import socket
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn
+
+import uvloop
+from opentelemetry.trace import Tracer
+
+from kvrelay.v1 import PROTOCOL_VERSION
+from kvrelay.v1.cluster_pb2 import Peer, Register
+from kvrelay_core.address import Address, listen
+from kvrelay_core.credentials import Token
+from kvrelay_core.telemetry import tracing
+from kvrelay_sidecar import listeners
+from kvrelay_sidecar.config import SidecarConfig
+from kvrelay_sidecar.control_link import ControlLink
+from kvrelay_sidecar.directory import READY, STARTING, Directory
+from kvrelay_sidecar.drain import Drain
+from kvrelay_sidecar.engine.client import EngineClient
+from kvrelay_sidecar.engine.command import flag_values, plan_launch
+from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.engine.monitor import Monitor
+from kvrelay_sidecar.engine.relay import ConnectorRelay
+from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
+from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.server import Gateway
+from kvrelay_sidecar.membership import Membership
+from kvrelay_sidecar.metrics import Metrics
+from kvrelay_sidecar.peers import Engines, PeerServer
+from kvrelay_sidecar.wire import Connections
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Sidecar:
+    """A running sidecar."""
+
+    identity: Register
+    connector_address: str
+    drain: Drain
+    tasks: list[asyncio.Task[NoReturn]]
+    """Its background work. A task ends only with an error that the sidecar cannot survive."""
+
+
+def run(config: SidecarConfig) -> None:
+    uvloop.run(_run_until_signalled(config))
+
+
+async def _run_until_signalled(config: SidecarConfig) -> None:
+    drain_now, stop_now = asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, stop_now.set)
+    loop.add_signal_handler(
+        signal.SIGTERM, lambda: (stop_now if drain_now.is_set() else drain_now).set()
+    )
+    async with started(config) as sidecar:
+
+        async def drain_when_told() -> None:
+            await drain_now.wait()
+            await sidecar.drain.run(config.drain_timeout)
+
+        endings = [asyncio.create_task(drain_when_told()), asyncio.create_task(stop_now.wait())]
+        try:
+            done, _ = await asyncio.wait(
+                [*endings, *sidecar.tasks], return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            for ending in endings:
+                ending.cancel()
+        for task in done:
+            task.result()
+
+
+@asynccontextmanager
+async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
+    """Everything that can be refused is refused before the engine starts to load."""
+    listeners.check_exposures(config)
+    token, tls = config.credentials.token, config.credentials.tls
+    async with AsyncExitStack() as stack:
+        client_socket = stack.enter_context(listen("the gateway", config.listen))
+        peer_socket = stack.enter_context(listen("the peer listener", config.peer_listen))
+        identity = _identity(config, client_socket, peer_socket)
+        tracer = stack.enter_context(tracing("kvrelay-sidecar", identity.instance_id))
+        private_dir = Path(stack.enter_context(TemporaryDirectory(prefix="kvrelay-")))
+
+        instance = Instance(config.ranks)
+        engine = _engine_client(config, private_dir, tracer, stack)
+        relay = ConnectorRelay(instance, token)
+        cluster = _cluster(config, identity, instance, engine, stack)
+        membership = Membership(identity, cluster, instance, engine, relay)
+        api_keys = listeners.client_keys(config)
+        gateway = Gateway(cluster, instance, tracer, api_keys, config.max_body_bytes)
+        peer_server = PeerServer(instance, engine, token, config.max_body_bytes)
+        _bind_gauges(cluster, instance, engine, gateway)
+
+        connector_address = await stack.enter_async_context(
+            listeners.connector_listener(config, private_dir, relay)
+        )
+        connector = listeners.connector_config(config, connector_address)
+        monitor = Monitor(instance, engine, connector.kv_transfer_config())
+        tasks: list[asyncio.Task[NoReturn]] = []
+
+        def keep_running(work: Coroutine[Any, Any, NoReturn]) -> None:
+            tasks.append(asyncio.create_task(work))
+            stack.push_async_callback(_cancel, tasks[-1])
+
+        # These stop in reverse: the listeners, then the membership, and the engine last.
+        if config.engine_command:
+            launch = plan_launch(config.engine_command, private_dir / ENGINE_SOCKET, connector)
+            keep_running(
+                supervise(launch, private_dir, config.engine_log, instance, cluster.metrics)
+            )
+        keep_running(monitor.probe())
+        keep_running(monitor.notice_silence())
+        keep_running(cluster.engines.probe_unvouched())
+        keep_running(cluster.control.run(membership))
+        await stack.enter_async_context(
+            listeners.http_listener(
+                peer_server.application(), peer_socket, tls.server_context() if tls else None
+            )
+        )
+        client_site = await stack.enter_async_context(
+            listeners.http_listener(gateway.application(), client_socket)
+        )
+        log.info("instance %s takes requests at %s", identity.instance_id, identity.url)
+        drain = Drain(cluster, instance, engine, relay, gateway, client_site)
+        yield Sidecar(identity, connector_address, drain, tasks)
+
+
+def _identity(config: SidecarConfig, clients: socket.socket, peers: socket.socket) -> Register:
+    def reached_at(asked: Address, listening: socket.socket) -> Address:
+        return listeners.advertised(config, replace(asked, port=listening.getsockname()[1]))
+
+    address = reached_at(config.listen, clients)
+    peer_scheme = "https" if config.credentials.tls else "http"
+    return Register(
+        protocol_version=PROTOCOL_VERSION,
+        instance_id=config.instance_id or f"{socket.gethostname()}:{address.port}",
+        sidecar_incarnation=secrets.token_hex(8),
+        role=config.role,
+        url=f"http://{address}",
+        peer_url=f"{peer_scheme}://{reached_at(config.peer_listen, peers)}",
+    )
+
+
+def _engine_client(
+    config: SidecarConfig, private_dir: Path, tracer: Tracer, stack: AsyncExitStack
+) -> EngineClient:
+    connections = Connections(
+        unix_path="" if config.engine_url else str(private_dir / ENGINE_SOCKET)
+    )
+    stack.push_async_callback(connections.close)
+    keys = listeners.engine_keys(config) or listeners.client_keys(config)
+    return EngineClient(
+        connections,
+        config.engine_url.rstrip("/") or "http://localhost",
+        keys[0] if keys else Token(),
+        tracer,
+        parses_reasoning=flag_values(config.engine_command, "--reasoning-parser") is not None,
+    )
+
+
+def _cluster(
+    config: SidecarConfig,
+    identity: Register,
+    instance: Instance,
+    engine: EngineClient,
+    stack: AsyncExitStack,
+) -> Cluster:
+    credentials = config.credentials
+    connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
+    stack.push_async_callback(connections.close)
+    directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
+    engines = Engines(directory, instance, engine, connections, credentials.token)
+    return Cluster(ControlLink(config.control, credentials), directory, engines, Metrics())
+
+
+def _bind_gauges(
+    cluster: Cluster, instance: Instance, engine: EngineClient, gateway: Gateway
+) -> None:
+    metrics = cluster.metrics
+    metrics.active_requests.set_function(lambda: gateway.active_requests)
+    metrics.active_legs.set_function(lambda: engine.active_legs)
+    metrics.engine_ready.set_function(lambda: instance.status.state == READY)
+    metrics.control_plane_connected.set_function(lambda: cluster.control.joined)
+
+
+async def _cancel(task: asyncio.Task[NoReturn]) -> None:
+    if task.cancel():
+        with suppress(asyncio.CancelledError):
+            await task
