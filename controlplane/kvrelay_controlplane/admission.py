@@ -1,0 +1,245 @@
+"""Answers gateways: admits a request once both pools can finish it, queues it, or refuses it."""
+
+import itertools
+import re
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from kvrelay.v1 import cluster_pb2 as cluster
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.types_pb2 import Failure
+from kvrelay_controlplane.backlog import Backlog, turn
+from kvrelay_controlplane.context import MAX_NAME, Context
+from kvrelay_controlplane.effects import RequestAnswered
+from kvrelay_controlplane.instance import Instance
+from kvrelay_controlplane.ledger import Ledger
+from kvrelay_controlplane.pairing import Job, OneEngine, Pair, Pairer, Unplaced
+from kvrelay_controlplane.registry import Registry
+from kvrelay_controlplane.request import Request
+from kvrelay_controlplane.tracker import Tracker, prefill_leg
+from kvrelay_controlplane.transfer import Phase, Transfer
+from kvrelay_core.timing import duration
+
+MAX_LOCAL_REASONS = 32
+"""The gateways' reasons become metric labels. Any beyond this many count as "other"."""
+_REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_FINISHED_REMEMBERED = 4096
+_RETRY_AFTER_LEAST, _RETRY_AFTER_MOST = 1.0, 30.0
+
+
+class Admission:
+    def __init__(
+        self, context: Context, registry: Registry, ledger: Ledger, pairer: Pairer, tracker: Tracker
+    ) -> None:
+        self._context = context
+        self._registry = registry
+        self._ledger = ledger
+        self._pairer = pairer
+        self._tracker = tracker
+        self._orders = itertools.count()
+        self._requests: dict[str, dict[str, Request]] = {}
+        """By gateway, then by id."""
+        self._finished: OrderedDict[str, None] = OrderedDict()
+        self._local_reasons: set[str] = set()
+        self.backlog = Backlog()
+
+    def ask(self, gateway: Instance, ask: cluster.PairRequest) -> None:
+        # A question that turned up after its request's end would hold blocks for ever.
+        if not 0 < len(ask.request_id) <= MAX_NAME or ask.request_id in self._finished:
+            return
+        requests = self._requests.setdefault(gateway.id, {})
+        earlier = requests.get(ask.request_id)
+        if earlier and self._answer_again(earlier, ask):
+            return
+        request = requests[ask.request_id] = Request(
+            id=ask.request_id,
+            gateway=gateway.id,
+            model=ask.model or self._registry.default_model(gateway),
+            prompt_tokens=ask.prompt_tokens,
+            order=earlier.order if earlier else next(self._orders),
+            asked=self._context.now,
+            priority=ask.priority,
+            client_request_id=ask.client_request_id[:MAX_NAME],
+            traceparent=ask.traceparent[:MAX_NAME],
+            local_reason=self._bounded(ask.local_reason),
+            avoid={*ask.avoid, *(earlier.avoid if earlier else ())},
+        )
+        self._enqueue(request)
+
+    def finish(self, gateway: str, finished: cluster.RequestFinished) -> None:
+        self._finished[finished.request_id[:MAX_NAME]] = None
+        if len(self._finished) > _FINISHED_REMEMBERED:
+            self._finished.popitem(last=False)
+        request = self._requests.get(gateway, {}).get(finished.request_id)
+        if request is None:
+            return
+        self._forget(request)
+        transfer = self._tracker.live.get(request.transfer_id)
+        if transfer is None:
+            return
+        if not finished.answered or transfer.phase is Phase.ORPHANED:
+            # No Abandon: the gateway has hung up on the decode engine, and an order to
+            # compute the prompt could get there first.
+            detail = "its client left, or the decode engine rejected it"
+            failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
+            self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
+        elif transfer.on_the_loop:
+            self._tracker.close(transfer)
+
+    def lose_gateway(self, gateway: str, why: str) -> None:
+        failure = Failure(reason=types.FAILURE_REASON_GATEWAY_LOST, detail=f"{gateway} {why}")
+        for request in list(self._requests.get(gateway, {}).values()):
+            if request.claim is None:
+                self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, failure.detail)
+            self._forget(request)
+            if transfer := self._tracker.live.get(request.transfer_id):
+                self._context.abandon(transfer.load.decode, transfer.id)
+                self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
+        self._requests.pop(gateway, None)
+
+    def restore(self, gateway: str, running: Iterable[cluster.RunningRequest]) -> None:
+        """Take a joining gateway's word for what it has running, in place of what we thought."""
+        detail = f"{gateway} lost touch with the control plane"
+        failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
+        for request in list(self._requests.get(gateway, {}).values()):
+            self._forget(request)
+            if transfer := self._tracker.live.get(request.transfer_id):
+                self._tracker.give_up(transfer, failure)
+        requests = self._requests.setdefault(gateway, {})
+        for found in running:
+            if not 0 < len(found.request_id) <= MAX_NAME or found.request_id in requests:
+                continue
+            requests[found.request_id] = Request(
+                id=found.request_id,
+                gateway=gateway,
+                model=found.model,
+                prompt_tokens=found.prompt_tokens,
+                order=next(self._orders),
+                asked=self._context.now,
+                claim=self._ledger.claim(found.decode, found.prompt_tokens),
+            )
+            if found.transfer_id:
+                self._tracker.record_lost(found)
+
+    def admit_waiting(self) -> None:
+        """Nobody overtakes within a model, or short prompts would starve a long one."""
+        full: set[str] = set()
+        while heads := [head for head in self.backlog.heads() if head.model not in full]:
+            request = min(heads, key=turn)
+            match self._pairer.place(request):
+                case Pair() as pair:
+                    request.transfer_id = self._tracker.open(request, pair).id
+                    self._admit(request, pair.decode.id, request.prompt_tokens)
+                case OneEngine(instance, reason):
+                    request.local_reason = reason
+                    self._admit(request, instance.id, request.prompt_tokens)
+                case Unplaced.NO_INSTANCE:
+                    self._refuse_unserved(request)
+                case Unplaced.NO_ROOM:
+                    full.add(request.model)
+
+    def _answer_again(self, request: Request, ask: cluster.PairRequest) -> bool:
+        """Deal with a repeated question, or else undo the first answer and return False."""
+        if request.claim is None:
+            return True
+        decode = request.claim.instance_id
+        transfer = self._tracker.live.get(request.transfer_id)
+        stands = transfer.on_the_loop if transfer else request.local_reason
+        instance = self._registry.get(decode)
+        if stands and decode not in ask.avoid and instance and instance.working_incarnation:
+            pairing = self._pairing(request, decode)
+            self._context.send(request.gateway, cluster.JoinResponse(pairing=pairing))
+            return True
+        request.avoid.update(ask.avoid)
+        self._ledger.drop(request.claim)
+        return transfer is not None and self._fail_over(request, transfer, ask)
+
+    def _fail_over(self, request: Request, transfer: Transfer, ask: cluster.PairRequest) -> bool:
+        detail = f"{transfer.load.decode} failed to answer {request.gateway}"
+        failure = Failure(reason=types.FAILURE_REASON_DECODE_LOST, detail=detail)
+        self._tracker.lose_decode(transfer, failure)
+        if transfer.phase is not Phase.ORPHANED:
+            return False
+        # A stream that resumes has a longer prompt than the one under the lease.
+        same_prompt = ask.prompt_tokens == request.prompt_tokens and not ask.local_reason
+        if same_prompt and self._tracker.rehome(transfer):
+            request.asked = self._context.now
+            self._admit(request, transfer.load.decode, transfer.prompt_tokens)
+            return True
+        self._tracker.end(transfer, types.TRANSFER_STATE_FAILED, transfer.attempt.failure)
+        return False
+
+    def _enqueue(self, request: Request) -> None:
+        policy = self._context.policy
+        late = f"no instance had room for the request within {policy.queue_timeout:g} s"
+        self.backlog.add(request)
+        self._context.deadlines.set(
+            f"request {request.order}",
+            self._context.now + policy.queue_timeout,
+            lambda: self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, late),
+        )
+        self.admit_waiting()
+        if len(self.backlog) > policy.max_queued:
+            full = f"every instance is full, and so is the queue of {policy.max_queued}"
+            self._refuse(self.backlog.least_deserving(), cluster.REFUSAL_REASON_OVERLOADED, full)
+
+    def _admit(self, request: Request, decode: str, prompt_tokens: int) -> None:
+        self._dequeue(request)
+        request.claim = self._ledger.claim(decode, prompt_tokens)
+        self._pairer.note_turn(Job.DECODE, decode)
+        pairing = self._pairing(request, decode)
+        self._context.send(request.gateway, cluster.JoinResponse(pairing=pairing))
+        self._note(request, pairing)
+
+    def _pairing(self, request: Request, decode: str) -> cluster.Pairing:
+        pairing = cluster.Pairing(request_id=request.id, decode=decode)
+        if transfer := self._tracker.live.get(request.transfer_id):
+            pairing.prefill.CopyFrom(prefill_leg(transfer))
+        else:
+            pairing.local_reason = request.local_reason
+        return pairing
+
+    def _refuse_unserved(self, request: Request) -> None:
+        model = request.model[:MAX_NAME]
+        # Until some engine has come up, nobody can say that a model does not exist.
+        models_known = any(instance.models for instance in self._registry)
+        if model and models_known and not self._registry.serving(request.model):
+            detail = f"The model `{model}` does not exist."
+            self._refuse(request, cluster.REFUSAL_REASON_UNKNOWN_MODEL, detail)
+        else:
+            detail = f"no instance is ready to serve {f'`{model}`' if model else 'the request'}"
+            self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, detail)
+
+    def _refuse(
+        self, request: Request, reason: cluster.RefusalReason.ValueType, detail: str
+    ) -> None:
+        refusal = cluster.Refusal(request_id=request.id, reason=reason, detail=detail)
+        if reason != cluster.REFUSAL_REASON_UNKNOWN_MODEL:
+            # How long the line's head has waited is the best guess at how long it takes to move.
+            heads = [head for head in self.backlog.heads() if head.model == request.model]
+            waits = [self._context.now - head.asked for head in heads]
+            wait = min(max([_RETRY_AFTER_LEAST, *waits]), _RETRY_AFTER_MOST)
+            refusal.retry_after.CopyFrom(duration(wait))
+        self._forget(request)
+        self._context.send(request.gateway, cluster.JoinResponse(refusal=refusal))
+        self._note(request, refusal)
+
+    def _note(self, request: Request, answer: cluster.Pairing | cluster.Refusal) -> None:
+        waited = self._context.now - request.asked
+        model = request.model[:MAX_NAME]
+        self._context.emit(RequestAnswered(answer, model, request.traceparent, waited))
+
+    def _dequeue(self, request: Request) -> None:
+        self.backlog.discard(request)
+        self._context.deadlines.clear(f"request {request.order}")
+
+    def _forget(self, request: Request) -> None:
+        self._dequeue(request)
+        self._requests[request.gateway].pop(request.id, None)
+        if request.claim:
+            self._ledger.drop(request.claim)
+
+    def _bounded(self, reason: str) -> str:
+        if _REASON.fullmatch(reason) and len(self._local_reasons) < MAX_LOCAL_REASONS:
+            self._local_reasons.add(reason)
+        return reason if not reason or reason in self._local_reasons else "other"

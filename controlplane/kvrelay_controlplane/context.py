@@ -1,0 +1,40 @@
+"""What every part of the logic shares while it handles an event."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvrelay.v1.cluster_pb2 import JoinResponse
+from kvrelay.v1.connector_pb2 import Abandon, Command, Release
+from kvrelay_controlplane.deadlines import Deadlines
+from kvrelay_controlplane.effects import Effect, Send
+from kvrelay_controlplane.policy import Policy
+
+MAX_NAME = 256
+"""The longest id that the control plane keeps, in characters."""
+MAX_DETAIL = 1024
+"""A peer's explanation is cut to this many characters."""
+
+
+@dataclass(slots=True)
+class Context:
+    policy: Policy
+    new_id: Callable[[], str]
+    wall_time: Callable[[float], float]
+    now: float = 0.0
+    deadlines: Deadlines = field(default_factory=Deadlines)
+    effects: list[Effect] = field(default_factory=list)
+
+    def emit(self, effect: Effect) -> None:
+        self.effects.append(effect)
+
+    def send(self, instance_id: str, message: JoinResponse) -> None:
+        self.emit(Send(instance_id, message))
+
+    def command(self, instance_id: str, command: Command) -> None:
+        self.send(instance_id, JoinResponse(command=command))
+
+    def release(self, prefill: str, lease_id: str) -> None:
+        self.command(prefill, Command(release=Release(lease_id=lease_id)))
+
+    def abandon(self, decode: str, transfer_id: str) -> None:
+        self.command(decode, Command(abandon=Abandon(transfer_id=transfer_id)))

@@ -1,0 +1,79 @@
+"""What the cluster's logic asks of the world: messages to deliver, and news to record."""
+
+from dataclasses import dataclass
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1.cluster_pb2 import JoinResponse, Pairing, Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Put this on an instance's stream."""
+
+    instance_id: str
+    message: JoinResponse
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnect:
+    """End an instance's stream. The cluster has already dropped the instance."""
+
+    instance_id: str
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class InstanceChanged:
+    instance: admin.Instance
+    removed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RequestAnswered:
+    """A gateway was told where a request runs, or that it cannot."""
+
+    answer: Pairing | Refusal
+    model: str
+    traceparent: str
+    waited: float
+
+
+@dataclass(frozen=True, slots=True)
+class TransferChanged:
+    """A live transfer began, changed state or began another attempt."""
+
+    transfer: admin.Transfer
+
+
+@dataclass(frozen=True, slots=True)
+class TransferFinished:
+    """A transfer's final record, with its timelines."""
+
+    transfer: admin.Transfer
+    traceparent: str
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptFailed:
+    transfer_id: str
+    trace_id: str
+    attempt: admin.Attempt
+
+
+@dataclass(frozen=True, slots=True)
+class LinkChanged:
+    prefill: str
+    decode: str
+    in_use: bool
+
+
+Effect = (
+    Send
+    | Disconnect
+    | InstanceChanged
+    | RequestAnswered
+    | TransferChanged
+    | TransferFinished
+    | AttemptFailed
+    | LinkChanged
+)

@@ -1,0 +1,131 @@
+"""Transfers as operators see them, and the bounded memory of those that are over."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_controlplane.transfer import LIFE, Attempt, Transfer
+
+MAX_HISTORY_BYTES = 64 << 20
+"""Long prompts have long timelines, so a count alone would not bound the history."""
+
+FINAL_STATES = (
+    types.TRANSFER_STATE_COMPLETED,
+    types.TRANSFER_STATE_RECOMPUTED,
+    types.TRANSFER_STATE_FAILED,
+    types.TRANSFER_STATE_CANCELLED,
+)
+
+
+def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admin.Transfer:
+    request, load = transfer.request, transfer.load
+    record = admin.Transfer(
+        id=transfer.id,
+        state=LIFE[transfer.phase].shown_as,
+        model=request.model,
+        prefill=transfer.lease.prefill,
+        decode=load.decode,
+        prompt_tokens=transfer.prompt_tokens,
+        tokens_cached=load.tokens_cached,
+        tokens_pulled=load.tokens_pulled,
+        tokens_recomputed=load.tokens_recomputed,
+        bytes_pulled=transfer.bytes_pulled,
+        exposed_ms=transfer.exposed_ms,
+        attempts=[describe_attempt(transfer, a, timelines=timelines) for a in transfer.attempts],
+        failure=transfer.attempt.failure,
+        trace_id=request.trace_id,
+        request_id=request.client_request_id,
+        duration_ms=(now - transfer.began) * 1000,
+        queued_ms=transfer.queued * 1000,
+    )
+    record.start_time.FromNanoseconds(round(transfer.start_time * 1e9))
+    return record
+
+
+def describe_attempt(
+    transfer: Transfer, attempt: Attempt, *, timelines: bool = False
+) -> admin.Attempt:
+    offset_ms = (attempt.load.began - transfer.began) * 1000
+    arrivals = sorted(attempt.arrivals.items()) if timelines else []
+    return admin.Attempt(
+        number=attempt.number,
+        prefill=attempt.lease.prefill,
+        decode=attempt.load.decode,
+        choice=attempt.choice,
+        start_ms=(attempt.began - transfer.began) * 1000,
+        failure=attempt.failure,
+        chunks=[_shifted(timeline, offset_ms) for _, timeline in arrivals],
+    )
+
+
+def without_timelines(record: admin.Transfer) -> admin.Transfer:
+    brief = admin.Transfer()
+    brief.CopyFrom(record)
+    for attempt in brief.attempts:
+        attempt.ClearField("chunks")
+    return brief
+
+
+def _shifted(timeline: types.ChunkTimeline, offset_ms: float) -> types.ChunkTimeline:
+    return types.ChunkTimeline(
+        start_token=timeline.start_token,
+        end_token=timeline.end_token,
+        compute_start_ms=timeline.compute_start_ms + offset_ms,
+        layer_computed_ms=[time + offset_ms for time in timeline.layer_computed_ms],
+        pull_start_ms=timeline.pull_start_ms + offset_ms,
+        layer_pulled_ms=[time + offset_ms for time in timeline.layer_pulled_ms],
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A record in its wire form, which is several times smaller, beside what filters look at."""
+
+    order: int
+    state: types.TransferState.ValueType
+    model: str
+    request_id: str
+    instances: tuple[str, ...]
+    encoded: bytes
+
+    @classmethod
+    def of(cls, record: admin.Transfer, order: int = 0) -> Self:
+        ends = {end for attempt in record.attempts for end in (attempt.prefill, attempt.decode)}
+        encoded = record.SerializeToString()
+        return cls(order, record.state, record.model, record.request_id, tuple(ends), encoded)
+
+    def record(self) -> admin.Transfer:
+        return admin.Transfer.FromString(self.encoded)
+
+    def matches(self, wanted: admin.TransferFilter) -> bool:
+        return (
+            wanted.state in (0, self.state)
+            and wanted.model in ("", self.model)
+            and wanted.request_id in ("", self.request_id)
+            and wanted.instance in ("", *self.instances)
+            and not (wanted.live and self.state in FINAL_STATES)
+        )
+
+
+class History:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._bytes = 0
+
+    def __iter__(self) -> Iterator[Entry]:
+        """The last to finish comes first."""
+        return reversed(self._entries.values())
+
+    def get(self, transfer_id: str) -> Entry | None:
+        return self._entries.get(transfer_id)
+
+    def add(self, record: admin.Transfer, order: int) -> None:
+        self._entries[record.id] = entry = Entry.of(record, order)
+        self._bytes += len(entry.encoded)
+
+    def trim(self, size: int) -> None:
+        while len(self._entries) > size or self._bytes > MAX_HISTORY_BYTES:
+            self._bytes -= len(self._entries.popitem(last=False)[1].encoded)

@@ -1,0 +1,81 @@
+"""ClusterService: one stream for each sidecar."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+import grpc
+
+from kvrelay.v1.cluster_pb2 import JoinRequest, JoinResponse, Register
+from kvrelay.v1.cluster_pb2_grpc import ClusterServiceServicer
+from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
+from kvrelay_controlplane.shell.mailbox import Mailbox
+from kvrelay_controlplane.shell.runtime import Runtime, now
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[JoinRequest, JoinResponse]
+
+REGISTER_TIMEOUT = 10.0
+_CODES: dict[type[JoinRefused], grpc.StatusCode] = {
+    JoinRefused: grpc.StatusCode.INVALID_ARGUMENT,
+    WrongProtocol: grpc.StatusCode.FAILED_PRECONDITION,
+    IdTaken: grpc.StatusCode.ALREADY_EXISTS,
+}
+
+
+class ClusterService(ClusterServiceServicer):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def Join(  # type: ignore[override]  # The stubs know only of handlers that yield.
+        self, messages: AsyncIterator[JoinRequest], context: Context
+    ) -> None:
+        runtime = self._runtime
+        try:
+            register = await _registration(messages)
+            effects = runtime.cluster.join(now(), register)
+        except JoinRefused as refusal:
+            log.warning("refused the sidecar at %s: %s", context.peer(), refusal)
+            await context.abort(_CODES[type(refusal)], str(refusal))
+        name, stream = register.instance_id, Mailbox[JoinResponse]()
+        if earlier := runtime.streams.get(name):
+            earlier.close(grpc.StatusCode.ABORTED, "a newer stream has this instance's id")
+        runtime.streams[name] = stream
+        reader = asyncio.create_task(self._read(name, stream, messages))
+        try:
+            runtime.perform(effects)
+            status = await stream.deliver(context.write)
+        finally:
+            reader.cancel()
+            if runtime.streams.get(name) is stream:
+                del runtime.streams[name]
+                runtime.perform(runtime.cluster.leave(now(), name))
+        context.set_code(status.code)
+        context.set_details(status.details)
+
+    async def _read(
+        self, name: str, stream: Mailbox[JoinResponse], messages: AsyncIterator[JoinRequest]
+    ) -> None:
+        runtime = self._runtime
+        try:
+            async for message in messages:
+                if runtime.streams.get(name) is not stream:
+                    break
+                runtime.perform(runtime.cluster.receive(now(), name, message))
+        except Exception:
+            # The sidecar will join again and say afresh what it has.
+            log.exception("could not handle a message from %s", name)
+            stream.close(grpc.StatusCode.INTERNAL, "a message could not be handled")
+        stream.close(grpc.StatusCode.OK)
+
+
+async def _registration(messages: AsyncIterator[JoinRequest]) -> Register:
+    try:
+        async with asyncio.timeout(REGISTER_TIMEOUT):
+            first = await anext(aiter(messages), JoinRequest())
+    except TimeoutError:
+        raise JoinRefused(f"no Register came within {REGISTER_TIMEOUT:g} s") from None
+    if not first.HasField("register"):
+        raise JoinRefused("the first message must be Register")
+    return first.register

@@ -1,0 +1,133 @@
+"""Prometheus metrics. Every label comes from a fixed set, apart from instance ids on gauges."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.cluster_pb2 import Pairing, Refusal, RefusalReason
+from kvrelay_controlplane.effects import AttemptFailed, Effect, RequestAnswered, TransferFinished
+from kvrelay_controlplane.instance import ROLES
+from kvrelay_controlplane.records import FINAL_STATES
+from kvrelay_controlplane.view import View
+from kvrelay_core.names import word, words
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self, view: View) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_Gauges(view))
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"kvrelay_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"kvrelay_{name}", meaning, buckets=_SECONDS, registry=registry)
+
+        self._transfers = counter("transfers", "Finished transfers.", "state", "reason")
+        self._failures = counter("attempt_failures", "Attempts that ended early.", "reason")
+        self._local = counter("local_requests", "Requests sent to one engine.", "reason")
+        self._refusals = counter("refusals", "Requests turned down.", "reason")
+        self._cached = counter("tokens_cached", "Prompt tokens that decode engines already had.")
+        self._pulled = counter("tokens_pulled", "Prompt tokens whose KV was pulled.")
+        self._recomputed = counter("tokens_recomputed", "Prompt tokens that a failure cost.")
+        self._bytes = counter("pulled_bytes", "Bytes in chunks that arrived whole.")
+        self._exposed = histogram("exposed_seconds", "Transfer time that compute did not hide.")
+        self._duration = histogram("transfer_seconds", "From pairing to a transfer's end.")
+        self._wait = histogram("queue_wait_seconds", "A request's wait for admission.")
+        self._start_at_zero()
+
+    def observe(self, effect: Effect) -> None:
+        match effect:
+            case RequestAnswered(answer=Refusal(reason=reason)):
+                self._refusals.labels(word(RefusalReason.DESCRIPTOR, reason)).inc()
+            case RequestAnswered(answer=Pairing(local_reason=local_reason), waited=waited):
+                self._wait.observe(waited)
+                if local_reason:
+                    self._local.labels(local_reason).inc()
+            case AttemptFailed(attempt=attempt):
+                self._failures.labels(_reason(attempt.failure)).inc()
+            case TransferFinished(transfer):
+                self._count(transfer)
+
+    def finished_by_state(self) -> dict[str, int]:
+        return _totals(self._transfers, "state")
+
+    def local_by_reason(self) -> dict[str, int]:
+        return _totals(self._local, "reason")
+
+    def _count(self, transfer: admin.Transfer) -> None:
+        state = word(types.TransferState.DESCRIPTOR, transfer.state)
+        self._transfers.labels(state, _reason(transfer.failure)).inc()
+        self._cached.inc(transfer.tokens_cached)
+        self._pulled.inc(transfer.tokens_pulled)
+        self._recomputed.inc(transfer.tokens_recomputed)
+        self._bytes.inc(transfer.bytes_pulled)
+        self._duration.observe(transfer.duration_ms / 1000)
+        if transfer.state == types.TRANSFER_STATE_COMPLETED and transfer.tokens_pulled:
+            self._exposed.observe(transfer.exposed_ms / 1000)
+
+    def _start_at_zero(self) -> None:
+        """`rate` cannot see a series' first step, and the first failure is the one to alert on."""
+        for reason in words(RefusalReason.DESCRIPTOR):
+            self._refusals.labels(reason)
+        for reason in ("short_prompt", "no_prefill", "no_decode", "incompatible", "link_down"):
+            self._local.labels(reason)
+        completed, *others = (word(types.TransferState.DESCRIPTOR, s) for s in FINAL_STATES)
+        self._transfers.labels(completed, "none")
+        for reason in words(types.FailureReason.DESCRIPTOR):
+            self._failures.labels(reason)
+            for state in others:
+                self._transfers.labels(state, reason)
+
+
+class _Gauges(Collector):
+    """Read at each scrape, so an instance's series end when it leaves."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        view, instances = self._view, self._view.instances()
+        yield GaugeMetricFamily("kvrelay_live_transfers", "Not yet over.", view.live_transfers)
+        yield GaugeMetricFamily("kvrelay_queued_requests", "Not admitted.", view.queued_requests)
+        yield GaugeMetricFamily("kvrelay_blocked_links", "Out of use.", view.links_down)
+
+        census = GaugeMetricFamily("kvrelay_instances", "Members.", labels=["role", "state"])
+        counts = collections.Counter((instance.role, instance.state) for instance in instances)
+        for role, state in itertools.product(ROLES, types.InstanceState.values()[1:]):
+            labels = word(types.Role.DESCRIPTOR, role), word(types.InstanceState.DESCRIPTOR, state)
+            census.add_metric(labels, counts[role, state])
+        yield census
+
+        for field, meaning in (
+            ("pinned_blocks", "Blocks that leases pin."),
+            ("free_blocks", "Blocks that nothing holds."),
+            ("active_requests", "Requests being prefilled or answered."),
+        ):
+            # Not "instance", which is Prometheus's own label for the target.
+            gauge = GaugeMetricFamily(f"kvrelay_{field}", meaning, labels=["instance_id"])
+            for instance in instances:
+                gauge.add_metric([instance.id], getattr(instance, field))
+            yield gauge
+
+
+def _reason(failure: types.Failure) -> str:
+    return word(types.FailureReason.DESCRIPTOR, failure.reason) if failure.reason else "none"
+
+
+def _totals(counter: Counter, label: str) -> dict[str, int]:
+    totals: collections.Counter[str] = collections.Counter()
+    for family in counter.collect():
+        for sample in family.samples:
+            if sample.name.endswith("_total") and sample.value:
+                totals[sample.labels[label]] += int(sample.value)
+    return totals

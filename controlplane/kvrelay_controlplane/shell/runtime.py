@@ -1,0 +1,83 @@
+"""Gives the cluster's logic a clock, and carries out its effects."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from kvrelay.v1.cluster_pb2 import JoinResponse
+from kvrelay_controlplane.cluster import Cluster
+from kvrelay_controlplane.effects import Disconnect, Effect, Send
+from kvrelay_controlplane.shell.mailbox import Mailbox
+
+Observer = Callable[[Effect], None]
+
+# uvloop's timers count whole milliseconds, and one that fires early would only be set again.
+_TIMER_SLACK = 0.002
+
+
+def now() -> float:
+    return time.monotonic()
+
+
+def wall_time(moment: float) -> float:
+    return time.time() - (now() - moment)
+
+
+class Runtime:
+    """Everything runs on one event loop, and no call into the cluster waits, so none overlap."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.streams: dict[str, Mailbox[JoinResponse]] = {}
+        self._observers: list[Observer] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = float("inf")
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
+
+    def perform(self, effects: list[Effect]) -> None:
+        news = []
+        for effect in effects:
+            match effect:
+                case Send(instance_id, message):
+                    if stream := self.streams.get(instance_id):
+                        stream.post(message)
+                case Disconnect(instance_id, why):
+                    if stream := self.streams.pop(instance_id, None):
+                        stream.close(grpc.StatusCode.UNAVAILABLE, why)
+                case _:
+                    news.append(effect)
+        self._set_timer()
+        for effect in news:
+            for observer in self._observers:
+                observer(effect)
+
+    def stop(self) -> None:
+        """Hang up without a word about who is leaving: sidecars serve on with what they know."""
+        for stream in self.streams.values():
+            stream.close(grpc.StatusCode.UNAVAILABLE, "the control plane is stopping")
+        self.streams.clear()
+        if self._timer:
+            self._timer.cancel()
+
+    def _set_timer(self) -> None:
+        due = self.cluster.next_deadline()
+        if due is not None and due < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            delay = max(0.0, due - now()) + _TIMER_SLACK
+            self._timer = asyncio.get_running_loop().call_later(delay, self._tick)
+            self._timer_due = due
+
+    def _tick(self) -> None:
+        self._timer_due = float("inf")
+        self.perform(self.cluster.tick(now()))

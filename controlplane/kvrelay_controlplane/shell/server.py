@@ -1,0 +1,168 @@
+"""Puts a control plane together, and runs it."""
+
+import asyncio
+import logging
+import secrets
+import signal
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+import grpc
+import uvloop
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # type: ignore[import-untyped]
+from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
+from opentelemetry.trace import NoOpTracer, Tracer
+
+from kvrelay.v1 import admin_pb2, cluster_pb2
+from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+from kvrelay.v1.cluster_pb2_grpc import add_ClusterServiceServicer_to_server
+from kvrelay_controlplane.cluster import Cluster
+from kvrelay_controlplane.policy import Policy, PolicyChanges, PolicyError
+from kvrelay_controlplane.shell.admin import AdminService
+from kvrelay_controlplane.shell.auth import Guard
+from kvrelay_controlplane.shell.join import ClusterService
+from kvrelay_controlplane.shell.logs import log_effect
+from kvrelay_controlplane.shell.metrics import Metrics
+from kvrelay_controlplane.shell.runtime import Runtime, wall_time
+from kvrelay_controlplane.shell.spans import Spans
+from kvrelay_controlplane.shell.store import Store
+from kvrelay_controlplane.shell.web import web_app
+from kvrelay_core.address import Address, check_exposure, listen
+from kvrelay_core.credentials import ADMIN_TOKEN, CLUSTER_TOKEN, ClusterCredentials, Token
+from kvrelay_core.errors import SetupError
+from kvrelay_core.rpc import SERVER_OPTIONS
+from kvrelay_core.telemetry import tracing
+
+log = logging.getLogger(__name__)
+
+_SERVICES = (
+    admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name,
+    cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"].full_name,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    listen: Address
+    http: Address
+    store: Store
+    policy: PolicyChanges = field(default_factory=dict)
+    """Overrides what is stored, for this run only."""
+    credentials: ClusterCredentials = field(default_factory=ClusterCredentials)
+    admin_token: Token = field(default_factory=Token)
+    insecure: bool = False
+
+    def __post_init__(self) -> None:
+        if self.admin_token and self.admin_token == self.credentials.token:
+            raise SetupError(
+                f"{ADMIN_TOKEN} must differ from {CLUSTER_TOKEN}, or every sidecar is an operator"
+            )
+        for what, address, credential, fix in (
+            ("the control plane", self.listen, self.credentials, self.credentials.HOW_TO_SET),
+            ("the admin API", self.listen, self.admin_token, f"set {ADMIN_TOKEN}"),
+            ("the status page", self.http, self.admin_token, f"set {ADMIN_TOKEN}"),
+        ):
+            check_exposure(what, address, guarded=bool(credential), insecure=self.insecure, fix=fix)
+
+
+@dataclass(frozen=True, slots=True)
+class Listening:
+    grpc: Address
+    http: Address
+
+
+def run(config: Config) -> None:
+    """Serve until SIGINT or SIGTERM."""
+
+    async def serve(tracer: Tracer) -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with serving(config, tracer):
+            await stop.wait()
+
+    with tracing("kvrelay-control", str(config.listen)) as tracer:
+        uvloop.run(serve(tracer))
+
+
+@asynccontextmanager
+async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
+    runtime = Runtime(_restore(config))
+    cluster, metrics = runtime.cluster, Metrics(runtime.cluster.view)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(runtime.observed_by(metrics.observe))
+        stack.enter_context(runtime.observed_by(log_effect))
+        if not isinstance(tracer, NoOpTracer):
+            spans = Spans(tracer, with_layers=lambda: cluster.policy.trace_layers)
+            stack.enter_context(runtime.observed_by(spans.observe))
+
+        guard = Guard(config.credentials.token, config.admin_token)
+        server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+        stack.push_async_callback(server.stop, grace=0.2)
+        stack.callback(runtime.stop)
+        address = _bind(server, config)
+        admin = AdminService(runtime, config.store, metrics, str(address))
+        await _add_services(server, ClusterService(runtime), admin)
+
+        await server.start()
+        page_socket = stack.enter_context(listen("the status page", config.http))
+        page = replace(config.http, port=page_socket.getsockname()[1])
+        app = web_app(cluster.view, admin, metrics, config.admin_token)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, page_socket, ssl_context=_page_tls(config)).start()
+
+        scheme = "https" if config.credentials.tls else "http"
+        log.info("listening on %s, with the status page at %s://%s/", address, scheme, page)
+        yield Listening(address, page)
+
+
+def _restore(config: Config) -> Cluster:
+    saved = config.store.load()
+    try:
+        policy = Policy().changed(saved.policy | config.policy)
+    except PolicyError as error:
+        stored = ", ".join(sorted(saved.policy.keys() - config.policy.keys()))
+        hint = f" (the store sets {stored}, and a flag overrides it)" if stored else ""
+        raise SetupError(f"{error}{hint}") from error
+    return Cluster(
+        policy, lambda: secrets.token_hex(16), decisions=saved.decisions, wall_time=wall_time
+    )
+
+
+def _bind(server: grpc.aio.Server, config: Config) -> Address:
+    # gRPC does not say why it could not bind, so let a plain socket find out first.
+    listen("the control plane", config.listen).close()
+    try:
+        if tls := config.credentials.tls:
+            port = server.add_secure_port(str(config.listen), tls.grpc_server())
+        else:
+            port = server.add_insecure_port(str(config.listen))
+    except RuntimeError as error:
+        raise SetupError(f"the control plane cannot listen on {config.listen}") from error
+    return replace(config.listen, port=port)
+
+
+async def _add_services(server: grpc.aio.Server, join: ClusterService, admin: AdminService) -> None:
+    add_ClusterServiceServicer_to_server(join, server)
+    add_AdminServiceServicer_to_server(admin, server)  # type: ignore[arg-type]
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    for service in _SERVICES:
+        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection(
+        (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+    )
+
+
+def _page_tls(config: Config) -> ssl.SSLContext | None:
+    """The admin token should not travel in the clear, but a browser has no member's certificate."""
+    if config.credentials.tls is None:
+        return None
+    context = config.credentials.tls.server_context()
+    context.verify_mode = ssl.CERT_NONE
+    return context

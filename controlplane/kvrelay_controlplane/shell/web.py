@@ -1,0 +1,99 @@
+"""The HTTP listener: the status page with its data, /metrics and /health. It changes nothing."""
+
+import base64
+from importlib.resources import files
+from typing import Any
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from prometheus_client.exposition import choose_encoder
+
+from kvrelay.v1.admin_pb2 import TransferFilter
+from kvrelay_controlplane.records import without_timelines
+from kvrelay_controlplane.shell.admin import AdminService
+from kvrelay_controlplane.shell.metrics import Metrics
+from kvrelay_controlplane.shell.runtime import now
+from kvrelay_controlplane.view import View
+from kvrelay_core.credentials import Token
+
+TRANSFERS_SHOWN = 50
+"""This many live transfers, and this many recent ones."""
+
+_ASSETS = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/dom.js": ("dom.js", "text/javascript"),
+    "/waterfall.js": ("waterfall.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def web_app(view: View, admin: AdminService, metrics: Metrics, token: Token) -> web.Application:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path != "/health" and not _admits(token, request):
+            raise web.HTTPUnauthorized(
+                text="Give the admin token, as a Bearer token or as any user's password.\n",
+                headers={hdrs.WWW_AUTHENTICATE: 'Basic realm="kvrelay"'},
+            )
+        response = await handler(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def scrape(request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
+        return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+
+    async def asset(request: web.Request) -> web.Response:
+        name, content_type = _ASSETS[request.path]
+        text = (files("kvrelay_controlplane") / "page" / name).read_text("utf-8")
+        return web.Response(text=text, content_type=content_type)
+
+    async def overview(request: web.Request) -> web.Response:
+        live = view.transfers(now(), TransferFilter(live=True), TRANSFERS_SHOWN)
+        recent = view.recent(TRANSFERS_SHOWN)
+        selected = view.transfer(now(), request.query.get("transfer", ""))
+        return web.json_response(
+            {
+                "status": _json(admin.status()),
+                "instances": [_json(instance) for instance in view.instances()],
+                "transfers": [_json(without_timelines(e.record())) for e in live + recent],
+                "selected": _json(selected) if selected else None,
+            }
+        )
+
+    app = web.Application(middlewares=[guard])
+    app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+    app.add_routes([web.get("/overview", overview), *(web.get(path, asset) for path in _ASSETS)])
+    return app
+
+
+def _admits(token: Token, request: web.Request) -> bool:
+    authorization = request.headers.get(hdrs.AUTHORIZATION, "")
+    scheme, _, encoded = authorization.partition(" ")
+    if not token or scheme.lower() != "basic":
+        return token.admits_bearer(authorization)
+    try:
+        return token.admits(base64.b64decode(encoded).decode().partition(":")[2])
+    except ValueError:
+        return False
+
+
+def _json(message: Message) -> dict[str, Any]:
+    return MessageToDict(message, always_print_fields_with_no_presence=True)

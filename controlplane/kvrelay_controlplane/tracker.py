@@ -1,0 +1,339 @@
+"""Takes each transfer through its life, and decides what follows a failure."""
+
+import itertools
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.cluster_pb2 import JoinResponse, PrefillLeg, RunningRequest, TransferEnded
+from kvrelay.v1.connector_pb2 import Command, PullOrder
+from kvrelay.v1.types_pb2 import Failure
+from kvrelay_controlplane.context import MAX_NAME, Context
+from kvrelay_controlplane.effects import AttemptFailed, TransferChanged, TransferFinished
+from kvrelay_controlplane.ledger import Ledger
+from kvrelay_controlplane.links import Links
+from kvrelay_controlplane.pairing import Job, Pair, Pairer, common_transport
+from kvrelay_controlplane.records import History, describe, describe_attempt
+from kvrelay_controlplane.request import Request
+from kvrelay_controlplane.transfer import LIFE, Attempt, Event, Lease, Load, Phase, Transfer
+
+
+def prefill_leg(transfer: Transfer) -> PrefillLeg:
+    return PrefillLeg(
+        request_id=transfer.request.id,
+        transfer_id=transfer.id,
+        prefill=transfer.lease.prefill,
+        lease_id=transfer.lease.id,
+        read_token=transfer.lease.read_token,
+    )
+
+
+class Tracker:
+    def __init__(self, context: Context, ledger: Ledger, links: Links, pairer: Pairer) -> None:
+        self._context = context
+        self._ledger = ledger
+        self._links = links
+        self._pairer = pairer
+        self._orders = itertools.count(1)
+        self.live: dict[str, Transfer] = {}
+        self.by_lease: dict[str, Transfer] = {}
+        """The leases that are still wanted."""
+        self.history = History()
+
+    # The way forward.
+
+    def open(self, request: Request, pair: Pair) -> Transfer:
+        now = self._context.now
+        transfer = Transfer(
+            id=self._context.new_id(),
+            order=next(self._orders),
+            request=request,
+            began=now,
+            start_time=self._context.wall_time(now),
+            queued=now - request.asked,
+            prompt_tokens=request.prompt_tokens,
+        )
+        self.live[transfer.id] = transfer
+        self._begin_attempt(transfer, pair, self._grant(transfer, pair), Load(pair.decode.id))
+        return transfer
+
+    def advance(self, transfer: Transfer, *, progress: bool = False) -> None:
+        """Act on a new fact: order what can be pulled, and see whose turn it is now."""
+        if not transfer.on_the_loop:
+            return
+        self._order_pulls(transfer)
+        before = transfer.phase
+        transfer.pass_paid_phases()
+        if transfer.phase is not before:
+            self._enter_phase(transfer)
+        elif progress:
+            self._start_deadline(transfer)
+
+    def learn_length(self, transfer: Transfer, prompt_tokens: int) -> None:
+        """An engine has counted the prompt, of which admission had only an estimate."""
+        if prompt_tokens:
+            transfer.prompt_tokens = prompt_tokens
+            self._ledger.correct(transfer.lease.claim, prompt_tokens)
+            if transfer.request.claim:
+                self._ledger.correct(transfer.request.claim, prompt_tokens)
+
+    def expect_announcements(self, transfer: Transfer) -> None:
+        """The prefill leg has succeeded, so whatever it has not announced is about to be."""
+        lease = transfer.lease
+
+        def check() -> None:
+            if not lease.is_whole:
+                detail = (
+                    f"{lease.prefill} answered its leg without announcing the prompt's blocks: "
+                    "check that its engine runs the kvrelay connector"
+                )
+                failure = Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
+                self.fail_attempt(transfer, failure)
+
+        due = self._context.now + self._context.policy.silence_timeout
+        self._context.deadlines.set(f"lease {lease.id}", due, check)
+
+    # Failures.
+
+    def fail_attempt(self, transfer: Transfer, failure: Failure, *, retry: bool = True) -> None:
+        """Go on with another prefill instance if that could help, and else as the policy says."""
+        if transfer.phase is Phase.ORPHANED:
+            self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
+        elif transfer.attempt.has_delivered:
+            self.close(transfer)
+        elif failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
+            self.give_up(transfer, failure)
+        elif retry and (pair := self._replacement(transfer, Job.PREFILL)):
+            self._end_attempt(transfer, failure)
+            self._release(transfer.lease)
+            transfer.move(Event.RETRIED)
+            self._begin_attempt(transfer, pair, self._grant(transfer, pair), transfer.load)
+            leg = JoinResponse(prefill_leg=prefill_leg(transfer))
+            self._context.send(transfer.request.gateway, leg)
+        elif self._context.policy.on_failure == admin.ON_FAILURE_FAIL:
+            self.end(transfer, types.TRANSFER_STATE_FAILED, failure, fail_request=True)
+        else:
+            self.give_up(transfer, failure)
+
+    def give_up(self, transfer: Transfer, failure: Failure) -> None:
+        """Have the decode engine compute whatever it still lacks."""
+        if transfer.phase is Phase.ORPHANED:
+            self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
+        elif transfer.on_the_loop:
+            self._end_attempt(transfer, failure)
+            self._context.abandon(transfer.load.decode, transfer.id)
+            # The outcome is known, though its figures are not, and the prefill leg should stop.
+            self._tell_gateway(transfer, types.TRANSFER_STATE_RECOMPUTED, failure)
+            self.close(transfer)
+
+    def lose_decode(self, transfer: Transfer, failure: Failure) -> None:
+        if transfer.phase is Phase.ORPHANED:
+            return
+        self._context.abandon(transfer.load.decode, transfer.id)
+        if transfer.on_the_loop and self._replacement(transfer, Job.DECODE):
+            self._end_attempt(transfer, failure)
+            transfer.move(Event.DECODE_LOST)
+            self._enter_phase(transfer)
+        else:
+            self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
+
+    def rehome(self, transfer: Transfer) -> bool:
+        """Give an orphan's lease to another decode instance, if one is fit."""
+        pair = self._replacement(transfer, Job.DECODE)
+        if pair:
+            transfer.move(Event.RETRIED)
+            self._begin_attempt(transfer, pair, transfer.lease, Load(pair.decode.id))
+        return pair is not None
+
+    # Endings.
+
+    def close(self, transfer: Transfer) -> None:
+        """Nothing more will be pulled. Free the pins now, and wait for the load's account."""
+        self._release(transfer.lease)
+        transfer.move(Event.CLOSED)
+        self._start_deadline(transfer)
+
+    def end(
+        self,
+        transfer: Transfer,
+        state: types.TransferState.ValueType,
+        failure: Failure | None = None,
+        *,
+        fail_request: bool = False,
+    ) -> None:
+        self._end_attempt(transfer, failure)
+        if state == types.TRANSFER_STATE_COMPLETED and transfer.attempt.arrivals:
+            self._links.carried(transfer.attempt.link)
+        self._release(transfer.lease)
+        if fail_request or not transfer.gateway_told:
+            self._tell_gateway(transfer, state, failure, fail_request=fail_request)
+        record = describe(transfer, self._context.now, timelines=True)
+        record.state = state
+        record.ClearField("failure")
+        if failure:
+            record.failure.CopyFrom(failure)
+        transfer.move(Event.ENDED)
+        del self.live[transfer.id]
+        self._context.deadlines.clear(f"transfer {transfer.id}")
+        self._file(record, transfer.order, transfer.request.traceparent)
+
+    def record_lost(self, running: RunningRequest) -> None:
+        """Note a transfer that an earlier control plane began, so that it does not vanish."""
+        transfer_id = running.transfer_id[:MAX_NAME]
+        if transfer_id in self.live or self.history.get(transfer_id):
+            return
+        prefill, decode = running.prefill[:MAX_NAME], running.decode[:MAX_NAME]
+        detail = "an earlier control plane began it, and its times and counts were lost with that"
+        failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
+        record = admin.Transfer(
+            id=transfer_id,
+            state=types.TRANSFER_STATE_RECOMPUTED,
+            model=running.model[:MAX_NAME],
+            prefill=prefill,
+            decode=decode,
+            prompt_tokens=running.prompt_tokens,
+            attempts=[admin.Attempt(number=1, prefill=prefill, decode=decode, failure=failure)],
+            failure=failure,
+        )
+        record.start_time.FromNanoseconds(round(self._context.wall_time(self._context.now) * 1e9))
+        self._file(record, next(self._orders), traceparent="")
+
+    def _expire(self, transfer: Transfer) -> None:
+        prefill, decode = transfer.attempt.link
+        waited = f"{LIFE[transfer.phase].patience(self._context.policy):g} s"
+        match transfer.phase:
+            case Phase.PAIRED:
+                detail = f"{prefill} announced nothing for {waited}"
+                failure = Failure(reason=types.FAILURE_REASON_QUEUE_TIMEOUT, detail=detail)
+                self.fail_attempt(transfer, failure)
+            case Phase.ANNOUNCED:
+                detail = f"{decode} reserved no blocks in {waited}"
+                failure = Failure(reason=types.FAILURE_REASON_QUEUE_TIMEOUT, detail=detail)
+                self.fail_attempt(transfer, failure, retry=False)
+            case Phase.PULLING:
+                detail = f"nothing moved from {prefill} to {decode} for {waited}"
+                failure = Failure(reason=types.FAILURE_REASON_STALLED, detail=detail)
+                self.fail_attempt(transfer, failure)
+            case Phase.ORPHANED:
+                self.end(transfer, types.TRANSFER_STATE_FAILED, transfer.attempt.failure)
+            case Phase.CLOSING if transfer.attempt.has_delivered:
+                self.end(transfer, types.TRANSFER_STATE_COMPLETED)
+            case Phase.CLOSING:
+                detail = (
+                    f"{decode} answered without accounting for its load: "
+                    "check that its engine runs the kvrelay connector"
+                )
+                failure = Failure(reason=types.FAILURE_REASON_INTERNAL, detail=detail)
+                transfer.load.tokens_recomputed = max(
+                    0, transfer.prompt_tokens - transfer.load.held
+                )
+                failure = transfer.attempt.failure or failure
+                self.end(transfer, types.TRANSFER_STATE_RECOMPUTED, failure)
+
+    def _replacement(self, transfer: Transfer, job: Job) -> Pair | None:
+        if len(transfer.attempts) >= self._context.policy.max_attempts:
+            return None
+        links = [attempt.link for attempt in transfer.attempts]
+        if job is Job.PREFILL:
+            partner, tried = transfer.load.decode, [link.prefill for link in links]
+        else:
+            partner, tried = transfer.lease.prefill, [link.decode for link in links]
+        return self._pairer.replace(transfer.request, job, partner, tried)
+
+    def _grant(self, transfer: Transfer, pair: Pair) -> Lease:
+        lease = Lease(
+            id=self._context.new_id(),
+            read_token=self._context.new_id(),
+            prefill=pair.prefill.id,
+            engine=pair.prefill.status.engine,
+            claim=self._ledger.claim(pair.prefill.id, transfer.prompt_tokens),
+        )
+        self.by_lease[lease.id] = transfer
+        self._pairer.note_turn(Job.PREFILL, lease.prefill)
+        return lease
+
+    def _release(self, lease: Lease) -> None:
+        if self.by_lease.pop(lease.id, None):
+            self._context.release(lease.prefill, lease.id)
+            self._context.deadlines.clear(f"lease {lease.id}")
+            self._ledger.drop(lease.claim)
+
+    def _begin_attempt(self, transfer: Transfer, pair: Pair, lease: Lease, load: Load) -> None:
+        attempt = Attempt(
+            number=len(transfer.attempts) + 1,
+            lease=lease,
+            load=load,
+            choice=pair.choice,
+            began=self._context.now,
+            overlap=self._context.policy.overlap,
+            checksum=self._context.policy.checksum,
+            transport=common_transport(pair.prefill, pair.decode),
+        )
+        transfer.attempts.append(attempt)
+        self._links.attempt_began(attempt.link, transfer.id)
+        transfer.pass_paid_phases()
+        self._enter_phase(transfer)
+
+    def _end_attempt(self, transfer: Transfer, failure: Failure | None) -> None:
+        attempt = transfer.attempt
+        self._links.attempt_ended(attempt.link, transfer.id)
+        if failure and not attempt.failure:
+            attempt.failure = failure
+            described = describe_attempt(transfer, attempt)
+            self._context.emit(AttemptFailed(transfer.id, transfer.request.trace_id, described))
+            self._links.attempt_failed(attempt.link, failure.reason)
+
+    def _order_pulls(self, transfer: Transfer) -> None:
+        attempt, lease = transfer.attempt, transfer.lease
+        if not transfer.load.waiting or attempt.ordered == lease.announced:
+            return
+        order = PullOrder(
+            transfer_id=transfer.id,
+            attempt=attempt.number,
+            lease_id=lease.id,
+            read_token=lease.read_token,
+            incarnation=lease.engine.incarnation,
+            ranks=lease.engine.ranks,
+            prompt_digest=lease.digest,
+            overlap=attempt.overlap,
+            checksum=attempt.checksum,
+            transport=attempt.transport,
+        )
+        while attempt.ordered < lease.announced:
+            order.chunks.append(lease.chunks[attempt.ordered])
+            attempt.ordered = order.chunks[-1].end_token
+        self._context.command(transfer.load.decode, Command(pull_order=order))
+
+    def _enter_phase(self, transfer: Transfer) -> None:
+        self._start_deadline(transfer)
+        self._context.emit(TransferChanged(describe(transfer, self._context.now)))
+
+    def _start_deadline(self, transfer: Transfer) -> None:
+        due = self._context.now + LIFE[transfer.phase].patience(self._context.policy)
+        self._context.deadlines.set(f"transfer {transfer.id}", due, lambda: self._expire(transfer))
+
+    def _tell_gateway(
+        self,
+        transfer: Transfer,
+        state: types.TransferState.ValueType,
+        failure: Failure | None,
+        *,
+        fail_request: bool = False,
+    ) -> None:
+        # A leg whose prompt has all been pulled is a moment from its end. Cutting it
+        # off would only cost a connection.
+        finishing = state == types.TRANSFER_STATE_COMPLETED and transfer.lease.is_whole
+        ended = TransferEnded(
+            request_id=transfer.request.id,
+            transfer_id=transfer.id,
+            state=state,
+            failure=failure,
+            fail_request=fail_request,
+            stop_prefill=not (transfer.lease.leg_over or finishing),
+        )
+        transfer.gateway_told = True
+        self._context.send(transfer.request.gateway, JoinResponse(transfer_ended=ended))
+
+    def _file(self, record: admin.Transfer, order: int, traceparent: str) -> None:
+        self.history.add(record, order)
+        self.history.trim(self._context.policy.history_size)
+        self._context.emit(TransferFinished(record, traceparent))

@@ -1,0 +1,220 @@
+"""A transfer's life.
+
+A live transfer is always waiting for somebody, and its phase says for whom and for what. While
+all goes well it runs round one loop: the prefill engine owes a chunk (PAIRED), the decode engine
+owes blocks to put it in (ANNOUNCED), and then its arrival (PULLING), after which the next chunk is
+owed. A phase whose debt is already paid is passed straight through. Knowing whose turn it is lets
+each wait have a fitting deadline: an engine's queue may take minutes, but a pull that has moved
+nothing for seconds is stuck. Progress starts the deadline again.
+
+There are two ways off the loop short of the end. If the decode instance is lost, the transfer is
+ORPHANED: the lease is kept for a moment, in case the gateway asks for another decode instance.
+If there is nothing more to pull, because no attempt is left or because the request has been
+answered, it is CLOSING: the lease is gone and only the decode engine's account of what it pulled
+and recomputed is still owed.
+
+A retry is not a phase. It replaces one end of the transfer and starts the loop again. The end
+that stays keeps what it has: the `Lease` its chunks, or the `Load` the tokens that arrived.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.connector_pb2 import ChunkAnnounced
+from kvrelay_controlplane.ledger import Claim
+from kvrelay_controlplane.links import Link
+from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.request import Request
+
+ORPHAN_GRACE = 0.5
+"""Seconds. Short enough that a crashed decode instance frees its pins within one."""
+
+
+class Phase(Enum):
+    PAIRED = auto()
+    ANNOUNCED = auto()
+    PULLING = auto()
+    ORPHANED = auto()
+    CLOSING = auto()
+    OVER = auto()
+
+
+class Event(Enum):
+    PAID = auto()
+    RETRIED = auto()
+    DECODE_LOST = auto()
+    CLOSED = auto()
+    ENDED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    shown_as: types.TransferState.ValueType
+    patience: Callable[[Policy], float]
+    moves: Mapping[Event, Phase]
+    is_paid: Callable[["Transfer"], bool] = lambda _: False
+
+
+_OFF_THE_LOOP = {
+    Event.RETRIED: Phase.PAIRED,
+    Event.DECODE_LOST: Phase.ORPHANED,
+    Event.CLOSED: Phase.CLOSING,
+    Event.ENDED: Phase.OVER,
+}
+
+LIFE: Mapping[Phase, Rule] = {
+    Phase.PAIRED: Rule(
+        shown_as=types.TRANSFER_STATE_PAIRED,
+        patience=lambda policy: policy.queue_timeout,
+        is_paid=lambda transfer: transfer.attempt.can_pull,
+        moves={Event.PAID: Phase.ANNOUNCED, **_OFF_THE_LOOP},
+    ),
+    Phase.ANNOUNCED: Rule(
+        shown_as=types.TRANSFER_STATE_ANNOUNCED,
+        patience=lambda policy: policy.queue_timeout,
+        is_paid=lambda transfer: transfer.load.reserved,
+        moves={Event.PAID: Phase.PULLING, **_OFF_THE_LOOP},
+    ),
+    Phase.PULLING: Rule(
+        shown_as=types.TRANSFER_STATE_PULLING,
+        patience=lambda policy: policy.stall_timeout,
+        is_paid=lambda transfer: not transfer.attempt.can_pull,
+        moves={Event.PAID: Phase.PAIRED, **_OFF_THE_LOOP},
+    ),
+    Phase.ORPHANED: Rule(
+        shown_as=types.TRANSFER_STATE_ORPHANED,
+        patience=lambda _: ORPHAN_GRACE,
+        moves={Event.RETRIED: Phase.PAIRED, Event.ENDED: Phase.OVER},
+    ),
+    Phase.CLOSING: Rule(
+        shown_as=types.TRANSFER_STATE_PULLING,
+        patience=lambda policy: policy.stall_timeout,
+        moves={Event.ENDED: Phase.OVER},
+    ),
+}
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """The prefill end: a prompt's blocks, pinned in one life of one engine."""
+
+    id: str
+    read_token: str = field(repr=False)
+    prefill: str
+    engine: types.Engine
+    claim: Claim
+    prompt_tokens: int = 0
+    digest: bytes = b""
+    chunks: dict[int, types.Chunk] = field(default_factory=dict)
+    """By first token."""
+    announced: int = 0
+    """The tokens that the chunks cover without a gap."""
+    leg_over: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return 0 < self.prompt_tokens <= self.announced
+
+    def add(self, announcement: ChunkAnnounced) -> bool:
+        """Keep a chunk, unless it is a repeat or does not fit the prompt."""
+        chunk, length = announcement.chunk, self.prompt_tokens or announcement.prompt_tokens
+        is_new = chunk.start_token >= self.announced and chunk.start_token not in self.chunks
+        if not (is_new and chunk.start_token < chunk.end_token <= length):
+            return False
+        self.prompt_tokens, self.digest = length, self.digest or announcement.prompt_digest
+        self.chunks[chunk.start_token] = chunk
+        while self.announced in self.chunks:
+            self.announced = self.chunks[self.announced].end_token
+        return True
+
+
+@dataclass(eq=False, slots=True)
+class Load:
+    """The decode end: one engine's request, waiting for its KV."""
+
+    decode: str
+    waiting: bool = False
+    reserved: bool = False
+    tokens_cached: int = 0
+    tokens_pulled: int = 0
+    tokens_recomputed: int = 0
+    held: int = 0
+    """The prefix that the engine has, cached or pulled."""
+    progress: int = 0
+    began: float = float("inf")
+    """The origin of its timelines on our clock, from the report that was least delayed."""
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    number: int
+    lease: Lease
+    load: Load
+    choice: str
+    began: float
+    overlap: types.Overlap.ValueType
+    checksum: bool
+    transport: str
+    ordered: int = 0
+    """The tokens that its pull orders have covered."""
+    arrivals: dict[int, types.ChunkTimeline] = field(default_factory=dict)
+    """By first token."""
+    failure: types.Failure | None = None
+
+    @property
+    def link(self) -> Link:
+        return Link(self.lease.prefill, self.load.decode)
+
+    @property
+    def can_pull(self) -> bool:
+        """Whether the decode engine has something to read, or else a load to finish."""
+        reads_early = self.overlap != types.OVERLAP_NONE
+        return self.lease.is_whole or (reads_early and self.lease.announced > self.load.held)
+
+    @property
+    def has_delivered(self) -> bool:
+        return self.lease.is_whole and self.load.held >= self.lease.prompt_tokens
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    id: str
+    order: int
+    """Later transfers have higher ones."""
+    request: Request
+    began: float
+    start_time: float
+    """`began`, in seconds since 1970."""
+    queued: float
+    prompt_tokens: int
+    attempts: list[Attempt] = field(default_factory=list)
+    phase: Phase = Phase.PAIRED
+    bytes_pulled: int = 0
+    exposed_ms: float = 0.0
+    gateway_told: bool = False
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def lease(self) -> Lease:
+        return self.attempt.lease
+
+    @property
+    def load(self) -> Load:
+        return self.attempt.load
+
+    @property
+    def on_the_loop(self) -> bool:
+        return self.phase in (Phase.PAIRED, Phase.ANNOUNCED, Phase.PULLING)
+
+    def move(self, event: Event) -> None:
+        self.phase = LIFE[self.phase].moves[event]
+
+    def pass_paid_phases(self) -> None:
+        # This ends, since PAIRED and PULLING are never both paid.
+        while LIFE[self.phase].is_paid(self):
+            self.move(Event.PAID)
