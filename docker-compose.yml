@@ -105,7 +105,7 @@ services:
   prometheus:
     image: prom/prometheus:v3.1.0
     restart: unless-stopped
-    secrets: [admin_token, api_key]
+    secrets: [admin_token]
     volumes:
       - ./deploy/prometheus:/etc/prometheus:ro
     ports:

@@ -1,14 +1,14 @@
 """The `kvrelay` command's entry point."""
 
 import sys
-from importlib import import_module
 from importlib.metadata import version as installed_version
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from kvrelay_cli import instances, policy, transfers
+from kvrelay_cli.control import control
+from kvrelay_cli.sidecar import sidecar
 from kvrelay_cli.status import status
 from kvrelay_cli.up.command import up
 from kvrelay_core.errors import SetupError
@@ -16,9 +16,8 @@ from kvrelay_core.errors import SetupError
 # Plain help: the boxed kind cuts defaults and variable names short at 80 columns.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(up)
-for name in ("control", "sidecar"):
-    if find_spec(f"kvrelay_cli.{name}"):
-        app.command()(getattr(import_module(f"kvrelay_cli.{name}"), name))
+app.command()(control)
+app.command()(sidecar)
 app.command()(status)
 app.add_typer(instances.app, name="instances")
 app.add_typer(transfers.app, name="transfers")

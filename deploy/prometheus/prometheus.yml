@@ -13,8 +13,6 @@ scrape_configs:
       - targets: [control:7071]
 
   - job_name: kvrelay-sidecar
-    authorization:
-      credentials_file: /run/secrets/api_key
     # Compose's DNS has one record per replica, so `--scale` needs no change here.
     dns_sd_configs:
       - names: [prefill, decode]

@@ -63,7 +63,9 @@ def test_prometheus_accepts_its_configuration():
     config = (ROOT / "deploy/prometheus/prometheus.yml").read_text()
     mounted = {secret["target"] for secret in render()["services"]["prometheus"]["secrets"]}
     jobs = yaml.safe_load(config)["scrape_configs"]
-    assert {job["authorization"]["credentials_file"] for job in jobs} == mounted
+    assert {
+        job["authorization"]["credentials_file"] for job in jobs if "authorization" in job
+    } == mounted
     check = (program("promtool"), "check", "config", "--syntax-only", "prometheus.yml")
     assert "SUCCESS" in run(*check, cwd=ROOT / "deploy/prometheus")
 

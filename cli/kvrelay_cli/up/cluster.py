@@ -22,7 +22,7 @@ from kvrelay_cli.up import plan
 from kvrelay_cli.up.children import Child
 from kvrelay_cli.up.progress import Progress
 from kvrelay_cli.up.vllm_build import EngineDefaults, engine_defaults
-from kvrelay_core.credentials import API_KEY, Token
+from kvrelay_core.credentials import API_KEY, MutualTls, Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.names import word
 
@@ -195,11 +195,12 @@ class _Cluster:
         key = f'    -H "Authorization: Bearer ${API_KEY}" \\\n' if Token.from_env(API_KEY) else ""
         control = str(self._addresses.control)
         flag = "" if control == admin.DEFAULT_CONTROL else f" --control {control}"
+        scheme = "https" if MutualTls.from_env() else "http"
         return (
             f"\nServing at {front.url}\n\n"
             f"  curl {front.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
             f"{key}    -d {shlex.quote(body)}\n\n"
-            f"Status page: http://{self._addresses.page}\n"
+            f"Status page: {scheme}://{self._addresses.page}\n"
             f"Transfers:   kvrelay transfers list{flag}\n"
             "Ctrl-C stops the cluster."
         )
