@@ -1,5 +1,6 @@
 """The `kvrelay` command's entry point."""
 
+import io
 import sys
 from importlib.metadata import version as installed_version
 from typing import Annotated
@@ -41,6 +42,8 @@ def root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every locale can encode a timeline.
     try:
         app(prog_name="kvrelay")
     except SetupError as error:

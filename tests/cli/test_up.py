@@ -30,6 +30,14 @@ def env(tmp_path):
     return {"PYTHONPATH": f"{package.parent}:{ROOT}"}
 
 
+@pytest.fixture
+def hangups():
+    """Under nohup, `up` would inherit an ignored SIGHUP, and rightly keep it so."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def instances(addresses):
     with connect(str(addresses.control)) as client:
         return {instance.id: instance for instance in client.instances()}
@@ -61,7 +69,7 @@ def test_a_clusters_life(tmp_path, env):
 @pytest.mark.parametrize(
     ("signum", "status"), [(signal.SIGINT, 0), (signal.SIGHUP, 0), (signal.SIGKILL, -9)]
 )
-def test_a_signal_while_engines_load_leaves_no_process(tmp_path, env, signum, status):
+def test_a_signal_while_engines_load_leaves_no_process(tmp_path, env, hangups, signum, status):
     with up(tmp_path, "--prefill=0", "--", "--hold", env=env) as (cluster, addresses):
         cluster.wait_for(lambda: answers(f"http://{addresses.page}/health"))
         cluster.wait_for(lambda: any(i.engine_pid for i in instances(addresses).values()))
@@ -73,7 +81,7 @@ def test_an_engine_that_dies_at_start_gives_one_message_with_its_log(tmp_path, e
     with up(tmp_path, "--decode-args=--crash", env=env) as (cluster, _):
         assert cluster.wait_until_all_are_gone() == 1
         assert cluster.output.count("kvrelay: ") == 1
-        assert "kvrelay: decode-0: the engine exited" in cluster.output
+        assert "decode-0: the engine exited" in cluster.output
         assert "no such model: absent" in cluster.output
 
 
@@ -92,4 +100,5 @@ def test_an_unknown_model_is_named(tmp_path):
     env = {"HF_HUB_OFFLINE": "1"}
     with up(tmp_path, "--prefill=0", "--model=nobody/nothing", env=env) as (cluster, _):
         assert cluster.wait_until_all_are_gone() == 1
-        assert "nobody/nothing" in cluster.output.partition("kvrelay: decode-0: ")[2]
+        message = cluster.output.partition("kvrelay: cannot serve nobody/nothing: ")[2]
+        assert "huggingface_hub" in message

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kvrelay.client import connect
 from tests.cli.processes import answers, disaggregate, running
 from tests.engines.models import tiny_model
 from tests.project.tools import ROOT, program, run
@@ -82,6 +83,7 @@ class Host:
     def start(self, name):
         service = self._compose["services"][name]
         env = {key: self._translate(name, value) for key, value in service["environment"].items()}
+        env["KVRELAY_ID"] = name  # The default is the host's name, and a container has its own.
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         command = [self._translate(name, word) for word in service["command"]]
         return running(command, self._folder / f"{name}.log", env, cwd=self._folder)
@@ -123,6 +125,8 @@ def test_the_services_own_commands_give_a_disaggregated_answer(tmp_path):
         decode.wait_for(lambda: host.is_healthy("decode"))
 
         gateway, admin = f"{host.addresses['decode']}:8000", f"{host.addresses['control']}:7070"
+        with connect(admin, token=tokens["admin_token"]) as client:
+            control.wait_for(lambda: client.status().ready_instances == 2, 60)
         credentials = {name: tokens[name] for name in ("api_key", "admin_token")}
         assert disaggregate(gateway, admin, model, **credentials).tokens_pulled > 0
         assert not answers(f"http://{gateway}/v1/models")

@@ -49,7 +49,8 @@ def run(options: plan.Options, state_dir: Path | None) -> None:
         except _Stopped:
             pass
         except SetupError as error:
-            raise SetupError(f"{error}\nThe logs are in {directory}") from error
+            what = f"cannot serve {printable(options.model)}"
+            raise SetupError(f"{what}: {error}\nThe logs are in {directory}") from error
         finally:
             cluster.stop()
     if state_dir is None and not cluster.lost_a_part:
