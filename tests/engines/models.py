@@ -1,10 +1,15 @@
 """The models that tests serve, and the settings under which vLLM runs on a small CPU."""
 
+import itertools
+import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,6 +25,20 @@ ENGINE_ENV = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 
+BLOCK = 128
+TINY_CHUNK = 256
+TINY_LAYERS = 4
+
+
+def engine_args(chunk, blocks=None, max_len=4096):
+    args = ["--enforce-eager", "--dtype", "float32", "--max-model-len", max_len]
+    args += ["--max-num-batched-tokens", chunk, "--max-num-seqs", 64]
+    return [*args, "--num-gpu-blocks-override", blocks] if blocks else args
+
+
+def tiny_args(name="tiny", blocks=512, max_len=4096):
+    return [*engine_args(TINY_CHUNK, blocks, max_len), "--served-model-name", name]
+
 
 def tiny_model():
     """The path of a four-layer random Llama with SmolLM2's tokenizer, built on first use."""
@@ -27,6 +46,20 @@ def tiny_model():
     if not path.exists():
         subprocess.run([sys.executable, __file__, path], check=True)
     return str(path)
+
+
+def write_adapter(folder):
+    """A random LoRA adapter for the tiny model, which changes every layer's keys and values."""
+    rng, rank, weights = np.random.default_rng(0), 8, {}
+    for layer, module in itertools.product(range(TINY_LAYERS), ("k_proj", "v_proj")):
+        name = f"base_model.model.model.layers.{layer}.self_attn.{module}"
+        weights[f"{name}.lora_A.weight"] = rng.normal(0, 0.2, (rank, 128)).astype(np.float32)
+        weights[f"{name}.lora_B.weight"] = rng.normal(0, 0.2, (64, rank)).astype(np.float32)
+    folder.mkdir()
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": rank, "lora_alpha": rank, "target_modules": ["k_proj", "v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def _build(path):
@@ -38,7 +71,7 @@ def _build(path):
         vocab_size=len(tokenizer),
         hidden_size=128,
         intermediate_size=256,
-        num_hidden_layers=4,
+        num_hidden_layers=TINY_LAYERS,
         num_attention_heads=4,
         num_key_value_heads=2,
         max_position_embeddings=4096,

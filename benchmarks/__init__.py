@@ -1,0 +1,1 @@
+"""Each benchmark compares things within one run. docs/benchmarks.md gives the methods."""

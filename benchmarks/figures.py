@@ -1,0 +1,38 @@
+"""A benchmark's results."""
+
+import statistics
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    unit: str
+    samples: list
+    at_most: float | None = None
+    at_least: float | None = None
+    every_sample: bool = False
+    """Whether the target binds the worst sample, and not the median."""
+
+    @property
+    def median(self):
+        return statistics.median(self.samples)
+
+    @property
+    def target(self):
+        if self.at_most is not None:
+            return f"at most {self.at_most:g}"
+        return "" if self.at_least is None else f"at least {self.at_least:g}"
+
+    @property
+    def met(self):
+        judged = self.samples if self.every_sample else [self.median]
+        too_high = self.at_most is not None and max(judged) > self.at_most
+        too_low = self.at_least is not None and min(judged) < self.at_least
+        return not (too_high or too_low)
+
+
+def percent(name, ours, theirs, **target):
+    """Each round's sample as a share of the same round's other sample."""
+    shares = [100 * a / b for a, b in zip(ours, theirs, strict=True)]
+    return Figure(name, "%", shares, **target)

@@ -1,0 +1,250 @@
+"""A cluster of real processes and real engines, with handles to break each part."""
+
+import contextlib
+import os
+import signal
+from collections import Counter
+
+import grpc
+import httpx
+import psutil
+from google.protobuf import json_format
+from prometheus_client.parser import text_string_to_metric_families
+
+import kvrelay.client
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.admin_pb2 import Policy, TransferFilter
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import ADMIN_TOKEN, TLS_FILES
+from tests.engines.models import ENGINE_ENV
+from tests.engines.processes import Process, eventually, family, free_port
+from tests.kv_proxy import KvProxy
+
+START_SECONDS = 480
+_SERVER = "vllm.entrypoints.launchers.api_server.entry"
+
+
+def http(url, **options):
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+    transport = httpx.HTTPTransport(limits=limits, verify=False, **options)
+    return httpx.Client(base_url=url, timeout=240, transport=transport, trust_env=False)
+
+
+def metrics(client):
+    """Samples summed by name, and by name and any one label value: `name:value`."""
+    totals = Counter()
+    for metric in text_string_to_metric_families(client.get("/metrics").text):
+        for sample in metric.samples:
+            for key in {sample.name, *(f"{sample.name}:{v}" for v in sample.labels.values())}:
+                totals[key] += sample.value
+    return totals
+
+
+class Engine(Process):
+    """vLLM with no sidecar in charge of it."""
+
+    def __init__(self, log, model, args, env=None):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = http(self.url)
+        command = [_SERVER, "--model", model, "--host", "127.0.0.1", "--port", port, *args]
+        super().__init__(command, log, ENGINE_ENV | (env or {}))
+
+    def wait_ready(self):
+        def answers():
+            self.check_running()
+            try:
+                assert self.http.get("/health").status_code == 200
+            except httpx.TransportError as error:
+                raise AssertionError from error
+
+        eventually(answers, START_SECONDS, interval=0.5)
+
+
+class Instance(Process):
+    """A sidecar. Unless `proxied` is false, its KV passes through a proxy that tests can rule."""
+
+    def __init__(self, fleet, name, role, engine_args, proxied=True):
+        self.id = name
+        self._fleet = fleet
+        port, kv = free_port(), Address("127.0.0.1", free_port())
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = http(self.url)
+        self.proxy = KvProxy(kv) if proxied else None
+        command = ["kvrelay_cli", "sidecar", "--id", name, "--role", role]
+        command += ["--control", fleet.address, "--listen", f"127.0.0.1:{port}"]
+        command += ["--peer-listen", f"127.0.0.1:{free_port()}"]
+        if self.proxy:
+            command += ["--kv-listen", kv, "--kv-advertise", self.proxy.address]
+        super().__init__([*command, *engine_args], fleet.folder / f"{name}.log", fleet.env)
+
+    @property
+    def record(self):
+        return self._fleet.admin.instance(self.id)
+
+    @property
+    def engine_processes(self):
+        return family(self.record.engine_pid)
+
+    def engine_http(self):
+        """A client of the engine itself, behind the sidecar's back."""
+        words = psutil.Process(self.record.engine_pid).cmdline()
+        return http("http://engine", uds=words[words.index("--uds") + 1])
+
+    def engine_metrics(self):
+        with self.engine_http() as client:
+            return metrics(client)
+
+    def pin_engine(self, core):
+        for process in self.engine_processes:
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, {core})
+
+    def kill_engine(self):
+        """Only the API server: clearing up the rest is the sidecar's job."""
+        record = self.record
+        self._fleet.ended_lives.add(record.engine.incarnation)
+        os.kill(record.engine_pid, signal.SIGKILL)
+
+    def stop(self, signum):
+        self._fleet.ended_lives.add(self.record.engine.incarnation)
+        return self.signal(signum)
+
+    def close(self):
+        super().close()
+        if self.proxy:
+            self.proxy.close()
+
+
+class Fleet:
+    def __init__(self, folder, env=None, tls=None):
+        self.folder = folder
+        self.env = ENGINE_ENV | (env or {})
+        if tls:
+            self.env |= dict(zip(TLS_FILES, map(str, (tls.cert, tls.key, tls.ca)), strict=True))
+        self.instances = {}
+        self.ended_lives = set()
+        self._lives = {}
+        self.address = f"127.0.0.1:{free_port()}"
+        command = ["kvrelay_cli", "control", "--listen", self.address, "--http", "127.0.0.1:0"]
+        command += ["--store", f"sqlite:///{folder / 'control.db'}", "--min-remote-tokens", 0]
+        self.control = Process(command, folder / "control.log", self.env)
+        self.admin = kvrelay.client.connect(
+            self.address,
+            token=self.env.get(ADMIN_TOKEN, ""),
+            credentials=tls and tls.grpc_client(),
+            timeout=60,
+        )
+
+    def serve(self, name, model, args, **options):
+        """Add an instance whose role is the start of its name."""
+        return self._add(name, ["--", "vllm", "serve", model, *args], **options)
+
+    def attach(self, name, engine, connector_address):
+        args = ["--engine-url", engine.url, "--connector-listen", connector_address]
+        return self._add(name, args, proxied=False)
+
+    def remove(self, instance):
+        del self.instances[instance.id]
+        self._lives.pop(instance.id, None)
+        instance.close()
+
+    def close(self):
+        self.admin.close()
+        for process in [*self.instances.values(), self.control]:
+            process.close()
+
+    def __getitem__(self, name):
+        return self.instances[name]
+
+    def having_role(self, role):
+        return [instance for name, instance in self.instances.items() if name.startswith(role)]
+
+    def records(self):
+        try:
+            return [record for record in self.admin.instances() if record.id in self.instances]
+        except grpc.RpcError as error:
+            raise AssertionError(f"no control plane: {error}") from error
+
+    def wait_ready(self):
+        """Wait for every instance. An engine that has restarted unbidden is an error."""
+
+        def ready():
+            for process in [self.control, *self.instances.values()]:
+                process.check_running()
+            lives = {
+                record.id: record.engine.incarnation
+                for record in self.records()
+                if record.state == types.INSTANCE_STATE_READY
+            }
+            assert lives.keys() == self.instances.keys()
+            assert not self.ended_lives & set(lives.values())
+            return lives
+
+        before, self._lives = self._lives, eventually(ready, START_SECONDS, interval=0.3)
+        crashed = [
+            name
+            for name, life in before.items()
+            if life != self._lives[name] and life not in self.ended_lives
+        ]
+        assert not crashed, f"engines crashed: see {self.folder}"
+
+    def assert_clean(self):
+        """Nothing is pinned, held or counted, and no engine has exited by itself."""
+
+        def clean():
+            assert not list(self.admin.transfers(TransferFilter(live=True)))
+            for record in self.records():
+                assert (record.pinned_blocks, record.active_requests) == (0, 0), record
+                assert record.free_blocks == record.engine.total_blocks > 0, record
+
+        self.wait_ready()
+        eventually(clean, timeout=30)
+
+    def transfer(self, answer):
+        """The final record of the transfer behind an answer."""
+        assert answer.headers["x-kvrelay-mode"] == "disaggregated", answer.headers
+        return self.final(answer.headers["x-kvrelay-transfer-id"])
+
+    def final(self, transfer_id):
+        def over():
+            transfer = self.admin.transfer(transfer_id)
+            assert transfer.state >= types.TRANSFER_STATE_COMPLETED, transfer
+            return transfer
+
+        return eventually(over)
+
+    @contextlib.contextmanager
+    def policy(self, **fields):
+        before = self.admin.policy()
+        self.admin.update_policy(json_format.ParseDict(fields, Policy()), *fields)
+        try:
+            yield
+        finally:
+            self.admin.update_policy(before, *fields)
+
+    @contextlib.contextmanager
+    def drained(self, *names):
+        for name in names:
+            self.admin.drain(name)
+        try:
+            yield
+        finally:
+            for name in names:
+                self.admin.resume(name)
+
+    @contextlib.contextmanager
+    def kv_rule(self, rule):
+        """Show each layer that any instance sends to `rule(instance, passing)`."""
+        proxied = [instance for instance in self.instances.values() if instance.proxy]
+        for instance in proxied:
+            instance.proxy.rule = lambda passing, source=instance: rule(source, passing)
+        try:
+            yield
+        finally:
+            for instance in proxied:
+                instance.proxy.rule = None
+
+    def _add(self, name, args, **options):
+        self.instances[name] = Instance(self, name, name.partition("-")[0], args, **options)
+        return self.instances[name]

@@ -1,0 +1,99 @@
+"""Processes that a test or a benchmark starts, and therefore stops."""
+
+import contextlib
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+_given_ports = set()
+
+
+def free_port():
+    """A port below the ephemeral range, so that it stays free while its owner restarts."""
+    while True:
+        port = random.SystemRandom().randrange(15000, 32000)
+        with socket.socket() as sock, contextlib.suppress(OSError):
+            sock.bind(("127.0.0.1", port))
+            if port not in _given_ports:
+                _given_ports.add(port)
+                return port
+
+
+def eventually(check, timeout=60, interval=0.05):
+    """Call `check` until its assertions hold, and return what it returns."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return check()
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(interval)
+
+
+def family(pid):
+    """A process and all of its descendants."""
+    try:
+        parent = psutil.Process(pid)
+        return [parent, *parent.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def send(processes, signum):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signum)
+
+
+@contextlib.contextmanager
+def frozen(processes):
+    send(processes, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(processes, signal.SIGCONT)
+
+
+class Process:
+    """`python -m ARGS`, with its output in `log`. It can be started again after it has ended."""
+
+    def __init__(self, args, log, env):
+        self.args = [str(arg) for arg in args]
+        self.log = log
+        self._env = {**os.environ, **env}
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-m", *self.args],
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def check_running(self):
+        if self.popen.poll() is not None:
+            raise RuntimeError(f"{self.log.stem} has exited:\n{self.log.read_text()[-4000:]}")
+
+    def signal(self, signum, timeout=120):
+        """Send a signal to this process alone, and return its exit code."""
+        self.popen.send_signal(signum)
+        return self.popen.wait(timeout)
+
+    def close(self):
+        if self.popen.poll() is None:
+            members = family(self.popen.pid)
+            send(members, signal.SIGCONT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.signal(signal.SIGINT, timeout=3)
+            send(members, signal.SIGKILL)
+            self.popen.wait()

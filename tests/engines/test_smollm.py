@@ -1,0 +1,60 @@
+"""A real model at 1P+1D, with each scheduler and worker in a process of its own."""
+
+import contextlib
+
+import pytest
+
+from tests.engines.answers import ask, greedy, token_ids
+from tests.engines.checks import check_batch, check_cached_prefixes
+from tests.engines.fleet import Engine, Fleet
+from tests.engines.models import BLOCK, SMOLLM, engine_args
+
+pytestmark = pytest.mark.engine
+
+ARGS = engine_args(chunk=2 * BLOCK)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm")
+    with (
+        contextlib.closing(Engine(folder / "plain.log", SMOLLM, ARGS)) as plain,
+        contextlib.closing(Fleet(folder, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})) as fleet,
+    ):
+        for name in ("prefill-0", "decode-0"):
+            fleet.serve(name, SMOLLM, ARGS, proxied=False)
+        fleet.wait_ready()
+        plain.wait_ready()
+        yield fleet, plain
+
+
+@pytest.fixture
+def both(running):
+    yield running
+    running[0].assert_clean()
+
+
+def test_concurrent_requests_equal_plain_vllm(both):
+    story = " ".join(f"On day {n} the ferry carried {n * 7} sheep." for n in range(40))
+    chat = greedy(
+        None, messages=[{"role": "user", "content": story}], logprobs=True, top_logprobs=2
+    )
+    del chat["prompt"]
+    bodies = [greedy(token_ids(length, "smollm")) for length in (255, 256, 257)]
+    transfers = check_batch(*both, [*bodies, chat])
+
+    chunks = transfers[-1].attempts[0].chunks
+    assert len(chunks) >= 3 and all(len(chunk.layer_pulled_ms) == 30 for chunk in chunks)
+
+
+def test_every_chunk_is_on_its_way_before_its_last_layer_is_computed(both):
+    fleet, _ = both
+    transfer = fleet.transfer(ask(fleet["decode-0"].http, greedy(token_ids(512, "overlap"))))
+    chunks = transfer.attempts[0].chunks
+    assert len(chunks) == 2
+    assert all(chunk.layer_pulled_ms[0] < chunk.layer_computed_ms[-1] for chunk in chunks)
+
+
+@pytest.mark.parametrize("roles", [["prefill"], ["decode"], ["prefill", "decode"]], ids="+".join)
+def test_a_cached_prefix(both, roles):
+    check_cached_prefixes(*both, roles, BLOCK, tails=[BLOCK + 1, 2 * BLOCK])

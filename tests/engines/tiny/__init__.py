@@ -1,0 +1,1 @@
+"""A package, so that its fixtures stop their engines before other tests start theirs."""

@@ -1,0 +1,134 @@
+import contextlib
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_core.engine_config import ConnectorConfig, Ticket
+from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
+from tests.engines.checks import assert_pulled, check_batch, check_cached_prefixes, warm
+from tests.engines.fleet import Engine, metrics
+from tests.engines.models import BLOCK, tiny_args, tiny_model
+from tests.engines.processes import eventually, free_port, frozen
+
+pytestmark = pytest.mark.engine
+
+LENGTHS = [1, 127, 128, 129, 255, 256, 257, 383, 384, 385, 511, 512, 513, 1000, 2049]
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def test_concurrent_requests_equal_plain_vllm_and_use_every_instance(fleet, plain):
+    bodies = [greedy(token_ids(length, "whole")) for length in LENGTHS]
+    bodies += [greedy(token_ids(length, "streamed"), **STREAMED) for length in LENGTHS]
+    transfers = [t for t in check_batch(fleet, plain, bodies) if t.tokens_pulled]
+
+    assert {t.prefill for t in transfers} | {t.decode for t in transfers} == fleet.instances.keys()
+    assert len(transfers[-1].attempts[0].chunks) >= 8
+
+
+@pytest.mark.parametrize("roles", [["prefill"], ["decode"], ["prefill", "decode"]], ids="+".join)
+def test_a_cached_prefix_is_matched_by_position(fleet, plain, roles):
+    tails = [1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1, 700]
+    check_cached_prefixes(fleet, plain, roles, 3 * BLOCK, tails)
+
+
+def test_prefixes_of_different_lengths_on_the_two_sides(fleet, plain):
+    prompt = token_ids(1100, "uneven")
+    warm(fleet.having_role("prefill"), greedy(prompt[:700]))
+    warm(fleet.having_role("decode"), greedy(prompt[:300]))
+    check_batch(fleet, plain, [greedy(prompt)], cached=2 * BLOCK)
+
+
+@pytest.mark.parametrize("overlap", ["OVERLAP_CHUNK", "OVERLAP_NONE"])
+def test_less_overlap_gives_the_same_answer_later(fleet, plain, overlap):
+    with fleet.policy(overlap=overlap):
+        [transfer] = check_batch(fleet, plain, [greedy(token_ids(900, overlap))])
+    chunks = transfer.attempts[0].chunks
+    assert all(chunk.pull_start_ms >= chunk.layer_computed_ms[-1] - 1 for chunk in chunks)
+
+
+def corrupt(_, passing):
+    if passing.index == 1 and passing.read.chunk.start_token == 256:
+        np.frombuffer(passing.data, np.float32)[:] *= -1
+
+
+def test_corrupt_bytes_fail_the_comparison(fleet, plain):
+    body = greedy(token_ids(700, "corrupt"))
+    with fleet.kv_rule(corrupt):
+        answer = ask(fleet["decode-0"].http, body)
+    assert_pulled(fleet.transfer(answer), 700)
+    expected = ask(plain.http, body)
+    with pytest.raises(AssertionError, match="log-probability 0 is off"):
+        assert_equal(answer, expected)
+
+
+def test_checksums_turn_corruption_into_a_failed_pull(fleet, plain):
+    body = greedy(token_ids(700, "checksum"))
+    with fleet.policy(checksum=True):
+        check_batch(fleet, plain, [greedy(token_ids(700, "intact"))])
+        with fleet.kv_rule(corrupt):
+            answer = ask(fleet["decode-0"].http, body)
+    transfer = fleet.transfer(answer)
+    assert_equal(answer, ask(plain.http, body))
+    assert (transfer.tokens_pulled, transfer.tokens_recomputed) == (256, 444)
+    assert transfer.failure.reason == types.FAILURE_REASON_CHECKSUM_MISMATCH
+
+
+def test_one_prompt_under_two_salts_shares_nothing(fleet, plain):
+    for salt in ("a", "b", "c"):
+        check_batch(fleet, plain, [greedy(token_ids(500, "salt"), cache_salt=salt)])
+
+
+def test_two_requests_with_one_id_are_both_right(fleet, plain):
+    bodies = [greedy(token_ids(600, n), request_id="twin") for n in range(4)]
+    check_batch(fleet, plain, bodies)
+
+
+def test_an_engine_attached_later_gets_work_and_outlives_its_sidecar(fleet, plain):
+    address = f"127.0.0.1:{free_port()}"
+    config = ConnectorConfig(sidecar=address).kv_transfer_config()
+    args = [*tiny_args(), "--kv-transfer-config", config]
+    with contextlib.closing(Engine(fleet.folder / "late.log", tiny_model(), args)) as engine:
+        late = fleet.attach("decode-late", engine, address)
+        try:
+            fleet.wait_ready()
+            bodies = [greedy(token_ids(500, f"late {n}")) for n in range(9)]
+            answers = ask_all([fleet["decode-0"].http], bodies)
+            for body, answer in zip(bodies, answers, strict=True):
+                assert_equal(answer, ask(plain.http, body))
+                assert_pulled(fleet.transfer(answer), 500)
+            assert late.id in {fleet.transfer(answer).decode for answer in answers}
+            fleet.assert_clean()
+            _pins_go_with_the_sidecar(engine, late)
+        finally:
+            fleet.remove(late)
+
+
+def _pins_go_with_the_sidecar(engine, instance):
+    def usage_is(pinned):
+        counters = metrics(engine.http)
+        assert counters["vllm:num_requests_running"] == 0
+        assert (counters["vllm:kv_cache_usage_perc"] > 0) == pinned
+
+    ticket = Ticket("prefill", "t", "l", "secret").to_params()
+    with frozen([psutil.Process(instance.popen.pid)]):
+        ask(engine.http, greedy(token_ids(500, "orphan"), 1, kv_transfer_params=ticket))
+        eventually(lambda: usage_is(pinned=True))
+        instance.signal(signal.SIGKILL)
+    eventually(lambda: usage_is(pinned=False))
+
+
+def test_an_engine_without_the_connector_is_named_and_gets_no_work(fleet, plain):
+    bare = fleet.attach("decode-bare", plain, f"127.0.0.1:{free_port()}")
+
+    def told():
+        [record] = [record for record in fleet.records() if record.id == bare.id] or [None]
+        assert record and "--kv-transfer-config" in record.detail
+        assert record.state == types.INSTANCE_STATE_STARTING
+
+    try:
+        eventually(told)
+    finally:
+        fleet.remove(bare)
