@@ -19,6 +19,11 @@ log = logging.getLogger(__name__)
 
 _FIRST_DELAY = 0.05
 _MAX_DELAY = 1.0
+_REFUSALS = (
+    grpc.StatusCode.ALREADY_EXISTS,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
 
 
 class Member(Protocol):
@@ -33,6 +38,8 @@ class Member(Protocol):
 class ControlLink:
     def __init__(self, addresses: Sequence[Address], credentials: ClusterCredentials) -> None:
         self.joined = False
+        self.refused = False
+        """Whether a control plane has turned this sidecar away since it was last a member."""
         self.pulse = Pulse()
         self.settings = Settings(
             queue_timeout=duration(60), stall_timeout=duration(30), max_attempts=3
@@ -41,6 +48,7 @@ class ControlLink:
         self._addresses = addresses
         self._credentials = credentials
         self._outbox: asyncio.Queue[JoinRequest] | None = None
+        self._next_beat: asyncio.TimerHandle | None = None
 
     def send(self, message: JoinRequest) -> None:
         """Queue a message behind the registration. With no stream, the next one stands for it."""
@@ -71,10 +79,7 @@ class ControlLink:
             stream = ClusterServiceStub(channel).Join(metadata=self._credentials.token.metadata)
             self._outbox = outbox = asyncio.Queue[JoinRequest]()
             self.send(JoinRequest(register=member.registration()))
-            tasks = [
-                asyncio.create_task(self._write(stream, outbox)),
-                asyncio.create_task(self._beat(member)),
-            ]
+            writer = asyncio.create_task(self._write(stream, outbox))
             try:
                 await self._read(stream, address, member)
             except TimeoutError:
@@ -82,12 +87,13 @@ class ControlLink:
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.UNAVAILABLE:
                     return "it cannot be reached"
+                self.refused |= error.code() in _REFUSALS
                 return f"{error.code().name}: {error.details()}"
             finally:
                 self._outbox = None
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+                self._stop_beating()
+                writer.cancel()
+                await asyncio.gather(writer, return_exceptions=True)
         return "it ended the stream"
 
     async def _read(
@@ -102,9 +108,10 @@ class ControlLink:
                 if message.HasField("settings"):
                     self.settings = message.settings
                     self.pulse = Pulse.from_proto(message.settings.timing)
+                    self._beat(member)
                 elif message.directory.complete and not self.joined:
                     # Not before now: a pairing is of no use without the directory.
-                    self.joined = True
+                    self.joined, self.refused = True, False
                     log.info("joined the control plane at %s", address)
                 silence.reschedule(loop.time() + self.pulse.silence_timeout)
                 member.receive(message)
@@ -117,12 +124,15 @@ class ControlLink:
         while True:
             await stream.write(await outbox.get())
 
-    async def _beat(self, member: Member) -> NoReturn:
-        # The control plane's pulse may be much faster than ours, and arrives with its first word.
-        await asyncio.sleep(_FIRST_DELAY)
-        while True:
-            self.send(JoinRequest(heartbeat=member.heartbeat()))
-            await asyncio.sleep(self.pulse.heartbeat_interval if self.joined else _FIRST_DELAY * 4)
+    def _beat(self, member: Member) -> None:
+        self._stop_beating()
+        self.send(JoinRequest(heartbeat=member.heartbeat()))
+        loop = asyncio.get_running_loop()
+        self._next_beat = loop.call_later(self.pulse.heartbeat_interval, self._beat, member)
+
+    def _stop_beating(self) -> None:
+        if self._next_beat:
+            self._next_beat.cancel()
 
     def _channel(self, address: Address) -> grpc.aio.Channel:
         if tls := self._credentials.tls:

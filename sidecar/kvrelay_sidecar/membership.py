@@ -37,7 +37,7 @@ class Membership:
         control = self._cluster.control
         match kind := message.WhichOneof("kind"):
             case "settings":
-                self._instance.pulse = control.pulse
+                self._instance.set_pulse(control.pulse)
                 self._relay.send_timing()
             case "directory":
                 self._cluster.directory.apply(message.directory, control.pulse.silence_timeout)

@@ -18,6 +18,7 @@ MAX_NODES = 1 << 20
 """Objects, lists and keys, which cost a parser far more than list items do."""
 
 _PEER_CHOOSING = ("kv_transfer_params", "ec_transfer_params")
+_TRUE = ("1", "on", "t", "true", "y", "yes")
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _WINDOW_BYTES = 1 << 18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
@@ -57,6 +58,11 @@ class Body:
             return msgspec.convert(self.get(name), int, strict=False)
         except msgspec.ValidationError:
             return None
+
+    def flag(self, name: str) -> bool:
+        """Whether vLLM would take the field as true."""
+        value = self.get(name)
+        return value.lower() in _TRUE if isinstance(value, str) else bool(value)
 
     def text(self, name: str) -> str:
         value = self.get(name)
@@ -114,7 +120,7 @@ def _check_shape(data: bytes) -> None:
             raise ApiError(400, f"The request is nested more than {MAX_DEPTH} levels deep.")
         depth += sum(steps)
         items += structure.count(b",")
-        nodes += len(steps) // 2 + structure.count(b":")
+        nodes += steps.count(1) + structure.count(b":")
         if items > MAX_LIST_ITEMS:
             raise ApiError(400, f"The request has more than {MAX_LIST_ITEMS} list items.")
         if nodes > MAX_NODES:

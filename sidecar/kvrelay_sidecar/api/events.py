@@ -18,6 +18,8 @@ _OPENING = re.compile(
     rb'|data: .*"delta":\{"role":"[^"]*","content":""\})'
 )
 _ENGINE_DEAD = b"EngineCore encountered an issue"
+# The messages route fails to convert the engine's error event, and reports that instead.
+_UNCONVERTED = b"for ChatCompletionStreamResponse"
 # An engine that is told to shut down ends its requests like this.
 _ABORTED = b'"finish_reason":"abort"'
 _ERROR_STARTS = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
@@ -49,7 +51,11 @@ def split_events(events: bytes) -> Iterator[bytes]:
 
 def encode_event(payload: object, name: str = "") -> bytes:
     head = f"event: {name}\n".encode() if name else b""
-    return b"%sdata: %s\n\n" % (head, msgspec.json.encode(payload))
+    return head + raw_event(msgspec.json.encode(payload))
+
+
+def raw_event(json: bytes) -> bytes:
+    return b"data: %s\n\n" % json
 
 
 def payload_of(event: bytes) -> bytes | None:
@@ -73,11 +79,13 @@ def ends_stream(events: bytes) -> bool:
 
 def before_engine_died(events: bytes) -> bytes | None:
     """If one of these events says that the engine is gone, those before it."""
-    if _ENGINE_DEAD not in events and _ABORTED not in events:
+    if not (_ENGINE_DEAD in events or _UNCONVERTED in events or _ABORTED in events):
         return None
     length = 0
     for event in split_events(events):
-        if _ABORTED in event or (is_error(event) and _ENGINE_DEAD in event):
+        if _ABORTED in event or (
+            is_error(event) and (_ENGINE_DEAD in event or _UNCONVERTED in event)
+        ):
             return events[:length]
         length += len(event)
     return None

@@ -32,6 +32,9 @@ STORED = (
 
 MODELS = Route("GET", "/v1/models")
 VERSION = Route("GET", "/version")
-PREFLIGHT = Route("OPTIONS", "/{path:(v1/.*|tokenize|detokenize)}")
+PREFLIGHTS = tuple(
+    Route("OPTIONS", route.path) for route in (*GENERATING, *TOKENIZING, *STORED, MODELS)
+)
+"""What a browser asks first. The engine's own CORS settings answer."""
 
-ENGINE_ROUTES = (*GENERATING, *TOKENIZING, *STORED, VERSION, PREFLIGHT)
+ENGINE_ROUTES = (*GENERATING, *TOKENIZING, *STORED, VERSION, *PREFLIGHTS)

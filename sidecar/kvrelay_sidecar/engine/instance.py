@@ -1,5 +1,6 @@
 """What a sidecar knows of its own instance: facts go in, and a status comes out."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -13,18 +14,19 @@ log = logging.getLogger(__name__)
 
 
 class Instance:
-    def __init__(self, ranks: int | None, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, ranks: int | None) -> None:
         self.pulse = Pulse()
         self.engine: Engine | None = None
         self.has_been_ready = False
         self.draining = False
         self.on_change: Callable[[InstanceStatus], None] = lambda _: None
+        self.check_due = asyncio.Event()
+        """Set when the next health check should not wait for its turn."""
         self._ranks = ranks
-        self._clock = clock
         self._pid = 0
         self._models: Sequence[Model] = ()
         self._problem = "waiting for the engine"
-        self._connector_heard = self._server_heard = clock()
+        self._connector_heard = self._server_heard = time.monotonic()
         self.status = self._derive()
 
     @property
@@ -43,8 +45,17 @@ class Instance:
 
     def connector_attached(self, engine: Engine) -> None:
         self.engine = engine
-        self._connector_heard = self._clock()
+        self._connector_heard = time.monotonic()
         self.not_serving("the engine is starting its API server")
+        self.check_due.set()
+
+    def set_pulse(self, pulse: Pulse) -> None:
+        if pulse != self.pulse:
+            self.pulse = pulse
+            # The engine was keeping to the old pulse, which may be longer than the new silence.
+            if self.status.state != InstanceState.INSTANCE_STATE_SILENT:
+                self._connector_heard = self._server_heard = time.monotonic()
+            self.check_due.set()
 
     def connector_detached(self) -> None:
         if self.engine:
@@ -52,12 +63,12 @@ class Instance:
             self.not_serving("the engine's connector has gone")
 
     def connector_heard(self) -> None:
-        self._connector_heard = self._clock()
+        self._connector_heard = time.monotonic()
         self.review()
 
     def serving(self, models: Sequence[Model] | None) -> None:
         """The engine passed a health check. `models` is None if they were not read again."""
-        self._server_heard = self._clock()
+        self._server_heard = time.monotonic()
         if models is not None and self.engine:
             self._models = models
             self._problem = ""
@@ -73,7 +84,7 @@ class Instance:
 
     def seconds_until_silent(self) -> float:
         heard = min(self._connector_heard, self._server_heard)
-        return heard + self.pulse.silence_timeout - self._clock()
+        return heard + self.pulse.silence_timeout - time.monotonic()
 
     def review(self) -> None:
         status = self._derive()

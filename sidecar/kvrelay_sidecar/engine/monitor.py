@@ -30,13 +30,16 @@ class Monitor:
     async def probe(self) -> NoReturn:
         instance = self._instance
         while True:
+            instance.check_due.clear()
             # No answer changes nothing here: `notice_silence` decides when it has been too long.
             with suppress(InstanceLost, TimeoutError):
                 async with asyncio.timeout(instance.pulse.silence_timeout):
                     await self._check()
             nearly_up = instance.engine and not instance.is_up
             interval = instance.pulse.heartbeat_interval
-            await asyncio.sleep(min(interval, _STARTING_INTERVAL) if nearly_up else interval)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_STARTING_INTERVAL if nearly_up else interval):
+                    await instance.check_due.wait()
 
     async def notice_silence(self) -> NoReturn:
         instance = self._instance

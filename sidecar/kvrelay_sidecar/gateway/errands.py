@@ -1,5 +1,6 @@
 """Calls that need no pairing: any fit instance can answer them."""
 
+from collections.abc import Collection
 from contextlib import aclosing
 
 from kvrelay_sidecar.api import events
@@ -12,14 +13,16 @@ from kvrelay_sidecar.wire import Answer, Call, InstanceLost
 
 
 async def ask_any(
-    cluster: Cluster, call: Call, model: str = "", avoid: list[str] | None = None
+    cluster: Cluster, call: Call, model: str | None, avoid: Collection[str] = ()
 ) -> Answer:
-    """The answer of an instance with the model or, if none has it, any engine's refusal."""
+    """The answer of an instance with the model or, if it is None or unknown, of any."""
     directory = cluster.directory
-    failed = list(avoid or ())
+    failed = list(avoid)
     for _ in range(cluster.control.settings.max_attempts):
-        known = directory.knows(model) and model
-        peer = directory.choose(model, failed) or (None if known else directory.any_engine(failed))
+        if model is not None and directory.knows(model):
+            peer = directory.choose(model, failed)
+        else:
+            peer = directory.any_engine(failed)
         if peer is None:
             break
         try:

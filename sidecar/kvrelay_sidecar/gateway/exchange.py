@@ -1,22 +1,38 @@
 """One prompt's way from its client to an engine, through as many instances as it takes."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import aclosing
+
+import msgspec
 
 from kvrelay_core.engine_config import Ticket
 from kvrelay_core.telemetry import bind_log_ids
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.resumption import Resumption
+from kvrelay_sidecar.api.routes import CHAT, DETOKENIZE, RESPONSES
+from kvrelay_sidecar.api.transcript import Inexact, Transcript
 from kvrelay_sidecar.directory import READY
 from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.errands import ask_any
 from kvrelay_sidecar.gateway.job import Assignment, Job, Outlet
 from kvrelay_sidecar.gateway.placement import Placement, with_ticket
+from kvrelay_sidecar.gateway.stored import tag_response
 from kvrelay_sidecar.gateway.stream import read_events
 from kvrelay_sidecar.gateway.vigil import Interrupter, Vigil
-from kvrelay_sidecar.wire import Answer, InstanceLost
+from kvrelay_sidecar.wire import Answer, Call, InstanceLost, Reply
 
 log = logging.getLogger(__name__)
+
+
+class _StreamBroke(Exception):
+    """The instance was lost after the client had tokens from it."""
+
+
+class _Detokenized(msgspec.Struct):
+    prompt: str
 
 
 class Exchange:
@@ -24,58 +40,117 @@ class Exchange:
         self._cluster = cluster
         self._job = job
         self._outlet = outlet
+        self._interrupter = Interrupter()
         self._failed: list[str] = []
         self._streaming = False
+        self._transcript = Transcript(job.route, job.body)
+        self._resumption: Resumption | None = None
 
     async def run(self) -> Answer | None:
         """The engine's whole answer, or None once its stream has gone to the outlet."""
-        interrupter = Interrupter()
-        body = self._job.body
-        async with interrupter.scope():
-            with Placement(self._cluster, self._job, body, interrupter.interrupt) as placement:
+        transcript = self._transcript
+        body = transcript.request()
+        try:
+            async with self._interrupter.scope():
                 while True:
-                    assignment = await placement.assign(self._failed)
                     try:
-                        answer = await self._decode_leg(assignment, body)
-                    except InstanceLost as lost:
-                        self._fail_over(assignment.decode, lost)
-                    else:
-                        placement.answered = answer is None or answer.status == 200
-                        return answer
+                        return await self._serve(body)
+                    except _StreamBroke:
+                        if transcript.finished:
+                            await self._outlet.send(transcript.ending())
+                            return None
+                    self._resumption = await Resumption.of(transcript, self._detokenize)
+                    body = self._resumption.request()
+        except Inexact as inexact:
+            self._cluster.metrics.failovers.labels("inexact").inc()
+            raise ApiError(
+                502,
+                f"Instance {self._failed[-1]} failed in mid-stream, and the stream cannot be "
+                f"continued exactly because of: {inexact}.",
+            ) from None
 
-    async def _decode_leg(self, assignment: Assignment, body: Body) -> Answer | None:
+    async def _serve(self, body: Body) -> Answer | None:
+        """Serve one prompt. A resumed stream has another, and so another transfer."""
+        with Placement(self._cluster, self._job, body, self._interrupter.interrupt) as placement:
+            while True:
+                assignment = await placement.assign(self._failed)
+                try:
+                    return await self._decode_leg(placement, assignment, body)
+                except InstanceLost as lost:
+                    self._give_up(assignment.decode, lost)
+                    if placement.answered:
+                        raise _StreamBroke from None
+
+    async def _decode_leg(
+        self, placement: Placement, assignment: Assignment, body: Body
+    ) -> Answer | None:
+        decode = assignment.decode
         self._outlet.assigned(assignment)
+        bind_log_ids(transfer_id=assignment.transfer_id)
         if assignment.transfer_id:
-            bind_log_ids(transfer_id=assignment.transfer_id)
             body = with_ticket(body, Ticket("decode", assignment.transfer_id))
+        if self._job.route is RESPONSES:
+            body = tag_response(body, decode)
         call = self._job.call("decode", body, assignment.transfer_id)
-        vigil = Vigil(self._cluster, assignment.decode, lambda: self._can_leave(assignment.decode))
-        async with vigil.kept(), self._cluster.engines.open(assignment.decode, call) as reply:
-            if not reply.is_stream:
-                answer = await reply.whole()
-                if events.says_engine_died(answer.status, answer.body):
-                    raise InstanceLost("its engine died")
-                return answer
-            self._outlet.accepted(reply.headers)
-            async with aclosing(read_events(reply, vigil, hold_opening=True)) as stream:
-                async for arrived in stream:
-                    self._streaming = True
-                    await self._outlet.send(arrived)
-        return None
+        vigil = Vigil(self._cluster, decode, lambda: self._can_leave(decode))
+        async with vigil.kept(), self._cluster.engines.open(decode, call) as reply:
+            if reply.is_stream:
+                await self._pass_stream(placement, reply, vigil)
+                return None
+            answer = await reply.whole()
+        if events.says_engine_died(answer.status, answer.body):
+            raise InstanceLost("its engine died")
+        if self._streaming:
+            raise ApiError(502, f"Instance {decode} refused to continue ({answer.status}).")
+        placement.answered = answer.status == 200
+        return answer
+
+    async def _pass_stream(self, placement: Placement, reply: Reply, vigil: Vigil) -> None:
+        self._outlet.accepted(reply.headers)
+        if reply.parses_reasoning and self._job.route is CHAT:
+            self._transcript.obstacle = self._transcript.obstacle or "a reasoning parser"
+        async with aclosing(read_events(reply, vigil, hold_opening=True)) as stream:
+            async for arrived in stream:
+                # A token means that the load is over, whatever becomes of the rest.
+                self._streaming = placement.answered = True
+                if self._resumption is None:
+                    await self._outlet.send(self._transcript.record(arrived))
+                    continue
+                for event in events.split_events(arrived):
+                    await self._outlet.send(await self._resumption.rewrite(event))
+                    if self._resumption.over:
+                        return
 
     def _can_leave(self, instance_id: str) -> bool:
+        self._transcript.catch_up()
+        if self._streaming and self._transcript.obstacle:
+            return False
         other = self._cluster.directory.choose(self._job.model, [*self._failed, instance_id])
-        return other is not None and other.state == READY and self._can_retry()
-
-    def _can_retry(self) -> bool:
         attempts_left = len(self._failed) + 1 < self._cluster.control.settings.max_attempts
-        return attempts_left and not self._streaming
+        return self._transcript.finished or bool(attempts_left and other and other.state == READY)
 
-    def _fail_over(self, instance_id: str, lost: InstanceLost) -> None:
+    def _give_up(self, instance_id: str, lost: InstanceLost) -> None:
+        """Leave a lost instance, and raise if nothing can make up for it."""
         log.warning("lost decode instance %s: %s", instance_id, lost)
         self._cluster.directory.suspect(instance_id)
-        if not self._can_retry():
-            self._cluster.metrics.failovers.labels("failed").inc()
-            raise ApiError(502, f"Instance {instance_id} failed to answer: {lost}.")
-        self._cluster.metrics.failovers.labels("restarted").inc()
         self._failed.append(instance_id)
+        self._transcript.catch_up()
+        failovers = self._cluster.metrics.failovers
+        if self._streaming and self._transcript.obstacle:
+            raise Inexact(self._transcript.obstacle)
+        exhausted = len(self._failed) >= self._cluster.control.settings.max_attempts
+        if exhausted and not self._transcript.finished:
+            failovers.labels("exhausted").inc()
+            raise ApiError(502, f"Instance {instance_id} failed to answer: {lost}.")
+        kind = "continued" if self._streaming else "restarted"
+        failovers.labels(kind).inc()
+        self._job.trace.span.add_event("kvrelay.failover", {"instance": instance_id, "kind": kind})
+
+    async def _detokenize(self, tokens: Sequence[int]) -> str:
+        model = self._job.model
+        request = msgspec.json.encode({"model": model or None, "tokens": list(tokens)})
+        call = Call("POST", DETOKENIZE.path, self._job.headers, request)
+        answer = await ask_any(self._cluster, call, model, self._failed)
+        if answer.status != 200:
+            raise Inexact(f"a {answer.status} from /detokenize")
+        return msgspec.json.decode(answer.body, type=_Detokenized).prompt

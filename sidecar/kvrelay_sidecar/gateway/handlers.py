@@ -7,41 +7,68 @@ import msgspec
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
+from kvrelay_sidecar.api.splitting import separable_prompts
 from kvrelay_sidecar.gateway.cluster import Cluster
-from kvrelay_sidecar.gateway.errands import ask_any
+from kvrelay_sidecar.gateway.errands import ask_any, pass_to
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Assignment, Job, bounded_name
+from kvrelay_sidecar.gateway.prompt_list import PromptList
 from kvrelay_sidecar.gateway.responder import Responder
+from kvrelay_sidecar.gateway.stored import find_holder, tag_response
 from kvrelay_sidecar.wire import Answer, Call, end_to_end
 
 _PARSE_IN_THREAD_BYTES = 1 << 20
+_COUNTS_FIELDS = b"'input': '<dict of "
 
 
 async def generate(cluster: Cluster, responder: Responder, data: bytes) -> Answer | None:
     body = await _parse(data)
     if body is None:
         responder.assigned(Assignment("", local_reason="invalid_request"))
-        return await ask_any(cluster, _as_sent(responder, data))
+        return await ask_any(cluster, _as_sent(responder, data), None)
     job = _job(responder, body)
-    return await Exchange(cluster, job, responder).run()
+    answer = await _run(cluster, job, responder)
+    if answer and answer.status == 400 and _COUNTS_FIELDS in answer.body:
+        # The schema's verdict counts the fields that we added. Without them it is vLLM's own.
+        return await ask_any(cluster, _as_sent(responder, body.encode()), job.model)
+    return answer
+
+
+async def stored_response(cluster: Cluster, responder: Responder, _: bytes) -> Answer | None:
+    call = _as_sent(responder, b"")
+    if holder := await find_holder(cluster, responder.request.match_info["response_id"]):
+        return await pass_to(cluster, holder, call, responder)
+    return await describe(cluster, responder, b"")
 
 
 async def tokenize(cluster: Cluster, responder: Responder, data: bytes) -> Answer:
     body = await _parse(data)
     if body is None:
-        return await ask_any(cluster, _as_sent(responder, data))
+        return await ask_any(cluster, _as_sent(responder, data), None)
     return await ask_any(cluster, _as_sent(responder, body.encode()), body.text("model"))
 
 
 async def describe(cluster: Cluster, responder: Responder, _: bytes) -> Answer:
-    """Answer a question about the server itself, such as its version."""
-    return await ask_any(cluster, _as_sent(responder, b""))
+    """Answer what every engine answers alike, such as its version."""
+    return await ask_any(cluster, _as_sent(responder, b""), None)
 
 
 async def list_models(cluster: Cluster, _: Responder, __: bytes) -> Answer:
     cards = [msgspec.Raw(model.card_json) for model in cluster.directory.models()]
     listing = msgspec.json.encode({"object": "list", "data": cards})
     return Answer(200, CIMultiDict({"Content-Type": "application/json"}), listing)
+
+
+async def _run(cluster: Cluster, job: Job, responder: Responder) -> Answer | None:
+    if job.route is COMPLETIONS and (prompts := separable_prompts(job.body)):
+        return await PromptList(cluster, job, prompts, responder).run()
+    previous = job.body.text("previous_response_id") if job.route is RESPONSES else ""
+    if previous and (holder := await find_holder(cluster, previous)):
+        responder.assigned(Assignment(holder, local_reason="chained_response"))
+        call = job.call("decode", tag_response(job.body, holder))
+        return await pass_to(cluster, holder, call, responder)
+    return await Exchange(cluster, job, responder).run()
 
 
 async def _parse(data: bytes) -> Body | None:

@@ -30,8 +30,9 @@ RouteHandler = Callable[[Cluster, Responder, bytes], Awaitable[Answer | None]]
 _HANDLERS: dict[Route, RouteHandler] = {
     **dict.fromkeys(routes.GENERATING, handlers.generate),
     **dict.fromkeys(routes.TOKENIZING, handlers.tokenize),
+    **dict.fromkeys(routes.STORED, handlers.stored_response),
     routes.MODELS: handlers.list_models,
-    routes.VERSION: handlers.describe,
+    **dict.fromkeys((routes.VERSION, *routes.PREFLIGHTS), handlers.describe),
 }
 
 
@@ -54,12 +55,8 @@ class Gateway:
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._like_vllm])
         for route in _HANDLERS:
-            app.router.add_route(
-                route.method,
-                route.path,
-                partial(self._serve, route),
-                expect_handler=self._invite_body,
-            )
+            serve = partial(self._serve, route)
+            app.router.add_route(route.method, route.path, serve, expect_handler=self._invite_body)
         app.router.add_get("/health", self._health)
         app.router.add_get("/ping", self._health)
         app.router.add_post("/ping", self._health)
@@ -133,7 +130,7 @@ class Gateway:
 
     async def _ready(self, _: web.Request) -> web.Response:
         ready = self._instance.status.state == self._cluster.directory.own.state == READY
-        return web.Response(status=200 if ready else 503)
+        return web.Response(status=200 if ready and not self._cluster.control.refused else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         exposition = generate_latest(self._cluster.metrics.registry)

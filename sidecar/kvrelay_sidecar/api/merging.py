@@ -1,0 +1,69 @@
+"""Joins the answers to a list's prompts into the one answer that vLLM gives the list."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api.transcript import Chunk
+
+_COUNTS = ("prompt_tokens", "total_tokens", "completion_tokens")
+
+
+def merge_bodies(bodies: Sequence[bytes]) -> bytes:
+    parts: list[Chunk] = [msgspec.json.decode(body) for body in bodies]
+    choices = [choice for part in parts for choice in part["choices"]]
+    merged = parts[0] | {
+        "choices": [choice | {"index": index} for index, choice in enumerate(choices)],
+        # vLLM reports the cached tokens of the last prompt alone.
+        "usage": parts[-1]["usage"] | _totals(parts),
+    }
+    if "metrics" in merged:
+        merged["metrics"] = None
+    return msgspec.json.encode(merged)
+
+
+class StreamMerge:
+    def __init__(self, choices_per_prompt: int) -> None:
+        self.failed = False
+        self._choices_per_prompt = choices_per_prompt
+        self._created: int | None = None
+        self._first_prompt = 0
+        self._usage_chunks: dict[int, Chunk] = {}
+
+    def add(self, prompt: int, arrived: bytes) -> bytes:
+        """One prompt's events, as they read in the list's stream. An error ends that stream."""
+        merged = []
+        for event in events.split_events(arrived):
+            if self.failed:
+                break
+            if events.is_error(event):
+                self.failed = True
+                merged.append(event)
+            elif payload := events.payload_of(event):
+                merged.append(self._renumber(prompt, msgspec.json.decode(payload)))
+        return b"".join(merged)
+
+    def ending(self) -> bytes:
+        if self.failed or not self._usage_chunks:
+            return events.DONE
+        # In a stream, vLLM reports the cached tokens of the first prompt to answer.
+        chunk = self._usage_chunks[self._first_prompt]
+        chunk["usage"] |= _totals(list(self._usage_chunks.values()))
+        chunk.pop("metrics", None)
+        return events.encode_event(chunk) + events.DONE
+
+    def _renumber(self, prompt: int, chunk: Chunk) -> bytes:
+        if self._created is None:
+            self._created, self._first_prompt = chunk["created"], prompt
+        chunk["created"] = self._created
+        if not chunk["choices"]:
+            self._usage_chunks[prompt] = chunk
+            return b""
+        for choice in chunk["choices"]:
+            choice["index"] += prompt * self._choices_per_prompt
+        return events.encode_event(chunk)
+
+
+def _totals(parts: Sequence[Chunk]) -> dict[str, int]:
+    return {name: sum(part["usage"][name] for part in parts) for name in _COUNTS}

@@ -1,0 +1,140 @@
+"""What a stream has told its client, kept so that another engine can carry on from there."""
+
+import re
+from array import array
+from typing import Any
+
+import msgspec
+
+from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, Route
+from kvrelay_sidecar.api.splitting import local_reason
+
+Chunk = dict[str, Any]
+"""An event's JSON. It stays untyped so that fields from a newer vLLM pass through."""
+
+# Each of these makes the next token depend on where the output began, or on hidden state.
+_STATEFUL_FIELDS = (
+    *("presence_penalty", "frequency_penalty", "bad_words", "structured_outputs", "tools"),
+    *("repetition_detection", "thinking_token_budget", "watermarking", "vllm_xargs", "echo"),
+)
+_TOKEN_IDS = re.compile(rb'token_ids":\[[\d,]*\]')
+# When a parser has nothing to say yet, vLLM sends an event only to one who asked for the ids.
+_ONLY_IDS = b'"delta":{},"logprobs":null,"finish_reason":null'
+_FOLD_BYTES = 64 << 10
+
+
+class Inexact(Exception):
+    """A stream cannot be continued as plain vLLM would have written it."""
+
+
+def _obstacle(route: Route, body: Body) -> str:
+    """What keeps this request's stream from ever being continued, or "" if nothing does."""
+    if route not in (COMPLETIONS, CHAT):
+        return "its route"
+    if body.get("stream") is not True:
+        return "stream"
+    if body.get("n") not in (None, 1):
+        return "n"
+    if body.get("seed") is not None:
+        return "seed"
+    if body.get("repetition_penalty") not in (None, 1):
+        return "repetition_penalty"
+    if body.get("response_format") not in (None, {"type": "text"}):
+        return "response_format"
+    if not isinstance(body.get("return_token_ids"), bool | None):
+        return "return_token_ids"
+    stateful = next((name for name in _STATEFUL_FIELDS if body.get(name)), "")
+    return stateful or local_reason(route, body)
+
+
+class Transcript:
+    """On the way through, events are only stored. They are parsed in bulk, or at a failure."""
+
+    def __init__(self, route: Route, body: Body) -> None:
+        self.route = route
+        self.body = body
+        self.shows_ids = body.flag("return_token_ids")
+        self.head: Chunk = {}
+        """The fields that every event repeats."""
+        self.prompt = array("I")
+        self.tokens = array("I")
+        self.owed: list[int] = []
+        """Tokens that the client has had, and that an engine must generate again."""
+        self.text = ""
+        self.next_text_offset = 0
+        self.finished = False
+        self.usage_sent = False
+        self.obstacle = _obstacle(route, body)
+        self._adds_ids = not (self.obstacle or self.shows_ids)
+        self._unread = bytearray()
+
+    def request(self) -> Body:
+        return self.body.edited(return_token_ids=True) if self._adds_ids else self.body
+
+    def record(self, arrived: bytes) -> bytes:
+        """Keep the engine's events, and give them back as the client asked for them."""
+        if not self.obstacle:
+            self._unread += arrived
+        if len(self._unread) > _FOLD_BYTES:
+            self.catch_up()
+        if not self._adds_ids:
+            return arrived
+        if _ONLY_IDS in arrived:
+            arrived = b"".join(e for e in events.split_events(arrived) if _ONLY_IDS not in e)
+        return _TOKEN_IDS.sub(b'token_ids":null', arrived)
+
+    def catch_up(self) -> None:
+        unread, self._unread = bytes(self._unread), bytearray()
+        try:
+            for event in events.split_events(unread):
+                if payload := events.payload_of(event):
+                    self._read(msgspec.json.decode(payload))
+        except Inexact as inexact:
+            self.obstacle = str(inexact)
+        except (ValueError, LookupError, TypeError):
+            self.obstacle = "an event of an unknown form"
+
+    def text_of(self, choice: Chunk) -> str:
+        if self.route is COMPLETIONS:
+            return str(choice["text"])
+        if any(value for key, value in choice["delta"].items() if key not in ("role", "content")):
+            raise Inexact("a reasoning or tool parser")
+        return choice["delta"].get("content") or ""
+
+    def usage(self) -> Chunk:
+        return {
+            "prompt_tokens": len(self.prompt),
+            "total_tokens": len(self.prompt) + len(self.tokens),
+            "completion_tokens": len(self.tokens),
+        }
+
+    def ending(self) -> bytes:
+        """What is left to send after the last token, when no engine will send it."""
+        options = self.body.get("stream_options") or {}
+        if self.usage_sent or not options.get("include_usage"):
+            return events.DONE
+        return events.encode_event(self.head | {"choices": [], "usage": self.usage()}) + events.DONE
+
+    def _read(self, chunk: Chunk) -> None:
+        if not self.head:
+            self.head = {name: chunk[name] for name in ("id", "object", "created", "model")}
+        if not chunk["choices"]:
+            self.usage_sent = True
+            return
+        (choice,) = chunk["choices"]
+        if prompt := chunk.get("prompt_token_ids") or choice.get("prompt_token_ids"):
+            self.prompt = array("I", prompt)
+        if is_opening(choice):
+            return
+        self.text += self.text_of(choice)
+        self.tokens.extend(choice["token_ids"])
+        self.finished = choice["finish_reason"] is not None
+        if self.route is COMPLETIONS and choice["logprobs"]:
+            self.next_text_offset += sum(map(len, choice["logprobs"]["tokens"]))
+
+
+def is_opening(choice: Chunk) -> bool:
+    """Whether this only announces a chat's role."""
+    return "role" in choice.get("delta", ()) and not choice.get("token_ids")

@@ -1,0 +1,52 @@
+"""Finds the instance that holds a stored response.
+
+A response's id ends in a tag of its instance, so any gateway can find it and none keeps a table.
+"""
+
+import asyncio
+import hashlib
+import re
+import secrets
+from urllib.parse import quote
+
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.directory import STARTING
+from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.errands import ask
+from kvrelay_sidecar.wire import Call, InstanceLost
+
+_TAGGED = re.compile(r"resp_[0-9a-f]{16}([0-9a-f]{16})")
+_MAX_ID_LENGTH = 1024
+
+
+def tag_response(body: Body, instance_id: str) -> Body:
+    """`body` with the id for a response on this instance, unless the client chose one."""
+    if "request_id" in body.fields:
+        return body
+    return body.edited(request_id=f"resp_{secrets.token_hex(8)}{_tag(instance_id)}")
+
+
+async def find_holder(cluster: Cluster, response_id: str) -> str | None:
+    instance_ids = [peer.id for peer in cluster.directory.peers() if peer.state != STARTING]
+    if tagged := _TAGGED.fullmatch(response_id):
+        for instance_id in instance_ids:
+            if _tag(instance_id) == tagged[1]:
+                return instance_id
+    if len(response_id) > _MAX_ID_LENGTH:
+        return None
+    # An id of the client's choosing could be anywhere.
+    call = Call("GET", f"/v1/responses/{quote(response_id, safe='', errors='replace')}")
+
+    async def holds(instance_id: str) -> bool:
+        try:
+            async with asyncio.timeout(cluster.control.pulse.silence_timeout):
+                return (await ask(cluster, instance_id, call)).status == 200
+        except (InstanceLost, TimeoutError):
+            return False
+
+    found = await asyncio.gather(*map(holds, instance_ids))
+    return instance_ids[found.index(True)] if any(found) else None
+
+
+def _tag(instance_id: str) -> str:
+    return hashlib.sha256(instance_id.encode()).hexdigest()[:16]
