@@ -1,0 +1,89 @@
+"""No message, however wrong or ill-timed, stops the control plane or makes it leak."""
+
+import random
+
+import pytest
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.json_format import MessageToJson
+
+from kvrelay.v1.cluster_pb2 import JoinRequest
+from kvrelay.v1.connector_pb2 import Holdings
+from kvrelay_controlplane.effects import TransferChanged, TransferFinished
+from kvrelay_controlplane.shell.metrics import Metrics
+from tests.controlplane import messages as m
+from tests.controlplane.scenario import Scenario
+
+NAMES = ["g", "p0", "p1", "b0", "d0", "d1"]
+ODD_VALUES = {
+    FieldDescriptor.CPPTYPE_STRING: ["", "x" * 5000, "\0\n", *NAMES],
+    FieldDescriptor.CPPTYPE_UINT32: [0, 1, 512, 2**32 - 1],
+    FieldDescriptor.CPPTYPE_UINT64: [0, 2**64 - 1],
+    FieldDescriptor.CPPTYPE_INT64: [-(2**63), 2**63 - 1],
+    FieldDescriptor.CPPTYPE_DOUBLE: [float("nan"), float("inf"), -1e300],
+    FieldDescriptor.CPPTYPE_ENUM: [0, 1, 5, 77],
+    FieldDescriptor.CPPTYPE_BOOL: [False, True],
+}
+
+
+def spoil(message, rng):
+    for field in message.DESCRIPTOR.fields:
+        if field.is_repeated or field.type == FieldDescriptor.TYPE_BYTES:
+            continue
+        if field.message_type and message.HasField(field.name):
+            spoil(getattr(message, field.name), rng)
+        elif not field.message_type and rng.random() < 0.05:
+            setattr(message, field.name, rng.choice(ODD_VALUES[field.cpp_type]))
+    return message
+
+
+def something_to_say(s, rng, requests):
+    name, request = rng.choice(NAMES), rng.choice(requests)
+    choices = [
+        ("g", m.ask(request, avoid=[name])),
+        (name, m.status(name, rng.choice(["ready"] * 6 + ["silent", "starting", "draining"]))),
+        (name, JoinRequest()),
+        (name, m.register(name)),
+    ]
+    if (leg := s.legs.get(request)) and (record := s.record(leg)):
+        start, end = rng.choice([(0, 512), (512, 1000)])
+        attempt = rng.randint(1, 2)
+        choices += [
+            *[(leg.prefill, m.announced(leg, start, end))] * 3,
+            *[(record.decode, m.arrived(leg, start, end, attempt=attempt))] * 3,
+            *[(record.decode, m.waiting(leg)), (record.decode, m.reserved(leg))] * 2,
+            (leg.prefill, m.lease_ended(leg, "lease_lapsed")),
+            (record.decode, m.pull_failed(leg, attempt=attempt)),
+            (record.decode, m.loaded(leg)),
+            (name, Holdings(lease_ids=[leg.lease_id], load_progress={leg.transfer_id: end})),
+            ("g", m.leg_ended(leg, rng.choice([0, 200, 400]))),
+            ("g", m.done(request, rng.random() < 0.5)),
+        ]
+    sender, message = rng.choice(choices)
+    return sender, spoil(message, rng)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_garbage_leaves_nothing_behind(seed):
+    rng, s = random.Random(seed), Scenario(*NAMES, max_queued=2, queue_timeout=8, stall_timeout=3)
+    for step in range(400):
+        s.say(*something_to_say(s, rng, [f"r{step // 20 + ahead}" for ahead in range(2)]))
+        if step % 20 == 0:
+            s.wait(rng.uniform(0, 3))
+            name = rng.choice(NAMES)
+            if rng.random() < 0.5:
+                s.leave(name)
+            s.join(name, life=rng.randint(1, 2))
+    s.wait(30)
+    assert (s.cluster.view.live_transfers, s.cluster.view.queued_requests) == (0, 0)
+    s.leave("g")
+    assert s.load() == {}
+
+    began = {e.transfer.id for e in s.effects if isinstance(e, TransferChanged)}
+    finished = [e.transfer for e in s.effects if isinstance(e, TransferFinished)]
+    assert began
+    assert sorted(transfer.id for transfer in finished) == sorted(began)
+    assert not any(odd in MessageToJson(t) for t in finished for odd in ("NaN", "Infinity"))
+    metrics = Metrics(s.cluster.view)
+    for effect in s.effects:
+        metrics.observe(effect)
+    assert sum(metrics.finished_by_state().values()) == len(began)
