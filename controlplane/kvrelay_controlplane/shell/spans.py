@@ -49,7 +49,7 @@ class Spans:
                 span.set_attribute("kvrelay.local_reason", answer.local_reason)
             else:
                 span.set_attribute("kvrelay.prefill", answer.prefill.prefill)
-                span.set_attribute("kvrelay.transfer.id", answer.prefill.transfer_id)
+                span.set_attribute("kvrelay.transfer_id", answer.prefill.transfer_id)
         span.end(end)
 
 
@@ -67,8 +67,8 @@ class _TransferSpans:
         attributes: Attributes = {
             "gen_ai.request.model": transfer.model,
             "gen_ai.usage.input_tokens": transfer.prompt_tokens,
-            "kvrelay.transfer.id": transfer.id,
-            "kvrelay.transfer.state": word(types.TransferState.DESCRIPTOR, transfer.state),
+            "kvrelay.transfer_id": transfer.id,
+            "kvrelay.state": word(types.TransferState.DESCRIPTOR, transfer.state),
             "kvrelay.tokens_cached": transfer.tokens_cached,
             "kvrelay.tokens_pulled": transfer.tokens_pulled,
             "kvrelay.tokens_recomputed": transfer.tokens_recomputed,

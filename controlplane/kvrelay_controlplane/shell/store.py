@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -132,10 +132,11 @@ class SqliteStore:
         }
         if any(stored.role not in (0, *ROLES) for stored in decisions.values()):
             raise ValueError("an instance has an unknown role")
-        policy = {
-            name: msgspec.json.decode(text, type=type(getattr(Policy(), name, None)))
-            for name, text in database.execute("SELECT field, json FROM policy")
-        }
+        policy, defaults = {}, asdict(Policy())
+        for name, text in database.execute("SELECT field, json FROM policy"):
+            if name not in defaults:
+                raise ValueError(f"the policy has no field {name!r}")
+            policy[name] = msgspec.json.decode(text, type=type(defaults[name]))
         return Saved(decisions, policy)
 
     def _refusal(self, why: str) -> SetupError:

@@ -1,0 +1,150 @@
+import { badge, count, element, explain, figures, table, time, word } from "./dom.js";
+import { waterfall } from "./waterfall.js";
+
+const REFRESH_MS = 1000;
+const TIMEOUT_MS = 5000;
+
+const INSTANCE_COLUMNS = [
+  { title: "Instance", cell: (i) => element("b", "", i.id) },
+  { title: "Role", cell: (i) => word(i.role) },
+  { title: "State", cell: (i) => element("span", "", badge(i.state), note(i.detail)) },
+  { title: "Model", cell: (i) => i.model },
+  { title: "Requests", number: true, cell: (i) => count(i.activeRequests) },
+  { title: "Pinned blocks", number: true, cell: (i) => count(i.pinnedBlocks) },
+  { title: "KV pool in use", cell: pool },
+];
+
+const TRANSFER_COLUMNS = [
+  { title: "Transfer", cell: link },
+  { title: "Began", cell: (t) => new Date(t.startTime).toLocaleTimeString("en-GB") },
+  {
+    title: "State",
+    cell: (t) => element("span", "", badge(t.state), note(t.failure && word(t.failure.reason))),
+  },
+  { title: "Prefill → decode", cell: (t) => `${t.prefill} → ${t.decode}` },
+  { title: "Prompt", number: true, cell: (t) => count(t.promptTokens) },
+  { title: "Pulled", number: true, cell: (t) => count(t.tokensPulled) },
+  { title: "Recomputed", number: true, cell: (t) => count(t.tokensRecomputed) },
+  { title: "Took", number: true, cell: (t) => time(t.durationMs) },
+  { title: "Exposed", number: true, cell: exposed },
+];
+
+function note(text) {
+  return text ? element("span", "note muted", text) : "";
+}
+
+function exposed(transfer) {
+  return transfer.exposedMs ? time(transfer.exposedMs) : "–";
+}
+
+function pool({ engine, freeBlocks }) {
+  if (!engine) return "";
+  const used = Math.max(0, engine.totalBlocks - freeBlocks);
+  const fill = element("span");
+  fill.style.width = `${(100 * used) / engine.totalBlocks}%`;
+  const figure = note(`${count(used)} of ${count(engine.totalBlocks)}`);
+  return element("span", "", element("span", "meter", fill), figure);
+}
+
+function link(transfer) {
+  const anchor = element("a", "id", transfer.id.slice(0, 12));
+  anchor.href = `#${encodeURIComponent(transfer.id)}`;
+  if (transfer.id === selectedId()) anchor.setAttribute("aria-current", "true");
+  return anchor;
+}
+
+function selectedId() {
+  try {
+    return decodeURIComponent(location.hash.slice(1));
+  } catch {
+    return location.hash.slice(1);
+  }
+}
+
+function totals(status) {
+  const sum = (counts) => Object.values(counts).reduce((total, n) => total + Number(n), 0);
+  const { completed = 0, recomputed = 0, failed = 0 } = status.finishedTransfers;
+  return figures({
+    "Instances ready": `${status.readyInstances} of ${status.instances}`,
+    "Live transfers": count(status.liveTransfers),
+    Queued: count(status.queuedRequests),
+    Completed: count(completed),
+    Recomputed: count(recomputed),
+    Failed: count(failed),
+    "On one engine": count(sum(status.localRequests)),
+  });
+}
+
+function detail(transfer) {
+  if (!transfer) {
+    return [element("p", "empty muted", `No transfer ${selectedId()} is live or remembered.`)];
+  }
+  const facts = figures({
+    Prompt: `${count(transfer.promptTokens)} tokens`,
+    Cached: count(transfer.tokensCached),
+    Pulled: count(transfer.tokensPulled),
+    Recomputed: count(transfer.tokensRecomputed),
+    Moved: `${(transfer.bytesPulled / 1e6).toFixed(1)} MB`,
+    Queued: time(transfer.queuedMs),
+    Took: time(transfer.durationMs),
+    Exposed: exposed(transfer),
+  });
+  const ids = { model: transfer.model, request: transfer.requestId, trace: transfer.traceId };
+  const known = Object.entries(ids).filter(([, value]) => value);
+  return [
+    element("h2", "", "Transfer", element("span", "id", transfer.id), badge(transfer.state)),
+    element("dl", "facts", ...facts),
+    waterfall(transfer),
+    transfer.failure ? element("p", "footer failure", explain(transfer.failure)) : "",
+    element("p", "footer muted", known.map((pair) => pair.join(" ")).join(" · ")),
+  ];
+}
+
+/** What has not changed is left alone, so that a reader keeps their selection and focus. */
+function show(id, ...children) {
+  const node = document.getElementById(id);
+  const fresh = node.cloneNode();
+  fresh.append(...children);
+  if (!fresh.isEqualNode(node)) node.replaceChildren(...fresh.childNodes);
+}
+
+function render({ status, instances, transfers, selected }) {
+  const uptime = time(parseFloat(status.uptime) * 1000);
+  const blocked = status.blockedPairs.map((pair) =>
+    element("li", "", `${pair.prefill} → ${pair.decode} is not in use: ${pair.detail}`),
+  );
+  show("about", `${status.leader} · version ${status.version} · up ${uptime}`);
+  show("totals", ...totals(status));
+  show("blocked", ...blocked);
+  show("instances", table(INSTANCE_COLUMNS, instances, "No sidecar has joined."));
+  show("transfers", table(TRANSFER_COLUMNS, transfers, "No request has been disaggregated yet."));
+  show("transfer", ...detail(selected));
+  document.getElementById("transfer").hidden = !selectedId();
+}
+
+async function refresh() {
+  const wanted = selectedId();
+  // Built from the origin, since fetch refuses a relative URL on a page opened with a password.
+  const url = new URL("overview", location.origin + location.pathname);
+  url.searchParams.set("transfer", wanted);
+  try {
+    const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (!response.ok) throw new Error(`HTTP ${response.status}`);
+    const overview = await response.json();
+    if (wanted === selectedId()) render(overview);
+    show("connection", element("span", "badge ready", "live"));
+  } catch (error) {
+    show("connection", element("span", "badge failed", `out of date: ${error.message}`));
+  }
+}
+
+async function poll() {
+  if (!document.hidden) await refresh();
+  setTimeout(poll, REFRESH_MS);
+}
+
+addEventListener("hashchange", async () => {
+  await refresh();
+  document.getElementById("transfer").scrollIntoView({ block: "nearest" });
+});
+poll();

@@ -1,0 +1,102 @@
+"""The status page, in headless Chromium."""
+
+import os
+import re
+import shutil
+from html.parser import HTMLParser
+
+import aiohttp
+import pytest
+
+from kvrelay_core.credentials import Token
+from tests.controlplane import messages as m
+from tests.controlplane.wire import control_plane, output_of
+
+MARKUP = '<img src=x onerror="document.title=1"><blink>&amp;'
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--virtual-time-budget=900",
+    *["--no-sandbox"] * (os.geteuid() == 0),
+]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.elements, self.texts = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append({"tag": tag, **dict(attributes)})
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+    def bars(self, kind):
+        """Where each begins and ends, in percent."""
+        styles = [e["style"] for e in self.elements if e.get("class") == f"bar {kind}"]
+        places = [map(float, re.findall(r"([\d.]+)%", style)) for style in styles]
+        return [(left, left + width) for left, width in places]
+
+
+async def browse(url, folder):
+    chromium = shutil.which("chromium") or pytest.skip("chromium is not installed")
+    profile = f"--user-data-dir={folder / 'profile'}"
+    return Page(await output_of(chromium, *FLAGS, profile, "--dump-dom", url))
+
+
+@pytest.mark.slow
+async def test_the_page_draws_the_cluster_and_keeps_markup_as_text(tmp_path):
+    async with control_plane(tmp_path, admin_token=Token("sesame")) as plane:
+        for name in ("p0", "d0"):
+            await plane.join(name, models=[MARKUP])
+        await plane.join("d1", "starting")
+        chosen = await plane.transfer("r1", model=MARKUP, client_request_id=MARKUP)
+        failed = await plane.transfer("r2", model=MARKUP, recomputed=True)
+        live = (await plane.sidecars["d0"].pair("r3", model=MARKUP)).transfer_id
+        page = await browse(f"{plane.url.replace('://', '://me:sesame@')}/#{chosen}", tmp_path)
+
+    assert {"live", "2 of 3", "starting", "paired", "link_failed", chosen} <= set(page.texts)
+    assert [e["href"] for e in page.elements if e["tag"] == "a"] == [
+        f"#{transfer}" for transfer in (live, failed, chosen)
+    ]
+    assert page.texts.count(MARKUP) == 2
+    assert f"model {MARKUP} · request {MARKUP}" in page.texts
+    assert not [e for e in page.elements if e["tag"] == "blink" or "onerror" in e]
+
+    computes, pulls = page.bars("compute"), page.bars("pull")
+    assert len(computes) == 2
+    for compute, pull in zip(computes, pulls, strict=True):
+        assert compute[0] < pull[0] < compute[1] < pull[1]
+
+
+@pytest.mark.slow
+async def test_an_empty_cluster_and_an_unknown_transfer_are_explained(tmp_path):
+    async with control_plane(tmp_path) as plane:
+        page = await browse(f"{plane.url}/#%3Cb%3Egone", tmp_path)
+    assert "No sidecar has joined." in page.texts
+    assert "No transfer <b>gone is live or remembered." in page.texts
+
+
+async def test_the_page_may_load_nothing_from_outside_and_changes_nothing(plane):
+    leg = await plane.sidecars["d0"].pair("r1")
+    await plane.sidecars["p0"].say(m.announced(leg, 0, 512))
+    async with aiohttp.ClientSession(plane.url) as session:
+        async with session.get("/") as response:
+            rules = response.headers["Content-Security-Policy"].split("; ")
+        assert "default-src 'none'" in rules
+        assert {rule.split(" ", 1)[1] for rule in rules if "-src" in rule} == {"'none'", "'self'"}
+        async with session.post("/overview") as response:
+            assert response.status == 405
+        async with session.get("/overview", params={"transfer": leg.transfer_id}) as response:
+            overview = await response.text()
+        assert leg.transfer_id in overview
+        assert leg.read_token not in overview
