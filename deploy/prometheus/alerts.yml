@@ -1,0 +1,88 @@
+groups:
+  - name: kvrelay
+    rules:
+      - alert: KvrelayControlPlaneDown
+        expr: absent(up{job="kvrelay-control"} == 1)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: No control plane answers. Every request runs on one engine.
+
+      - alert: KvrelayNoReadyInstance
+        expr: sum(kvrelay_instances{state="ready"}) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: No instance takes work. See `kvrelay instances list`.
+
+      - alert: KvrelayServerErrors
+        expr: >-
+          sum(rate(kvrelay_sidecar_requests_total{status=~"5.."}[5m]))
+          / sum(rate(kvrelay_sidecar_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests end in a server error."
+
+      - alert: KvrelayChecksumMismatch
+        expr: increase(kvrelay_attempt_failures_total{reason="checksum_mismatch"}[10m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: KV bytes were damaged on their way. The control plane's log names the link.
+
+      - alert: KvrelayInstanceSilent
+        expr: sum(kvrelay_instances{state="silent"}) > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: An instance has stopped answering. See `kvrelay instances list`.
+
+      - alert: KvrelaySidecarCutOff
+        expr: kvrelay_sidecar_control_plane_connected == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot join the control plane. Its log says why."
+
+      - alert: KvrelayEngineRestarting
+        expr: increase(kvrelay_sidecar_engine_restarts_total[30m]) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: "The engine of {{ $labels.instance }} keeps crashing."
+
+      - alert: KvrelayTransfersFallingBack
+        expr: >-
+          sum(rate(kvrelay_transfers_total{state=~"recomputed|failed"}[5m]))
+          / sum(rate(kvrelay_transfers_total[5m])) > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of transfers are recomputed or fail."
+
+      - alert: KvrelayNotDisaggregating
+        expr: rate(kvrelay_local_requests_total{reason=~"no_prefill|no_decode|incompatible"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests run on one engine: {{ $labels.reason }}. See `kvrelay status`."
+
+      - alert: KvrelayLinkBlocked
+        expr: kvrelay_blocked_links > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A KV link keeps failing and is out of use. See `kvrelay status`.
+
+      - alert: KvrelayOverloaded
+        expr: rate(kvrelay_refusals_total{reason="overloaded"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Clients are getting 429. The block pools are full, and so is the queue.
+
+      - alert: KvrelayPinsLeaking
+        expr: kvrelay_pinned_blocks > 0 and kvrelay_active_requests == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance_id }} pins blocks for no request."

@@ -1,0 +1,152 @@
+"""Metrics, spans and logs, and the dashboard, alerts and docs that name them."""
+
+import json
+import logging
+import re
+import shutil
+from pathlib import Path
+
+import aiohttp
+import pytest
+import yaml
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import StatusCode
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrelay_controlplane.shell.metrics import Metrics
+from kvrelay_sidecar.metrics import Metrics as SidecarMetrics
+from tests.controlplane import messages as m
+from tests.controlplane.scenario import Scenario
+from tests.controlplane.wire import control_plane, output_of
+
+ROOT = Path(__file__).parents[2]
+ALERTS = ROOT / "deploy/prometheus/alerts.yml"
+DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
+METRIC = re.compile(r"\bkvrelay_[a-z_]+")
+
+
+async def test_metrics_count_what_happened(plane):
+    await plane.transfer("r1")
+    await plane.transfer("r2", recomputed=True)
+    await plane.sidecars["d0"].say(m.ask("r3", 5), m.ask("r4", model="a client's words"))
+    async with aiohttp.request("GET", f"{plane.url}/metrics") as response:
+        text = await response.text()
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    values = {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
+    expected = {
+        "kvrelay_transfers_total none completed": 1,
+        "kvrelay_transfers_total link_failed recomputed": 1,
+        "kvrelay_attempt_failures_total link_failed": 1,
+        "kvrelay_attempt_failures_total checksum_mismatch": 0,
+        "kvrelay_local_requests_total short_prompt": 1,
+        "kvrelay_refusals_total unknown_model": 1,
+        "kvrelay_tokens_pulled_total": 1512,
+        "kvrelay_tokens_recomputed_total": 488,
+        "kvrelay_pulled_bytes_total": 1_512_000,
+        "kvrelay_exposed_seconds_sum": 0.005,
+        "kvrelay_queue_wait_seconds_count": 3,
+        "kvrelay_instances prefill ready": 1,
+        "kvrelay_active_requests d0": 1,
+        "kvrelay_live_transfers": 0,
+    }
+    assert {name: values.get(name) for name in expected} == expected
+    assert "a client's words" not in text
+
+
+async def spans_of(folder, traceparent=m.TRACEPARENT, policy=None, **transfer):
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    async with control_plane(folder, tracer=provider.get_tracer("test"), policy=policy) as plane:
+        await plane.join("p0")
+        await plane.join("d0")
+        await plane.transfer("r1", traceparent=traceparent, **transfer)
+    by_name = {}
+    for span in exporter.get_finished_spans():
+        by_name.setdefault(span.name.removeprefix("kvrelay."), []).append(span)
+    return by_name
+
+
+async def test_spans_continue_the_requests_trace_and_pulls_overlap_compute(tmp_path):
+    spans = await spans_of(tmp_path)
+    names = {span.context.span_id: name for name in spans for span in spans[name]}
+    names[int(m.PARENT_SPAN_ID, 16)] = "gateway"
+    assert {name: [names[span.parent.span_id] for span in spans[name]] for name in spans} == {
+        "pair": ["gateway"],
+        "transfer": ["gateway"],
+        "attempt": ["transfer"],
+        "prefill": ["attempt"] * 2,
+        "pull": ["attempt"] * 2,
+    }
+    for span in (span for found in spans.values() for span in found):
+        assert (span.context.trace_id, span.status.is_ok) == (int(m.TRACE_ID, 16), True)
+    for prefill, pull in zip(spans["prefill"], spans["pull"], strict=True):
+        assert prefill.start_time < pull.start_time < prefill.end_time < pull.end_time
+    assert spans["transfer"][0].attributes["kvrelay.tokens_pulled"] == 1000
+
+
+async def test_layer_spans_are_opt_in(tmp_path):
+    spans = await spans_of(tmp_path, policy={"trace_layers": True})
+    assert [span.attributes["kvrelay.layer"] for span in spans["layer"]] == [0, 1] * 4
+
+
+async def test_a_failure_sets_the_spans_status(tmp_path):
+    spans = await spans_of(tmp_path, recomputed=True)
+    for (span,) in (spans["transfer"], spans["attempt"]):
+        assert span.status.status_code is StatusCode.ERROR
+        assert span.attributes["error.type"] == "link_failed"
+
+
+async def test_a_trace_that_is_not_sampled_gets_no_spans(tmp_path):
+    assert await spans_of(tmp_path, m.TRACEPARENT.removesuffix("01") + "00") == {}
+
+
+async def test_logs_carry_the_ids_even_with_tracing_off(plane, caplog):
+    with caplog.at_level(logging.INFO, "kvrelay_controlplane"):
+        transfer_id = await plane.transfer("r1", recomputed=True, traceparent=m.TRACEPARENT)
+    failed, finished = (record for record in caplog.records if hasattr(record, "transfer_id"))
+    assert (failed.levelname, finished.levelname) == ("WARNING", "INFO")
+    for record in (failed, finished):
+        assert (record.transfer_id, record.trace_id) == (transfer_id, m.TRACE_ID)
+        assert "link_failed" in record.message
+
+
+def exported(*histogram_suffixes):
+    suffixes = {"counter": ["_total"], "gauge": [""], "histogram": histogram_suffixes}
+    registries = Metrics(Scenario().cluster.view).registry, SidecarMetrics().registry
+    families = [family for registry in registries for family in registry.collect()]
+    names = {family.name + suffix for family in families for suffix in suffixes[family.type]}
+    return set(filter(METRIC.match, names))
+
+
+def dashboard_queries():
+    panels = json.loads(DASHBOARD.read_text())["panels"]
+    return [target["expr"] for panel in panels for target in panel["targets"]]
+
+
+def alert_queries():
+    groups = yaml.safe_load(ALERTS.read_text())["groups"]
+    return [rule["expr"] for group in groups for rule in group["rules"]]
+
+
+@pytest.mark.parametrize("queries", [dashboard_queries, alert_queries])
+def test_every_metric_that_is_queried_exists(queries):
+    named = set(METRIC.findall(" ".join(queries())))
+    assert named
+    assert named - exported("_bucket", "_sum", "_count") == set()
+
+
+def test_the_docs_list_every_metric():
+    assert set(METRIC.findall((ROOT / "docs/observability.md").read_text())) == exported("")
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
+async def test_prometheus_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
+    rules = [
+        {"record": f"panel_{number}", "expr": query.replace("$__rate_interval", "1m")}
+        for number, query in enumerate(dashboard_queries())
+    ]
+    panels = tmp_path / "panels.yml"
+    panels.write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": rules}]}))
+    assert (await output_of("promtool", "check", "rules", ALERTS, panels)).count("SUCCESS") == 2
