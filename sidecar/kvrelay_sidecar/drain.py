@@ -10,7 +10,6 @@ from aiohttp import web
 
 from kvrelay_sidecar.directory import DRAINED, EVICTED
 from kvrelay_sidecar.engine.client import EngineClient
-from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.engine.relay import ConnectorRelay
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.server import Gateway
@@ -23,7 +22,6 @@ _POLL_SECONDS = 0.05
 @dataclass(frozen=True, slots=True)
 class Drain:
     cluster: Cluster
-    instance: Instance
     engine: EngineClient
     relay: ConnectorRelay
     gateway: Gateway
@@ -32,7 +30,7 @@ class Drain:
     async def run(self, timeout: float) -> None:
         log.info("draining, for at most %g s", timeout)
         deadline = time.monotonic() + timeout
-        self.instance.drain()
+        self.cluster.instance.drain()
         # Clients that never pause would use up the whole time, and then be cut off in mid-answer.
         await _until(self._is_done, deadline - timeout / 2)
         await self.client_site.stop()
@@ -52,7 +50,7 @@ class Drain:
         if self.gateway.active_requests or self.engine.active_legs or pinned:
             return False
         # Only the control plane knows of a pairing whose legs are still on their way here.
-        awaited = self.cluster.control.joined and self.instance.is_up
+        awaited = self.cluster.control.joined and self.cluster.instance.is_up
         return not awaited or self.cluster.directory.own.state in (DRAINED, EVICTED)
 
 

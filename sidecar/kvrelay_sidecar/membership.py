@@ -3,7 +3,6 @@
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.connector_pb2 import Report
 from kvrelay_sidecar.engine.client import EngineClient
-from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.engine.relay import ConnectorRelay
 from kvrelay_sidecar.gateway.cluster import Cluster
 
@@ -13,16 +12,15 @@ class Membership:
         self,
         identity: Register,
         cluster: Cluster,
-        instance: Instance,
         engine: EngineClient,
         relay: ConnectorRelay,
     ) -> None:
         self._identity = identity
         self._cluster = cluster
-        self._instance = instance
+        self._instance = cluster.instance
         self._engine = engine
         self._relay = relay
-        instance.on_change = self._status_changed
+        self._instance.on_change = self._status_changed
 
     def registration(self) -> Register:
         running = (request.running() for request in self._cluster.requests.values())

@@ -130,14 +130,16 @@ class Engines:
     async def probe_unvouched(self) -> NoReturn:
         """Keep a frozen peer from hanging a request when no control plane would tell us."""
         probes: dict[str, asyncio.Task[None]] = {}
-        async with asyncio.TaskGroup() as group:
+        try:
             while True:
-                await asyncio.sleep(self._instance.pulse.heartbeat_interval)
+                await self._instance.sleep(self._instance.pulse.heartbeat_interval)
                 probes = {name: probe for name, probe in probes.items() if not probe.done()}
                 for peer in self._directory.unvouched():
                     if peer.id not in probes:
-                        probes[peer.id] = group.create_task(self._probe(peer))
-        raise AssertionError("unreachable")
+                        probes[peer.id] = asyncio.create_task(self._probe(peer))
+        finally:
+            for probe in probes.values():
+                probe.cancel()
 
     async def _probe(self, peer: Peer) -> None:
         with suppress(InstanceLost, TimeoutError, DecodeError):

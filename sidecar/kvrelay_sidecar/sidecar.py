@@ -97,17 +97,17 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         engine = _engine_client(config, private_dir, tracer, stack)
         relay = ConnectorRelay(instance, token)
         cluster = _cluster(config, identity, instance, engine, stack)
-        membership = Membership(identity, cluster, instance, engine, relay)
+        membership = Membership(identity, cluster, engine, relay)
         api_keys = listeners.client_keys(config)
-        gateway = Gateway(cluster, instance, tracer, api_keys, config.max_body_bytes)
+        gateway = Gateway(cluster, tracer, api_keys, config.max_body_bytes)
         peer_server = PeerServer(instance, engine, token, config.max_body_bytes)
-        _bind_gauges(cluster, instance, engine, gateway)
+        _bind_gauges(cluster, engine, gateway)
 
         connector_address = await stack.enter_async_context(
             listeners.connector_listener(config, private_dir, relay)
         )
         connector = listeners.connector_config(config, connector_address)
-        monitor = Monitor(instance, engine, connector.kv_transfer_config())
+        monitor = Monitor(instance, engine, connector if config.engine_url else None)
         tasks: list[asyncio.Task[NoReturn]] = []
 
         def keep_running(work: Coroutine[Any, Any, NoReturn]) -> None:
@@ -133,7 +133,7 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
             listeners.http_listener(gateway.application(), client_socket)
         )
         log.info("instance %s takes requests at %s", identity.instance_id, identity.url)
-        drain = Drain(cluster, instance, engine, relay, gateway, client_site)
+        drain = Drain(cluster, engine, relay, gateway, client_site)
         yield Sidecar(identity, connector_address, drain, tasks)
 
 
@@ -182,16 +182,15 @@ def _cluster(
     stack.push_async_callback(connections.close)
     directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
     engines = Engines(directory, instance, engine, connections, credentials.token)
-    return Cluster(ControlLink(config.control, credentials), directory, engines, Metrics())
+    control = ControlLink(config.control, credentials)
+    return Cluster(control, directory, instance, engines, Metrics())
 
 
-def _bind_gauges(
-    cluster: Cluster, instance: Instance, engine: EngineClient, gateway: Gateway
-) -> None:
+def _bind_gauges(cluster: Cluster, engine: EngineClient, gateway: Gateway) -> None:
     metrics = cluster.metrics
     metrics.active_requests.set_function(lambda: gateway.active_requests)
     metrics.active_legs.set_function(lambda: engine.active_legs)
-    metrics.engine_ready.set_function(lambda: instance.status.state == READY)
+    metrics.engine_ready.set_function(lambda: cluster.instance.status.state == READY)
     metrics.control_plane_connected.set_function(lambda: cluster.control.joined)
 
 

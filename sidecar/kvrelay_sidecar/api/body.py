@@ -49,7 +49,7 @@ class Body:
             return None
         try:
             return msgspec.json.decode(self.fields[name])
-        except ValueError:
+        except (msgspec.DecodeError, UnicodeDecodeError):
             return _lenient(bytes(self.fields[name]))
 
     def integer(self, name: str) -> int | None:
@@ -85,7 +85,7 @@ def _fields(data: bytes) -> dict[str, Raw] | None:
         return _FIELDS.decode(data)
     except msgspec.ValidationError:
         return None
-    except ValueError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         # vLLM's parser also takes NaN, lone surrogates and UTF-16. A body that it can read must
         # never pass unread, or it could carry transfer parameters.
         value = _lenient(data)

@@ -26,7 +26,9 @@ _APPLIED_FIELDS = ("truncate_prompt_tokens", "truncation_side", "suffix")
 class _Stop:
     string: str
     start: int
-    """Where it begins, from the start of the text that was searched."""
+    """Where it begins, from the start of the transcript's tail."""
+    tokens: int
+    """How many of the event's tokens it takes to complete it."""
 
     @property
     def end(self) -> int:
@@ -40,11 +42,9 @@ class Resumption:
         self._transcript = transcript
         self._detokenize = detokenize
         body = transcript.body
-        stop = body.get("stop") or []
-        self._stops: list[str] = [stop] if isinstance(stop, str) else stop
-        self._longest_stop = max(map(len, self._stops), default=1)
+        self._stops = transcript.stops
         self._shows_stop = body.flag("include_stop_str_in_output")
-        self._hold = 0 if self._shows_stop else self._longest_stop - 1
+        self._hold = 0 if self._shows_stop else transcript.longest_stop - 1
         self._min_tokens = body.integer("min_tokens") or 0
         self._held = ""
 
@@ -53,7 +53,7 @@ class Resumption:
         """Take the transcript back to the last point from which an engine can start."""
         resumption = cls(transcript, detokenize)
         seam = await find_seam(
-            detokenize, transcript.prompt, transcript.tokens, transcript.text, resumption._hold
+            detokenize, transcript.prompt, transcript.tokens, transcript.tail, resumption._hold
         )
         transcript.owed[:0] = transcript.tokens[seam.kept :]
         del transcript.tokens[seam.kept :]
@@ -101,26 +101,19 @@ class Resumption:
             # The flag that turns holding off also makes the engine spell its stop token.
             text = "".join((await self._pieces(ids, text))[:-1])
 
-        sent_tail = transcript.text[-self._longest_stop :]
-        before = sent_tail + self._held
         unsent = self._held + text
-        if self._first_stop(before, text):
-            for count, piece in enumerate(await self._pieces(ids, text), start=1):
-                stop = self._first_stop(before, piece)
-                if stop and len(transcript.tokens) + count > self._min_tokens:
-                    cut = stop.end if self._shows_stop else stop.start
-                    ids, unsent = ids[:count], unsent[: cut - len(sent_tail)]
-                    self.over = choice["finish_reason"] is None
-                    choice.update(finish_reason="stop", stop_reason=stop.string)
-                    break
-                before += piece
+        if stop := await self._find_stop(ids, text):
+            cut = stop.end if self._shows_stop else stop.start
+            ids, unsent = ids[: stop.tokens], unsent[: cut - len(transcript.tail)]
+            self.over = choice["finish_reason"] is None
+            choice.update(finish_reason="stop", stop_reason=stop.string)
 
         repeated = self._repay(ids)
         transcript.finished = choice["finish_reason"] is not None
         ready = len(unsent) if transcript.finished else max(len(unsent) - self._hold, 0)
         text, self._held = unsent[:ready], unsent[ready:]
         transcript.tokens.extend(ids)
-        transcript.text += text
+        transcript.add_text(text)
 
         self._keep_tokens(choice, slice(repeated, len(ids)))
         if transcript.route is COMPLETIONS:
@@ -133,10 +126,23 @@ class Resumption:
         before = self._transcript.prompt + self._transcript.tokens
         return await split_by_token(self._detokenize, before, ids, text)
 
-    def _first_stop(self, before: str, new: str) -> _Stop | None:
+    async def _find_stop(self, ids: list[int], text: str) -> _Stop | None:
+        """The stop string that ends the output within this event, as if its tokens came singly."""
+        before = self._transcript.tail + self._held
+        if not self._first_stop(before, text, len(ids)):
+            return None
+        for count, piece in enumerate(await self._pieces(ids, text), start=1):
+            stop = self._first_stop(before, piece, count)
+            if stop and len(self._transcript.tokens) + count > self._min_tokens:
+                return stop
+            before += piece
+        return None
+
+    def _first_stop(self, before: str, new: str, tokens: int) -> _Stop | None:
         """The stop string that the new text completes first. A tie goes to the first listed."""
+        text = before + new
         found = (
-            _Stop(string, (before + new).find(string, max(len(before) - len(string) + 1, 0)))
+            _Stop(string, text.find(string, max(len(before) - len(string) + 1, 0)), tokens)
             for string in self._stops
         )
         return min((stop for stop in found if stop.start >= 0), key=lambda s: s.end, default=None)

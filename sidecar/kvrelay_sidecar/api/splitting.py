@@ -1,6 +1,7 @@
 """Whether a request can be split into two legs, and what the prefill leg asks for."""
 
 import re
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -16,12 +17,16 @@ PROMPTS_AT_ONCE = 32
 _BYTES_PER_TOKEN = 4
 _PROMPT_FIELDS = ("prompt", "messages", "input", "instructions", "system", "tools", "documents")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
+_LIST = re.compile(rb"\[")
 _TEXT = re.compile(rb'"[^"]')
 _MEDIA = re.compile(
     rb'"(?:(?:image|audio|video)_(?:url|embeds|pil)|input_audio|prompt_embeds)"\s*:'
     rb'|"type"\s*:\s*"(?:image|input_image|input_file|document)"'
 )
-_PROMPTS = msgspec.json.Decoder(list[Raw])
+# Decoding into this skips the rest of a longer list, where list[Raw] would build it all.
+_LIST_HEAD = msgspec.defstruct(
+    "ListHead", [(f"item{n}", Raw, Raw()) for n in range(MAX_PROMPTS + 1)], array_like=True
+)
 
 # These shape only the output. All else may shape the prompt, in this vLLM or a later one.
 _OUTPUT_FIELDS = frozenset(
@@ -59,14 +64,15 @@ def has_media(body: Body) -> bool:
 
 
 def prompts(body: Body) -> list[Raw]:
-    """The items of a list of prompts. Anything else has none."""
+    """The items of a list of prompts, up to one past the limit. Anything else has none."""
     prompt = body.fields.get("prompt", b"")
-    if _TOKEN_IDS.match(prompt):
+    if not _LIST.match(prompt) or _TOKEN_IDS.match(prompt):
         return []
     try:
-        return _PROMPTS.decode(prompt)
-    except ValueError:
+        head = msgspec.json.decode(prompt, type=_LIST_HEAD)
+    except msgspec.DecodeError:
         return []
+    return list(takewhile(len, msgspec.structs.astuple(head)))
 
 
 def separable_prompts(body: Body) -> list[Raw]:

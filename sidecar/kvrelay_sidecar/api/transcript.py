@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -23,6 +24,7 @@ _TOKEN_IDS = re.compile(rb'token_ids":\[[\d,]*\]')
 # When a parser has nothing to say yet, vLLM sends an event only to one who asked for the ids.
 _ONLY_IDS = b'"delta":{},"logprobs":null,"finish_reason":null'
 _FOLD_BYTES = 64 << 10
+_TAIL_CHARACTERS = 64
 
 
 class Inexact(Exception):
@@ -62,7 +64,8 @@ class Transcript:
         self.tokens = array("I")
         self.owed: list[int] = []
         """Tokens that the client has had, and that an engine must generate again."""
-        self.text = ""
+        self.tail = ""
+        """The end of the text that the client has had: enough to find a stop string in."""
         self.next_text_offset = 0
         self.finished = False
         self.usage_sent = False
@@ -93,8 +96,20 @@ class Transcript:
                     self._read(msgspec.json.decode(payload))
         except Inexact as inexact:
             self.obstacle = str(inexact)
-        except (ValueError, LookupError, TypeError):
+        except (msgspec.DecodeError, LookupError, TypeError):
             self.obstacle = "an event of an unknown form"
+
+    @cached_property
+    def stops(self) -> list[str]:
+        stop = self.body.get("stop") or []
+        return [stop] if isinstance(stop, str) else stop
+
+    @cached_property
+    def longest_stop(self) -> int:
+        return max(map(len, self.stops), default=1)
+
+    def add_text(self, text: str) -> None:
+        self.tail = (self.tail + text)[-max(self.longest_stop, _TAIL_CHARACTERS) :]
 
     def text_of(self, choice: Chunk) -> str:
         if self.route is COMPLETIONS:
@@ -128,7 +143,7 @@ class Transcript:
             self.prompt = array("I", prompt)
         if is_opening(choice):
             return
-        self.text += self.text_of(choice)
+        self.add_text(self.text_of(choice))
         self.tokens.extend(choice["token_ids"])
         self.finished = choice["finish_reason"] is not None
         if self.route is COMPLETIONS and choice["logprobs"]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model
 from kvrelay.v1.types_pb2 import Engine, InstanceState
@@ -20,8 +21,7 @@ class Instance:
         self.has_been_ready = False
         self.draining = False
         self.on_change: Callable[[InstanceStatus], None] = lambda _: None
-        self.check_due = asyncio.Event()
-        """Set when the next health check should not wait for its turn."""
+        self._alarm = asyncio.Event()
         self._ranks = ranks
         self._pid = 0
         self._models: Sequence[Model] = ()
@@ -47,7 +47,7 @@ class Instance:
         self.engine = engine
         self._connector_heard = time.monotonic()
         self.not_serving("the engine is starting its API server")
-        self.check_due.set()
+        self._wake_sleepers()
 
     def set_pulse(self, pulse: Pulse) -> None:
         if pulse != self.pulse:
@@ -55,7 +55,7 @@ class Instance:
             # The engine was keeping to the old pulse, which may be longer than the new silence.
             if self.status.state != InstanceState.INSTANCE_STATE_SILENT:
                 self._connector_heard = self._server_heard = time.monotonic()
-            self.check_due.set()
+            self._wake_sleepers()
 
     def connector_detached(self) -> None:
         if self.engine:
@@ -86,6 +86,12 @@ class Instance:
         heard = min(self._connector_heard, self._server_heard)
         return heard + self.pulse.silence_timeout - time.monotonic()
 
+    async def sleep(self, seconds: float) -> None:
+        """Sleep between periodic checks, which a new connector or a new pulse makes due at once."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._alarm.wait()
+
     def review(self) -> None:
         status = self._derive()
         if status == self.status:
@@ -96,6 +102,10 @@ class Instance:
         self.status = status
         self.has_been_ready |= self.is_up
         self.on_change(status)
+
+    def _wake_sleepers(self) -> None:
+        self._alarm.set()
+        self._alarm = asyncio.Event()
 
     def _derive(self) -> InstanceStatus:
         status = InstanceStatus(models=self._models, engine_pid=self._pid)

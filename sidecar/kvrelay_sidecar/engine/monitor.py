@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 
 from kvrelay.v1.cluster_pb2 import Model
+from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.wire import InstanceLost
@@ -21,32 +23,37 @@ class _Cards(msgspec.Struct):
 
 
 class Monitor:
-    def __init__(self, instance: Instance, engine: EngineClient, transfer_config: str) -> None:
+    def __init__(
+        self, instance: Instance, engine: EngineClient, needs: ConnectorConfig | None
+    ) -> None:
+        """`needs` is what an engine that we did not start must be given."""
         self._instance = instance
         self._engine = engine
-        self._transfer_config = transfer_config
+        self._no_connector = "the engine answers, but no connector has attached"
+        if needs:
+            self._no_connector += (
+                f". Start it with --kv-transfer-config '{needs.kv_transfer_config()}', "
+                "and with the cluster's token if there is one"
+            )
         self._models_read = 0.0
 
     async def probe(self) -> NoReturn:
         instance = self._instance
         while True:
-            instance.check_due.clear()
             # No answer changes nothing here: `notice_silence` decides when it has been too long.
             with suppress(InstanceLost, TimeoutError):
                 async with asyncio.timeout(instance.pulse.silence_timeout):
                     await self._check()
             nearly_up = instance.engine and not instance.is_up
             interval = instance.pulse.heartbeat_interval
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_STARTING_INTERVAL if nearly_up else interval):
-                    await instance.check_due.wait()
+            await instance.sleep(_STARTING_INTERVAL if nearly_up else interval)
 
     async def notice_silence(self) -> NoReturn:
         instance = self._instance
         while True:
             left = instance.seconds_until_silent()
             interval = instance.pulse.heartbeat_interval
-            await asyncio.sleep(min(left, interval) if left > 0 else interval)
+            await instance.sleep(min(left, interval) if left > 0 else interval)
             instance.review()
 
     async def _check(self) -> None:
@@ -60,21 +67,22 @@ class Monitor:
         if health.status != 200:
             instance.not_serving(f"the engine's /health answers {health.status}")
         elif not life:
-            instance.not_serving(
-                "the engine answers, but no connector has attached. Start it with "
-                f"--kv-transfer-config '{self._transfer_config}' and the cluster's token"
-            )
+            instance.not_serving(self._no_connector)
         elif listing is None:
             instance.serving(None)
         elif models := _models(listing.body):
             self._models_read = time.monotonic()
             known = instance.status.models
-            # vLLM stamps its cards anew on each call, which is no news for the cluster.
-            same = instance.is_up and [m.name for m in models] == [m.name for m in known]
-            instance.serving(None if same else models)
+            instance.serving(known if _essence(models) == _essence(known) else models)
         else:
             hint = ": set VLLM_API_KEY to its key" if listing.status == 401 else ""
             instance.not_serving(f"the engine's /v1/models lists nothing ({listing.status}){hint}")
+
+
+def _essence(models: Sequence[Model]) -> list[dict[str, object]]:
+    """The cards without what vLLM stamps anew on each call, which is no news for the cluster."""
+    stamps = dict.fromkeys(("created", "permission"))
+    return [msgspec.json.decode(model.card_json) | stamps for model in models]
 
 
 def _models(listing: bytes) -> list[Model]:

@@ -6,6 +6,7 @@ from typing import Protocol
 from kvrelay.v1.cluster_pb2 import JoinResponse, RunningRequest
 from kvrelay_sidecar.control_link import ControlLink
 from kvrelay_sidecar.directory import Directory
+from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.metrics import Metrics
 from kvrelay_sidecar.peers import Engines
 
@@ -22,6 +23,7 @@ class OpenRequest(Protocol):
 class Cluster:
     control: ControlLink
     directory: Directory
+    instance: Instance
     engines: Engines
     metrics: Metrics
     requests: dict[str, OpenRequest] = field(default_factory=dict)

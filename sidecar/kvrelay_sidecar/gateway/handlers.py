@@ -2,23 +2,25 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 
 import msgspec
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
-from kvrelay_sidecar.api.splitting import separable_prompts
+from kvrelay_sidecar.api.splitting import output_limit, separable_prompts
 from kvrelay_sidecar.gateway.cluster import Cluster
-from kvrelay_sidecar.gateway.errands import ask_any, pass_to
+from kvrelay_sidecar.gateway.errands import ask, ask_any, pass_to
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Assignment, Job, bounded_name
 from kvrelay_sidecar.gateway.prompt_list import PromptList
 from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.gateway.stored import find_holder, tag_response
-from kvrelay_sidecar.wire import Answer, Call, end_to_end
+from kvrelay_sidecar.wire import Answer, Call, InstanceLost, end_to_end
 
 _PARSE_IN_THREAD_BYTES = 1 << 20
+_MAX_ATTRIBUTE = 1 << 63
 _COUNTS_FIELDS = b"'input': '<dict of "
 
 
@@ -29,9 +31,11 @@ async def generate(cluster: Cluster, responder: Responder, data: bytes) -> Answe
         return await ask_any(cluster, _as_sent(responder, data), None)
     job = _job(responder, body)
     answer = await _run(cluster, job, responder)
-    if answer and answer.status == 400 and _COUNTS_FIELDS in answer.body:
+    if answer and answer.status == 400 and _COUNTS_FIELDS in answer.body and responder.assignment:
         # The schema's verdict counts the fields that we added. Without them it is vLLM's own.
-        return await ask_any(cluster, _as_sent(responder, body.encode()), job.model)
+        with suppress(InstanceLost):
+            call = _as_sent(responder, body.encode())
+            return await ask(cluster, responder.assignment.decode, call)
     return answer
 
 
@@ -97,6 +101,22 @@ def _job(responder: Responder, body: Body) -> Job:
     job = Job(responder.route, body, headers, bounded_name(request_id), responder.trace)
     if request_id.isascii() and request_id.isprintable():
         responder.request_id = job.client_request_id
-    if job.model:
-        responder.trace.span.set_attribute("gen_ai.request.model", job.model)
+    if job.trace.span.is_recording():
+        job.trace.span.set_attributes(_gen_ai_attributes(job))
     return job
+
+
+def _gen_ai_attributes(job: Job) -> dict[str, str | float]:
+    numbers = {
+        "max_tokens": output_limit(job.route, job.body),
+        "temperature": job.body.get("temperature"),
+        "top_p": job.body.get("top_p"),
+        "choice.count": job.body.integer("n"),
+    }
+    attributes: dict[str, str | float] = {"gen_ai.provider.name": "vllm"}
+    if job.model:
+        attributes["gen_ai.request.model"] = job.model
+    for name, value in numbers.items():
+        if isinstance(value, int | float) and abs(value) < _MAX_ATTRIBUTE:
+            attributes[f"gen_ai.request.{name}"] = value
+    return attributes

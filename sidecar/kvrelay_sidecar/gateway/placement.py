@@ -33,6 +33,7 @@ from kvrelay_core.timing import seconds
 from kvrelay_sidecar.api import splitting
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.directory import READY
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.job import Assignment, Job
 from kvrelay_sidecar.wire import InstanceLost
@@ -162,8 +163,11 @@ class Placement:
             raise ApiError(429, refusal.detail, retry_after=retry_after)
         # A control plane that has just restarted has yet to hear from everyone.
         peer = directory.choose(self._request.model, avoid)
-        if peer and not directory.is_listed(peer.id):
+        if peer and peer.state == READY and not directory.is_listed(peer.id):
             return Assignment(peer.id, local_reason=NO_CONTROL_PLANE)
+        # A sidecar that is shutting down owes its own clients an answer, even as the last one.
+        if peer and peer.id == directory.own_id and self._cluster.instance.draining:
+            return Assignment(peer.id, local_reason="shutting_down")
         unknown = refusal.reason == RefusalReason.REFUSAL_REASON_UNKNOWN_MODEL
         if unknown and not avoid and (peer := directory.any_engine()):
             # Only an engine has vLLM's words for this, or an adapter loaded a moment ago.

@@ -6,6 +6,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.events import ends_stream
 from kvrelay_sidecar.api.routes import Route
 from kvrelay_sidecar.gateway.job import Assignment
 from kvrelay_sidecar.metrics import Metrics
@@ -41,6 +42,9 @@ class Responder:
         if not self._stream.prepared:
             self._begin(self._stream)
             await self._stream.prepare(self.request)
+        if ends_stream(events):
+            # Some clients hang up on the last event, without waiting for the body's end.
+            self._status = 200
         await self._stream.write(events)
 
     async def finish(self, answer: Answer | None) -> web.StreamResponse:
@@ -52,13 +56,16 @@ class Responder:
         response = web.Response(status=answer.status, headers=answer.headers, body=answer.body)
         self._begin(response)
         self._status = answer.status
+        # Written here, so that a drain waits for a slow reader.
+        await response.prepare(self.request)
+        await response.write_eof()
         return response
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         if not self._stream.prepared:
             return await self.finish(error.answer(self.route))
-        await self.send(error.events(self.route))
         self._status = error.status
+        await self._stream.write(error.events(self.route))
         return self._stream
 
     def account(self) -> None:

@@ -16,7 +16,6 @@ from kvrelay_sidecar.api import routes
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import Route
 from kvrelay_sidecar.directory import DRAINING, READY, STARTING
-from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.gateway import handlers
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.responder import CLIENT_LEFT, Responder
@@ -40,14 +39,13 @@ class Gateway:
     def __init__(
         self,
         cluster: Cluster,
-        instance: Instance,
         tracer: Tracer,
         api_keys: Sequence[Token],
         max_body_bytes: int,
     ) -> None:
         self.active_requests = 0
         self._cluster = cluster
-        self._instance = instance
+        self._instance = cluster.instance
         self._tracer = tracer
         self._api_keys = api_keys
         self._max_body_bytes = max_body_bytes
@@ -123,9 +121,11 @@ class Gateway:
             response.headers["Connection"] = "close"
 
     async def _health(self, _: web.Request) -> web.Response:
-        peers = self._cluster.directory.peers()
+        directory = self._cluster.directory
+        peers = directory.peers()
         can_serve = any(peer.state in (READY, DRAINING) for peer in peers)
-        all_came_up = all(peer.models or peer.state != STARTING for peer in peers)
+        members = [directory.own, *(peer for peer in peers if directory.is_listed(peer.id))]
+        all_came_up = all(peer.models or peer.state != STARTING for peer in members)
         return web.Response(status=200 if can_serve and all_came_up else 503)
 
     async def _ready(self, _: web.Request) -> web.Response:

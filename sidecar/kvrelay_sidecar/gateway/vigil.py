@@ -56,7 +56,9 @@ class Vigil:
         peer = self._cluster.directory.get(self._instance_id)
         if peer is None:
             raise InstanceLost("it has left the cluster")
-        self._seen = peer
+        # What we know of an unlisted peer may be of an earlier engine than the one we will reach.
+        listed = self._cluster.directory.is_listed(peer.id)
+        self._seen = peer if listed else Peer(state=peer.state)
         with self._cluster.directory.watching(self._instance_id, self._changed):
             async with self._interrupter.scope():
                 if peer.state == SILENT:
