@@ -1,0 +1,302 @@
+"""An engine with vLLM's wire formats, which a test can hold up or break at any event.
+
+Run as a program, it takes the flags that a sidecar gives `vllm serve`.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import secrets
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import grpc
+from aiohttp import web
+
+from kvrelay.v1.connector_pb2 import AttachRequest, Holdings, PoolUsage, Report
+from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
+from kvrelay.v1.types_pb2 import Engine, Rank
+from kvrelay_core.credentials import Token
+from tests.sidecar import fake_model
+
+MODEL = "story"
+DEAD = {"error": {"message": "EngineCore encountered an issue. See stack trace.", "code": 500}}
+DONE = b"data: [DONE]\n\n"
+
+
+def event(payload, name=""):
+    data = json.dumps(payload, separators=(",", ":"), ensure_ascii=False)
+    return ((f"event: {name}\n" if name else "") + f"data: {data}\n\n").encode()
+
+
+def error(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+class FakeConnector:
+    def __init__(self, address, token):
+        self.commands = []
+        self.beating = True
+        self.pinned_blocks = 0
+        self._interval = 0.05
+        self._outbox = asyncio.Queue()
+        engine = Engine(
+            incarnation=secrets.token_hex(4),
+            ranks=[Rank(address="127.0.0.1:1")],
+            block_size=16,
+            total_blocks=1000,
+            transports=["tcp"],
+        )
+        self._outbox.put_nowait(AttachRequest(engine=engine))
+        self.task = asyncio.create_task(self._attach(address, token))
+
+    def report(self, **kind):
+        self._outbox.put_nowait(AttachRequest(report=Report(**kind)))
+
+    async def close(self):
+        self.task.cancel()
+        await asyncio.gather(self.task, return_exceptions=True)
+
+    async def _attach(self, address, token):
+        async with grpc.aio.insecure_channel(address) as channel:
+            stream = ConnectorServiceStub(channel).Attach(self._requests(), metadata=token.metadata)
+            async for response in stream:
+                if response.HasField("command"):
+                    self.commands.append(response.command)
+
+    async def _requests(self):
+        while True:
+            try:
+                yield await asyncio.wait_for(self._outbox.get(), self._interval)
+            except TimeoutError:
+                if self.beating:
+                    usage = PoolUsage(free_blocks=1000, pinned_blocks=self.pinned_blocks)
+                    self.report(holdings=Holdings(usage=usage))
+
+
+@dataclass
+class Seen:
+    path: str
+    headers: dict
+    body: dict
+    cancelled: bool = False
+
+    @property
+    def ticket(self):
+        return (self.body.get("kv_transfer_params") or {}).get("kvrelay", {})
+
+
+class FakeEngine:
+    def __init__(self, model=MODEL):
+        self.model = model
+        self.story = fake_model.STORY
+        self.seen = []
+        self.stored = {}
+        self.running = 0
+        self.events_written = 0
+        self.tokens_per_event = 1
+        self.break_after = None
+        """The events to send before `fault` strikes. A whole answer counts as one."""
+        self.fault = "cut"
+        """cut, dead (vLLM's error), hang (until `resume`), or an HTTP status."""
+        self.resume = asyncio.Event()
+        self.app = web.Application(client_max_size=1 << 30)
+        for path in ("completions", "chat/completions", "responses", "messages"):
+            self.app.router.add_post(f"/v1/{path}", self._generate)
+        self.app.router.add_get("/v1/responses/{id}", self._stored)
+        self.app.router.add_get("/v1/models", self._models)
+        self.app.router.add_post("/detokenize", self._detokenize)
+        self.app.router.add_get("/health", self._name_route)
+        self.app.router.add_route("*", "/{path:.*}", self._name_route)
+
+    def fail(self, fault, after=0):
+        self.fault, self.break_after = fault, after
+
+    async def _name_route(self, request):
+        return web.json_response({"route": request.path, "model": self.model})
+
+    async def _models(self, _):
+        card = {"id": self.model, "max_model_len": fake_model.MAX_MODEL_LEN}
+        return web.json_response({"object": "list", "data": [card]})
+
+    async def _detokenize(self, request):
+        return web.json_response(
+            {"prompt": fake_model.detokenize((await request.json())["tokens"])}
+        )
+
+    async def _stored(self, request):
+        found = self.stored.get(request.match_info["id"])
+        return web.json_response(found) if found else error(404, "no such response")
+
+    async def _generate(self, request):
+        try:
+            body = json.loads(await request.read())
+        except ValueError:
+            body = None
+        if not isinstance(body, dict):
+            return error(400, "1 validation error: json_invalid")
+        seen = Seen(request.path, {k.lower(): v for k, v in request.headers.items()}, body)
+        self.seen.append(seen)
+        self.running += 1
+        try:
+            return self._refusal(body) or await self._answer(request, body)
+        except (asyncio.CancelledError, ConnectionError):
+            seen.cancelled = True
+            raise
+        finally:
+            self.running -= 1
+
+    def _refusal(self, body):
+        if body.get("model") not in (None, self.model):
+            return error(404, f"The model `{body['model']}` does not exist.")
+        if not body.keys() & {"prompt", "messages", "input"}:
+            return error(400, f"1 validation error: {{'input': '<dict of {len(body)} items>'}}")
+        if any(len(prompt) > fake_model.MAX_MODEL_LEN for prompt in self._prompts(body)):
+            return error(400, "The prompt is too long.")
+        if (previous := body.get("previous_response_id")) and previous not in self.stored:
+            return error(404, "no such response")
+        return error(self.fault, "as the test asked") if isinstance(self.fault, int) else None
+
+    async def _answer(self, request, body):
+        request_id = request.headers.get("x-request-id") or body.get("request_id", "none")
+        if not body.get("stream"):
+            if self.break_after == 0 and await self._strike(request):
+                return web.json_response(DEAD, status=500)
+            return web.json_response(self._whole(request.path, body, request_id))
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        for count, data in enumerate(self.events(request.path, body, request_id)):
+            if count == self.break_after and await self._strike(request):
+                if self.fault == "dead":
+                    await response.write(f"data: {json.dumps(DEAD)}\n\n".encode() + DONE)
+                break
+            await response.write(data)
+            self.events_written += 1
+        return response
+
+    async def _strike(self, request):
+        """Whether the answer is lost."""
+        if self.fault == "hang":
+            await self.resume.wait()
+            return False
+        if self.fault == "cut":
+            # The sidecars share this event loop. These turns let them pass on what was sent.
+            for _ in range(100):
+                await asyncio.sleep(0)
+            request.transport.close()
+        return True
+
+    def _prompts(self, body):
+        if ids := (body.get("kv_transfer_params") or {}).get("prompt_token_ids"):
+            return [ids]
+        prompt = body.get("prompt") or body.get("input") or str(body["messages"][-1]["content"])
+        batch = prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
+        return [fake_model.tokenize(p) if isinstance(p, str) else p for p in batch]
+
+    def _choices(self, body):
+        """Each choice's prompt and steps."""
+
+        def default(prompt):
+            # A chat runs on until its context is full, which for these tests is soon.
+            return max(24 - len(prompt), 1) if "messages" in body else 16
+
+        limit = body.get("max_completion_tokens") or body.get("max_tokens")
+        return [
+            (prompt, list(fake_model.generate(prompt, body, limit or default(prompt), self.story)))
+            for prompt in self._prompts(body)
+            for _ in range(body.get("n", 1))
+        ]
+
+    def _usage(self, body, completion_tokens):
+        prompt_tokens = sum(map(len, self._prompts(body)))
+        return {
+            "prompt_tokens": prompt_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "completion_tokens": completion_tokens,
+        }
+
+    def _whole(self, path, body, request_id):
+        wholes = [fake_model.merged(steps) for _, steps in self._choices(body)]
+        if path == "/v1/responses":
+            response = {"id": body.get("request_id", "resp_0"), "output": wholes[0].text}
+            if body.get("store", True):
+                self.stored[response["id"]] = response
+            return response
+        choices = [
+            {"index": index, "text": whole.text, "finish_reason": whole.finish_reason}
+            for index, whole in enumerate(wholes)
+        ]
+        usage = self._usage(body, sum(len(whole.ids) for whole in wholes))
+        return {"id": f"cmpl-{request_id}", "choices": choices, "usage": usage}
+
+    def events(self, path, body, request_id):
+        choices = self._choices(body)
+        if path in ("/v1/responses", "/v1/messages"):
+            first, last = ("message_start", "message_stop")
+            if path == "/v1/responses":
+                first, last = ("response.created", "response.completed")
+            yield event({"type": first}, first)
+            yield from (event({"delta": step.text}, "delta") for step in choices[0][1])
+            yield event({"type": last}, last)
+            return
+        head = {"id": f"cmpl-{request_id}", "object": "chunk", "created": id(self), "model": MODEL}
+        for index, (prompt, steps) in enumerate(choices):
+            yield from self._choice_events(head, "chat" in path, body, index, prompt, steps)
+        if (body.get("stream_options") or {}).get("include_usage"):
+            usage = self._usage(body, sum(len(steps) for _, steps in choices))
+            yield event(head | {"choices": [], "usage": usage})
+        yield DONE
+
+    def _choice_events(self, head, chat, body, index, prompt, steps):
+        with_ids = body.get("return_token_ids")
+        prompt_ids = prompt if with_ids else None
+        if chat:
+            opening = {"index": index, "delta": {"role": "assistant", "content": ""}}
+            yield event(head | {"choices": [opening], "prompt_token_ids": prompt_ids})
+        offset = count = 0
+        for start in range(0, len(steps), self.tokens_per_event):
+            step = fake_model.merged(steps[start : start + self.tokens_per_event])
+            count += len(step.ids)
+            tokens = [fake_model.detokenize([token]) for token in step.ids]
+            *offsets, offset = itertools.accumulate(map(len, tokens), initial=offset)
+            choice = {"index": index}
+            if chat:
+                logprobs = {"content": [{"token": token, "logprob": -0.5} for token in tokens]}
+                choice |= {"delta": {"content": step.text}}
+            else:
+                logprobs = {"text_offset": offsets, "tokens": tokens}
+                choice |= {"text": step.text, "prompt_token_ids": None if start else prompt_ids}
+            choice |= {"logprobs": logprobs if body.get("logprobs") else None}
+            choice |= {"finish_reason": step.finish_reason}
+            if step.finish_reason or not chat:
+                choice |= {"stop_reason": step.stop_reason}
+            chunk = head | {"choices": [choice | {"token_ids": step.ids if with_ids else None}]}
+            if (body.get("stream_options") or {}).get("continuous_usage_stats"):
+                chunk["usage"] = self._usage(body, count)
+            yield event(chunk)
+
+
+async def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--uds")
+    parser.add_argument("--kv-transfer-config", type=json.loads)
+    parser.add_argument("--crash", action="store_true")
+    arguments, _ = parser.parse_known_args()
+    # vLLM's engine core, which does not end with its API server.
+    subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
+    if arguments.crash:
+        sys.exit("no such model: absent")
+    runner = web.AppRunner(FakeEngine().app, handler_cancellation=True)
+    await runner.setup()
+    await web.UnixSite(runner, arguments.uds).start()
+    sidecar = arguments.kv_transfer_config["kv_connector_extra_config"]["sidecar"]
+    connector = FakeConnector(sidecar, Token(os.environ.get("KVRELAY_CLUSTER_TOKEN", "")))
+    await asyncio.wait([connector.task])
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

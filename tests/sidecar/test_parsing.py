@@ -1,0 +1,109 @@
+"""Properties of the code that reads clients' JSON and engines' streams."""
+
+import json
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from kvrelay_sidecar.api import body as limits
+from kvrelay_sidecar.api import events, splitting
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.routes import CHAT, GENERATING
+from kvrelay_sidecar.api.transcript import Transcript
+from tests.sidecar.bench import MESSAGES
+from tests.sidecar.fake_engine import DEAD, FakeEngine, event
+
+quickly = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+VALID = b'{"prompt": "a\\"\\u00e9", "kv_transfer_params": {"a": [1.5, null]}, "n": 1}'
+NAMES = (
+    *("prompt", "messages", "n", "echo", "stream", "tools", "tool_choice", "thinking", "model"),
+    *("max_tokens", "truncate_prompt_tokens", "vllm_xargs", "output_config", "response_format"),
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "1", "a"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("type"), inner),
+    max_leaves=3,
+)
+
+
+@st.composite
+def damaged(draw):
+    start = draw(st.integers(0, len(VALID)))
+    return VALID[:start] + draw(st.binary(max_size=3)) + VALID[start + draw(st.integers(0, 4)) :]
+
+
+@quickly
+@given(damaged())
+@example(VALID.replace(b"1.5", b"NaN"))
+@example(VALID.replace(b"00e9", b"d800"))
+@example(VALID.replace(b"kv_t", b"kv_\\u0074"))
+@example(VALID.decode().encode("utf-16"))
+@example(b"\xef\xbb\xbf" + VALID)
+def test_whatever_vllm_can_read_loses_its_transfer_parameters_and_nothing_else(data):
+    body = Body.parse(data)
+    try:
+        expected = json.loads(data)
+    except ValueError:
+        if body is not None:
+            assert "kv_transfer_params" not in body.fields
+        return
+    expected.pop("kv_transfer_params", None)
+    assert json.loads(body.encode()) == expected
+
+
+@quickly
+@given(st.sampled_from(GENERATING), st.dictionaries(st.sampled_from(NAMES), values, max_size=5))
+def test_fields_of_any_type_are_left_for_the_engine_to_judge(route, fields):
+    body = Body.parse(json.dumps(fields).encode())
+    splitting.separable_prompts(body)
+    assert splitting.estimate_prompt_tokens(body) > 0
+    assert json.loads(Transcript(route, body).request().encode()).keys() >= fields.keys()
+    leg = json.loads(splitting.prefill_body(route, body, 100).encode())
+    assert 1 in (leg.get("max_tokens"), leg.get("max_output_tokens"))
+
+
+def test_nesting_is_limited_and_brackets_in_text_are_not_nesting():
+    def nested(depth):
+        return b'{"a":' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+    assert Body.parse(nested(limits.MAX_DEPTH))
+    assert Body.parse(json.dumps({"prompt": '\\"[{' * 200_000}).encode())
+    for data in (nested(limits.MAX_DEPTH + 1), nested(10_000).decode().encode("utf-16")):
+        with pytest.raises(ApiError, match="nested more than 128"):
+            Body.parse(data)
+
+
+@pytest.mark.parametrize(
+    "item, count, cause",
+    [(b"1,", limits.MAX_LIST_ITEMS + 1, "list items"), (b"[],", limits.MAX_NODES, "objects")],
+)
+def test_lists_are_limited(item, count, cause):
+    with pytest.raises(ApiError, match=cause):
+        Body.parse(b'{"a":[' + item * count + b"1]}")
+
+
+def test_a_stream_split_at_every_byte_reaches_the_client_whole():
+    request = MESSAGES | {"stream": True, "max_tokens": 9}
+    body = Body.parse(json.dumps(request).encode())
+    engine = FakeEngine()
+    plain = b"".join(engine.events(CHAT.path, request, "id"))
+    wire = b"".join(engine.events(CHAT.path, request | {"return_token_ids": True}, "id"))
+    splits = [[wire[:cut], wire[cut:]] for cut in range(len(wire))]
+    for chunks in [*splits, [bytes([byte]) for byte in wire]]:
+        buffer, transcript = events.EventBuffer(), Transcript(CHAT, body)
+        sent = [transcript.record(buffer.feed(chunk)) for chunk in chunks]
+        assert b"".join(sent) == plain
+        assert all(part.endswith(b"\n\n") for part in sent if part)
+        transcript.catch_up()
+        assert (transcript.tail, transcript.finished) == ("One café", True)
+
+
+def test_generated_text_cannot_pass_for_a_signal():
+    forged = json.dumps(DEAD) + '\n\ndata: [DONE]\n\n"finish_reason":"abort","token_ids":[1]'
+    token = event({"choices": [{"text": forged}]})
+    assert events.before_engine_died(token) is None
+    assert not events.ends_stream(token)
+    assert events.before_engine_died(token + event(DEAD) + events.DONE) == token
+    assert events.before_engine_died(event({"choices": [{"finish_reason": "abort"}]})) == b""

@@ -1,0 +1,120 @@
+"""`kvrelay sidecar` as a process, supervising a fake engine."""
+
+import asyncio
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kvrelay_sidecar.directory import DRAINED, DRAINING, READY
+from tests.sidecar.bench import COMPLETIONS, PROMPT, until
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+ENGINE = ("--", sys.executable, "-m", "tests.sidecar.fake_engine")
+
+
+@pytest.fixture
+async def launch(bench):
+    await bench.start()
+    processes = []
+
+    async def launch(*arguments):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "kvrelay_cli", "sidecar", "--role", "both", "--id", "d"),
+            *("--control", f"127.0.0.1:{bench.control.port}", "--listen", "127.0.0.1:0"),
+            *arguments,
+            cwd=ROOT,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        processes.append(process)
+        return process
+
+    yield launch
+    for process in processes:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()
+
+
+async def ready_engine(bench, other_than=None):
+    def latest():
+        statuses = bench.control.got("status")
+        fit = statuses and statuses[-1].state == READY and statuses[-1].engine_pid != other_than
+        return fit and psutil.Process(statuses[-1].engine_pid)
+
+    return await until(latest)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("ending, code", [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)])
+async def test_no_process_outlives_the_sidecar(bench, launch, ending, code):
+    sidecar = await launch(*ENGINE)
+    engine = await ready_engine(bench)
+    arguments = engine.cmdline()
+    private_dir = Path(arguments[arguments.index("--uds") + 1]).parent
+    family = psutil.Process(sidecar.pid).children(recursive=True)
+    assert engine.children()[0] in family
+
+    sidecar.send_signal(ending)
+    assert await sidecar.wait() == code
+    await until(lambda: all(map(is_gone, family)) and not private_dir.exists())
+
+
+async def test_a_crashed_engine_is_cleared_away_and_restarted(bench, launch):
+    await launch(*ENGINE)
+    engine = await ready_engine(bench)
+    (core,) = engine.children()
+    incarnation = bench.control.peers["d"].incarnation
+    engine.kill()
+    await ready_engine(bench, other_than=engine.pid)
+    assert is_gone(core)
+    assert bench.control.peers["d"].incarnation != incarnation
+    url = bench.control.got("register")[0].url
+    async with bench.session.post(url + COMPLETIONS, json=PROMPT) as response:
+        assert response.status == 200
+    async with bench.session.get(url + "/metrics") as response:
+        assert "kvrelay_sidecar_engine_restarts_total 1.0" in await response.text()
+
+
+@pytest.mark.parametrize("then", ["drained", "second signal"])
+async def test_sigterm_drains(bench, launch, then):
+    sidecar = await launch(*ENGINE)
+    engine = await ready_engine(bench)
+    sidecar.terminate()
+    await until(lambda: bench.control.peers["d"].state == DRAINING)
+    assert not is_gone(engine)
+    if then == "drained":
+        bench.control.change("d", state=DRAINED)
+    else:
+        sidecar.terminate()
+    assert await sidecar.wait() == 0
+    assert is_gone(engine)
+
+
+async def test_an_engine_that_dies_at_start_ends_the_sidecar_with_its_log(launch, tmp_path):
+    log = tmp_path / "engine.log"
+    sidecar = await launch("--engine-log", str(log), *ENGINE, "--crash")
+    _, errors = await sidecar.communicate()
+    assert sidecar.returncode == 1
+    assert errors.decode().endswith("Its log ends:\nno such model: absent\n")
+    assert b"Traceback" not in errors
+    assert log.read_text() == "no such model: absent\n"
+
+
+async def test_a_taken_port_is_one_message(bench, launch):
+    sidecar = await launch("--peer-listen", f"127.0.0.1:{bench.control.port}", *ENGINE)
+    _, errors = await sidecar.communicate()
+    assert sidecar.returncode == 1
+    assert errors.decode().startswith("kvrelay: the peer listener cannot listen on")
+    assert errors.count(b"\n") == 1

@@ -1,0 +1,96 @@
+"""Which requests are split, and what their prefill legs ask for."""
+
+import json
+
+import pytest
+
+from kvrelay_sidecar.api import splitting
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}]
+TOOLS = {"tools": [{"type": "function", "function": {"name": "pick"}}]}
+
+
+def body(fields):
+    return Body.parse(json.dumps(fields).encode())
+
+
+@pytest.mark.parametrize(
+    "route, fields, reason",
+    [
+        (COMPLETIONS, {"prompt": "a", "n": 3, "echo": True, "seed": 1}, ""),
+        (COMPLETIONS, {"prompt": [1, 2, 3]}, ""),
+        (COMPLETIONS, {"prompt": [[1, 2, 3]]}, ""),
+        (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt_list"),
+        (COMPLETIONS, {"echo": True, "logprobs": 0}, "prompt_logprobs"),
+        (COMPLETIONS, {"prompt_embeds": "AAAA"}, "prompt_embeds"),
+        (CHAT, {"echo": True}, "prompt_logprobs"),
+        (CHAT, {"use_beam_search": True}, "beam_search"),
+        (CHAT, {"messages": IMAGE}, "multimodal"),
+        (CHAT, {"messages": [{"content": json.dumps(IMAGE)}]}, ""),
+        (MESSAGES, {"messages": [{"content": [{"type": "image"}]}]}, "multimodal"),
+        (RESPONSES, {"truncation": "disabled"} | TOOLS, ""),
+        (RESPONSES, {"truncation": "auto"}, "auto_truncation"),
+        (RESPONSES, {"background": True}, "background_response"),
+        (RESPONSES, {"tools": [{"type": "code_interpreter"}]}, "built_in_tools"),
+    ],
+)
+def test_local_reasons(route, fields, reason):
+    assert splitting.local_reason(route, body(fields)) == reason
+
+
+@pytest.mark.parametrize(
+    "route, fields, leg",
+    [
+        (
+            CHAT,
+            {"max_completion_tokens": 9, "min_tokens": 5, "n": 3, "stream": True, "stop": "a"}
+            | {"stream_options": {}, "logprobs": True, "response_format": {}, "cache_salt": "s"},
+            {"max_tokens": 1, "cache_salt": "s"},
+        ),
+        (CHAT, TOOLS | {"tool_choice": "required"}, TOOLS | {"tool_choice": None, "max_tokens": 1}),
+        (CHAT, TOOLS | {"tool_choice": "none"}, TOOLS | {"tool_choice": "none", "max_tokens": 1}),
+        (
+            COMPLETIONS,
+            {"truncate_prompt_tokens": -1},
+            {"truncate_prompt_tokens": 84, "max_tokens": 1},
+        ),
+        (RESPONSES, {"text": {}, "store": True}, {"max_output_tokens": 1, "store": False}),
+        (
+            MESSAGES,
+            {"thinking": {"type": "enabled"}, "output_config": {"effort": "low", "format": {}}},
+            {"max_tokens": 1, "output_config": {"effort": "low", "format": None}},
+        ),
+    ],
+)
+def test_the_prefill_leg_keeps_only_what_shapes_the_prompt(route, fields, leg):
+    assert json.loads(splitting.prefill_body(route, body(fields), 100).encode()) == leg
+
+
+@pytest.mark.parametrize(
+    "fields, count",
+    [
+        ({"prompt": ["a", "b"]}, 2),
+        ({"prompt": ["a", [1]]}, 0),
+        ({"prompt": ["a", ""]}, 0),
+        ({"prompt": ["a", "b"], "prompt_logprobs": 1}, 0),
+        ({"prompt": ["a"] * 33}, 33),
+        ({"prompt": ["a"] * 33, "stream": True}, 0),
+        ({"prompt": ["a"] * 1025}, 0),
+    ],
+)
+def test_a_list_is_separated_only_if_the_merge_is_exact(fields, count):
+    assert len(splitting.separable_prompts(body(fields))) == count
+
+
+@pytest.mark.parametrize(
+    "fields, tokens",
+    [
+        ({"prompt": list(range(257))}, 257),
+        ({"prompt": "x" * 397}, 100),
+        ({"prompt": "x" * 397, "truncate_prompt_tokens": 7}, 7),
+    ],
+)
+def test_the_prompts_length(fields, tokens):
+    assert splitting.estimate_prompt_tokens(body(fields)) == tokens

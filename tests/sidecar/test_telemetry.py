@@ -1,0 +1,76 @@
+"""Traces and metrics."""
+
+import re
+from contextlib import nullcontext
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode
+
+from kvrelay_sidecar import sidecar
+from tests.sidecar.bench import PROMPT, until
+
+TRACE_ID, CLIENT_SPAN = "ab" * 16, "cd" * 8
+TRACED = {"traceparent": f"00-{TRACE_ID}-{CLIENT_SPAN}-01"}
+
+
+@pytest.fixture
+def spans(monkeypatch):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(sidecar, "tracing", lambda *_: nullcontext(provider.get_tracer("test")))
+    return lambda: {span.name: span for span in exporter.get_finished_spans()}
+
+
+def parent_in(traceparent):
+    return int(traceparent.split("-")[2], 16)
+
+
+async def test_one_trace_runs_from_the_client_to_both_engines(spans, bench):
+    p, d = await bench.start("p", "d")
+    await p.post(PROMPT | {"model": "story"}, headers=TRACED)
+    await until(lambda: len(spans()) == 3)
+
+    request = spans()["kvrelay.request"]
+    assert (request.kind, request.parent.span_id) == (SpanKind.SERVER, int(CLIENT_SPAN, 16))
+    assert request.attributes["gen_ai.request.model"] == "story"
+    assert request.attributes["gen_ai.operation.name"] == "text_completion"
+    assert parent_in(bench.control.got("pair")[0].traceparent) == request.context.span_id
+    for name, node in (("prefill", p), ("decode", d)):
+        leg = spans()[f"kvrelay.leg.{name}"]
+        assert leg.parent.span_id == request.context.span_id
+        assert leg.attributes["kvrelay.transfer_id"] == "transfer-1"
+        assert parent_in(node.engine.seen[0].headers["traceparent"]) == leg.context.span_id
+    for span in spans().values():
+        assert span.context.trace_id == int(TRACE_ID, 16)
+        assert PROMPT["prompt"] not in span.to_json()
+
+
+async def test_a_failure_and_a_fallback_show_on_the_span(spans, bench):
+    (d,) = await bench.start("d")
+    await bench.lose_control()
+    d.engine.fail("cut")
+    await d.post(PROMPT)
+    assert {span.status.status_code for span in spans().values()} == {StatusCode.ERROR}
+    assert spans()["kvrelay.request"].attributes["kvrelay.local_reason"] == "no_control_plane"
+
+
+async def test_with_tracing_off_a_request_still_has_a_trace_id(bench):
+    (d,) = await bench.start("d")
+    for headers in (TRACED, {}, {"traceparent": "nonsense"}):
+        await d.post(PROMPT, headers=headers)
+    given, *made = (pair.traceparent for pair in bench.control.got("pair"))
+    assert given == TRACED["traceparent"]
+    assert all(re.fullmatch("00-[0-9a-f]{32}-[0-9a-f]{16}-01", each) for each in made)
+
+
+async def test_metrics_take_no_label_from_a_client(bench):
+    (d,) = await bench.start("d")
+    await d.post(PROMPT | {"model": "made-up"})
+    await d.call("GET", "/v1/responses/made-up")
+    exposition = (await d.call("GET", "/metrics")).body.decode()
+    assert "made-up" not in exposition
+    assert 'requests_total{mode="local",route="/v1/completions",status="404"} 1' in exposition
+    assert "kvrelay_sidecar_time_to_first_byte_seconds_count" in exposition
