@@ -8,7 +8,6 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPResponse
 from pathlib import Path
 
 from kvrelay.v1.admin_pb2 import Transfer
@@ -62,7 +61,6 @@ def chat(gateway: Address) -> str:
         {"Content-Type": "application/json", **dict(Token.from_env(API_KEY).metadata)},
     )
     print(f"\n> [a story of {len(STORY.split())} words] {QUESTION}\n", flush=True)
-    response: HTTPResponse
     with _http.open(request, timeout=300) as response:
         for line in response:
             if line.startswith(b"data: {"):
@@ -71,7 +69,7 @@ def chat(gateway: Address) -> str:
                     sys.exit(f"\ndemo: the answer ended with an error: {event['error']}")
                 text = event["choices"][0]["delta"].get("content") or ""
                 print("\n".join(map(printable, text.split("\n"))), end="", flush=True)
-        return response.getheader("x-kvrelay-transfer-id", "")
+        return str(response.getheader("x-kvrelay-transfer-id", ""))
 
 
 def completed(control: Address, transfer_id: str) -> Transfer:
