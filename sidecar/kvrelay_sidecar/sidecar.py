@@ -134,7 +134,10 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         )
         log.info("instance %s takes requests at %s", identity.instance_id, identity.url)
         drain = Drain(cluster, engine, relay, gateway, client_site)
-        yield Sidecar(identity, connector_address, drain, tasks)
+        try:
+            yield Sidecar(identity, connector_address, drain, tasks)
+        finally:
+            instance.stopping = True
 
 
 def _identity(config: SidecarConfig, clients: socket.socket, peers: socket.socket) -> Register:

@@ -167,6 +167,14 @@ async def test_a_stream_that_cannot_be_exact_ends_with_its_routes_error_event(be
     assert d2.metric("failovers_total", kind="inexact") == 3
 
 
+async def test_a_chat_from_a_peer_with_a_reasoning_parser_is_not_continued(bench):
+    d1, d2 = await bench.start("d1", "d2")
+    d1.sidecar.drain.engine._parses_reasoning = True
+    d1.engine.fail("dead", after=3)
+    result = await d2.post(MESSAGES | {"stream": True}, CHAT)
+    assert "reasoning parser" in payloads(result.body)[-1]["error"]["message"]
+
+
 async def test_a_stream_that_cannot_move_stays_with_a_silent_instance(bench):
     d1, d2 = await bench.start("d1", "d2")
     d1.engine.fail("hang", after=3)

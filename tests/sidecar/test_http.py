@@ -11,7 +11,7 @@ import pytest
 from yarl import URL
 
 from kvrelay_core.address import Address
-from kvrelay_sidecar import intake
+from kvrelay_sidecar import intake, listeners
 from tests.sidecar.bench import COMPLETIONS, OPENING, PROMPT, STREAM, until
 
 MIB = 1 << 20
@@ -127,6 +127,15 @@ async def test_a_slow_sender_is_refused(bench, monkeypatch):
         status = asyncio.create_task(reader.readline())
         await until(lambda: writer.write(b" ") or status.done())
         assert status.result().startswith(b"HTTP/1.1 408")
+
+
+async def test_headers_that_never_end_lose_their_connection(bench, monkeypatch):
+    monkeypatch.setattr(listeners, "_IDLE_SECONDS", 0.1)
+    (d,) = await bench.start("d")
+    reader, writer = await asyncio.open_connection("127.0.0.1", URL(d.url).port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost:")
+    assert await asyncio.wait_for(reader.read(), 30) == b""
+    writer.close()
 
 
 @pytest.mark.slow

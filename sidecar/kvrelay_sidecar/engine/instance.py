@@ -20,6 +20,7 @@ class Instance:
         self.engine: Engine | None = None
         self.has_been_ready = False
         self.draining = False
+        self.stopping = False
         self.on_change: Callable[[InstanceStatus], None] = lambda _: None
         self._alarm = asyncio.Event()
         self._ranks = ranks
@@ -96,7 +97,8 @@ class Instance:
         status = self._derive()
         if status == self.status:
             return
-        if (status.state, status.detail) != (self.status.state, self.status.detail):
+        news = (status.state, status.detail) != (self.status.state, self.status.detail)
+        if news and not self.stopping:
             state = word(InstanceState.DESCRIPTOR, status.state)
             log.info("instance is %s%s", state, status.detail and f": {status.detail}")
         self.status = status
