@@ -10,7 +10,7 @@ from benchmarks.figures import Figure
 from tests.engines.answers import greedy, token_ids
 from tests.engines.fleet import Fleet, metrics
 from tests.engines.models import TINY_CHUNK, tiny_args, tiny_model
-from tests.engines.processes import eventually, family, frozen
+from tests.engines.processes import cpu_seconds, eventually, family, frozen
 from tests.engines.traps import background, client_that_leaves, holding
 
 ROUNDS = 3
@@ -66,7 +66,7 @@ def decode_crashes(fleet, body):
 
 def decode_rejects(fleet, _):
     """The decode engine is paused until the prefill engine has pinned, and then refuses."""
-    body = greedy(token_ids(4090, time.time()), 50)
+    body = greedy(token_ids(1000, time.time()), logprobs=500)
 
     def pinned():
         assert fleet["prefill-0"].record.pinned_blocks
@@ -118,14 +118,11 @@ def idle(fleet):
     engines = [p for instance in fleet.instances.values() for p in instance.engine_processes]
     ours = [process for process in everything if process not in engines]
 
-    def used(processes):
-        return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
-
     time.sleep(3)
-    before = used(ours), used(everything)
+    before = cpu_seconds(ours), cpu_seconds(everything)
     time.sleep(IDLE_SECONDS)
     own, total = (
-        100 * (used(processes) - earlier) / IDLE_SECONDS
+        100 * (cpu_seconds(processes) - earlier) / IDLE_SECONDS
         for processes, earlier in zip((ours, everything), before, strict=True)
     )
     return [

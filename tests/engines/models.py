@@ -36,8 +36,8 @@ def engine_args(chunk, blocks=None, max_len=4096):
     return [*args, "--num-gpu-blocks-override", blocks] if blocks else args
 
 
-def tiny_args(name="tiny", blocks=512, max_len=4096):
-    return [*engine_args(TINY_CHUNK, blocks, max_len), "--served-model-name", name]
+def tiny_args(name="tiny", blocks=512, max_len=4096, chunk=TINY_CHUNK):
+    return [*engine_args(chunk, blocks, max_len), "--served-model-name", name]
 
 
 def tiny_model():

@@ -46,6 +46,10 @@ def family(pid):
         return []
 
 
+def cpu_seconds(processes):
+    return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
+
+
 def send(processes, signum):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

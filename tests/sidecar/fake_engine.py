@@ -37,11 +37,12 @@ def error(status, message):
 
 
 class FakeConnector:
-    def __init__(self, address, token):
+    def __init__(self, address, token, interval=0.05, on_command=None):
         self.commands = []
+        self._on_command = on_command or self.commands.append
         self.beating = True
         self.pinned_blocks = 0
-        self._interval = 0.05
+        self._interval = interval
         self._outbox = asyncio.Queue()
         engine = Engine(
             incarnation=secrets.token_hex(4),
@@ -52,6 +53,7 @@ class FakeConnector:
         )
         self._outbox.put_nowait(AttachRequest(engine=engine))
         self.task = asyncio.create_task(self._attach(address, token))
+        asyncio.get_running_loop().call_later(interval, self._beat)
 
     def report(self, **kind):
         self._outbox.put_nowait(AttachRequest(report=Report(**kind)))
@@ -62,19 +64,23 @@ class FakeConnector:
 
     async def _attach(self, address, token):
         async with grpc.aio.insecure_channel(address) as channel:
-            stream = ConnectorServiceStub(channel).Attach(self._requests(), metadata=token.metadata)
+            stream = ConnectorServiceStub(channel).Attach(
+                self._requests(), metadata=token.metadata, wait_for_ready=True
+            )
             async for response in stream:
                 if response.HasField("command"):
-                    self.commands.append(response.command)
+                    self._on_command(response.command)
 
     async def _requests(self):
         while True:
-            try:
-                yield await asyncio.wait_for(self._outbox.get(), self._interval)
-            except TimeoutError:
-                if self.beating:
-                    usage = PoolUsage(free_blocks=1000, pinned_blocks=self.pinned_blocks)
-                    self.report(holdings=Holdings(usage=usage))
+            yield await self._outbox.get()
+
+    def _beat(self):
+        if self.beating:
+            usage = PoolUsage(free_blocks=1000, pinned_blocks=self.pinned_blocks)
+            self.report(holdings=Holdings(usage=usage))
+        if not self.task.done():
+            asyncio.get_running_loop().call_later(self._interval, self._beat)
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 from kvrelay.v1.cluster_pb2 import Directory, Pairing
 from kvrelay_sidecar.directory import EVICTED, SILENT
 from kvrelay_sidecar.wire import Call, Connections
-from tests.sidecar.bench import (
+from tests.sidecar.rig import (
     CHAT,
     COMPLETIONS,
     MESSAGES,
@@ -21,14 +21,14 @@ from tests.sidecar.bench import (
 SAME_ID = {"x-request-id": "same"}
 
 
-async def mid_stream(bench, gateway, body, path=COMPLETIONS):
+async def mid_stream(rig, gateway, body, path=COMPLETIONS):
     """A response whose first tokens have arrived."""
-    return await bench.session.post(gateway.url + path, json=body, headers=SAME_ID)
+    return await rig.session.post(gateway.url + path, json=body, headers=SAME_ID)
 
 
 @pytest.mark.parametrize("fault", ["cut", "dead"])
-async def test_a_failure_before_the_first_token_is_invisible(bench, fault):
-    p, d1, d2 = await bench.start("p", "d1", "d2")
+async def test_a_failure_before_the_first_token_is_invisible(rig, fault):
+    p, d1, d2 = await rig.start("p", "d1", "d2")
     cases = [
         (COMPLETIONS, PROMPT, 0),
         (COMPLETIONS, STREAM | {"seed": 1}, 0),
@@ -40,23 +40,23 @@ async def test_a_failure_before_the_first_token_is_invisible(bench, fault):
         d1.engine.fail(fault, after=opening_events)
         relayed = await p.post(body, path, headers=SAME_ID)
         assert relayed.body == (await p.post(body, path, base=d2.engine_url, headers=SAME_ID)).body
-        first, second = bench.control.got("pair")[-2:]
+        first, second = rig.control.got("pair")[-2:]
         assert (second.request_id, second.avoid) == (first.request_id, ["d1"])
     assert p.metric("failovers_total", kind="restarted") == len(cases)
-    await bench.idle()
+    await rig.idle()
 
 
-async def test_a_prefill_leg_is_kept_when_its_lease_moves_with_the_transfer(bench):
-    p, d1, d2 = await bench.start("p", "d1", "d2")
+async def test_a_prefill_leg_is_kept_when_its_lease_moves_with_the_transfer(rig):
+    p, d1, d2 = await rig.start("p", "d1", "d2")
     p.engine.fail("hang")
     d1.engine.fail("hang")
     d2.engine.fail("hang")
     answer = d2.begin(PROMPT)
     await until(lambda: p.engine.running and d1.engine.running)
-    leg = bench.control.leg(bench.control.got("pair")[0].request_id, "p", "transfer-1")
+    leg = rig.control.leg(rig.control.got("pair")[0].request_id, "p", "transfer-1")
     leg.lease_id = "lease-1"
-    bench.control.answer = lambda _: Pairing(request_id=leg.request_id, decode="d2", prefill=leg)
-    bench.control.change("d1", state=EVICTED)
+    rig.control.answer = lambda _: Pairing(request_id=leg.request_id, decode="d2", prefill=leg)
+    rig.control.change("d1", state=EVICTED)
     await until(lambda: d2.engine.running)
     assert [seen.cancelled for seen in p.engine.seen] == [False]
     d2.engine.resume.set()
@@ -64,43 +64,43 @@ async def test_a_prefill_leg_is_kept_when_its_lease_moves_with_the_transfer(benc
 
 
 @pytest.mark.parametrize("news", ["silent", "evicted", "restarted", "left"])
-async def test_the_directory_moves_a_request_off_a_frozen_instance(bench, news):
-    p, d1, _ = await bench.start("p", "d1", "d2")
+async def test_the_directory_moves_a_request_off_a_frozen_instance(rig, news):
+    p, d1, _ = await rig.start("p", "d1", "d2")
     d1.engine.fail("hang")
     answer = p.begin(STREAM)
     await until(lambda: d1.engine.running)
     changes = {"silent": {"state": SILENT}, "evicted": {"state": EVICTED}}
     if news == "left":
-        bench.control.broadcast(directory=Directory(removed=["d1"]))
+        rig.control.broadcast(directory=Directory(removed=["d1"]))
     else:
-        bench.control.change("d1", **changes.get(news, {"incarnation": "new"}))
+        rig.control.change("d1", **changes.get(news, {"incarnation": "new"}))
     assert (await answer).text == OPENING
     await until(lambda: d1.engine.seen[0].cancelled)
 
 
-async def test_a_silent_instance_is_waited_for_when_no_other_can_take_over(bench):
-    (d,) = await bench.start("d")
+async def test_a_silent_instance_is_waited_for_when_no_other_can_take_over(rig):
+    (d,) = await rig.start("d")
     d.engine.fail("hang")
     answer = d.begin(PROMPT)
     await until(lambda: d.engine.running)
-    bench.control.change("d", state=SILENT)
+    rig.control.change("d", state=SILENT)
     await until(lambda: d.cluster.directory.own.state == SILENT)
     d.engine.resume.set()
     assert (await answer).text == OPENING
     assert len(d.engine.seen) == 1
 
 
-async def test_that_wait_ends_at_the_stall_timeout(bench):
-    (d,) = await bench.start("d", stall=0.05)
+async def test_that_wait_ends_at_the_stall_timeout(rig):
+    (d,) = await rig.start("d", stall=0.05)
     d.engine.fail("hang")
     answer = d.begin(PROMPT)
     await until(lambda: d.engine.running)
-    bench.control.change("d", state=SILENT)
+    rig.control.change("d", state=SILENT)
     assert (await answer).status == 503
 
 
-async def test_attempts_are_bounded(bench):
-    nodes = await bench.start("d1", "d2", "d3", "d4")
+async def test_attempts_are_bounded(rig):
+    nodes = await rig.start("d1", "d2", "d3", "d4")
     for node in nodes:
         node.engine.fail("dead")
     result = await nodes[0].post(PROMPT)
@@ -108,15 +108,15 @@ async def test_attempts_are_bounded(bench):
     assert [len(node.engine.seen) for node in nodes] == [1, 1, 1, 0]
 
 
-async def test_an_error_of_the_request_is_not_retried(bench):
-    d1, d2 = await bench.start("d1", "d2")
+async def test_an_error_of_the_request_is_not_retried(rig):
+    d1, d2 = await rig.start("d1", "d2")
     d1.engine.fail(500)
     assert (await d2.post(PROMPT)).json["error"]["message"] == "as the test asked"
     assert not d2.engine.seen
 
 
-async def test_a_sidecar_whose_engine_is_gone_routes_to_the_others(bench):
-    d1, _ = await bench.start("d1", "d2")
+async def test_a_sidecar_whose_engine_is_gone_routes_to_the_others(rig):
+    d1, _ = await rig.start("d1", "d2")
     await d1.connector.close()
     await until(lambda: not d1.status.HasField("engine"))
     assert (await d1.post(PROMPT)).text == OPENING
@@ -125,8 +125,8 @@ async def test_a_sidecar_whose_engine_is_gone_routes_to_the_others(bench):
 
 
 @pytest.mark.parametrize("path, body", [(COMPLETIONS, PROMPT), (CHAT, MESSAGES)])
-async def test_a_stream_continues_through_two_failures(bench, path, body):
-    p, d1, d2, d3 = await bench.start("p", "d1", "d2", "d3")
+async def test_a_stream_continues_through_two_failures(rig, path, body):
+    p, d1, d2, d3 = await rig.start("p", "d1", "d2", "d3")
     body = body | {"stream": True, "max_tokens": 40, "logprobs": 1, "stop": "the end"}
     body["stream_options"] = {"include_usage": True}
     plain = await p.post(body, path, base=d1.engine_url, headers=SAME_ID)
@@ -139,12 +139,12 @@ async def test_a_stream_continues_through_two_failures(bench, path, body):
     assert relayed.body.endswith(b"data: [DONE]\n\n")
     assert d3.engine.seen[0].ticket == {"leg": "decode", "transfer_id": "transfer-3"}
     assert p.metric("failovers_total", kind="continued") == 2
-    await bench.idle()
-    await until(lambda: len(bench.control.got("request_finished")) == 3)
+    await rig.idle()
+    await until(lambda: len(rig.control.got("request_finished")) == 3)
 
 
-async def test_a_stream_that_broke_after_its_last_token_needs_no_engine(bench):
-    (d,) = await bench.start("d")
+async def test_a_stream_that_broke_after_its_last_token_needs_no_engine(rig):
+    (d,) = await rig.start("d")
     body = STREAM | {"max_tokens": 3, "stream_options": {"include_usage": True}}
     plain = await d.post(body, base=d.engine_url, headers=SAME_ID)
     for events in (3, 4):
@@ -152,8 +152,8 @@ async def test_a_stream_that_broke_after_its_last_token_needs_no_engine(bench):
         assert (await d.post(body, headers=SAME_ID)).body == plain.body
 
 
-async def test_a_stream_that_cannot_be_exact_ends_with_its_routes_error_event(bench):
-    d1, d2 = await bench.start("d1", "d2")
+async def test_a_stream_that_cannot_be_exact_ends_with_its_routes_error_event(rig):
+    d1, d2 = await rig.start("d1", "d2")
     d1.engine.fail("cut", after=3)
     seeded = await d2.post(STREAM | {"seed": 1})
     assert seeded.text == "One"
@@ -167,19 +167,19 @@ async def test_a_stream_that_cannot_be_exact_ends_with_its_routes_error_event(be
     assert d2.metric("failovers_total", kind="inexact") == 3
 
 
-async def test_a_chat_from_a_peer_with_a_reasoning_parser_is_not_continued(bench):
-    d1, d2 = await bench.start("d1", "d2")
+async def test_a_chat_from_a_peer_with_a_reasoning_parser_is_not_continued(rig):
+    d1, d2 = await rig.start("d1", "d2")
     d1.sidecar.drain.engine._parses_reasoning = True
     d1.engine.fail("dead", after=3)
     result = await d2.post(MESSAGES | {"stream": True}, CHAT)
     assert "reasoning parser" in payloads(result.body)[-1]["error"]["message"]
 
 
-async def test_a_stream_that_cannot_move_stays_with_a_silent_instance(bench):
-    d1, d2 = await bench.start("d1", "d2")
+async def test_a_stream_that_cannot_move_stays_with_a_silent_instance(rig):
+    d1, d2 = await rig.start("d1", "d2")
     d1.engine.fail("hang", after=3)
-    response = await mid_stream(bench, d2, STREAM | {"seed": 1})
-    bench.control.change("d1", state=SILENT)
+    response = await mid_stream(rig, d2, STREAM | {"seed": 1})
+    rig.control.change("d1", state=SILENT)
     await until(lambda: d2.cluster.directory.get("d1").state == SILENT)
     d1.engine.resume.set()
     assert payloads(await response.read())[-1]["choices"][0]["finish_reason"] == "length"

@@ -12,7 +12,7 @@ from yarl import URL
 
 from kvrelay_core.address import Address
 from kvrelay_sidecar import intake, listeners
-from tests.sidecar.bench import COMPLETIONS, OPENING, PROMPT, STREAM, until
+from tests.sidecar.rig import COMPLETIONS, OPENING, PROMPT, STREAM, until
 
 MIB = 1 << 20
 BODY = json.dumps(PROMPT).encode()
@@ -35,8 +35,8 @@ def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-async def test_a_chunked_body_after_100_continue_with_a_charset(bench):
-    (d,) = await bench.start("d")
+async def test_a_chunked_body_after_100_continue_with_a_charset(rig):
+    (d,) = await rig.start("d")
     content_type = "application/json; charset=UTF-8"
     headers = (
         "expect: 100-Continue",
@@ -53,36 +53,36 @@ async def test_a_chunked_body_after_100_continue_with_a_charset(bench):
     )
 
 
-async def test_ipv6_literals(bench):
+async def test_ipv6_literals(rig):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("this host has no IPv6 loopback")
-    p, _ = await bench.start("p", "d", listen=Address("::1", 0), peer_listen=Address("::1", 0))
+    p, _ = await rig.start("p", "d", listen=Address("::1", 0), peer_listen=Address("::1", 0))
     assert p.url.startswith("http://[::1]:")
     assert (await p.post(PROMPT)).text == OPENING
 
 
-async def test_an_engine_answers_what_is_not_a_json_object(bench):
-    p, d = await bench.start("p", "d")
+async def test_an_engine_answers_what_is_not_a_json_object(rig):
+    p, d = await rig.start("p", "d")
     for data in (b"", b'{"prompt": "a', b"[1]", b"\xff\xfe\xfd", gzip.compress(BODY)):
         relayed = await p.call("POST", COMPLETIONS, data=data)
         plain = await p.call("POST", COMPLETIONS, base=d.engine_url, data=data)
         assert (relayed.status, relayed.body) == (400, plain.body)
-    assert not bench.control.got("pair")
+    assert not rig.control.got("pair")
     assert (await p.post(PROMPT)).text == OPENING
 
 
-async def test_a_compressed_body_is_never_inflated(bench):
-    (d,) = await bench.start("d")
+async def test_a_compressed_body_is_never_inflated(rig):
+    (d,) = await rig.start("d")
     headers = {"Content-Encoding": "gzip"}
     result = await d.call("POST", COMPLETIONS, data=gzip.compress(BODY), headers=headers)
     assert result.status == 400
 
 
 @pytest.mark.slow
-async def test_a_20_mib_body_goes_through(bench):
-    p, d, gateway = await bench.start("p", "d", "gateway")
+async def test_a_20_mib_body_goes_through(rig):
+    p, d, gateway = await rig.start("p", "d", "gateway")
     d.engine.fail("hang")
     data = json.dumps(PROMPT | {"user": "[x]" * (7 * MIB)}).encode()
     answer = asyncio.create_task(gateway.call("POST", COMPLETIONS, data=memoryview(data)))
@@ -92,8 +92,8 @@ async def test_a_20_mib_body_goes_through(bench):
     assert len(p.engine.seen[0].body["user"]) == len(d.engine.seen[0].body["user"]) == 21 * MIB
 
 
-async def test_a_declared_body_ten_times_the_limit_is_refused_unread(bench):
-    (d,) = await bench.start("d")
+async def test_a_declared_body_ten_times_the_limit_is_refused_unread(rig):
+    (d,) = await rig.start("d")
     for expect in ((), ("Expect: 100-continue",)):
         async with raw_request(d, f"Content-Length: {640 * MIB}", *expect) as (reader, _):
             assert (await reader.readline()).startswith(b"HTTP/1.1 413")
@@ -101,9 +101,9 @@ async def test_a_declared_body_ten_times_the_limit_is_refused_unread(bench):
     assert (await d.post(PROMPT)).text == OPENING
 
 
-async def test_a_chunked_body_ten_times_the_limit_is_not_held(bench):
+async def test_a_chunked_body_ten_times_the_limit_is_not_held(rig):
     limit = 4 * MIB
-    (d,) = await bench.start("d", max_body_bytes=limit)
+    (d,) = await rig.start("d", max_body_bytes=limit)
     piece = chunk(b" " * (limit // 16))
     tracemalloc.start()
     try:
@@ -120,8 +120,8 @@ async def test_a_chunked_body_ten_times_the_limit_is_not_held(bench):
     assert peak < 3 * limit
 
 
-async def test_a_slow_sender_is_refused(bench, monkeypatch):
-    (d,) = await bench.start("d")
+async def test_a_slow_sender_is_refused(rig, monkeypatch):
+    (d,) = await rig.start("d")
     monkeypatch.setattr(intake, "MAX_PAUSE_SECONDS", 0.1)
     async with raw_request(d, "Content-Length: 100000") as (reader, writer):
         status = asyncio.create_task(reader.readline())
@@ -129,9 +129,9 @@ async def test_a_slow_sender_is_refused(bench, monkeypatch):
         assert status.result().startswith(b"HTTP/1.1 408")
 
 
-async def test_headers_that_never_end_lose_their_connection(bench, monkeypatch):
+async def test_headers_that_never_end_lose_their_connection(rig, monkeypatch):
     monkeypatch.setattr(listeners, "_IDLE_SECONDS", 0.1)
-    (d,) = await bench.start("d")
+    (d,) = await rig.start("d")
     reader, writer = await asyncio.open_connection("127.0.0.1", URL(d.url).port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nHost:")
     assert await asyncio.wait_for(reader.read(), 30) == b""
@@ -139,8 +139,8 @@ async def test_headers_that_never_end_lose_their_connection(bench, monkeypatch):
 
 
 @pytest.mark.slow
-async def test_a_slow_reader_holds_up_only_its_own_engine_request(bench):
-    d, gateway = await bench.start("d", "gateway")
+async def test_a_slow_reader_holds_up_only_its_own_engine_request(rig):
+    d, gateway = await rig.start("d", "gateway")
     events, size = 4000, 64 << 10
     token = b'data: {"choices":[{"text":"%s"}]}\n\n' % (b"x" * size)
     d.engine.events = lambda *_: [token] * events
@@ -153,4 +153,4 @@ async def test_a_slow_reader_holds_up_only_its_own_engine_request(bench):
             for _ in range(20):
                 assert (await gateway.post(PROMPT)).text == OPENING
         assert written < events // 2
-    await bench.idle()
+    await rig.idle()

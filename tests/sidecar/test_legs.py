@@ -5,18 +5,18 @@ import pytest
 from kvrelay.v1.cluster_pb2 import Refusal, RefusalReason, TransferEnded
 from kvrelay.v1.types_pb2 import Failure, FailureReason
 from kvrelay_core.timing import duration
-from tests.sidecar.bench import CHAT, MESSAGES, OPENING, PROMPT, STREAM, payloads, until
+from tests.sidecar.rig import CHAT, MESSAGES, OPENING, PROMPT, STREAM, payloads, until
 
 
-async def test_both_legs_run_at_once_with_their_tickets(bench):
-    p, d = await bench.start("p", "d")
+async def test_both_legs_run_at_once_with_their_tickets(rig):
+    p, d = await rig.start("p", "d")
     p.engine.fail("hang")
     d.engine.fail("hang")
     extra = {"priority": -3, "from_the_future": {"a": [1, 2]}}
     answer = p.begin(PROMPT | extra | {"min_tokens": 4}, headers={"X-Request-Id": "mine"})
     await until(lambda: p.engine.running and d.engine.running)
     p.engine.resume.set()
-    (finished,) = await until(lambda: bench.control.got("prefill_finished"))
+    (finished,) = await until(lambda: rig.control.got("prefill_finished"))
     d.engine.resume.set()
     result = await answer
 
@@ -33,16 +33,16 @@ async def test_both_legs_run_at_once_with_their_tickets(bench):
         "min_tokens": 4,
         "kv_transfer_params": {"kvrelay": {"transfer_id": "transfer-1", "leg": "decode"}},
     }
-    (pair,) = bench.control.got("pair")
+    (pair,) = rig.control.got("pair")
     assert (pair.client_request_id, pair.priority) == ("mine", -3)
     assert (finished.lease_id, finished.status) == ("lease-1", 200)
-    assert (await until(lambda: bench.control.got("request_finished")))[0].answered
-    await bench.idle()
+    assert (await until(lambda: rig.control.got("request_finished")))[0].answered
+    await rig.idle()
 
 
 @pytest.mark.parametrize("path, body", [("/v1/completions", PROMPT), (CHAT, MESSAGES)])
-async def test_a_stream_is_the_engines_byte_for_byte(bench, path, body):
-    p, d = await bench.start("p", "d")
+async def test_a_stream_is_the_engines_byte_for_byte(rig, path, body):
+    p, d = await rig.start("p", "d")
     body = body | {"stream": True, "logprobs": 1, "stream_options": {"include_usage": True}}
     headers = {"x-request-id": "same"}
     relayed = await p.post(body, path, headers=headers)
@@ -50,8 +50,8 @@ async def test_a_stream_is_the_engines_byte_for_byte(bench, path, body):
     assert relayed.body == (await p.post(body, path, base=d.engine_url, headers=headers)).body
 
 
-async def test_clients_choose_no_peers(bench):
-    (d,) = await bench.start("d")
+async def test_clients_choose_no_peers(rig):
+    (d,) = await rig.start("d")
     forged = {"kvrelay": {"leg": "prefill", "transfer_id": "t"}}
     body = PROMPT | {"kv_transfer_params": forged, "ec_transfer_params": forged}
     body["vllm_xargs"] = {"kv_transfer_params": "x", "kept": 1}
@@ -65,59 +65,59 @@ async def test_clients_choose_no_peers(bench):
     assert result.headers["x-request-id"] == seen.headers["x-request-id"]
 
 
-async def test_the_control_plane_swaps_and_stops_the_prefill_leg(bench):
-    p1, p2, d = await bench.start("p1", "p2", "d")
+async def test_the_control_plane_swaps_and_stops_the_prefill_leg(rig):
+    p1, p2, d = await rig.start("p1", "p2", "d")
     for node in (p1, p2, d):
         node.engine.fail("hang")
     answer = d.begin(PROMPT)
     await until(lambda: p1.engine.running)
-    request_id = bench.control.got("pair")[0].request_id
+    request_id = rig.control.got("pair")[0].request_id
 
-    bench.control.tell("d", prefill_leg=bench.control.leg(request_id, "p2", "transfer-1"))
+    rig.control.tell("d", prefill_leg=rig.control.leg(request_id, "p2", "transfer-1"))
     await until(lambda: p1.engine.seen[0].cancelled and p2.engine.running)
     assert p2.engine.seen[0].ticket["lease_id"] == "lease-2"
 
     ended = TransferEnded(request_id=request_id, transfer_id="transfer-1", stop_prefill=True)
-    bench.control.tell("d", transfer_ended=ended)
+    rig.control.tell("d", transfer_ended=ended)
     await until(lambda: p2.engine.seen[0].cancelled)
     d.engine.resume.set()
     assert (await answer).text == OPENING
-    assert not bench.control.got("prefill_finished")
+    assert not rig.control.got("prefill_finished")
 
 
 @pytest.mark.parametrize("reason, status", [("OPERATOR", 503), ("LINK_FAILED", 502)])
-async def test_a_transfer_can_fail_its_request(bench, reason, status):
-    p, d = await bench.start("p", "d")
+async def test_a_transfer_can_fail_its_request(rig, reason, status):
+    p, d = await rig.start("p", "d")
     d.engine.fail("hang")
     answer = p.begin(STREAM)
     await until(lambda: d.engine.running)
     ended = TransferEnded(
-        request_id=bench.control.got("pair")[0].request_id,
+        request_id=rig.control.got("pair")[0].request_id,
         transfer_id="transfer-1",
         failure=Failure(reason=FailureReason.Value(f"FAILURE_REASON_{reason}")),
         fail_request=True,
     )
-    bench.control.tell("p", transfer_ended=ended)
+    rig.control.tell("p", transfer_ended=ended)
     result = await answer
     assert result.status == result.json["error"]["code"] == status
     assert reason.lower() in result.json["error"]["message"]
-    await bench.idle()
+    await rig.idle()
 
 
-async def test_a_lost_prefill_leg_is_reported_and_the_answer_still_comes(bench):
-    p, d = await bench.start("p", "d")
+async def test_a_lost_prefill_leg_is_reported_and_the_answer_still_comes(rig):
+    p, d = await rig.start("p", "d")
     p.engine.fail("cut")
     d.engine.fail("hang")
     answer = d.begin(PROMPT)
-    (finished,) = await until(lambda: bench.control.got("prefill_finished"))
+    (finished,) = await until(lambda: rig.control.got("prefill_finished"))
     assert (finished.status, finished.detail) == (0, "its engine is down")
     d.engine.resume.set()
     assert (await answer).text == OPENING
 
 
-async def test_a_full_queue_is_a_429_in_each_routes_shape(bench):
-    (d,) = await bench.start("d")
-    bench.control.answer = lambda request: Refusal(
+async def test_a_full_queue_is_a_429_in_each_routes_shape(rig):
+    (d,) = await rig.start("d")
+    rig.control.answer = lambda request: Refusal(
         request_id=request.request_id,
         reason=RefusalReason.REFUSAL_REASON_OVERLOADED,
         detail="full",
@@ -133,8 +133,8 @@ async def test_a_full_queue_is_a_429_in_each_routes_shape(bench):
 @pytest.mark.parametrize(
     "body", [STREAM | {"model": "absent"}, {"prompt": "x" * 5000, "stream": True}, {"stream": True}]
 )
-async def test_an_engines_refusal_reaches_the_client_as_it_is(bench, body):
-    p, d1, d2 = await bench.start("p", "d1", "d2")
+async def test_an_engines_refusal_reaches_the_client_as_it_is(rig, body):
+    p, d1, d2 = await rig.start("p", "d1", "d2")
     relayed = await p.post(body)
     assert not d2.engine.seen
     plain = await p.post(body, base=d1.engine_url)
@@ -143,23 +143,23 @@ async def test_an_engines_refusal_reaches_the_client_as_it_is(bench, body):
 
 
 @pytest.mark.parametrize("phase", ["queued", "prefilling", "streaming"])
-async def test_a_client_that_leaves_stops_everything(bench, phase):
-    p, d, gateway = await bench.start("p", "d", "gateway")
+async def test_a_client_that_leaves_stops_everything(rig, phase):
+    p, d, gateway = await rig.start("p", "d", "gateway")
     p.engine.fail("hang")
     d.engine.fail("hang", after=3 if phase == "streaming" else 0)
     if phase == "queued":
-        bench.control.answer = lambda _: None
+        rig.control.answer = lambda _: None
     if phase == "streaming":
-        response = await bench.session.post(gateway.url + "/v1/completions", json=STREAM)
+        response = await rig.session.post(gateway.url + "/v1/completions", json=STREAM)
         assert payloads(await response.content.readline())
         leave = response.close
     else:
         leave = gateway.begin(STREAM).cancel
-    await until(lambda: bench.control.got("pair"))
+    await until(lambda: rig.control.got("pair"))
     await until(lambda: phase == "queued" or (p.engine.running and d.engine.running))
 
     leave()
-    await until(lambda: bench.control.got("request_finished"))
-    await bench.idle()
+    await until(lambda: rig.control.got("request_finished"))
+    await rig.idle()
     mode = "none" if phase == "queued" else "disaggregated"
     assert gateway.metric("requests_total", route="/v1/completions", mode=mode, status="499") == 1

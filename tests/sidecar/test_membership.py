@@ -8,7 +8,7 @@ from kvrelay.v1.cluster_pb2 import Directory, Peer
 from kvrelay.v1.connector_pb2 import Abandon, ChunkAnnounced, Command, LoadWaiting, Release
 from kvrelay_core.address import Address
 from kvrelay_sidecar.directory import DRAINED, DRAINING, READY, SILENT, STARTING
-from tests.sidecar.bench import OPENING, PROMPT, STREAM, text_of, until
+from tests.sidecar.rig import OPENING, PROMPT, STREAM, text_of, until
 
 ABANDON = Command(abandon=Abandon(transfer_id="t"))
 RELEASE = Command(release=Release(lease_id="l"))
@@ -20,79 +20,79 @@ def hold_a_lease_and_a_load(connector):
     connector.report(load_waiting=LoadWaiting(transfer_id="t"))
 
 
-async def test_reports_go_up_and_commands_come_down(bench):
-    (d,) = await bench.start("d")
+async def test_reports_go_up_and_commands_come_down(rig):
+    (d,) = await rig.start("d")
     hold_a_lease_and_a_load(d.connector)
-    await until(lambda: any(r.HasField("load_waiting") for r in bench.control.got("report")))
-    bench.control.tell("d", command=ABANDON)
+    await until(lambda: any(r.HasField("load_waiting") for r in rig.control.got("report")))
+    rig.control.tell("d", command=ABANDON)
     assert await until(lambda: d.connector.commands) == [ABANDON]
 
 
-async def test_without_a_control_plane_the_sidecar_answers_its_connector(bench):
-    (d,) = await bench.start("d")
+async def test_without_a_control_plane_the_sidecar_answers_its_connector(rig):
+    (d,) = await rig.start("d")
     hold_a_lease_and_a_load(d.connector)
-    await until(lambda: any(r.HasField("load_waiting") for r in bench.control.got("report")))
-    await bench.lose_control()
+    await until(lambda: any(r.HasField("load_waiting") for r in rig.control.got("report")))
+    await rig.lose_control()
     await until(lambda: d.connector.commands == [RELEASE, ABANDON])
     hold_a_lease_and_a_load(d.connector)
     await until(lambda: d.connector.commands == [RELEASE, ABANDON] * 2)
 
 
-async def test_an_engine_without_a_connector_is_told_how_to_get_one(bench):
-    await bench.start("d1")
-    d2 = await bench.add("d2", attach=False)
+async def test_an_engine_without_a_connector_is_told_how_to_get_one(rig):
+    await rig.start("d1")
+    d2 = await rig.add("d2", attach=False)
     await until(lambda: "--kv-transfer-config" in d2.status.detail)
     assert d2.status.state == STARTING
     assert f'"sidecar":"{d2.sidecar.connector_address}"' in d2.status.detail
-    await until(lambda: bench.nodes["d1"].cluster.directory.get("d2"))
-    assert (await bench.nodes["d1"].call("GET", "/health")).status == 503
-    bench.attach(d2)
-    await bench.all_ready()
-    assert (await bench.nodes["d1"].call("GET", "/health")).status == 200
+    await until(lambda: rig.nodes["d1"].cluster.directory.get("d2"))
+    assert (await rig.nodes["d1"].call("GET", "/health")).status == 503
+    rig.attach(d2)
+    await rig.all_ready()
+    assert (await rig.nodes["d1"].call("GET", "/health")).status == 200
 
 
-async def test_the_wrong_number_of_ranks_is_never_ready(bench):
-    await bench.start()
-    d = await bench.add("d", ranks=2)
+async def test_the_wrong_number_of_ranks_is_never_ready(rig):
+    await rig.start()
+    d = await rig.add("d", ranks=2)
     await until(lambda: d.status.detail == "the engine has 1 ranks, and --ranks says 2")
     assert d.status.state == STARTING
 
 
 @pytest.mark.slow
-async def test_a_quiet_connector_is_silent_until_it_speaks(bench):
-    (d,) = await bench.start("d", silence=0.4)
+async def test_a_quiet_connector_is_silent_until_it_speaks(rig):
+    (d,) = await rig.start("d", silence=0.4)
     d.connector.beating = False
-    await until(lambda: bench.control.peers["d"].state == SILENT)
+    await until(lambda: rig.control.peers["d"].state == SILENT)
     d.connector.beating = True
-    await until(lambda: bench.control.peers["d"].state == READY)
+    await until(lambda: rig.control.peers["d"].state == READY)
 
 
 @pytest.mark.slow
-async def test_a_shorter_pulse_takes_effect_at_once(bench):
-    (d,) = await bench.start("d", silence=3600)
-    bench.control.set_silence(4)
-    await until(lambda: len(bench.control.got("heartbeat")) > 6)
-    assert len(bench.control.got("register")) == 1
-    assert SILENT not in [status.state for status in bench.control.got("status")]
+async def test_a_shorter_pulse_takes_effect_at_once(rig):
+    (d,) = await rig.start("d", silence=3600)
+    rig.control.set_silence(4)
+    await until(lambda: len(rig.control.got("heartbeat")) > 6)
+    assert len(rig.control.got("register")) == 1
+    assert SILENT not in [status.state for status in rig.control.got("status")]
 
-    bench.control.set_silence(3600)
+    rig.control.set_silence(3600)
     await until(lambda: d.cluster.instance.pulse.silence_timeout == 3600)
     d.connector.beating = False
-    bench.control.set_silence(0.4)
+    rig.control.set_silence(0.4)
     await until(lambda: d.status.state == SILENT)
 
 
-async def test_serving_survives_the_control_plane(bench):
-    p, d = await bench.start("p", "d")
+async def test_serving_survives_the_control_plane(rig):
+    p, d = await rig.start("p", "d")
     p.engine.fail("hang")
     d.engine.fail("hang", after=3)
-    running = await bench.session.post(p.url + "/v1/completions", json=STREAM)
+    running = await rig.session.post(p.url + "/v1/completions", json=STREAM)
     await until(lambda: p.engine.running)
-    bench.control.answer = lambda _: None
+    rig.control.answer = lambda _: None
     queued = p.begin(PROMPT)
-    await until(lambda: len(bench.control.got("pair")) == 2)
+    await until(lambda: len(rig.control.got("pair")) == 2)
 
-    await bench.lose_control()
+    await rig.lose_control()
     await until(lambda: p.engine.seen[0].cancelled)
     for result in (await queued, await p.post(PROMPT), await d.post(PROMPT)):
         assert (result.text, result.headers["x-kvrelay-reason"]) == (OPENING, "no_control_plane")
@@ -100,29 +100,29 @@ async def test_serving_survives_the_control_plane(bench):
     assert p.metric("local_requests_total", reason="no_control_plane") == 2
     assert p.metric("control_plane_connected") == 0
 
-    await bench.control.start()
-    await bench.all_ready()
-    (request,) = bench.control.got("register", "p")[-1].requests
+    await rig.control.start()
+    await rig.all_ready()
+    (request,) = rig.control.got("register", "p")[-1].requests
     assert (request.decode, request.prefill, request.transfer_id) == ("d", "p", "transfer-1")
     d.engine.resume.set()
     assert text_of(await running.read()) == OPENING
     assert len(d.engine.seen) == 4
 
 
-async def test_a_prefill_instance_answers_when_it_is_the_last_one(bench):
-    p, d = await bench.start("p", "d")
-    await bench.lose_control()
+async def test_a_prefill_instance_answers_when_it_is_the_last_one(rig):
+    p, d = await rig.start("p", "d")
+    await rig.lose_control()
     await d.stack.aclose()
     assert (await p.post(PROMPT)).text == OPENING
 
 
-async def test_a_peer_that_has_yet_to_rejoin_is_not_lost(bench):
-    p, d = await bench.start("p", "d")
+async def test_a_peer_that_has_yet_to_rejoin_is_not_lost(rig):
+    p, d = await rig.start("p", "d")
     d.engine.fail("hang", after=3)
-    running = await bench.session.post(p.url + "/v1/completions", json=STREAM)
-    del bench.control.peers["d"]
-    fresh = Directory(complete=True, peers=[bench.control.peers["p"], Peer(id="marker")])
-    bench.control.tell("p", directory=fresh)
+    running = await rig.session.post(p.url + "/v1/completions", json=STREAM)
+    del rig.control.peers["d"]
+    fresh = Directory(complete=True, peers=[rig.control.peers["p"], Peer(id="marker")])
+    rig.control.tell("p", directory=fresh)
     await until(lambda: p.cluster.directory.get("marker"))
 
     assert (await p.post(PROMPT)).headers["x-kvrelay-reason"] == "no_control_plane"
@@ -132,9 +132,9 @@ async def test_a_peer_that_has_yet_to_rejoin_is_not_lost(bench):
 
 
 @pytest.mark.slow
-async def test_with_no_control_plane_a_frozen_peer_hangs_nothing(bench):
-    p, d = await bench.start("p", "d", silence=0.4)
-    await bench.lose_control()
+async def test_with_no_control_plane_a_frozen_peer_hangs_nothing(rig):
+    p, d = await rig.start("p", "d", silence=0.4)
+    await rig.lose_control()
     d.engine.fail("hang")
     answer = p.begin(PROMPT)
     await until(lambda: d.engine.running or answer.done())
@@ -143,58 +143,58 @@ async def test_with_no_control_plane_a_frozen_peer_hangs_nothing(bench):
 
 
 @pytest.mark.slow
-async def test_a_frozen_control_plane_is_left_and_joined_again(bench):
-    (d,) = await bench.start("d", silence=0.4)
-    bench.control.frozen = True
+async def test_a_frozen_control_plane_is_left_and_joined_again(rig):
+    (d,) = await rig.start("d", silence=0.4)
+    rig.control.frozen = True
     await until(lambda: not d.cluster.control.joined)
-    bench.control.frozen = False
+    rig.control.frozen = False
     await until(lambda: d.cluster.control.joined)
 
 
-async def test_control_addresses_are_tried_in_turn(bench, unused_tcp_port):
-    await bench.start()
-    ports = (unused_tcp_port, bench.control.port)
-    d = await bench.add("d", control=tuple(Address("127.0.0.1", port) for port in ports))
+async def test_control_addresses_are_tried_in_turn(rig, unused_tcp_port):
+    await rig.start()
+    ports = (unused_tcp_port, rig.control.port)
+    d = await rig.add("d", control=tuple(Address("127.0.0.1", port) for port in ports))
     await until(lambda: d.cluster.control.joined)
 
 
-async def test_a_drain_waits_for_legs_pins_and_the_control_planes_word(bench):
-    d1, d2 = await bench.start("d1", "d2")
+async def test_a_drain_waits_for_legs_pins_and_the_control_planes_word(rig):
+    d1, d2 = await rig.start("d1", "d2")
     is_done = d1.sidecar.drain._is_done
     d1.engine.fail("hang")
     answer = d2.begin(PROMPT)
     await until(lambda: d1.engine.running)
 
     drain = asyncio.create_task(d1.sidecar.drain.run(timeout=600))
-    await until(lambda: bench.control.peers["d1"].state == DRAINING)
+    await until(lambda: rig.control.peers["d1"].state == DRAINING)
     assert (await d1.call("GET", "/ready")).status == 503
     late = await d1.post(PROMPT)
     assert (late.text, late.headers["connection"]) == (OPENING, "close")
 
     d1.engine.resume.set()
     assert (await answer).text == OPENING
-    await bench.idle()
+    await rig.idle()
     assert not is_done()
 
     d1.connector.pinned_blocks = 3
     relay = d1.sidecar.drain.relay
     await until(lambda: relay.usage and relay.usage.pinned_blocks)
-    bench.control.change("d1", state=DRAINED)
+    rig.control.change("d1", state=DRAINED)
     await until(lambda: d1.cluster.directory.own.state == DRAINED)
     assert not is_done()
     d1.connector.pinned_blocks = 0
     await drain
 
 
-async def test_the_last_instance_answers_its_own_clients_while_it_shuts_down(bench):
-    (d,) = await bench.start("d")
-    bench.control.change("d", state=DRAINING)
+async def test_the_last_instance_answers_its_own_clients_while_it_shuts_down(rig):
+    (d,) = await rig.start("d")
+    rig.control.change("d", state=DRAINING)
     assert (await d.post(PROMPT)).status == 503
     d.cluster.instance.drain()
     assert (await d.post(PROMPT)).headers["x-kvrelay-reason"] == "shutting_down"
 
 
-async def test_a_drain_gives_up_at_its_timeout(bench, caplog):
-    (d,) = await bench.start("d")
+async def test_a_drain_gives_up_at_its_timeout(rig, caplog):
+    (d,) = await rig.start("d")
     await d.sidecar.drain.run(timeout=0)
     assert "stopping after --drain-timeout" in caplog.text

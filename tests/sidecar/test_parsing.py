@@ -12,8 +12,8 @@ from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import CHAT, GENERATING
 from kvrelay_sidecar.api.transcript import Transcript
-from tests.sidecar.bench import MESSAGES
 from tests.sidecar.fake_engine import DEAD, FakeEngine, event
+from tests.sidecar.rig import MESSAGES
 
 quickly = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 VALID = b'{"prompt": "a\\"\\u00e9", "kv_transfer_params": {"a": [1.5, null]}, "n": 1}'

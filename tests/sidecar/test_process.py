@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from kvrelay_sidecar.directory import DRAINED, DRAINING, READY
-from tests.sidecar.bench import COMPLETIONS, PROMPT, until
+from tests.sidecar.rig import COMPLETIONS, PROMPT, until
 
 pytestmark = pytest.mark.slow
 
@@ -19,14 +19,14 @@ ENGINE = ("--", sys.executable, "-m", "tests.sidecar.fake_engine")
 
 
 @pytest.fixture
-async def launch(bench):
-    await bench.start()
+async def launch(rig):
+    await rig.start()
     processes = []
 
     async def launch(*arguments):
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "kvrelay_cli", "sidecar", "--role", "both", "--id", "d"),
-            *("--control", f"127.0.0.1:{bench.control.port}", "--listen", "127.0.0.1:0"),
+            *("--control", f"127.0.0.1:{rig.control.port}", "--listen", "127.0.0.1:0"),
             *arguments,
             cwd=ROOT,
             stderr=asyncio.subprocess.PIPE,
@@ -41,9 +41,9 @@ async def launch(bench):
         await process.communicate()
 
 
-async def ready_engine(bench, other_than=None):
+async def ready_engine(rig, other_than=None):
     def latest():
-        statuses = bench.control.got("status")
+        statuses = rig.control.got("status")
         fit = statuses and statuses[-1].state == READY and statuses[-1].engine_pid != other_than
         return fit and psutil.Process(statuses[-1].engine_pid)
 
@@ -58,9 +58,9 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("ending, code", [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)])
-async def test_no_process_outlives_the_sidecar(bench, launch, ending, code):
+async def test_no_process_outlives_the_sidecar(rig, launch, ending, code):
     sidecar = await launch(*ENGINE)
-    engine = await ready_engine(bench)
+    engine = await ready_engine(rig)
     arguments = engine.cmdline()
     private_dir = Path(arguments[arguments.index("--uds") + 1]).parent
     family = psutil.Process(sidecar.pid).children(recursive=True)
@@ -71,31 +71,31 @@ async def test_no_process_outlives_the_sidecar(bench, launch, ending, code):
     await until(lambda: all(map(is_gone, family)) and not private_dir.exists())
 
 
-async def test_a_crashed_engine_is_cleared_away_and_restarted(bench, launch):
+async def test_a_crashed_engine_is_cleared_away_and_restarted(rig, launch):
     await launch(*ENGINE)
-    engine = await ready_engine(bench)
+    engine = await ready_engine(rig)
     (core,) = engine.children()
-    incarnation = bench.control.peers["d"].incarnation
+    incarnation = rig.control.peers["d"].incarnation
     engine.kill()
-    await ready_engine(bench, other_than=engine.pid)
+    await ready_engine(rig, other_than=engine.pid)
     assert is_gone(core)
-    assert bench.control.peers["d"].incarnation != incarnation
-    url = bench.control.got("register")[0].url
-    async with bench.session.post(url + COMPLETIONS, json=PROMPT) as response:
+    assert rig.control.peers["d"].incarnation != incarnation
+    url = rig.control.got("register")[0].url
+    async with rig.session.post(url + COMPLETIONS, json=PROMPT) as response:
         assert response.status == 200
-    async with bench.session.get(url + "/metrics") as response:
+    async with rig.session.get(url + "/metrics") as response:
         assert "kvrelay_sidecar_engine_restarts_total 1.0" in await response.text()
 
 
 @pytest.mark.parametrize("then", ["drained", "second signal"])
-async def test_sigterm_drains(bench, launch, then):
+async def test_sigterm_drains(rig, launch, then):
     sidecar = await launch(*ENGINE)
-    engine = await ready_engine(bench)
+    engine = await ready_engine(rig)
     sidecar.terminate()
-    await until(lambda: bench.control.peers["d"].state == DRAINING)
+    await until(lambda: rig.control.peers["d"].state == DRAINING)
     assert not is_gone(engine)
     if then == "drained":
-        bench.control.change("d", state=DRAINED)
+        rig.control.change("d", state=DRAINED)
     else:
         sidecar.terminate()
     assert await sidecar.wait() == 0
@@ -112,8 +112,8 @@ async def test_an_engine_that_dies_at_start_ends_the_sidecar_with_its_log(launch
     assert log.read_text() == "no such model: absent\n"
 
 
-async def test_a_taken_port_is_one_message(bench, launch):
-    sidecar = await launch("--peer-listen", f"127.0.0.1:{bench.control.port}", *ENGINE)
+async def test_a_taken_port_is_one_message(rig, launch):
+    sidecar = await launch("--peer-listen", f"127.0.0.1:{rig.control.port}", *ENGINE)
     _, errors = await sidecar.communicate()
     assert sidecar.returncode == 1
     assert errors.decode().startswith("kvrelay: the peer listener cannot listen on")

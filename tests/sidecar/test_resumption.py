@@ -9,9 +9,9 @@ from kvrelay_sidecar.api.events import DONE
 from kvrelay_sidecar.api.resumption import Resumption
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, MESSAGES
 from kvrelay_sidecar.api.transcript import Inexact, Transcript
-from tests.sidecar import bench, fake_model
-from tests.sidecar.bench import payloads, text_of
+from tests.sidecar import fake_model, rig
 from tests.sidecar.fake_engine import FakeEngine, event
+from tests.sidecar.rig import payloads, text_of
 
 USAGE = {"include_usage": True}
 REQUESTS = [
@@ -33,7 +33,7 @@ async def detokenize(tokens):
 
 
 def request_for(route, fields):
-    return (bench.MESSAGES if route is CHAT else bench.PROMPT) | {"stream": True} | fields
+    return (rig.MESSAGES if route is CHAT else rig.PROMPT) | {"stream": True} | fields
 
 
 def transcript_of(route, request):
@@ -102,7 +102,7 @@ async def test_another_sample_in_mid_character_is_an_error_only_if_the_client_sa
 
 
 async def test_text_that_its_tokens_do_not_spell_is_not_continued():
-    transcript = transcript_of(COMPLETIONS, bench.STREAM)
+    transcript = transcript_of(COMPLETIONS, rig.STREAM)
     sent = b"".join(run(FakeEngine(), COMPLETIONS, transcript.request())[:3])
     transcript.record(sent.replace(b'"text":"e"', b'"text":""'))
     transcript.catch_up()
@@ -111,7 +111,7 @@ async def test_text_that_its_tokens_do_not_spell_is_not_continued():
 
 
 async def test_a_stop_token_is_not_spelled_and_cached_tokens_stay_within_the_prompt():
-    transcript = transcript_of(COMPLETIONS, bench.STREAM | {"stop": "xy"})
+    transcript = transcript_of(COMPLETIONS, rig.STREAM | {"stop": "xy"})
     transcript.record(b"".join(run(FakeEngine(), COMPLETIONS, transcript.request())[:3]))
     transcript.catch_up()
     resumption = await Resumption.of(transcript, detokenize)

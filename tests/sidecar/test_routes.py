@@ -3,15 +3,15 @@
 import pytest
 
 from kvrelay_sidecar.api.splitting import PROMPTS_AT_ONCE
-from tests.sidecar.bench import MESSAGES, OPENING, PROMPT, payloads, until
+from tests.sidecar.rig import MESSAGES, OPENING, PROMPT, payloads, until
 
 SAME_ID = {"x-request-id": "same"}
 RESPONSES = "/v1/responses"
 
 
 @pytest.mark.parametrize("prompts", [["One?", "no question", "Three?"], [[63], [1, 2, 3]]])
-async def test_each_prompt_of_a_list_has_its_own_transfer(bench, prompts):
-    p, d = await bench.start("p", "d")
+async def test_each_prompt_of_a_list_has_its_own_transfer(rig, prompts):
+    p, d = await rig.start("p", "d")
     body = {"prompt": prompts, "n": 2, "max_tokens": 3}
     relayed = await p.post(body, headers=SAME_ID)
     assert len({seen.ticket["transfer_id"] for seen in d.engine.seen}) == len(prompts)
@@ -26,20 +26,20 @@ async def test_each_prompt_of_a_list_has_its_own_transfer(bench, prompts):
     relayed = await p.post(body, headers=SAME_ID)
     assert by_choice(relayed) == by_choice(await p.post(body, base=d.engine_url, headers=SAME_ID))
     assert relayed.body.count(b"[DONE]") == 1
-    await bench.idle()
+    await rig.idle()
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_one_bad_prompt_refuses_the_whole_list(bench, stream):
-    p, d = await bench.start("p", "d")
+async def test_one_bad_prompt_refuses_the_whole_list(rig, stream):
+    p, d = await rig.start("p", "d")
     d.engine.fail("hang", after=2 if stream else 0)
     result = await p.post({"prompt": ["fine?", "x" * 5000], "stream": stream})
     assert (result.status, result.json["error"]["message"]) == (400, "The prompt is too long.")
-    await bench.idle()
+    await rig.idle()
 
 
-async def test_a_long_list_takes_turns(bench):
-    (d,) = await bench.start("d")
+async def test_a_long_list_takes_turns(rig):
+    (d,) = await rig.start("d")
     d.engine.fail("hang")
     answer = d.begin({"prompt": ["a?"] * (PROMPTS_AT_ONCE + 3)})
     await until(lambda: d.engine.running >= PROMPTS_AT_ONCE)
@@ -49,8 +49,8 @@ async def test_a_long_list_takes_turns(bench):
     assert [choice["text"] for choice in choices] == [OPENING] * (PROMPTS_AT_ONCE + 3)
 
 
-async def test_a_request_that_cannot_be_split_says_why(bench):
-    p, d = await bench.start("p", "d")
+async def test_a_request_that_cannot_be_split_says_why(rig):
+    p, d = await rig.start("p", "d")
     result = await d.post(PROMPT | {"prompt_logprobs": 0})
     assert result.headers["x-kvrelay-mode"] == "local"
     assert result.headers["x-kvrelay-reason"] == "prompt_logprobs"
@@ -58,11 +58,11 @@ async def test_a_request_that_cannot_be_split_says_why(bench):
 
 
 @pytest.mark.parametrize("chosen", [{}, {"request_id": "my own id"}])
-async def test_a_stored_response_is_found_through_any_sidecar(bench, chosen):
-    p, d1, d2 = await bench.start("p", "d1", "d2")
-    bench.control.peers["d1"].ClearField("state")
+async def test_a_stored_response_is_found_through_any_sidecar(rig, chosen):
+    p, d1, d2 = await rig.start("p", "d1", "d2")
+    rig.control.peers["d1"].ClearField("state")
     created = (await d1.post({"input": "Tell me?"} | chosen, RESPONSES)).json
-    bench.control.peers["d1"].state = bench.control.peers["d2"].state
+    rig.control.peers["d1"].state = rig.control.peers["d2"].state
     assert list(d2.engine.stored) == [created["id"]]
     assert not p.engine.stored
 
@@ -73,11 +73,11 @@ async def test_a_stored_response_is_found_through_any_sidecar(bench, chosen):
     assert (await p.call("GET", f"{RESPONSES}/absent")).status == 404
 
 
-async def test_the_cluster_looks_like_one_server_with_every_model(bench):
-    (d1,) = await bench.start("d1")
-    await bench.add("d2", model="other")
-    await bench.add("d3", model="other")
-    await bench.all_ready()
+async def test_the_cluster_looks_like_one_server_with_every_model(rig):
+    (d1,) = await rig.start("d1")
+    await rig.add("d2", model="other")
+    await rig.add("d3", model="other")
+    await rig.all_ready()
     listing = (await d1.call("GET", "/v1/models")).json
     assert [card["id"] for card in listing["data"]] == ["story", "other"]
     for path in ("/tokenize", "/v1/messages/count_tokens"):
@@ -89,8 +89,8 @@ async def test_the_cluster_looks_like_one_server_with_every_model(bench):
     assert (await d1.call("POST", "/ping")).status == 200
 
 
-async def test_administrative_routes_are_on_neither_listener(bench):
-    (d,) = await bench.start("d")
+async def test_administrative_routes_are_on_neither_listener(rig):
+    (d,) = await rig.start("d")
     for path in ("/reset_prefix_cache", "/v1/load_lora_adapter", "/invocations", "/sleep"):
         assert (await d.post({}, path, base=d.engine_url)).status == 200
         assert (await d.post({}, path, base=d.sidecar.identity.peer_url)).status == 404

@@ -11,16 +11,16 @@ from kvrelay_core.credentials import API_KEY, ClusterCredentials, Token
 from kvrelay_core.errors import SetupError
 from kvrelay_sidecar.api.routes import GENERATING, MODELS, STORED, TOKENIZING, VERSION
 from tests.certificates import issue_certificates
-from tests.sidecar.bench import OPENING, PROMPT, until
+from tests.sidecar.rig import OPENING, PROMPT, until
 
 WRONG = ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Basic secret"})
 RIGHT = {"Authorization": "Bearer secret"}
 
 
 @pytest.mark.parametrize("variable", [API_KEY, "VLLM_API_KEY"])
-async def test_the_api_key_guards_every_route_that_reaches_an_engine(bench, monkeypatch, variable):
+async def test_the_api_key_guards_every_route_that_reaches_an_engine(rig, monkeypatch, variable):
     monkeypatch.setenv(variable, "secret")
-    p, d = await bench.start("p", "d")
+    p, d = await rig.start("p", "d")
     for route in (*GENERATING, *TOKENIZING, *STORED, MODELS, VERSION):
         for headers in WRONG:
             path = route.path.format(response_id="x")
@@ -32,9 +32,9 @@ async def test_the_api_key_guards_every_route_that_reaches_an_engine(bench, monk
     assert d.engine.seen[0].headers["authorization"] == "Bearer secret"
 
 
-async def test_the_peer_listener_needs_the_cluster_token_and_the_engine_never_sees_it(bench):
-    bench.credentials = ClusterCredentials(Token("secret"))
-    p, d = await bench.start("p", "d")
+async def test_the_peer_listener_needs_the_cluster_token_and_the_engine_never_sees_it(rig):
+    rig.credentials = ClusterCredentials(Token("secret"))
+    p, d = await rig.start("p", "d")
     peer_url = d.sidecar.identity.peer_url
     for headers in WRONG:
         assert (await d.post(PROMPT, base=peer_url, headers=headers)).status == 401
@@ -45,30 +45,30 @@ async def test_the_peer_listener_needs_the_cluster_token_and_the_engine_never_se
 
 
 @pytest.mark.parametrize("offered", ["", "wrong"])
-async def test_the_connector_needs_the_cluster_token(bench, offered):
-    bench.credentials = ClusterCredentials(Token("secret"))
-    await bench.start()
-    d = await bench.add("d", attach=False)
-    bench.attach(d, Token(offered))
+async def test_the_connector_needs_the_cluster_token(rig, offered):
+    rig.credentials = ClusterCredentials(Token("secret"))
+    await rig.start()
+    d = await rig.add("d", attach=False)
+    rig.attach(d, Token(offered))
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
         await d.connector.task
     assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
 
 
-async def test_a_refused_sidecar_is_not_ready_and_logs_why(bench, caplog):
-    bench.credentials = ClusterCredentials(Token("secret"))
-    await bench.start()
-    d = await bench.add("d", attach=False, credentials=ClusterCredentials(Token("mistaken")))
-    bench.attach(d, Token("mistaken"))
+async def test_a_refused_sidecar_is_not_ready_and_logs_why(rig, caplog):
+    rig.credentials = ClusterCredentials(Token("secret"))
+    await rig.start()
+    d = await rig.add("d", attach=False, credentials=ClusterCredentials(Token("mistaken")))
+    rig.attach(d, Token("mistaken"))
     await until(lambda: "UNAUTHENTICATED" in caplog.text and d.status.HasField("engine"))
     assert (await d.call("GET", "/ready")).status == 503
     assert "mistaken" not in caplog.text
 
 
-async def test_mutual_tls_covers_the_control_and_peer_connections(bench, tmp_path):
+async def test_mutual_tls_covers_the_control_and_peer_connections(rig, tmp_path):
     tls = issue_certificates(tmp_path / "ours")
-    bench.credentials = ClusterCredentials(tls=tls)
-    p, d = await bench.start("p", "d")
+    rig.credentials = ClusterCredentials(tls=tls)
+    p, d = await rig.start("p", "d")
     assert (await p.post(PROMPT)).text == OPENING
 
     anonymous = ssl.create_default_context(cafile=tls.ca)
@@ -89,7 +89,7 @@ async def test_mutual_tls_covers_the_control_and_peer_connections(bench, tmp_pat
         ("connector_listen", "0.0.0.0:0", "loopback"),
     ],
 )
-async def test_no_listener_is_public_without_a_credential(bench, option, value, cause):
-    await bench.start()
+async def test_no_listener_is_public_without_a_credential(rig, option, value, cause):
+    await rig.start()
     with pytest.raises(SetupError, match=cause):
-        await bench.add("d", **{option: value})
+        await rig.add("d", **{option: value})

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 
 from kvrelay_sidecar import sidecar
-from tests.sidecar.bench import PROMPT, until
+from tests.sidecar.rig import PROMPT, until
 
 TRACE_ID, CLIENT_SPAN = "ab" * 16, "cd" * 8
 TRACED = {"traceparent": f"00-{TRACE_ID}-{CLIENT_SPAN}-01"}
@@ -28,8 +28,8 @@ def parent_in(traceparent):
     return int(traceparent.split("-")[2], 16)
 
 
-async def test_one_trace_runs_from_the_client_to_both_engines(spans, bench):
-    p, d = await bench.start("p", "d")
+async def test_one_trace_runs_from_the_client_to_both_engines(spans, rig):
+    p, d = await rig.start("p", "d")
     await p.post(PROMPT | {"model": "story"}, headers=TRACED)
     await until(lambda: len(spans()) == 3)
 
@@ -37,7 +37,7 @@ async def test_one_trace_runs_from_the_client_to_both_engines(spans, bench):
     assert (request.kind, request.parent.span_id) == (SpanKind.SERVER, int(CLIENT_SPAN, 16))
     assert request.attributes["gen_ai.request.model"] == "story"
     assert request.attributes["gen_ai.operation.name"] == "text_completion"
-    assert parent_in(bench.control.got("pair")[0].traceparent) == request.context.span_id
+    assert parent_in(rig.control.got("pair")[0].traceparent) == request.context.span_id
     for name, node in (("prefill", p), ("decode", d)):
         leg = spans()[f"kvrelay.leg.{name}"]
         assert leg.parent.span_id == request.context.span_id
@@ -48,26 +48,26 @@ async def test_one_trace_runs_from_the_client_to_both_engines(spans, bench):
         assert PROMPT["prompt"] not in span.to_json()
 
 
-async def test_a_failure_and_a_fallback_show_on_the_span(spans, bench):
-    (d,) = await bench.start("d")
-    await bench.lose_control()
+async def test_a_failure_and_a_fallback_show_on_the_span(spans, rig):
+    (d,) = await rig.start("d")
+    await rig.lose_control()
     d.engine.fail("cut")
     await d.post(PROMPT)
     assert {span.status.status_code for span in spans().values()} == {StatusCode.ERROR}
     assert spans()["kvrelay.request"].attributes["kvrelay.local_reason"] == "no_control_plane"
 
 
-async def test_with_tracing_off_a_request_still_has_a_trace_id(bench):
-    (d,) = await bench.start("d")
+async def test_with_tracing_off_a_request_still_has_a_trace_id(rig):
+    (d,) = await rig.start("d")
     for headers in (TRACED, {}, {"traceparent": "nonsense"}):
         await d.post(PROMPT, headers=headers)
-    given, *made = (pair.traceparent for pair in bench.control.got("pair"))
+    given, *made = (pair.traceparent for pair in rig.control.got("pair"))
     assert given == TRACED["traceparent"]
     assert all(re.fullmatch("00-[0-9a-f]{32}-[0-9a-f]{16}-01", each) for each in made)
 
 
-async def test_metrics_take_no_label_from_a_client(bench):
-    (d,) = await bench.start("d")
+async def test_metrics_take_no_label_from_a_client(rig):
+    (d,) = await rig.start("d")
     await d.post(PROMPT | {"model": "made-up"})
     await d.call("GET", "/v1/responses/made-up")
     exposition = (await d.call("GET", "/metrics")).body.decode()

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import grpc
 
@@ -20,6 +21,14 @@ from kvrelay_core.timing import Pulse
 logger = logging.getLogger("vllm.kvrelay")
 
 _RETRY_SECONDS = 1.0
+
+
+class _Signal(Enum):
+    BEAT = auto()
+    END = auto()
+
+
+_Outbox = queue.SimpleQueue[Report | _Signal]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +49,7 @@ class SidecarLink:
         self._engine = engine
         self._holdings = holdings
         self._inbox: deque[Received] = deque()
-        self._outbox: queue.SimpleQueue[Report | None] | None = None
+        self._outbox: _Outbox | None = None
         self._closed = threading.Event()
         self._channel = grpc.insecure_channel(target, CHANNEL_OPTIONS)
         threading.Thread(target=self._run, name="kvrelay-link", daemon=True).start()
@@ -72,7 +81,7 @@ class SidecarLink:
             self._closed.wait(_RETRY_SECONDS)
 
     def _attach(self) -> None:
-        outbox: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
+        outbox = _Outbox()
         responses = ConnectorServiceStub(self._channel).Attach(
             self._requests(outbox), metadata=self._token.metadata, wait_for_ready=True
         )
@@ -81,13 +90,14 @@ class SidecarLink:
                 self._outbox = outbox
                 if response.HasField("timing"):
                     self.pulse = Pulse.from_proto(response.timing)
+                    outbox.put(_Signal.BEAT)  # The next was due by the old interval.
                 elif response.HasField("command"):
                     self._inbox.append(Received(time.monotonic(), response.command))
         finally:
             self._outbox = None
-            outbox.put(None)
+            outbox.put(_Signal.END)
 
-    def _requests(self, outbox: queue.SimpleQueue[Report | None]) -> Iterator[AttachRequest]:
+    def _requests(self, outbox: _Outbox) -> Iterator[AttachRequest]:
         yield AttachRequest(engine=self._engine)
         while True:
             yield AttachRequest(report=Report(holdings=self._holdings()))
@@ -97,6 +107,8 @@ class SidecarLink:
                     report = outbox.get(timeout=left)
                 except queue.Empty:
                     break
-                if report is None:
+                if report is _Signal.END:
                     return
+                if report is _Signal.BEAT:
+                    break
                 yield AttachRequest(report=report)

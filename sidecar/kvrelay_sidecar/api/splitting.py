@@ -38,6 +38,7 @@ _OUTPUT_FIELDS = frozenset(
         *("stop", "stop_sequences", "stop_token_ids", "repetition_detection"),
         *("response_format", "structured_outputs", "text", "thinking_token_budget"),
         *("allowed_token_ids", "bad_words", "logit_bias"),
+        "seed",  # With one, vLLM's CPU runner crashes on any prompt of several chunks.
     }
 )
 

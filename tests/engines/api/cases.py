@@ -110,7 +110,7 @@ FIXED = [
     case("beam search", COMPLETIONS, WHOLE, use_beam_search=True, n=2, max_tokens=3),
     case("too long", COMPLETIONS, REJECTED, prompt=ids(5000)),
     case("too long streamed", COMPLETIONS, REJECTED, prompt=ids(5000), **STREAM),
-    case("no room to answer", COMPLETIONS, REJECTED, prompt=ids(4090), max_tokens=50),
+    case("no room to answer", COMPLETIONS, prompt=ids(4090), max_tokens=50),
     case("one of two too long", COMPLETIONS, REJECTED, prompt=[ids(300), ids(5000)], **STREAM),
     case("no prompts", COMPLETIONS, REJECTED, prompt=[]),
     case("bad temperature", COMPLETIONS, REJECTED, temperature=-1),

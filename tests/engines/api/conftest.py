@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 from tests.certificates import issue_certificates
-from tests.engines.api.collector import Collector
+from tests.collector import Collector
 from tests.engines.fleet import Engine, Fleet
-from tests.engines.models import tiny_args, tiny_model, write_adapter
+from tests.engines.models import TINY_CHUNK, tiny_args, tiny_model, write_adapter
 
 SECRETS = {
     "KVRELAY_CLUSTER_TOKEN": "secret-of-the-cluster",
@@ -27,8 +27,9 @@ def collector():
 @pytest.fixture(scope="package")
 def running(tmp_path_factory, collector):
     folder = tmp_path_factory.mktemp("api")
+    # vLLM on a CPU crashes if it splits a seeded prompt into chunks. Prefill legs have no seed.
     args = [
-        *tiny_args(),
+        *tiny_args(chunk=4096),
         "--enable-prompt-tokens-details",
         "--trust-request-chat-template",
         "--scheduling-policy",
@@ -43,7 +44,8 @@ def running(tmp_path_factory, collector):
         contextlib.closing(Fleet(folder, SECRETS | VLLM_ENV | tracing, tls)) as fleet,
     ):
         for name in ("prefill-0", "decode-0"):
-            fleet.serve(name, tiny_model(), args, proxied=False)
+            chunks = ["--max-num-batched-tokens", TINY_CHUNK] if name == "prefill-0" else []
+            fleet.serve(name, tiny_model(), args + chunks, proxied=False)
         fleet.wait_ready()
         plain.wait_ready()
         for server in (plain, *fleet.instances.values()):

@@ -161,6 +161,6 @@ def test_a_client_that_leaves_mid_stream_stops_its_engine(fleet):
 
 
 def test_a_request_that_only_the_decode_engine_rejects(fleet, plain):
-    body = greedy(token_ids(4090, "rejected"), 50)
+    body = greedy(token_ids(1000, "rejected"), logprobs=500)
     ours, theirs = (to.http.post("/v1/completions", json=body) for to in (fleet["decode-0"], plain))
     assert (ours.status_code, ours.json()) == (400, theirs.json())

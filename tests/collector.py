@@ -1,6 +1,9 @@
 """An OTLP receiver over gRPC that keeps the spans it is sent."""
 
+import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 
 import grpc
@@ -15,11 +18,12 @@ class Received:
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-    def __init__(self):
+    def __init__(self, port=0):
         self._received = []
         self._server = grpc.server(ThreadPoolExecutor(2))
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self._server)
-        self.url = f"http://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        port = self._server.add_insecure_port(f"127.0.0.1:{port}")
+        self.url = f"http://127.0.0.1:{port}"
         self._server.start()
 
     def Export(self, request, context):
@@ -36,3 +40,8 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
     def close(self):
         self._server.stop(None)
+
+
+if __name__ == "__main__":
+    with closing(Collector(sys.argv[1])):
+        signal.pause()

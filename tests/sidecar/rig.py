@@ -103,7 +103,7 @@ class Node:
         return asyncio.create_task(self.post(body, path, **options))
 
 
-class Bench:
+class Rig:
     def __init__(self, stack):
         self.nodes = {}
         self.control = None
