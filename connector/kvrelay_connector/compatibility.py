@@ -8,10 +8,8 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
+from kvrelay_connector.weights import sample_weights
 from kvrelay_core.errors import SetupError
-
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
-_SAMPLES_PER_FILE = 64
 
 
 def check_supported(config: VllmConfig, caches: KVCacheConfig) -> None:
@@ -45,6 +43,7 @@ def fingerprint(config: VllmConfig, caches: KVCacheConfig, cache: torch.Tensor) 
     fields = {
         "weights": _weights(config),
         "model_config": _model_config(config),
+        "long_rope": _uses_long_rope(config),
         "dtype": model.dtype,
         "quantization": model.quantization,
         "kv_cache_dtype": config.cache_config.cache_dtype,
@@ -69,17 +68,18 @@ def _model_config(config: VllmConfig) -> str:
 
 
 def _weights(config: VllmConfig) -> str:
-    """A hub model's revision. For a folder, whose path proves nothing, samples of its weights."""
     model = config.model_config
-    folder = Path(model.model)
-    if not folder.is_dir():
-        revision = getattr(model.hf_config, "_commit_hash", None) or model.revision or "main"
-        return f"{model.model}@{revision}"
-    digest = hashlib.sha256()
-    for path in sorted(path for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES_PER_FILE):
-                file.seek(size * sample // _SAMPLES_PER_FILE)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
+    if Path(model.model).is_dir():
+        return sample_weights(Path(model.model))
+    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision or "main"
+    return f"{model.model}@{revision}"
+
+
+def _uses_long_rope(config: VllmConfig) -> bool:
+    """LongRoPE rotates every key differently once --max-model-len passes the original length."""
+    model = config.model_config
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings") or getattr(
+        model.hf_text_config, "original_max_position_embeddings", 0
+    )
+    return rope.get("rope_type") == "longrope" and model.max_model_len > original

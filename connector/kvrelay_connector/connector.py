@@ -146,7 +146,7 @@ class KvRelayConnector(base.KVConnectorBase_V1):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.custody.loads.match(request.request_id, num_computed_tokens)
+        tokens = self._scheduler.custody.match(request.request_id, num_computed_tokens)
         return tokens, bool(tokens)
 
     @contained()
@@ -179,7 +179,7 @@ class KvRelayConnector(base.KVConnectorBase_V1):
         return self._scheduler.custody.busy
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.custody.leases.will_free_blocks
+        return self._scheduler.custody.should_wait_for_blocks
 
     # The workers' hooks, in the order of a step.
 

@@ -202,6 +202,16 @@ def test_what_counts_is_what_every_rank_has(pool):
     assert reported(custody, "load_finished")[0].tokens_pulled == 8
 
 
+def test_a_long_step_is_no_stall_until_it_counts_as_hung(custody):
+    reserve(custody)
+    beats = [custody.holdings().load_progress["t"] for _ in range(400)]
+    assert beats[:3] == [0, 1, 2] and beats[-1] == beats[299] == 299
+
+    for _ in range(3):
+        custody.plan_step()
+        assert custody.holdings().load_progress["t"] == 299
+
+
 def test_without_a_sidecar_everything_ends_at_once(custody, pool):
     custody.admit(0, "p", prefill(), PROMPT)
     custody.leases.announce("p", 14, [1, 2, 3, 4])

@@ -112,6 +112,13 @@ def test_no_bytes_get_kv_or_stop_the_listener(p, d, greeting, body, lie):
     assert_serves(p, d)
 
 
+def test_a_hello_that_never_ends_loses_its_place(p, monkeypatch):
+    monkeypatch.setattr("kvrelay_connector.transport.tcp_source._HELLO_SECONDS", 0.05)
+    with socket.create_connection((p.address.host, p.address.port), 30) as sock:
+        sock.sendall(HELLO[:-1])
+        assert sock.recv(1) == b""
+
+
 @pytest.mark.parametrize("offered", ["", "wrong"])
 def test_the_cluster_token_is_checked(worker, offered):
     credentials = ClusterCredentials(Token("right"))

@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
-from kvrelay_connector.messages import Begin, Grant, Progress, Revoke, Settled, Stop
+from kvrelay_connector.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
 from tests.connector.workers import LAYERS, chunk
 from tests.kv_proxy import Cut
 
@@ -106,6 +106,13 @@ def test_a_lease_that_ends_before_the_last_byte_lands_voids_the_chunk(p, d, prox
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LEASE_LAPSED
     d.follow([Stop("t")])
     assert d.next(Settled).arrived_tokens == 0
+
+
+def test_one_bad_instruction_does_not_lose_a_revocation(p, d):
+    compute(p, FIRST)
+    p.follow([Order(None, 1), Revoke("l")])
+    d.follow([begin(), p.order(FIRST)])
+    assert "has ended" in d.next(PullFailed).failure.detail
 
 
 def test_a_checksum_catches_one_flipped_bit(p, d, proxy):

@@ -11,8 +11,9 @@ import pytest
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1.types_pb2 import Rank
-from kvrelay_connector.messages import Grant
+from kvrelay_connector.messages import Begin, Grant
 from kvrelay_connector.scheduler.link import Received
+from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import ConnectorConfig, Ticket
 from kvrelay_core.errors import SetupError
 from kvrelay_core.timing import Pulse
@@ -20,7 +21,7 @@ from tests.engines.models import BLOCK, ENGINE_ENV, tiny_model
 
 pytestmark = pytest.mark.slow
 
-POOL = 6
+POOL = 8
 
 
 class Link:
@@ -60,7 +61,7 @@ def configs():
 
 
 @pytest.fixture
-def engine(configs, monkeypatch):
+def engine(configs, monkeypatch, request):
     from vllm import SamplingParams
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.outputs import ModelRunnerOutput
@@ -72,15 +73,16 @@ def engine(configs, monkeypatch):
     link = Link()
     monkeypatch.setattr("kvrelay_connector.scheduler.half.SidecarLink", lambda *_: link)
     config, caches = configs
-    config.cache_config.enable_prefix_caching = False
+    config.cache_config.enable_prefix_caching = getattr(request, "param", True)
     scheduler = Scheduler(config, caches, StructuredOutputManager(config), block_size=BLOCK)
+    # Requests get no block hashes here, as if every cached block had been evicted.
+    monkeypatch.setattr(scheduler.kv_cache_manager.block_pool, "cache_full_blocks", mock.Mock())
     scheduler.connector.set_xfer_handshake_metadata({0: RankReady(Rank(), "life", {})})
 
     def add(name, tokens, max_tokens=1, params=None):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
-        request = Request(name, [7] * tokens, sampling, None)
-        scheduler.add_request(request)
-        return request
+        scheduler.add_request(Request(name, [7] * tokens, sampling, None))
+        return scheduler.requests[name]
 
     def step():
         planned = scheduler.schedule()
@@ -123,6 +125,41 @@ def test_a_preempted_prefill_keeps_what_it_announced(engine):
     assert engine.pool.get_num_free_blocks() == POOL and not engine.scheduler.has_requests()
 
 
+@pytest.mark.parametrize("engine", [False], ids=["no prefix cache"], indirect=True)
+def test_a_prefill_that_cannot_resume_in_its_pins_gives_them_up(engine):
+    request = engine.add("leg", 7 * BLOCK, params=TICKET)
+    engine.step()
+    engine.scheduler.running.remove(request)
+    engine.scheduler._preempt_request(request, time.monotonic())
+    for _ in range(6):
+        engine.step()
+    assert request.is_finished()
+    [ended] = [r.lease_ended for r in engine.link.reports if r.HasField("lease_ended")]
+    assert ended.failure.detail.startswith("preempted after 256")
+
+
+def test_a_load_is_not_locked_out_by_pins_and_a_stream_that_has_grown(engine):
+    """The pins wait for another engine, which is in the same state and waits for this load."""
+    engine.add("leg", 4 * BLOCK, params=TICKET)
+    stream = engine.add("stream", BLOCK, max_tokens=5 * BLOCK)
+    while engine.pool.get_num_free_blocks():
+        engine.step()
+    engine.add("load", 2 * BLOCK, params=Ticket("decode", "other").to_params())
+    digest = Prompt.of([7] * 2 * BLOCK).digest
+    order = pb.PullOrder(transfer_id="other", attempt=1, prompt_digest=digest)
+    engine.link.commands.append(pb.Command(pull_order=order))
+
+    instructions = [instruction for _ in range(2 * BLOCK) for instruction in engine.step()]
+    assert stream.num_preemptions == 1
+    assert [i.request_id for i in instructions if isinstance(i, Begin)] == ["load"]
+
+
+def test_the_first_lease_after_a_quiet_time_follows_the_current_pulse(engine):
+    engine.link.pulse = Pulse(lease_duration=0)
+    engine.add("leg", BLOCK, params=TICKET)
+    assert granted(engine.step()) == []
+
+
 def test_a_release_may_come_while_the_request_still_runs(engine):
     request = engine.add("leg", 3 * BLOCK, params=TICKET)
     engine.step()
@@ -148,3 +185,48 @@ def test_what_would_be_served_wrongly_is_refused_by_name(configs):
     caches.kv_cache_groups *= 2
     with pytest.raises(SetupError, match="pipeline parallelism or KV caches of kind Full"):
         check_supported(config, caches)
+
+
+def test_the_fingerprint_names_what_differs(configs, tmp_path):
+    import torch
+
+    from kvrelay_connector.compatibility import fingerprint
+
+    config, caches = configs
+    backend = SimpleNamespace(get_name=lambda: "backend")
+    layer = SimpleNamespace(isa="vec", get_attn_backend=lambda: backend)
+    cache, model = torch.empty(1, 2, BLOCK, 64), config.model_config
+    (tmp_path / "model.safetensors").write_bytes(b"other weights")
+
+    def differences(owner, name, value):
+        before = fingerprint(config, caches, cache)
+        with mock.patch.object(owner, name, value):
+            return {
+                field for field, _ in fingerprint(config, caches, cache).items() - before.items()
+            }
+
+    long_rope = {"rope_type": "longrope", "original_max_position_embeddings": 4096}
+    with mock.patch.dict(config.compilation_config.static_forward_context, layer=layer):
+        assert differences(model, "model", str(tmp_path)) == {"weights"}
+        assert differences(model, "dtype", torch.float64) == {"dtype"}
+        assert differences(layer, "isa", "amx") == {"packing"}
+        assert differences(model.hf_text_config, "rope_parameters", long_rope) == {"model_config"}
+        assert differences(model, "max_model_len", 8192) == set()
+        with mock.patch.object(model.hf_text_config, "rope_parameters", long_rope):
+            assert differences(model, "max_model_len", 8192) == {"long_rope"}
+
+
+def test_an_adapter_is_known_by_its_weights_and_not_its_name(configs, tmp_path):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.request import Request
+
+    from kvrelay_connector.scheduler.half import _prompt
+
+    def prompt_with(folder, weights):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "adapter_model.safetensors").write_bytes(weights)
+        adapter = LoRARequest("adapter", 1, str(tmp_path / folder))
+        return _prompt(Request("r", [7], SamplingParams(), None, lora_request=adapter))
+
+    assert prompt_with("here", b"1") == prompt_with("there", b"1") != prompt_with("newer", b"2")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 # Batching and chunking reorder float32 sums, which moves log-probabilities by about 1e-5.
 TOLERANCE = 1e-3
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def token_ids(count, seed):
@@ -24,6 +25,12 @@ def greedy(prompt, max_tokens=8, **fields):
         "return_tokens_as_token_ids": True,
         **fields,
     }
+
+
+def greedy_chat(content, max_tokens=8, **fields):
+    body = greedy(None, max_tokens, logprobs=True, top_logprobs=2, **fields)
+    del body["prompt"]
+    return body | {"messages": [{"role": "user", "content": content}]}
 
 
 @dataclass

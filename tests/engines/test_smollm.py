@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.engines.answers import ask, greedy, token_ids
+from tests.engines.answers import ask, greedy, greedy_chat, token_ids
 from tests.engines.checks import check_batch, check_cached_prefixes
 from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import BLOCK, SMOLLM, engine_args
@@ -36,12 +36,8 @@ def both(running):
 
 def test_concurrent_requests_equal_plain_vllm(both):
     story = " ".join(f"On day {n} the ferry carried {n * 7} sheep." for n in range(40))
-    chat = greedy(
-        None, messages=[{"role": "user", "content": story}], logprobs=True, top_logprobs=2
-    )
-    del chat["prompt"]
     bodies = [greedy(token_ids(length, "smollm")) for length in (255, 256, 257)]
-    transfers = check_batch(*both, [*bodies, chat])
+    transfers = check_batch(*both, [*bodies, greedy_chat(story)])
 
     chunks = transfers[-1].attempts[0].chunks
     assert len(chunks) >= 3 and all(len(chunk.layer_pulled_ms) == 30 for chunk in chunks)

@@ -152,7 +152,7 @@ class Engine:
         return batch
 
     def _admit(self, job):
-        remote = self.custody.loads.match(job.id, job.cached)
+        remote = self.custody.match(job.id, job.cached)
         if remote is None or blocks_for(job.prompt.tokens) > self.pool.free():
             return False
         job.blocks = self.pool.take(blocks_for(job.prompt.tokens))

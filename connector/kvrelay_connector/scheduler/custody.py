@@ -11,6 +11,9 @@ from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 from kvrelay_core.timing import Pulse
 
+# A step that outlasts this many heartbeats counts as hung.
+_EXCUSED_BEATS = 300
+
 
 class Custody:
     def __init__(self, pool: Pool, block_size: int, ranks: int) -> None:
@@ -20,6 +23,8 @@ class Custody:
         self.loads = Loads(block_size, ranks, self._outbox)
         self._pool = pool
         self._reported_pins = 0
+        self._loads_first = False
+        self._beats_in_step = self._excused_beats = 0
 
     @property
     def busy(self) -> bool:
@@ -33,8 +38,25 @@ class Custody:
         else:
             self.loads.open(request_id, ticket.transfer_id, prompt, expires)
 
+    @property
+    def should_wait_for_blocks(self) -> bool:
+        """Whether a running request that lacks a block should wait, and not preempt another."""
+        return self.leases.will_free_blocks and not self._loads_first
+
+    def match(self, request_id: str, cached_tokens: int) -> int | None:
+        """The tokens that a waiting request will pull, or None to pass over it for now.
+
+        Two engines that prefill for each other can lock:
+        1. Streams have grown into the room that admission had counted on for a load.
+        2. Pins fill the rest, and each engine's wait for the other's load.
+        3. No stream can grow and finish, and one that is preempted blocks the head of the queue.
+        So while an engine with pins has a load that cannot begin, only loads get blocks.
+        """
+        tokens = self.loads.match(request_id, cached_tokens)
+        return None if self._loads_first and not tokens else tokens
+
     def request_finished(self, request_id: str) -> None:
-        self.leases.request_finished(request_id)
+        self.leases.cut_short(request_id, "aborted")
         self.loads.request_finished(request_id)
 
     def obey(self, received: float, command: Command) -> None:
@@ -61,6 +83,8 @@ class Custody:
     def plan_step(self) -> list[Instruction]:
         """What the workers must know before they run the step that has just been scheduled."""
         self.leases.unpin_revoked()
+        self._loads_first = self.loads.count_step() and self.leases.will_free_blocks
+        self._beats_in_step = 0
         return self._outbox.take_instructions()
 
     def take_reports(self) -> list[Report]:
@@ -70,10 +94,13 @@ class Custody:
         return self._outbox.take_reports()
 
     def holdings(self) -> Holdings:
-        """The heartbeat. It only copies, so it is safe on another thread during a long step."""
-        return Holdings(
-            lease_ids=self.leases.ids(), load_progress=self.loads.progress(), usage=self._usage()
-        )
+        """The heartbeat. It only copies the tables, so another thread can take it mid-step."""
+        # Workers report at the end of a step, so a long one hides their progress. It must not
+        # pass for a stall. A link that has really gone quiet is the reader's to notice.
+        self._beats_in_step += 1
+        self._excused_beats += 1 < self._beats_in_step <= _EXCUSED_BEATS
+        progress = {load: n + self._excused_beats for load, n in self.loads.progress().items()}
+        return Holdings(lease_ids=self.leases.ids(), load_progress=progress, usage=self._usage())
 
     def _usage(self) -> PoolUsage:
         return PoolUsage(pinned_blocks=self.leases.pinned_blocks, free_blocks=self._pool.free())

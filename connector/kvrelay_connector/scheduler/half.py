@@ -1,8 +1,10 @@
 """Translates between vLLM's scheduler and its leases and loads."""
 
+import functools
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -13,6 +15,7 @@ from kvrelay_connector.messages import Instruction, Result
 from kvrelay_connector.scheduler.custody import Custody
 from kvrelay_connector.scheduler.link import SidecarLink
 from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_connector.weights import sample_weights
 from kvrelay_core.credentials import CLUSTER_TOKEN, Token
 from kvrelay_core.engine_config import Ticket
 
@@ -34,6 +37,7 @@ class _EnginePool:
 class SchedulerHalf:
     def __init__(self, sidecar: str, engine: types.Engine, pool: BlockPool) -> None:
         self.custody = Custody(_EnginePool(pool), engine.block_size, len(engine.ranks))
+        self._caches_prefixes = pool.enable_caching
         self._legs: dict[str, Request] = {}
         token = Token.from_env(CLUSTER_TOKEN)
         self._link = SidecarLink(sidecar, token, engine, self.custody.holdings)
@@ -43,6 +47,7 @@ class SchedulerHalf:
         if ticket is None:
             return
         self._legs[request.request_id] = request
+        self.custody.pulse = self._link.pulse
         self.custody.admit(time.monotonic(), request.request_id, ticket, _prompt(request))
         if request.skip_reading_prefix_cache:
             detail = "the request bypasses the prefix cache"
@@ -71,6 +76,11 @@ class SchedulerHalf:
         else:
             self.custody.expire_all()
 
+        if not self._caches_prefixes:
+            # It would resume in a second copy of its blocks, and wait for room behind its own pins.
+            for request_id in step.preempted_req_ids or ():
+                self.custody.leases.cut_short(request_id, "preempted")
+
         tables = step.kv_connector_block_state
         for request_id in self.custody.leases.growing_requests:
             if tables and (groups := tables.get_block_ids(request_id)):
@@ -96,9 +106,19 @@ def _prompt(request: Request) -> Prompt:
     if request.prompt_token_ids is None or request.prompt_embeds is not None:
         # Embeddings have no cheap identity, so they get one that no other engine can match.
         return Prompt(request.num_prompt_tokens, secrets.token_bytes(32))
+    lora = request.lora_request
     return Prompt.of(
         request.prompt_token_ids,
-        adapter=request.lora_request.lora_name if request.lora_request else None,
+        adapter=_adapter(lora.lora_int_id, lora.lora_path) if lora else None,
         cache_salt=request.cache_salt,
         media=[feature.identifier for feature in request.mm_features],
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _adapter(number: int, path: str) -> str:
+    """One name can stand for different weights on two engines, as in a rolling update.
+
+    vLLM numbers each loading, so a folder is read again whenever vLLM has been told to.
+    """
+    return sample_weights(Path(path)) if Path(path).is_dir() else path

@@ -106,10 +106,10 @@ class Leases:
         self._outbox.instructions.append(Grant(ticket.lease_id, ticket.read_token, chunk))
         self._outbox.reports.append(Report(chunk_announced=announced))
 
-    def request_finished(self, request_id: str) -> None:
-        """A whole lease outlives its request. Any other can never be whole now."""
+    def cut_short(self, request_id: str, why: str) -> None:
+        """The request will announce no more. Its lease lives on only if it is whole."""
         if lease := self._growing.get(request_id):
-            detail = f"aborted after {lease.announced_tokens} of {lease.prompt.tokens} tokens"
+            detail = f"{why} after {lease.announced_tokens} of {lease.prompt.tokens} tokens"
             self._end(
                 lease, types.Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
             )

@@ -27,6 +27,7 @@ class _Load:
     failed_attempt: int = 0
     progress: int = 0
     held_orders: list[Order] = field(default_factory=list)
+    steps_due: int = 0
     reserved: bool = False
     stopping: bool = False
     finished: bool = False
@@ -50,6 +51,14 @@ class Loads:
 
     def progress(self) -> dict[str, int]:
         return {transfer_id: load.progress for transfer_id, load in self._open.copy().items()}
+
+    def count_step(self) -> bool:
+        """Note that a step is scheduled, and say whether it passed over a load that could begin."""
+        due = [load for load in self._open.values() if load.held_orders]
+        for load in due:
+            load.steps_due += 1
+        # An order is first seen after its step's blocks have been given out.
+        return any(load.steps_due > 1 for load in due)
 
     # From the engine.
 

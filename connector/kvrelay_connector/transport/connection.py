@@ -1,6 +1,7 @@
 """Frames and scattered payloads on one socket. `kv.proto` describes the conversation."""
 
 import contextlib
+import math
 import os
 import socket
 import ssl
@@ -19,7 +20,6 @@ _LENGTH = struct.Struct("!I")
 _MAX_SEGMENTS = os.sysconf("SC_IOV_MAX")
 # How often a blocked receive wakes to note progress or silence.
 _TICK = struct.pack("ll", 0, 250_000)
-_NO_TICK = struct.pack("ll", 0, 0)
 _DEAD_PEER_SECONDS = 60
 
 
@@ -36,20 +36,18 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self._silence_timeout: float | None = None
+        self._silence_timeout = math.inf
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Reclaims the thread and the socket of a peer that vanished. No block waits for this.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_PEER_SECONDS)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_SECONDS * 1000)
 
-    def set_silence_timeout(self, timeout: float | None) -> None:
+    def set_silence_timeout(self, timeout: float) -> None:
         """Limit how long a receive may go without a byte. A slow one that moves is never cut."""
         self._silence_timeout = timeout
         self.socket.settimeout(None)
-        self.socket.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK if timeout else _NO_TICK
-        )
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
 
     def send(self, frame: Message, payload: Sequence[memoryview] = ()) -> None:
         body = frame.SerializeToString()
@@ -74,7 +72,7 @@ class Connection:
             try:
                 size = self._receive_some(segments)
             except BlockingIOError:
-                if self._silence_timeout and time.monotonic() - heard > self._silence_timeout:
+                if time.monotonic() - heard > self._silence_timeout:
                     raise TimeoutError(f"silent for {self._silence_timeout:g} s") from None
                 continue
             if not size:
@@ -106,7 +104,7 @@ class Connection:
 class TlsConnection(Connection):
     """Encryption has to see each byte, so there is no scatter or gather here."""
 
-    def set_silence_timeout(self, timeout: float | None) -> None:
+    def set_silence_timeout(self, timeout: float) -> None:
         self.socket.settimeout(timeout)
 
     def _send_some(self, segments: list[memoryview]) -> int:

@@ -67,13 +67,18 @@ class TcpSource:
             sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         connection = wrap(sock)
         self._connections.add(connection)
-        threading.Thread(
-            target=self._serve, args=[connection], name="kvrelay-source", daemon=True
-        ).start()
+        try:
+            threading.Thread(
+                target=self._serve, args=[connection], name="kvrelay-source", daemon=True
+            ).start()
+        except RuntimeError:
+            self._drop(connection)
+            raise
 
     def _serve(self, connection: Connection) -> None:
-        # A reader that goes away is its own side's to report.
-        with contextlib.suppress(OSError):
+        # After the hello it is the reader that keeps time and reports failures. On a slow link
+        # it may be silent for long, draining what this end has already sent.
+        with contextlib.suppress(OSError, RuntimeError):
             try:
                 self._greet(connection)
                 while True:
@@ -84,20 +89,26 @@ class TcpSource:
                 logger.warning("Refused a KV connection: %s", error)
                 failure = Failure(reason=FAILURE_REASON_LINK_FAILED, detail=str(error))
                 connection.send(SourceFrame(failure=failure))
+        self._drop(connection)
+
+    def _drop(self, connection: Connection) -> None:
         self._connections.discard(connection)
         connection.close()
 
     def _greet(self, connection: Connection) -> None:
-        connection.set_silence_timeout(_HELLO_SECONDS)
-        if isinstance(connection.socket, ssl.SSLSocket):
-            connection.socket.do_handshake()
-        frame = connection.receive(ReaderFrame, _HELLO_BYTES)
+        # In all, and not per byte: a stranger must not keep its place by trickling.
+        deadline = threading.Timer(_HELLO_SECONDS, connection.interrupt)
+        deadline.start()
+        try:
+            if isinstance(connection.socket, ssl.SSLSocket):
+                connection.socket.do_handshake()
+            frame = connection.receive(ReaderFrame, _HELLO_BYTES)
+        finally:
+            deadline.cancel()
         if (version := frame.hello.protocol_version) != PROTOCOL_VERSION:
             raise ProtocolError(f"expected a hello of protocol {PROTOCOL_VERSION}, not {version}")
         if not self._token.admits(frame.hello.cluster_token):
             raise ProtocolError("the cluster token is missing or wrong")
-        # From here on the reader keeps time. On a slow link, it may need long to drain the socket.
-        connection.set_silence_timeout(None)
 
     def _send_chunk(self, connection: Connection, read: Read) -> None:
         patience = min(max(seconds(read.silence_timeout), 0.1), 60)

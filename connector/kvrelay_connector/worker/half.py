@@ -1,5 +1,6 @@
 """Puts a worker's memory, exports, pulls and transport together."""
 
+import logging
 import socket
 from collections.abc import Iterable
 
@@ -12,6 +13,8 @@ from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_connector.worker.puller import Puller
 from kvrelay_connector.worker.pulls import Pulls
 from kvrelay_core.credentials import ClusterCredentials
+
+logger = logging.getLogger("vllm.kvrelay")
 
 
 class WorkerHalf:
@@ -31,10 +34,14 @@ class WorkerHalf:
 
     def follow(self, instructions: Iterable[Instruction]) -> None:
         for instruction in instructions:
-            if isinstance(instruction, Grant | Revoke):
-                self.publisher.follow(instruction)
-            else:
-                self.puller.follow(instruction)
+            try:
+                if isinstance(instruction, Grant | Revoke):
+                    self.publisher.follow(instruction)
+                else:
+                    self.puller.follow(instruction)
+            except Exception:
+                # The next may be a revocation, without which reused blocks would stay readable.
+                logger.exception("kvrelay could not follow a %s", type(instruction).__name__)
 
     def close(self) -> None:
         self.puller.close()

@@ -1,5 +1,6 @@
 """Runs a worker's pulls on threads, so that the engine's own thread never waits for a peer."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -23,6 +24,7 @@ class Puller:
         self._reader = reader
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_MAX_READS, "kvrelay-pull")
+        self._threads.submit(lambda: None)  # So that there is always one.
 
     def follow(self, instruction: Begin | Order | Stop) -> None:
         with self._lock:
@@ -47,7 +49,9 @@ class Puller:
 
     def _start_fetches(self) -> None:
         for fetch in self._pulls.start_fetches():
-            self._threads.submit(self._run, fetch)
+            # Out of threads, the pool keeps the read queued for the next that is free or made.
+            with contextlib.suppress(RuntimeError):
+                self._threads.submit(self._run, fetch)
 
     def _run(self, fetch: Fetch) -> None:
         outcome = self._read(fetch)

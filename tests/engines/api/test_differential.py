@@ -58,6 +58,16 @@ def test_cached_tokens_are_real_hits_and_never_pulled_ones(fleet, plain, path, s
     assert f'_tokens":{cached}' in response.text.replace(" ", "")
 
 
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
+def test_the_comparison_tells_two_answers_apart(plain, path, stream):
+    body = request(path, stream=stream, cache_salt="one")
+    first = plain.http.post(path, json=body)
+    other = plain.http.post(path, json=body | {"temperature": 1, "cache_salt": "two"})
+    with pytest.raises(AssertionError, match=r"(text|content|delta): "):
+        assert_same(digest(other), digest(first))
+
+
 def test_samples_cost_one_prefill(fleet, plain):
     def computed():
         name = "vllm:prompt_tokens_by_source_total:local_compute"

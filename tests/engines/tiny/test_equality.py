@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.engine_config import ConnectorConfig, Ticket
-from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
+from tests.engines.answers import STREAMED, ask, ask_all, assert_equal, greedy, token_ids
 from tests.engines.checks import assert_pulled, check_batch, check_cached_prefixes, warm
 from tests.engines.fleet import Engine, metrics
 from tests.engines.models import BLOCK, tiny_args, tiny_model
@@ -16,7 +16,6 @@ from tests.engines.processes import eventually, free_port, frozen
 pytestmark = pytest.mark.engine
 
 LENGTHS = [1, 127, 128, 129, 255, 256, 257, 383, 384, 385, 511, 512, 513, 1000, 2049]
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def test_concurrent_requests_equal_plain_vllm_and_use_every_instance(fleet, plain):

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.v1 import types_pb2 as types
-from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
+from tests.engines.answers import ask, ask_all, assert_equal, greedy, greedy_chat, token_ids
 from tests.engines.checks import assert_pulled
 from tests.engines.models import tiny_args, tiny_model
 from tests.engines.traps import background
@@ -16,8 +16,10 @@ PROMPT = 630  # Five blocks and three chunks. Its eleventh output token needs a 
 @pytest.fixture(scope="module")
 def cramped(running_fleet):
     args = tiny_args("cramped", blocks=11, max_len=1024)
+    other_template = ["--chat-template", "{{ messages[0].content }}"]
     instances = [
-        running_fleet.serve(f"{role}-cramped", tiny_model(), args) for role in ("prefill", "decode")
+        running_fleet.serve("prefill-cramped", tiny_model(), args + other_template),
+        running_fleet.serve("decode-cramped", tiny_model(), args),
     ]
     running_fleet.wait_ready()
     yield instances
@@ -57,6 +59,15 @@ def test_two_full_pools_that_each_need_the_other_do_not_deadlock(fleet, plain, c
         for instance, role in zip(cramped, (types.ROLE_PREFILL, types.ROLE_DECODE), strict=True):
             fleet.admin.set_role(instance.id, role)
     assert {t.decode for t in transfers} == {instance.id for instance in cramped}
+
+
+def test_engines_with_different_chat_templates_share_no_block(fleet, plain, cramped):
+    body = greedy_chat("a river runs " * 100)
+    answer = ask(cramped[1].http, body | {"model": "cramped"})
+    assert_equal(answer, ask(plain.http, body))
+    transfer = fleet.transfer(answer)
+    assert transfer.failure.reason == types.FAILURE_REASON_PROMPT_MISMATCH
+    assert (transfer.tokens_pulled, transfer.tokens_recomputed) == (0, answer.usage[0])
 
 
 def test_past_the_queue_the_answer_is_429(fleet, cramped):

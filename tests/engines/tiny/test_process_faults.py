@@ -1,12 +1,13 @@
 """Faults that kill or freeze a process. The `fleet` fixture checks that each ends clean."""
 
+import secrets
 import signal
 import threading
 
 import psutil
 import pytest
 
-from tests.engines.answers import ask, assert_equal, greedy, token_ids
+from tests.engines.answers import STREAMED, ask, assert_equal, greedy, greedy_chat, token_ids
 from tests.engines.checks import assert_pulled, check_batch
 from tests.engines.fleet import metrics
 from tests.engines.models import TINY_CHUNK
@@ -14,8 +15,6 @@ from tests.engines.processes import eventually, family, frozen
 from tests.engines.traps import Traffic, background, holding
 
 pytestmark = pytest.mark.engine
-
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def assert_gone(processes):
@@ -88,8 +87,7 @@ def test_decode_lost_before_the_first_token_reuses_the_held_blocks(fleet, plain,
 
 def test_decode_killed_mid_stream(fleet, plain):
     words = " ".join(map(str, token_ids(60, "chat")))
-    chat = greedy(None, 400, messages=[{"role": "user", "content": words}], **STREAMED)
-    chat = {k: v for k, v in chat.items() if k != "prompt"} | {"logprobs": True, "top_logprobs": 2}
+    chat = greedy_chat(words, 400, **STREAMED)
     completion = greedy(token_ids(400, "mid-stream"), 400, **STREAMED)
     bodies = [completion, chat]
     for body in (completion, chat):
@@ -184,8 +182,8 @@ def test_a_rolling_restart_on_the_same_ports_loses_no_request(fleet, plain):
     # The load balancer's part: a sidecar is taken out of rotation, and then told to stop.
     serving = []
 
-    def one(n):
-        answer = ask(serving[0].http, body | {"cache_salt": f"rolling {n}"})
+    def one(_):
+        answer = ask(serving[0].http, body | {"cache_salt": secrets.token_hex(8)})
         assert_equal(answer, expected)
         assert_pulled(fleet.transfer(answer), 400)
 
