@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+import msgspec
+
 from kvrelay.v1 import cluster_pb2
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
 from kvrelay.v1.types_pb2 import InstanceState, Role
@@ -23,6 +25,20 @@ SILENT = InstanceState.INSTANCE_STATE_SILENT
 EVICTED = InstanceState.INSTANCE_STATE_EVICTED
 
 Watcher = Callable[[Peer], None]
+
+STRAGGLER_SECONDS = 600.0
+"""How long after this instance has come up the others are still waited for."""
+
+
+class _Card(msgspec.Struct):
+    max_model_len: int | None = None
+
+
+def max_model_len(peer: Peer) -> int | None:
+    """An engine's limit, which is on its base model's card and not on its adapters'."""
+    if not peer.models:
+        return None
+    return msgspec.json.decode(peer.models[0].card_json, type=_Card).max_model_len
 
 
 def serves(peer: Peer, model: str) -> bool:
@@ -37,6 +53,10 @@ class Directory:
         self._listed: set[str] = set()
         self._rejoin_deadline: float | None = None
         self._watchers: dict[str, set[Watcher]] = {}
+        self._longest_contexts: dict[str, int] | None = None
+        self._complete = False
+        self._all_came_up = False
+        self._own_came_up_at: float | None = None
 
     @property
     def own(self) -> Peer:
@@ -56,8 +76,16 @@ class Directory:
     def is_listed(self, instance_id: str) -> bool:
         return instance_id in self._listed
 
+    def has_started(self) -> bool:
+        """Whether the cluster's start is over. Instances that join later do not undo that."""
+        if self._all_came_up or self._none_is_loading():
+            return True
+        since = self._own_came_up_at
+        return since is not None and time.monotonic() - since >= STRAGGLER_SECONDS
+
     def apply(self, change: cluster_pb2.Directory, rejoin_seconds: float) -> None:
         if change.complete:
+            self._complete = True
             self._listed.clear()
             self._rejoin_deadline = time.monotonic() + rejoin_seconds
         for peer in change.peers:
@@ -67,8 +95,11 @@ class Directory:
             self._listed.discard(instance_id)
             self.suspect(instance_id)
             self._drop_if_unused(instance_id)
+        if self._complete and not self._all_came_up:
+            self._all_came_up = self._none_is_loading()
 
     def control_lost(self) -> None:
+        self._complete = False
         self._listed.clear()
         self._rejoin_deadline = None
 
@@ -149,6 +180,20 @@ class Directory:
                 by_name.setdefault(model.name, model)
         return list(by_name.values())
 
+    def longest_context(self, model: str) -> int | None:
+        """The largest max_model_len among the model's instances, if any has said."""
+        if self._longest_contexts is None:
+            longest: dict[str, int] = {}
+            for peer in self._peers.values():
+                limit = max_model_len(peer) or 0
+                for served in peer.models:
+                    longest[served.name] = max(longest.get(served.name, 0), limit)
+            self._longest_contexts = longest
+        return self._longest_contexts.get(self.resolve(model)) or None
+
+    def _none_is_loading(self) -> bool:
+        return all(_came_up(self._peers[member]) for member in (self.own_id, *self._listed))
+
     def _is_worth_trying(self, peer: Peer) -> bool:
         if peer.id == self.own_id or self.is_listed(peer.id):
             return peer.state in (READY, DRAINING, DRAINED)
@@ -157,6 +202,9 @@ class Directory:
 
     def _put(self, peer: Peer) -> None:
         self._peers[peer.id] = peer
+        self._longest_contexts = None
+        if self._own_came_up_at is None and _came_up(self.own):
+            self._own_came_up_at = time.monotonic()
         for watcher in list(self._watchers.get(peer.id, ())):
             watcher(peer)
 
@@ -164,3 +212,8 @@ class Directory:
         used = instance_id in self._listed or instance_id in self._watchers
         if not used and instance_id != self.own_id:
             self._peers.pop(instance_id, None)
+            self._longest_contexts = None
+
+
+def _came_up(peer: Peer) -> bool:
+    return bool(peer.models) or peer.state != STARTING

@@ -44,11 +44,52 @@ async def test_an_engine_without_a_connector_is_told_how_to_get_one(rig):
     await until(lambda: "--kv-transfer-config" in d2.status.detail)
     assert d2.status.state == STARTING
     assert f'"sidecar":"{d2.sidecar.connector_address}"' in d2.status.detail
-    await until(lambda: rig.nodes["d1"].cluster.directory.get("d2"))
-    assert (await rig.nodes["d1"].call("GET", "/health")).status == 503
     rig.attach(d2)
     await rig.all_ready()
-    assert (await rig.nodes["d1"].call("GET", "/health")).status == 200
+
+
+async def health(node):
+    return (await node.call("GET", "/health")).status
+
+
+async def test_a_newcomer_that_is_loading_leaves_a_started_cluster_healthy(rig):
+    (d1,) = await rig.start("d1")
+    await rig.add("d2", attach=False)
+    await until(lambda: d1.cluster.directory.is_listed("d2"))
+    assert await health(d1) == 200
+
+
+async def test_health_waits_for_instances_that_were_loading_but_not_for_ever(rig, monkeypatch):
+    await rig.start()
+    p = await rig.add("p", attach=False)
+    await until(lambda: "p" in rig.control.peers)
+    d = await rig.add("d")
+    await until(lambda: d.cluster.directory.is_listed("p") and d.cluster.directory.own.models)
+    assert await health(d) == 503
+    with monkeypatch.context() as patch:
+        patch.setattr("kvrelay_sidecar.directory.STRAGGLER_SECONDS", 0)
+        assert await health(d) == 200
+    rig.attach(p)
+    await rig.all_ready()
+    assert await health(d) == 200
+
+
+async def test_coming_up_before_the_directory_is_known_does_not_end_the_wait(rig):
+    await rig.start()
+    await rig.control.stop()
+    d = await rig.add("d")
+    await until(lambda: d.cluster.directory.own.state == READY)
+    assert await health(d) == 200
+    rig.control.peers["p"] = Peer(id="p", state=STARTING)
+    directory = Directory(complete=True, peers=[d.cluster.directory.own, rig.control.peers["p"]])
+    d.cluster.directory.apply(directory, rejoin_seconds=60)
+    assert await health(d) == 503
+
+
+async def test_a_sidecar_that_is_shutting_down_is_not_healthy(rig):
+    d1, d2 = await rig.start("d1", "d2")
+    d1.cluster.instance.drain()
+    assert (await health(d1), await health(d2)) == (503, 200)
 
 
 async def test_the_wrong_number_of_ranks_is_never_ready(rig):

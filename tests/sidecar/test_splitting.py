@@ -94,3 +94,43 @@ def test_a_list_is_separated_only_if_the_merge_is_exact(fields, count):
 )
 def test_the_prompts_length(fields, tokens):
     assert splitting.estimate_prompt_tokens(body(fields)) == tokens
+
+
+PAYLOAD = "A" * 100_000
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PAYLOAD}"}},
+        {"type": "input_image", "image_url": f"data:image/png;base64,{PAYLOAD}"},
+        {"type": "input_audio", "input_audio": {"data": PAYLOAD, "format": "wav"}},
+        {"type": "image", "source": {"type": "base64", "data": PAYLOAD}},
+        {"type": "image_embeds", "image_embeds": {"image_grid_thw": PAYLOAD}},
+    ],
+)
+def test_media_is_not_counted_as_text(part):
+    content = [part, {"type": "text", "text": "x" * 400}]
+    demand = splitting.demand(CHAT, body({"messages": [{"content": content}]}), 1000)
+    assert demand.local_reason == "multimodal"
+    assert 100 < demand.prompt_tokens < 150
+
+
+@pytest.mark.parametrize(
+    "route, fields, tokens, reason",
+    [
+        (COMPLETIONS, {"prompt": [1] * 200}, 100, ""),
+        (COMPLETIONS, {"prompt": [1] * 201}, 1, "too_long"),
+        (COMPLETIONS, {"prompt": PAYLOAD, "truncate_prompt_tokens": -1}, 100, ""),
+        (COMPLETIONS, {"prompt": ["some words"] * 500}, 100, "prompt_list"),
+        (RESPONSES, {"input": PAYLOAD, "truncation": "auto"}, 100, "auto_truncation"),
+    ],
+)
+def test_no_demand_is_above_the_models_limit(route, fields, tokens, reason):
+    assert splitting.demand(route, body(fields), 100) == splitting.Demand(tokens, reason)
+
+
+def test_a_list_with_large_other_fields_stays_whole():
+    fields = {"prompt": ["a" * splitting.MAX_SHARED_BYTES, "b"]}
+    assert len(splitting.separable_prompts(body(fields))) == 2
+    assert not splitting.separable_prompts(body(fields | {"user": fields["prompt"][0]}))

@@ -1,6 +1,7 @@
 """Whether a request can be split into two legs, and what the prefill leg asks for."""
 
 import re
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -13,8 +14,12 @@ from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, MESSAGES, 
 MAX_PROMPTS = 1024
 """vLLM's default limit on a list of prompts."""
 PROMPTS_AT_ONCE = 32
+MAX_SHARED_BYTES = 256 << 10
+"""The most that a list may have beside its prompts, since every leg gets a copy."""
 
 _BYTES_PER_TOKEN = 4
+# An estimate is rough, so only one this many times the limit is taken to be past it.
+_SURELY_TOO_LONG = 2
 _PROMPT_FIELDS = ("prompt", "messages", "input", "instructions", "system", "tools", "documents")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
 _LIST = re.compile(rb"\[")
@@ -22,6 +27,10 @@ _TEXT = re.compile(rb'"[^"]')
 _MEDIA = re.compile(
     rb'"(?:(?:image|audio|video)_(?:url|embeds|pil)|input_audio|prompt_embeds)"\s*:'
     rb'|"type"\s*:\s*"(?:image|input_image|input_file|document)"'
+)
+_MEDIA_PAYLOAD = re.compile(
+    rb'"(?:url|data|file_data|(?:image|audio|video|prompt)_(?:url|embeds))"\s*:\s*'
+    rb'(?:"[^"]*"|\{(?:[^{}"]|"[^"]*")*+\})'
 )
 # Decoding into this skips the rest of a longer list, where list[Raw] would build it all.
 _LIST_HEAD = msgspec.defstruct(
@@ -41,6 +50,26 @@ _OUTPUT_FIELDS = frozenset(
         "seed",  # With one, vLLM's CPU runner crashes on any prompt of several chunks.
     }
 )
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a request asks of the cluster."""
+
+    prompt_tokens: int
+    local_reason: str
+
+
+def demand(route: Route, body: Body, max_model_len: int | None) -> Demand:
+    """No estimate is above `max_model_len`, or a queue would wait for room that no pool has."""
+    tokens, reason = estimate_prompt_tokens(body), local_reason(route, body)
+    if max_model_len is None:
+        return Demand(tokens, reason)
+    one_prompt = reason not in ("prompt_list", "batch_route")
+    if tokens > _SURELY_TOO_LONG * max_model_len and one_prompt and not _truncates(body):
+        # The engine refuses it before it takes any blocks.
+        return Demand(1, "too_long")
+    return Demand(min(tokens, max_model_len), reason)
 
 
 def local_reason(route: Route, body: Body) -> str:
@@ -81,7 +110,10 @@ def separable_prompts(body: Body) -> list[Raw]:
     items = prompts(body)
     # vLLM checks every prompt before it sends a status, so a stream's must all start at once.
     limit = PROMPTS_AT_ONCE if body.get("stream") else MAX_PROMPTS
-    if not 1 < len(items) <= limit or local_reason(COMPLETIONS, body) != "prompt_list":
+    shared = sum(len(name) + len(raw) for name, raw in body.fields.items() if name != "prompt")
+    if not 1 < len(items) <= limit or shared > MAX_SHARED_BYTES:
+        return []
+    if local_reason(COMPLETIONS, body) != "prompt_list":
         return []
     # A mixed list is an error, and an empty prompt alone is not the same as one in a list.
     texts = all(_TEXT.match(item) for item in items)
@@ -94,7 +126,7 @@ def estimate_prompt_tokens(body: Body) -> int:
         estimate = bytes(prompt).count(b",") + 1
     else:
         size = sum(len(body.fields.get(name, b"")) for name in _PROMPT_FIELDS)
-        estimate = size // _BYTES_PER_TOKEN + 1
+        estimate = (size - _media_bytes(body)) // _BYTES_PER_TOKEN + 1
     limit = body.integer("truncate_prompt_tokens") or 0
     return min(estimate, limit) if limit > 0 else estimate
 
@@ -126,6 +158,20 @@ def prefill_body(route: Route, body: Body, max_model_len: int | None) -> Body:
         room = max_model_len - max(output_limit(route, body) or 0, 1)
         leg = leg.edited(truncate_prompt_tokens=room)
     return leg
+
+
+def _media_bytes(body: Body) -> int:
+    if not has_media(body):
+        return 0
+    return sum(
+        payload.end() - payload.start()
+        for name in ("messages", "input")
+        for payload in _MEDIA_PAYLOAD.finditer(body.fields.get(name, b""))
+    )
+
+
+def _truncates(body: Body) -> bool:
+    return body.integer("truncate_prompt_tokens") is not None or body.text("truncation") == "auto"
 
 
 def _wants_prompt_logprobs(route: Route, body: Body) -> bool:

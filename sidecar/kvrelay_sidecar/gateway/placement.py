@@ -11,8 +11,6 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Self
 
-import msgspec
-
 from kvrelay.v1.cluster_pb2 import (
     JoinRequest,
     JoinResponse,
@@ -33,7 +31,7 @@ from kvrelay_core.timing import seconds
 from kvrelay_sidecar.api import splitting
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.directory import READY
+from kvrelay_sidecar.directory import READY, max_model_len
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.job import Assignment, Job
 from kvrelay_sidecar.wire import InstanceLost
@@ -41,10 +39,6 @@ from kvrelay_sidecar.wire import InstanceLost
 log = logging.getLogger(__name__)
 
 NO_CONTROL_PLANE = "no_control_plane"
-
-
-class _Card(msgspec.Struct):
-    max_model_len: int | None = None
 
 
 def with_ticket(body: Body, ticket: Ticket) -> Body:
@@ -62,13 +56,14 @@ class Placement:
         self._job = job
         self._body = body
         self._fail = fail
+        demand = splitting.demand(job.route, body, cluster.directory.longest_context(job.model))
         self._request = PairRequest(
             request_id=secrets.token_hex(16),
             client_request_id=job.client_request_id,
             model=job.model,
-            prompt_tokens=splitting.estimate_prompt_tokens(body),
+            prompt_tokens=demand.prompt_tokens,
             priority=job.priority,
-            local_reason=splitting.local_reason(job.route, body),
+            local_reason=demand.local_reason,
             traceparent=job.trace.traceparent,
         )
         self._answer: asyncio.Future[Pairing | Refusal | None] | None = None
@@ -216,8 +211,6 @@ class Placement:
         self._cluster.control.send(JoinRequest(prefill_finished=finished))
 
     def _max_model_len(self) -> int | None:
-        """The decode engine's limit, which is on its base model's card."""
         peer = self._cluster.directory.get(self._decode)
-        if not (peer and peer.models and "truncate_prompt_tokens" in self._body.fields):
-            return None
-        return msgspec.json.decode(peer.models[0].card_json, type=_Card).max_model_len
+        truncates = "truncate_prompt_tokens" in self._body.fields
+        return max_model_len(peer) if peer and truncates else None

@@ -15,7 +15,7 @@ from kvrelay_sidecar import intake
 from kvrelay_sidecar.api import routes
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import Route
-from kvrelay_sidecar.directory import DRAINING, READY, STARTING
+from kvrelay_sidecar.directory import DRAINING, READY
 from kvrelay_sidecar.gateway import handlers
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.responder import CLIENT_LEFT, Responder
@@ -82,7 +82,9 @@ class Gateway:
 
     async def _respond(self, responder: Responder) -> web.StreamResponse:
         try:
-            data = await intake.read_body(responder.request, self._max_body_bytes)
+            data = b""
+            if responder.route.method == "POST":
+                data = await intake.read_body(responder.request, self._max_body_bytes)
             answer = await _HANDLERS[responder.route](self._cluster, responder, data)
         except ApiError as error:
             return await responder.fail(error)
@@ -102,7 +104,8 @@ class Gateway:
 
     async def _invite_body(self, request: web.Request) -> None:
         """Answer `Expect: 100-continue`, unless the request is about to be refused unread."""
-        wanted = self._admits(request) and (request.content_length or 0) <= self._max_body_bytes
+        fits = (request.content_length or 0) <= self._max_body_bytes
+        wanted = request.method == "POST" and fits and self._admits(request)
         if wanted and request.version == HttpVersion11 and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -122,11 +125,9 @@ class Gateway:
 
     async def _health(self, _: web.Request) -> web.Response:
         directory = self._cluster.directory
-        peers = directory.peers()
-        can_serve = any(peer.state in (READY, DRAINING) for peer in peers)
-        members = [directory.own, *(peer for peer in peers if directory.is_listed(peer.id))]
-        all_came_up = all(peer.models or peer.state != STARTING for peer in members)
-        return web.Response(status=200 if can_serve and all_came_up else 503)
+        can_serve = any(peer.state in (READY, DRAINING) for peer in directory.peers())
+        healthy = can_serve and directory.has_started() and not self._instance.draining
+        return web.Response(status=200 if healthy else 503)
 
     async def _ready(self, _: web.Request) -> web.Response:
         ready = self._instance.status.state == self._cluster.directory.own.state == READY
