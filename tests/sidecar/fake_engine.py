@@ -107,7 +107,7 @@ class FakeEngine:
         self.break_after = None
         """The events to send before `fault` strikes. A whole answer counts as one."""
         self.fault = "cut"
-        """cut, dead (vLLM's error), hang (until `resume`), or an HTTP status."""
+        """cut, end (cleanly), dead (vLLM's error), hang (until `resume`), or an HTTP status."""
         self.resume = asyncio.Event()
         self.app = web.Application(client_max_size=1 << 30)
         for path in ("completions", "chat/completions", "responses", "messages"):

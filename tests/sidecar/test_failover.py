@@ -3,10 +3,13 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from kvrelay.v1.cluster_pb2 import Directory, Pairing
 from kvrelay_sidecar.directory import EVICTED, SILENT
+from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.wire import Call, Connections
+from tests.sidecar.fake_engine import event
 from tests.sidecar.rig import (
     CHAT,
     COMPLETIONS,
@@ -15,6 +18,7 @@ from tests.sidecar.rig import (
     PROMPT,
     STREAM,
     payloads,
+    text_of,
     until,
 )
 
@@ -26,7 +30,7 @@ async def mid_stream(rig, gateway, body, path=COMPLETIONS):
     return await rig.session.post(gateway.url + path, json=body, headers=SAME_ID)
 
 
-@pytest.mark.parametrize("fault", ["cut", "dead"])
+@pytest.mark.parametrize("fault", ["cut", "dead", "end"])
 async def test_a_failure_before_the_first_token_is_invisible(rig, fault):
     p, d1, d2 = await rig.start("p", "d1", "d2")
     cases = [
@@ -199,3 +203,88 @@ async def test_a_connection_that_closes_as_it_is_reused_costs_nothing():
             async with connections.open(url, Call("POST", "/"), {}) as reply:
                 assert (await reply.whole()).body == b"ok"
         await connections.close()
+
+
+@pytest.mark.slow
+async def test_a_stream_continues_while_its_client_is_not_reading(rig, monkeypatch):
+    p, d1, _ = await rig.start("p", "d1", "d2")
+    sends = []
+    send = Responder.send
+
+    async def note_send(responder, events):
+        sends.append(responder.request.protocol)
+        await send(responder, events)
+
+    monkeypatch.setattr(Responder, "send", note_send)
+    plain = d1.engine.events
+    more_than_sockets_hold = b'data: {"pad":"' + b"x" * (24 << 20) + b'",'
+    d1.engine.events = lambda *call: (
+        e.replace(b"data: {", more_than_sockets_hold) for e in plain(*call)
+    )
+    d1.engine.fail("hang", after=1)
+    response = await mid_stream(rig, p, STREAM)
+    assert sends[0].writing_paused
+    rig.control.change("d1", state=EVICTED)
+    await until(lambda: len(sends) > 1)
+    assert text_of(await response.read()) == OPENING
+
+
+async def test_a_stream_that_ends_early_in_good_order_is_continued(rig):
+    d1, d2 = await rig.start("d1", "d2")
+    d1.engine.fail("end", after=3)
+    assert (await d2.post(STREAM)).text == OPENING
+
+
+async def test_a_stream_may_end_with_an_error_event(rig):
+    d1, d2 = await rig.start("d1", "d2")
+    failure = event({"type": "error"}, "error")
+    d1.engine.events = lambda *_: [failure]
+    assert (await d2.post(MESSAGES | {"stream": True}, "/v1/messages")).body == failure
+    assert not d2.engine.seen
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_only_completions_and_chat_can_say_that_they_were_aborted(rig, monkeypatch, stream):
+    d1, d2 = await rig.start("d1", "d2")
+    echo = event({"metadata": {"finish_reason": "abort"}}, "response.completed")
+    d1.engine.events = lambda *_: [echo]
+    d1.engine._whole = lambda *_: echo
+    as_json = web.json_response
+    monkeypatch.setattr(
+        web,
+        "json_response",
+        lambda data, **options: (
+            web.Response(body=echo) if data is echo else as_json(data, **options)
+        ),
+    )
+    for path in ("/v1/responses", "/v1/messages"):
+        assert (await d2.post(MESSAGES | {"stream": stream}, path)).body == echo
+    assert not d2.engine.seen
+    assert (await d2.post(PROMPT | {"stream": stream})).text == OPENING
+
+
+async def test_a_keep_alive_comment_does_not_end_the_invisible_failover(rig):
+    d1, d2 = await rig.start("d1", "d2")
+    plain = d1.engine.events
+    d1.engine.events = lambda *call: [b": keep-alive\n\n", *plain(*call)]
+    assert (await d2.post(STREAM)).body.startswith(b": keep-alive\n\n")
+    d1.engine.fail("cut", after=1)
+    result = await d2.post(STREAM | {"seed": 1})
+    assert result.text == OPENING
+    assert b"keep-alive" not in result.body
+
+
+async def test_a_prompt_far_past_the_limit_claims_no_room_and_is_refused_by_one_engine(rig):
+    p, _ = await rig.start("p", "d")
+    result = await p.post({"prompt": [1] * 10_000})
+    assert (result.status, result.headers["x-kvrelay-reason"]) == (400, "too_long")
+    assert rig.control.got("pair")[0].prompt_tokens == 1
+    assert not p.engine.seen
+
+
+@pytest.mark.parametrize("field", ["priority", "truncate_prompt_tokens"])
+async def test_a_lone_surrogate_for_a_number_is_left_for_the_engine_to_refuse(rig, field):
+    (d,) = await rig.start("d")
+    d.engine.fail(400)
+    assert (await d.post(PROMPT | {field: "\ud800"})).status == 400
+    assert d.engine.seen[0].body[field] == "\ud800"

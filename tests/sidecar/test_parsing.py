@@ -103,7 +103,14 @@ def test_a_stream_split_at_every_byte_reaches_the_client_whole():
 def test_generated_text_cannot_pass_for_a_signal():
     forged = json.dumps(DEAD) + '\n\ndata: [DONE]\n\n"finish_reason":"abort","token_ids":[1]'
     token = event({"choices": [{"text": forged}]})
-    assert events.before_engine_died(token) is None
+    assert events.before_engine_died(CHAT, token) is None
     assert not events.ends_stream(token)
-    assert events.before_engine_died(token + event(DEAD) + events.DONE) == token
-    assert events.before_engine_died(event({"choices": [{"finish_reason": "abort"}]})) == b""
+    assert events.before_engine_died(CHAT, token + event(DEAD) + events.DONE) == token
+    assert events.before_engine_died(CHAT, event({"choices": [{"finish_reason": "abort"}]})) == b""
+
+
+@pytest.mark.parametrize("value", ["[1]", ' {"a": 1}'])
+def test_a_list_or_object_is_not_decoded_where_a_scalar_is_wanted(monkeypatch, value):
+    body = Body.parse(f'{{"n": {value}}}'.encode())
+    monkeypatch.setattr(Body, "get", lambda *_: pytest.fail("it was decoded"))
+    assert (body.text("n"), body.integer("n"), body.flag("n")) == ("", None, False)

@@ -1,6 +1,7 @@
 """A request's JSON, split into fields that stay as the client wrote them."""
 
 import json
+import re
 from array import array
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ MAX_NODES = 1 << 20
 _PEER_CHOOSING = ("kv_transfer_params", "ec_transfer_params")
 _TRUE = ("1", "on", "t", "true", "y", "yes")
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_COMPOUND = re.compile(rb"[\[{]")
 _WINDOW_BYTES = 1 << 18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -55,17 +57,17 @@ class Body:
     def integer(self, name: str) -> int | None:
         """A field's value as vLLM would coerce it, or None if it is absent or no integer."""
         try:
-            return msgspec.convert(self.get(name), int, strict=False)
-        except msgspec.ValidationError:
+            return msgspec.convert(self._scalar(name), int, strict=False)
+        except (msgspec.ValidationError, UnicodeEncodeError):
             return None
 
     def flag(self, name: str) -> bool:
         """Whether vLLM would take the field as true."""
-        value = self.get(name)
+        value = self._scalar(name)
         return value.lower() in _TRUE if isinstance(value, str) else bool(value)
 
     def text(self, name: str) -> str:
-        value = self.get(name)
+        value = self._scalar(name)
         return value if isinstance(value, str) else ""
 
     def edited(self, *, drop: Collection[str] = (), **values: object) -> Self:
@@ -74,6 +76,10 @@ class Body:
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self.fields)
+
+    def _scalar(self, name: str) -> Any:
+        """As `get`, but None for a list or an object, which may be costly to decode."""
+        return None if _COMPOUND.match(self.fields.get(name, b"")) else self.get(name)
 
 
 def _raw(value: object) -> Raw:

@@ -1,7 +1,8 @@
 """Server-sent events as vLLM writes them, handled as bytes.
 
-Quotes and line ends inside a JSON string are escaped, so no generated text can pass for any of
-the patterns here.
+Quotes and line ends inside a JSON string are escaped, so no text can pass for a pattern here.
+Objects can: responses echo a client's metadata, and messages hold a tool's input. So a pattern
+that is not tied to the start of an event applies only to completions and chat, which have neither.
 """
 
 import re
@@ -9,10 +10,17 @@ from collections.abc import Iterator
 
 import msgspec
 
+from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, Route
+
 DONE = b"data: [DONE]\n\n"
 
 _END = b"\n\n"
-_LAST_EVENTS = (DONE, b"event: message_stop\n", b"event: response.completed\n")
+_LAST_EVENTS = (
+    DONE,
+    b"event: message_stop\n",
+    b"event: response.completed\n",
+    b"event: response.incomplete\n",
+)
 _OPENING = re.compile(
     rb"(?::|event: (?:message_start|response\.created|response\.in_progress)\n"
     rb'|data: .*"delta":\{"role":"[^"]*","content":""\})'
@@ -67,6 +75,10 @@ def is_error(event: bytes) -> bool:
     return event.startswith(_ERROR_STARTS)
 
 
+def has_error(events: bytes) -> bool:
+    return any(map(is_error, events.split(_END)))
+
+
 def only_open(events: bytes) -> bool:
     """Whether these events only open the stream, or keep it alive, and carry no token."""
     return all(_OPENING.match(event) for event in split_events(events))
@@ -77,13 +89,13 @@ def ends_stream(events: bytes) -> bool:
     return last.startswith(_LAST_EVENTS)
 
 
-def before_engine_died(events: bytes) -> bytes | None:
+def before_engine_died(route: Route, events: bytes) -> bytes | None:
     """If one of these events says that the engine is gone, those before it."""
-    if not (_ENGINE_DEAD in events or _UNCONVERTED in events or _ABORTED in events):
+    if not (_ENGINE_DEAD in events or _UNCONVERTED in events or says_aborted(route, events)):
         return None
     length = 0
     for event in split_events(events):
-        if _ABORTED in event or (
+        if says_aborted(route, event) or (
             is_error(event) and (_ENGINE_DEAD in event or _UNCONVERTED in event)
         ):
             return events[:length]
@@ -92,5 +104,10 @@ def before_engine_died(events: bytes) -> bytes | None:
 
 
 def says_engine_died(status: int, body: bytes) -> bool:
-    """The same, for a response that is not a stream."""
-    return _ENGINE_DEAD in body if status >= 500 else status == 200 and _ABORTED in body
+    """Whether a response that is not a stream says that the engine is gone."""
+    return status >= 500 and _ENGINE_DEAD in body
+
+
+def says_aborted(route: Route, output: bytes) -> bool:
+    """Whether events or a whole answer were cut short by an engine that is shutting down."""
+    return _ABORTED in output and route in (COMPLETIONS, CHAT, CHAT_BATCH)

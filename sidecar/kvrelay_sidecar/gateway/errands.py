@@ -6,7 +6,7 @@ from contextlib import aclosing
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.gateway.cluster import Cluster
-from kvrelay_sidecar.gateway.job import Outlet
+from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.gateway.stream import read_events
 from kvrelay_sidecar.gateway.vigil import Vigil
 from kvrelay_sidecar.wire import Answer, Call, InstanceLost
@@ -41,17 +41,20 @@ async def ask(cluster: Cluster, instance_id: str, call: Call) -> Answer:
     return answer
 
 
-async def pass_to(cluster: Cluster, instance_id: str, call: Call, outlet: Outlet) -> Answer | None:
+async def pass_to(
+    cluster: Cluster, instance_id: str, call: Call, responder: Responder
+) -> Answer | None:
     """Make a call that only this instance can answer, and whose answer may be a stream."""
     vigil = Vigil(cluster, instance_id, can_move=lambda: False)
     try:
         async with vigil.kept(), cluster.engines.open(instance_id, call) as reply:
             if not reply.is_stream:
                 return await reply.whole()
-            outlet.accepted(reply.headers)
-            async with aclosing(read_events(reply, vigil, hold_opening=False)) as stream:
+            responder.accepted(reply.headers)
+            stream = read_events(responder.route, reply, vigil, hold_opening=False)
+            async with aclosing(stream):
                 async for arrived in stream:
-                    await outlet.send(arrived)
+                    await responder.send(arrived)
     except InstanceLost as lost:
         raise ApiError(502, f"Instance {instance_id} failed to answer: {lost}.") from None
     return None

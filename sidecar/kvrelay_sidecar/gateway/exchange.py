@@ -98,7 +98,8 @@ class Exchange:
                 await self._pass_stream(placement, reply, vigil)
                 return None
             answer = await reply.whole()
-        if events.says_engine_died(answer.status, answer.body):
+        aborted = answer.status == 200 and events.says_aborted(self._job.route, answer.body)
+        if aborted or events.says_engine_died(answer.status, answer.body):
             raise InstanceLost("its engine died")
         if self._streaming:
             raise ApiError(502, f"Instance {decode} refused to continue ({answer.status}).")
@@ -109,7 +110,8 @@ class Exchange:
         self._outlet.accepted(reply.headers)
         if reply.parses_reasoning and self._job.route is CHAT:
             self._transcript.obstacle = self._transcript.obstacle or "a reasoning parser"
-        async with aclosing(read_events(reply, vigil, hold_opening=True)) as stream:
+        stream = read_events(self._job.route, reply, vigil, hold_opening=True)
+        async with aclosing(stream):
             async for arrived in stream:
                 # A token means that the load is over, whatever becomes of the rest.
                 self._streaming = placement.answered = True

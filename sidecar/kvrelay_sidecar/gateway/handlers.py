@@ -98,7 +98,8 @@ def _job(responder: Responder, body: Body) -> Job:
     request_id = headers.get("x-request-id") or body.text("request_id")
     if not request_id:
         request_id = headers["x-request-id"] = secrets.token_hex(8)
-    job = Job(responder.route, body, headers, bounded_name(request_id), responder.trace)
+    model = bounded_name(body.text("model"))
+    job = Job(responder.route, body, model, headers, bounded_name(request_id), responder.trace)
     if request_id.isascii() and request_id.isprintable():
         responder.request_id = job.client_request_id
     if job.trace.span.is_recording():

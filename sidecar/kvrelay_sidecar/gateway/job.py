@@ -18,14 +18,11 @@ _INT64 = 1 << 63
 class Job:
     route: Route
     body: Body
+    model: str
     headers: CIMultiDict[str]
     """What every leg passes to its engine."""
     client_request_id: str
     trace: Trace
-
-    @property
-    def model(self) -> str:
-        return bounded_name(self.body.text("model"))
 
     @property
     def priority(self) -> int:

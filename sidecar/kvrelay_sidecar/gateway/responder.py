@@ -1,8 +1,11 @@
 """Writes one client's response, and accounts for it."""
 
+import asyncio
 import time
+from typing import cast
 
 from aiohttp import web
+from aiohttp.http import StreamWriter
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.errors import ApiError
@@ -27,6 +30,7 @@ class Responder:
         self._arrived = time.monotonic()
         self._status = CLIENT_LEFT
         self._stream = web.StreamResponse()
+        self._flush: asyncio.Task[None] | None = None
 
     def assigned(self, assignment: Assignment) -> None:
         if assignment.local_reason:
@@ -45,7 +49,7 @@ class Responder:
         if ends_stream(events):
             # Some clients hang up on the last event, without waiting for the body's end.
             self._status = 200
-        await self._stream.write(events)
+        await self._write(events)
 
     async def finish(self, answer: Answer | None) -> web.StreamResponse:
         """End the response with a whole answer, or with None if its stream has been sent."""
@@ -65,7 +69,7 @@ class Responder:
         if not self._stream.prepared:
             return await self.finish(error.answer(self.route))
         self._status = error.status
-        await self._stream.write(error.events(self.route))
+        await self._write(error.events(self.route))
         return self._stream
 
     def account(self) -> None:
@@ -92,6 +96,19 @@ class Responder:
         if self.assignment is None:
             return "none"
         return "disaggregated" if self.assignment.transfer_id else "local"
+
+    async def _write(self, events: bytes) -> None:
+        """Queue the events, then wait for a slow reader in a way that is safe to cancel."""
+        writer = cast(StreamWriter, self.request.writer)
+        await writer.write(events, drain=False)
+        if not self.request.protocol.writing_paused:
+            return
+        # A connection's writes all wait on one future, so cancelling one would cancel the next.
+        if self._flush is None or self._flush.done():
+            self._flush = asyncio.create_task(writer.drain())
+            # The client may leave when nobody is waiting any more to hear of it.
+            self._flush.add_done_callback(lambda flush: flush.cancelled() or flush.exception())
+        await asyncio.shield(self._flush)
 
     def _begin(self, response: web.StreamResponse) -> None:
         waited = time.monotonic() - self._arrived

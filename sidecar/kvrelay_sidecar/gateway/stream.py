@@ -3,31 +3,36 @@
 from collections.abc import AsyncGenerator
 
 from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api.routes import STORED, Route
 from kvrelay_sidecar.gateway.vigil import Vigil
 from kvrelay_sidecar.wire import InstanceLost, Reply
 
 
 async def read_events(
-    reply: Reply, vigil: Vigil, *, hold_opening: bool
+    route: Route, reply: Reply, vigil: Vigil, *, hold_opening: bool
 ) -> AsyncGenerator[bytes, None]:
     """Whole events as they come. It raises InstanceLost unless the stream ends as it should.
+
+    That is with its last event or after an error event. A stored response's may end anywhere,
+    since it can be cancelled, or asked for from past its end.
 
     With `hold_opening`, the events before the first token wait for it, so that until then
     another engine can take over unseen.
     """
     buffer = events.EventBuffer()
     held = b""
-    ended = False
+    ended = failed = False
     try:
         while chunk := await reply.read():
             vigil.progress()
             arrived = buffer.feed(chunk)
-            survivors = events.before_engine_died(arrived)
+            survivors = events.before_engine_died(route, arrived)
             arrived = arrived if survivors is None else survivors
             if hold_opening and events.only_open(arrived):
                 held += arrived
             elif arrived:
-                ended = events.ends_stream(arrived)
+                ended = ended or events.ends_stream(arrived)
+                failed = failed or events.has_error(arrived)
                 yield held + arrived
                 held, hold_opening = b"", False
             if survivors is not None:
@@ -35,5 +40,5 @@ async def read_events(
     except InstanceLost:
         if not ended:
             raise
-    if held:
-        yield held
+    if not (ended or failed or route in STORED):
+        raise InstanceLost("its stream ended early")
