@@ -13,7 +13,7 @@ from aiohttp import web
 
 from kvrelay.v1.connector_pb2_grpc import add_ConnectorServiceServicer_to_server
 from kvrelay_core.address import Address, check_exposure
-from kvrelay_core.credentials import API_KEY, ClusterCredentials, Token
+from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials, Token
 from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
 from kvrelay_core.errors import SetupError
 from kvrelay_core.rpc import SERVER_OPTIONS
@@ -35,6 +35,12 @@ def engine_keys(config: SidecarConfig) -> list[Token]:
 def client_keys(config: SidecarConfig) -> list[Token]:
     key = Token.from_env(API_KEY)
     return [key] if key else engine_keys(config)
+
+
+def peer_token(config: SidecarConfig) -> Token:
+    """What sidecars show each other. An open peer listener would be a way round the API key."""
+    keys = client_keys(config)
+    return keys[0] if keys and not config.credentials else config.credentials.token
 
 
 def check_exposures(config: SidecarConfig) -> None:
@@ -99,6 +105,11 @@ async def connector_listener(
     address = None if target.startswith("unix:") else Address.parse(target)
     if address and not address.is_loopback:
         raise SetupError(f"--connector-listen must be unix:PATH or on loopback, not {target}")
+    if address and config.credentials.tls and not config.credentials.token:
+        raise SetupError(
+            f"mutual TLS does not guard the connector's listener on {target}: "
+            f"set {CLUSTER_TOKEN} too, or use --connector-listen unix:PATH"
+        )
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_ConnectorServiceServicer_to_server(relay, server)
     try:

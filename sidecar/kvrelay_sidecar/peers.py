@@ -47,7 +47,7 @@ class PeerServer:
         @web.middleware
         async def members_only(request: web.Request, handler: Handler) -> web.StreamResponse:
             if not self._token.admits_bearer(request.headers.get("authorization", "")):
-                return _failure(401, "it refused the cluster token")
+                return _failure(401, "it refused our cluster token or API key")
             return await handler(request)
 
         app = web.Application(middlewares=[members_only])

@@ -100,7 +100,9 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         membership = Membership(identity, cluster, engine, relay)
         api_keys = listeners.client_keys(config)
         gateway = Gateway(cluster, tracer, api_keys, config.max_body_bytes)
-        peer_server = PeerServer(instance, engine, token, config.max_body_bytes)
+        peer_server = PeerServer(
+            instance, engine, listeners.peer_token(config), config.max_body_bytes
+        )
         _bind_gauges(cluster, engine, gateway)
 
         connector_address = await stack.enter_async_context(
@@ -184,7 +186,7 @@ def _cluster(
     connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
     stack.push_async_callback(connections.close)
     directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
-    engines = Engines(directory, instance, engine, connections, credentials.token)
+    engines = Engines(directory, instance, engine, connections, listeners.peer_token(config))
     control = ControlLink(config.control, credentials)
     return Cluster(control, directory, instance, engines, Metrics())
 

@@ -1,11 +1,13 @@
 """Each listener refuses a missing or wrong credential."""
 
+import asyncio
 import ssl
 
 import aiohttp
 import grpc
 import pytest
 
+from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import API_KEY, ClusterCredentials, Token
 from kvrelay_core.errors import SetupError
@@ -49,10 +51,10 @@ async def test_the_connector_needs_the_cluster_token(rig, offered):
     rig.credentials = ClusterCredentials(Token("secret"))
     await rig.start()
     d = await rig.add("d", attach=False)
-    rig.attach(d, Token(offered))
-    with pytest.raises(grpc.aio.AioRpcError) as refusal:
-        await d.connector.task
-    assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
+    async with grpc.aio.insecure_channel(d.sidecar.connector_address) as channel:
+        # It writes nothing: gRPC reports a write that races with the refusal as INTERNAL.
+        call = ConnectorServiceStub(channel).Attach(metadata=Token(offered).metadata)
+        assert await call.code() is grpc.StatusCode.UNAUTHENTICATED
 
 
 async def test_a_refused_sidecar_is_not_ready_and_logs_why(rig, caplog):
@@ -65,10 +67,13 @@ async def test_a_refused_sidecar_is_not_ready_and_logs_why(rig, caplog):
     assert "mistaken" not in caplog.text
 
 
-async def test_mutual_tls_covers_the_control_and_peer_connections(rig, tmp_path):
+async def test_mutual_tls_covers_the_control_and_peer_connections(rig, tmp_path, tmp_path_factory):
     tls = issue_certificates(tmp_path / "ours")
     rig.credentials = ClusterCredentials(tls=tls)
-    p, d = await rig.start("p", "d")
+    await rig.start()
+    sockets = tmp_path_factory.mktemp("s")
+    p, d = [await rig.add(name, connector_listen=f"unix:{sockets / name}") for name in "pd"]
+    await rig.all_ready()
     assert (await p.post(PROMPT)).text == OPENING
 
     anonymous = ssl.create_default_context(cafile=tls.ca)
@@ -93,3 +98,30 @@ async def test_no_listener_is_public_without_a_credential(rig, option, value, ca
     await rig.start()
     with pytest.raises(SetupError, match=cause):
         await rig.add("d", **{option: value})
+
+
+async def test_without_a_cluster_credential_the_api_key_guards_the_peer_listener(rig, monkeypatch):
+    monkeypatch.setenv(API_KEY, "secret")
+    p, d = await rig.start("p", "d")
+    for headers in WRONG:
+        result = await d.post(PROMPT, base=d.sidecar.identity.peer_url, headers=headers)
+        assert result.status == 401
+    assert not d.engine.seen
+    assert (await p.post(PROMPT, headers=RIGHT)).text == OPENING
+
+
+async def test_mutual_tls_alone_allows_no_tcp_listener_for_the_connector(rig, tmp_path):
+    tls = issue_certificates(tmp_path / "ours")
+    await rig.start()
+    with pytest.raises(SetupError, match=r"KVRELAY_CLUSTER_TOKEN.*unix:PATH"):
+        await rig.add("d", credentials=ClusterCredentials(tls=tls))
+    await rig.add("d", attach=False, credentials=ClusterCredentials(Token("secret"), tls))
+
+
+async def test_a_preflight_is_answered_without_its_body_being_read(rig):
+    (d,) = await rig.start("d")
+    gateway = Address.parse(d.url.removeprefix("http://"))
+    reader, writer = await asyncio.open_connection(gateway.host, gateway.port)
+    writer.write(b"OPTIONS /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9999\r\n\r\n")
+    assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+    writer.close()
