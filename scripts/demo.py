@@ -14,10 +14,10 @@ from kvrelay.v1.admin_pb2 import Transfer
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_COMPLETED
 from kvrelay_cli.admin import dial
 from kvrelay_cli.output import printable
+from kvrelay_cli.up.api_key import api_key
 from kvrelay_cli.up.command import DEFAULT_MODEL
 from kvrelay_cli.up.plan import Addresses
 from kvrelay_core.address import Address
-from kvrelay_core.credentials import API_KEY, Token
 
 KVRELAY = (sys.executable, "-m", "kvrelay_cli")
 STORY = Path(__file__).with_name("demo_story.txt").read_text("utf-8")
@@ -58,7 +58,7 @@ def chat(gateway: Address) -> str:
     request = urllib.request.Request(
         f"http://{gateway}/v1/chat/completions",
         json.dumps(body | {"temperature": 0, "max_tokens": 48}).encode(),
-        {"Content-Type": "application/json", **dict(Token.from_env(API_KEY).metadata)},
+        {"Content-Type": "application/json", **dict(api_key().token.metadata)},
     )
     print(f"\n> [a story of {len(STORY.split())} words] {QUESTION}\n", flush=True)
     with _http.open(request, timeout=300) as response:

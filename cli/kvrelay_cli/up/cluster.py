@@ -19,10 +19,11 @@ from kvrelay.v1.admin_pb2 import Instance
 from kvrelay_cli import admin
 from kvrelay_cli.output import printable
 from kvrelay_cli.up import plan
+from kvrelay_cli.up.api_key import api_key
 from kvrelay_cli.up.children import Child
 from kvrelay_cli.up.progress import Progress
 from kvrelay_cli.up.vllm_build import EngineDefaults, engine_defaults
-from kvrelay_core.credentials import API_KEY, MutualTls, Token
+from kvrelay_core.credentials import MutualTls
 from kvrelay_core.errors import SetupError
 from kvrelay_core.names import word
 
@@ -193,14 +194,15 @@ class _Cluster:
     def _welcome(self, front: Instance) -> str:
         messages = [{"role": "user", "content": "Hello"}]
         body = json.dumps({"model": front.model, "messages": messages, "max_tokens": 32})
-        key = f'    -H "Authorization: Bearer ${API_KEY}" \\\n' if Token.from_env(API_KEY) else ""
+        key = api_key()
+        header = f'    -H "Authorization: Bearer {key.in_shell}" \\\n' if key.token else ""
         control = str(self._addresses.control)
         flag = "" if control == admin.DEFAULT_CONTROL else f" --control {control}"
         scheme = "https" if MutualTls.from_env() else "http"
         return (
             f"\nServing at {front.url}\n\n"
             f"  curl {front.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-            f"{key}    -d {shlex.quote(body)}\n\n"
+            f"{header}    -d {shlex.quote(body)}\n\n"
             f"Status page: {scheme}://{self._addresses.page}\n"
             f"Transfers:   kvrelay transfers list{flag}\n"
             "Ctrl-C stops the cluster."
