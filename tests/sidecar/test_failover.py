@@ -207,7 +207,7 @@ async def test_a_connection_that_closes_as_it_is_reused_costs_nothing():
 
 @pytest.mark.slow
 async def test_a_stream_continues_while_its_client_is_not_reading(rig, monkeypatch):
-    p, d1, _ = await rig.start("p", "d1", "d2")
+    p, d1, d2 = await rig.start("p", "d1", "d2")
     sends = []
     send = Responder.send
 
@@ -217,10 +217,13 @@ async def test_a_stream_continues_while_its_client_is_not_reading(rig, monkeypat
 
     monkeypatch.setattr(Responder, "send", note_send)
     plain = d1.engine.events
-    more_than_sockets_hold = b'data: {"pad":"' + b"x" * (24 << 20) + b'",'
-    d1.engine.events = lambda *call: (
-        e.replace(b"data: {", more_than_sockets_hold) for e in plain(*call)
-    )
+
+    def padded(size):
+        opening = b'data: {"pad":"' + b"x" * size + b'",'
+        return lambda *call: (e.replace(b"data: {", opening) for e in plain(*call))
+
+    # The first is more than sockets hold, and the second enough for aiohttp to wait for them.
+    d1.engine.events, d2.engine.events = padded(24 << 20), padded(128 << 10)
     d1.engine.fail("hang", after=1)
     response = await mid_stream(rig, p, STREAM)
     assert sends[0].writing_paused
