@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-BENCHMARKS = ["transport", "overlap", "recovery", "tracing"]
+BENCHMARKS = ["transport", "overlap", "recovery", "idle", "tracing"]
 
 
 def show(name, figures):

@@ -1,4 +1,4 @@
-"""How soon pins are released after each kind of fault, and what an idle cluster costs.
+"""How soon pins are released after each kind of fault.
 
 Real engines with the default policy. Each fault strikes while a pull is held after one chunk.
 """
@@ -9,12 +9,11 @@ import time
 from benchmarks.figures import Figure
 from tests.engines.answers import greedy, token_ids
 from tests.engines.fleet import Fleet, metrics
-from tests.engines.models import TINY_CHUNK, tiny_args, tiny_model
-from tests.engines.processes import cpu_seconds, eventually, family, frozen
+from tests.engines.models import BLOCK, TINY_CHUNK, tiny_args, tiny_model
+from tests.engines.processes import eventually, family, frozen
 from tests.engines.traps import background, client_that_leaves, holding
 
 ROUNDS = 3
-IDLE_SECONDS = 20
 
 
 def run(logs):
@@ -29,7 +28,7 @@ def run(logs):
                 samples.append(fault(fleet, greedy(token_ids(1000, f"{name} {n}"))))
                 fleet.assert_clean()
             figures.append(Figure(f"pins freed: {name}", "s", samples, limit, every_sample=True))
-        return figures + idle(fleet)
+        return figures
 
 
 @contextlib.contextmanager
@@ -38,15 +37,16 @@ def mid_pull(fleet, body):
     prefill = fleet["prefill-0"]
     with holding(fleet, TINY_CHUNK) as hold, client_that_leaves(prefill, body) as client:
         hold.caught()
-        assert prefill.record.pinned_blocks
+        eventually(lambda: assert_pinned(fleet, -(-len(body["prompt"]) // BLOCK)), interval=0.005)
         yield client
 
 
-def until_freed(fleet, start):
-    def freed():
-        assert not fleet["prefill-0"].record.pinned_blocks
+def assert_pinned(fleet, blocks):
+    assert fleet["prefill-0"].record.pinned_blocks == blocks
 
-    eventually(freed, interval=0.005)
+
+def until_freed(fleet, start):
+    eventually(lambda: assert_pinned(fleet, 0), interval=0.005)
     return time.perf_counter() - start
 
 
@@ -68,12 +68,9 @@ def decode_rejects(fleet, _):
     """The decode engine is paused until the prefill engine has pinned, and then refuses."""
     body = greedy(token_ids(1000, time.time()), logprobs=500)
 
-    def pinned():
-        assert fleet["prefill-0"].record.pinned_blocks
-
     with frozen(fleet["decode-0"].engine_processes):
         asking = background(fleet["prefill-0"].http.post, "/v1/completions", json=body)
-        eventually(pinned, interval=0.005)
+        eventually(lambda: assert_pinned(fleet, 8), interval=0.005)
         start = time.perf_counter()
     seconds = until_freed(fleet, start)
     assert asking.result().status_code == 400
@@ -91,15 +88,16 @@ def freezing(processes_of):
 def control_freezes(fleet, body):
     """With nobody to ask, the evidence is the prefill engine's own gauge."""
 
-    def freed():
-        assert metrics(engine)["vllm:kv_cache_usage_perc"] == 0
+    def pinned(expected):
+        assert (metrics(engine)["vllm:kv_cache_usage_perc"] > 0) == expected
 
     engine = fleet["prefill-0"].engine_http()
-    with engine, mid_pull(fleet, body) as client, frozen(family(fleet.control.popen.pid)):
-        start = time.perf_counter()
-        client.close()
-        eventually(freed, interval=0.02)
-        return time.perf_counter() - start
+    with engine, mid_pull(fleet, body):
+        eventually(lambda: pinned(True))
+        with frozen(family(fleet.control.popen.pid)):
+            start = time.perf_counter()
+            eventually(lambda: pinned(False), interval=0.02)
+            return time.perf_counter() - start
 
 
 FAULTS = [
@@ -110,22 +108,3 @@ FAULTS = [
     ("the decode host freezes", freezing(lambda fleet: family(fleet["decode-0"].popen.pid)), 6),
     ("the control plane freezes", control_freezes, 6),
 ]
-
-
-def idle(fleet):
-    everything = family(fleet.control.popen.pid)
-    everything += [p for i in fleet.instances.values() for p in family(i.popen.pid)]
-    engines = [p for instance in fleet.instances.values() for p in instance.engine_processes]
-    ours = [process for process in everything if process not in engines]
-
-    time.sleep(3)
-    before = cpu_seconds(ours), cpu_seconds(everything)
-    time.sleep(IDLE_SECONDS)
-    own, total = (
-        100 * (cpu_seconds(processes) - earlier) / IDLE_SECONDS
-        for processes, earlier in zip((ours, everything), before, strict=True)
-    )
-    return [
-        Figure("idle: control plane and sidecars", "% of a core", [own]),
-        Figure("idle: those and both whole engines", "% of a core", [total], at_most=2),
-    ]

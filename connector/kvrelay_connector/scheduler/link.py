@@ -1,17 +1,21 @@
-"""The connector's stream to its sidecar, kept on threads of its own."""
+"""The connector's stream to its sidecar, kept on a thread of its own.
 
+That thread runs gRPC's asyncio API, which sleeps until there is something to do. The blocking
+API polls, on three threads, for as long as a stream is open.
+"""
+
+import asyncio
+import contextlib
 import logging
-import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 
 import grpc
 
-from kvrelay.v1.connector_pb2 import AttachRequest, Command, Holdings, Report
+from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse, Command, Holdings, Report
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay.v1.types_pb2 import Engine
 from kvrelay_core.credentials import Token
@@ -21,14 +25,6 @@ from kvrelay_core.timing import Pulse
 logger = logging.getLogger("vllm.kvrelay")
 
 _RETRY_SECONDS = 1.0
-
-
-class _Signal(Enum):
-    BEAT = auto()
-    END = auto()
-
-
-_Outbox = queue.SimpleQueue[Report | _Signal]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,71 +40,82 @@ class SidecarLink:
         self, target: str, token: Token, engine: Engine, holdings: Callable[[], Holdings]
     ) -> None:
         self.pulse = Pulse()
+        self.attached = False
         self._target = target
         self._token = token
         self._engine = engine
         self._holdings = holdings
         self._inbox: deque[Received] = deque()
-        self._outbox: _Outbox | None = None
-        self._closed = threading.Event()
-        self._channel = grpc.insecure_channel(target, CHANNEL_OPTIONS)
-        threading.Thread(target=self._run, name="kvrelay-link", daemon=True).start()
+        self._outbox = asyncio.Queue[Report]()
+        self._next_beat: asyncio.TimerHandle | None = None
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._keep_attached())
+        self._thread = threading.Thread(target=self._run, name="kvrelay-link", daemon=True)
+        self._thread.start()
 
-    @property
-    def attached(self) -> bool:
-        return self._outbox is not None
+    # For the engine's thread.
 
-    def send(self, reports: Iterable[Report]) -> None:
-        if (outbox := self._outbox) is not None:
-            for report in reports:
-                outbox.put(report)
+    def send(self, reports: Sequence[Report]) -> None:
+        if reports and self.attached:
+            self._loop.call_soon_threadsafe(self._enqueue, reports)
 
     def receive(self) -> Iterator[Received]:
         while self._inbox:
             yield self._inbox.popleft()
 
     def close(self) -> None:
-        self._closed.set()
-        self._channel.close()
+        self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join(_RETRY_SECONDS)
+
+    # On the link's thread.
 
     def _run(self) -> None:
-        while not self._closed.is_set():
-            try:
-                self._attach()
-            except grpc.RpcError as error:
-                if not self._closed.is_set():
-                    logger.warning("No sidecar at %s: %s", self._target, error.details())
-            self._closed.wait(_RETRY_SECONDS)
+        with contextlib.suppress(asyncio.CancelledError):
+            self._loop.run_until_complete(self._task)
 
-    def _attach(self) -> None:
-        outbox = _Outbox()
-        responses = ConnectorServiceStub(self._channel).Attach(
-            self._requests(outbox), metadata=self._token.metadata, wait_for_ready=True
-        )
+    async def _keep_attached(self) -> None:
+        async with grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS) as channel:
+            stub = ConnectorServiceStub(channel)
+            while True:
+                stream = stub.Attach(metadata=self._token.metadata, wait_for_ready=True)
+                # On a task of its own: a stream that gRPC cancels would cancel its reader too.
+                await asyncio.gather(self._converse(stream), return_exceptions=True)
+                stream.cancel()
+                logger.warning("No sidecar at %s: %s", self._target, await stream.details())
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _converse(
+        self, stream: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse]
+    ) -> None:
+        self._outbox = asyncio.Queue()
+        writer = asyncio.create_task(self._write(stream))
         try:
-            for response in responses:
-                self._outbox = outbox
+            async for response in stream:
+                self.attached = True
                 if response.HasField("timing"):
                     self.pulse = Pulse.from_proto(response.timing)
-                    outbox.put(_Signal.BEAT)  # The next was due by the old interval.
+                    self._beat()
                 elif response.HasField("command"):
                     self._inbox.append(Received(time.monotonic(), response.command))
         finally:
-            self._outbox = None
-            outbox.put(_Signal.END)
+            self.attached = False
+            writer.cancel()
+            await asyncio.gather(writer, return_exceptions=True)
 
-    def _requests(self, outbox: _Outbox) -> Iterator[AttachRequest]:
-        yield AttachRequest(engine=self._engine)
+    async def _write(
+        self, stream: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse]
+    ) -> None:
+        await stream.write(AttachRequest(engine=self._engine))
         while True:
-            yield AttachRequest(report=Report(holdings=self._holdings()))
-            next_beat = time.monotonic() + self.pulse.heartbeat_interval
-            while (left := next_beat - time.monotonic()) > 0:
-                try:
-                    report = outbox.get(timeout=left)
-                except queue.Empty:
-                    break
-                if report is _Signal.END:
-                    return
-                if report is _Signal.BEAT:
-                    break
-                yield AttachRequest(report=report)
+            await stream.write(AttachRequest(report=await self._outbox.get()))
+
+    def _beat(self) -> None:
+        if self._next_beat:
+            self._next_beat.cancel()
+        if self.attached:
+            self._next_beat = self._loop.call_later(self.pulse.heartbeat_interval, self._beat)
+            self._enqueue([Report(holdings=self._holdings())])
+
+    def _enqueue(self, reports: Sequence[Report]) -> None:
+        for report in reports:
+            self._outbox.put_nowait(report)

@@ -101,8 +101,10 @@ class ConnectorRelay(ConnectorServiceServicer):
             case "holdings":
                 leases, loads = report.holdings.lease_ids, report.holdings.load_progress
                 self._leases, self._loads = set(), set()
-                self.usage = report.holdings.usage
                 self._instance.connector_heard()
+                if not (leases or loads) and report.holdings.usage == self.usage:
+                    return  # Nothing to renew and no news. The sidecar has its own heartbeat.
+                self.usage = report.holdings.usage
             case "usage":
                 self.usage = report.usage
             case "chunk_announced":

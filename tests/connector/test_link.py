@@ -1,0 +1,57 @@
+"""The connector's link, against the sidecar's real relay."""
+
+import contextlib
+
+import grpc
+
+from kvrelay.v1 import connector_pb2 as pb
+from kvrelay.v1.connector_pb2_grpc import add_ConnectorServiceServicer_to_server
+from kvrelay.v1.types_pb2 import Engine
+from kvrelay_connector.scheduler.link import SidecarLink
+from kvrelay_core.credentials import Token
+from kvrelay_core.timing import Pulse
+from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.engine.relay import ConnectorRelay
+from tests.sidecar.rig import until
+
+
+@contextlib.asynccontextmanager
+async def sidecar(target):
+    instance = Instance(ranks=None)
+    relay, server = ConnectorRelay(instance, Token("right")), grpc.aio.server()
+    add_ConnectorServiceServicer_to_server(relay, server)
+    server.add_insecure_port(target)
+    await server.start()
+    try:
+        yield instance, relay
+    finally:
+        await server.stop(None)
+
+
+async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay_connector.scheduler.link._RETRY_SECONDS", 0.05)
+    target, usage = f"unix:{tmp_path}/s", pb.PoolUsage(free_blocks=7)
+    link = SidecarLink(
+        target, Token("right"), Engine(incarnation="life"), lambda: pb.Holdings(usage=usage)
+    )
+    with contextlib.closing(link):
+        async with sidecar(target) as (instance, relay):
+            await until(lambda: link.attached and relay.usage == usage)
+            assert instance.engine.incarnation == "life"
+
+            # With no control plane, the sidecar itself tells a load not to wait.
+            link.send([pb.Report(load_waiting=pb.LoadWaiting(transfer_id="t"))])
+            received = []
+            await until(lambda: received.extend(link.receive()) or received)
+            assert received[0].command.abandon.transfer_id == "t"
+        await until(lambda: not link.attached)
+
+        async with sidecar(target) as (instance, relay):
+            instance.set_pulse(Pulse(heartbeat_interval=3600))
+            await until(lambda: link.pulse.heartbeat_interval == 3600 and relay.usage)
+
+            # A shorter pulse must not wait for the beat that is due in an hour.
+            usage.free_blocks = 8
+            instance.set_pulse(Pulse())
+            relay.send_timing()
+            await until(lambda: relay.usage.free_blocks == 8)
