@@ -1,5 +1,6 @@
 """The TCP transport beside a bare sendmsg/recvmsg_into loop, between two processes."""
 
+import mmap
 import multiprocessing
 import os
 import random
@@ -11,7 +12,7 @@ from pathlib import Path
 from benchmarks.figures import Figure, percent
 from kvrelay.v1.kv_pb2 import Read
 from kvrelay.v1.types_pb2 import BlockRun, Chunk
-from kvrelay_connector.layout import LayerMemory, Layout
+from kvrelay_connector.layout import LayerMemory, Layout, segments_by_layer
 from kvrelay_connector.messages import Grant
 from kvrelay_connector.transport.base import Fetch
 from kvrelay_connector.transport.tcp_reader import TcpReader
@@ -21,13 +22,17 @@ from kvrelay_core.timing import duration
 
 MIB = 1 << 20
 LAYERS, POOL, BLOCK_BYTES = 32, 1024, 64 << 10
-ROUNDS = 31
+ROUNDS = 101
 
 
 def allocate():
-    layout = Layout(BLOCK_BYTES, (0,), BLOCK_BYTES)
-    noise = bytearray(os.urandom(POOL * BLOCK_BYTES + LAYERS))
-    return [LayerMemory(memoryview(noise[n : n - LAYERS]), layout) for n in range(LAYERS)]
+    """Page-aligned, as KV caches are. A bytearray's offset slows the kernel's copy unevenly."""
+    layout, size = Layout(BLOCK_BYTES, (0,), BLOCK_BYTES), POOL * BLOCK_BYTES
+    noise = memoryview(os.urandom(size + LAYERS))
+    memory = [memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE)) for _ in range(LAYERS)]
+    for n, layer in enumerate(memory):
+        layer[:] = noise[n : n + size]
+    return [LayerMemory(layer, layout) for layer in memory]
 
 
 def scattered(mib, side):
@@ -41,7 +46,7 @@ def chunk_of(mib):
 
 
 def crc(memory, block_ids):
-    return [zlib.crc32(b"".join(layer.segments(block_ids))) for layer in memory]
+    return [zlib.crc32(b"".join(layer)) for layer in segments_by_layer(memory, block_ids)]
 
 
 def bare_loop(call, layers):
@@ -76,7 +81,7 @@ def source(pipe, listener, bare, core):
     half.follow(Grant(str(mib), "token", chunk_of(mib)) for mib in (256, 1024))
     half.publisher.finish_step()
     block_ids = scattered(256, "source")
-    layers = [layer.segments(block_ids) for layer in memory]
+    layers = list(segments_by_layer(memory, block_ids))
     pipe.send(crc(memory, block_ids))
     while (order := pipe.recv()) is not None:
         if order == "bare":
@@ -97,7 +102,7 @@ def measure(pipe, address, bare):
     memory, sent = allocate(), pipe.recv()
     reader = TcpReader(memory, ClusterCredentials())
     block_ids = scattered(256, "reader")
-    layers = [layer.segments(block_ids) for layer in memory]
+    layers = list(segments_by_layer(memory, block_ids))
 
     def ours(mib=256):
         read = Read(lease_id=str(mib), read_token="token", incarnation="life", chunk=chunk_of(mib))

@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass
 
 from kvrelay.v1.kv_pb2 import Read, ReaderFrame, SourceFrame
+from kvrelay_connector.transport.connection import padding
 from kvrelay_core.address import Address
 
 
@@ -93,5 +94,6 @@ def _exactly(sock, size):
 
 def _frame(sock, kind):
     header = _exactly(sock, 4)
-    body = _exactly(sock, struct.unpack("!I", header)[0])
-    return header + body, kind.FromString(bytes(body))
+    (length,) = struct.unpack("!I", header)
+    rest = _exactly(sock, length + padding(length))
+    return header + rest, kind.FromString(bytes(rest[:length]))

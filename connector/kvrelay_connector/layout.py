@@ -1,7 +1,8 @@
 """Where a block's bytes are. Pure arithmetic on strides."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,10 +33,6 @@ class Layout:
         offsets = sorted(map(sum, itertools.product(*gaps)))
         return cls(byte_strides[0] * split, tuple(offsets), run_size)
 
-    @property
-    def block_bytes(self) -> int:
-        return len(self.run_offsets) * self.run_size
-
     def ranges(self, block_ids: Iterable[int]) -> list[slice]:
         """The blocks' bytes, block after block, with neighbouring runs joined."""
         ranges: list[slice] = []
@@ -55,9 +52,13 @@ class LayerMemory:
     """The bytes from this layer's first block on."""
     layout: Layout
 
-    def segments(self, block_ids: Iterable[int]) -> list[memoryview]:
-        return [self.data[span] for span in self.layout.ranges(block_ids)]
-
 
 KvMemory = Sequence[LayerMemory]
 """A worker's KV cache, in the order in which the model computes its layers."""
+
+
+def segments_by_layer(memory: KvMemory, block_ids: Sequence[int]) -> Iterator[list[memoryview]]:
+    """Views of these blocks in each layer. Layers with one layout share the arithmetic."""
+    ranges = functools.cache(lambda layout: layout.ranges(block_ids))
+    for layer in memory:
+        yield [layer.data[span] for span in ranges(layer.layout)]

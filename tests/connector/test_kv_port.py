@@ -13,6 +13,7 @@ from kvrelay.v1.connector_pb2 import PullFailed
 from kvrelay.v1.kv_pb2 import Confirm, Hello, ReaderFrame, SourceFrame
 from kvrelay_connector.listener import open_listener
 from kvrelay_connector.messages import Begin, Grant, Revoke, Settled, Stop
+from kvrelay_connector.transport.connection import encode, padding
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
@@ -23,8 +24,7 @@ MINE, THEIRS = chunk(0, 8, [1, 2]), chunk(0, 8, [3, 4])
 
 
 def framed(**kind):
-    body = ReaderFrame(**kind).SerializeToString()
-    return struct.pack("!I", len(body)) + body
+    return encode(ReaderFrame(**kind))
 
 
 HELLO = framed(hello=Hello(protocol_version=PROTOCOL_VERSION))
@@ -61,7 +61,7 @@ def answer(p, data):
         with contextlib.suppress(ConnectionResetError):
             while more := sock.recv(1 << 16):
                 received += more
-    return SourceFrame.FromString(received[4:])
+    return SourceFrame.FromString(received[4 : 4 + int.from_bytes(received[:4])])
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_token_opens_its_own_blocks_and_no_others(p, d, wanted, fields, cause)
     [
         (b"GET ", "over the limit of 4096"),
         (HELLO + b"\xff\xff\xff\xff", "over the limit of 16777216"),
-        (HELLO + b"\0\0\0\2\xff\xff", "not valid"),
+        (HELLO + b"\0\0\0\2\xff\xff" + bytes(58), "not valid"),
         (HELLO + framed(confirm=Confirm()), "expected read, not confirm"),
         (framed(hello=Hello(protocol_version=99)), "not 99"),
     ],
@@ -107,7 +107,8 @@ def test_a_bad_frame_is_refused_with_its_cause(p, d, data, cause):
 @given(greeting=st.sampled_from([b"", HELLO]), body=st.binary(max_size=64), lie=st.integers(0, 3))
 def test_no_bytes_get_kv_or_stop_the_listener(p, d, greeting, body, lie):
     grant_both(p)
-    frame = answer(p, greeting + struct.pack("!I", len(body) + lie) + body)
+    header = struct.pack("!I", len(body) + 32 * lie)
+    frame = answer(p, greeting + header + body + bytes(padding(len(body))))
     assert frame.WhichOneof("kind") in (None, "failure")
     assert_serves(p, d)
 

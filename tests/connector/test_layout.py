@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay_connector.layout import LayerMemory, Layout
+from kvrelay_connector.layout import LayerMemory, Layout, segments_by_layer
 
 small = st.integers(1, 3)
 
@@ -27,11 +27,10 @@ def test_segments_are_exactly_the_bytes_that_indexing_selects(order, sizes, spli
 
     layout = Layout.of(layer.shape, [stride // 4 for stride in layer.strides], 4, blocks)
     memory = LayerMemory(allocation[layer.flat[0] :].data.cast("B"), layout)
-    moved = np.frombuffer(b"".join(memory.segments(block_ids)), np.int32)
+    moved = np.frombuffer(b"".join(*segments_by_layer([memory], block_ids)), np.int32)
 
     wanted = [np.sort(layer[block * split : (block + 1) * split], None) for block in block_ids]
     assert moved.tolist() == np.concatenate(wanted).tolist()
-    assert moved.nbytes == len(block_ids) * layout.block_bytes
 
 
 def test_neighbouring_blocks_become_one_range():

@@ -7,6 +7,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
+from kvrelay_connector.layout import segments_by_layer
 from kvrelay_connector.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
 from tests.connector.workers import LAYERS, chunk
 from tests.kv_proxy import Cut
@@ -43,8 +44,8 @@ def test_only_the_uncached_blocks_move_over_one_connection(p, d, proxy):
 def test_each_layer_moves_before_the_next_is_computed(p, d):
     d.follow([begin(), p.order(FIRST)])
     p.follow([Grant("l", "secret", FIRST)])
-    for index, layer in enumerate(p.memory):
-        for segment in layer.segments(REMOTE):
+    for index, layer in enumerate(segments_by_layer(p.memory, REMOTE)):
+        for segment in layer:
             segment[:] = bytes([index]) * len(segment)
         p.publisher.layer_computed(index)
         deadline = time.monotonic() + 30

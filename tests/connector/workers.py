@@ -5,7 +5,7 @@ import time
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.layout import LayerMemory, Layout
+from kvrelay_connector.layout import LayerMemory, Layout, segments_by_layer
 from kvrelay_connector.messages import Order
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.address import Address, listen
@@ -40,7 +40,7 @@ class Worker(WorkerHalf):
         )
 
     def contents(self, block_ids):
-        return [b"".join(layer.segments(block_ids)) for layer in self.memory]
+        return [b"".join(layer) for layer in segments_by_layer(self.memory, block_ids)]
 
     def order(self, *chunks, via=None, silence_timeout=30, **fields):
         """An order to read from this worker."""

@@ -17,6 +17,7 @@ M = TypeVar("M", bound=Message)
 MAX_FRAME_BYTES = 16 << 20
 
 _LENGTH = struct.Struct("!I")
+_ALIGNMENT = 64
 _MAX_SEGMENTS = os.sysconf("SC_IOV_MAX")
 # How often a blocked receive wakes to note progress or silence.
 _TICK = struct.pack("ll", 0, 250_000)
@@ -25,6 +26,16 @@ _DEAD_PEER_SECONDS = 60
 
 class ProtocolError(OSError):
     """The peer sent something that no kvrelay would."""
+
+
+def padding(length: int) -> int:
+    """The zeros after a frame. They keep KV on cache lines in the kernel's buffers too."""
+    return -(_LENGTH.size + length) % _ALIGNMENT
+
+
+def encode(frame: Message) -> bytes:
+    body = frame.SerializeToString()
+    return _LENGTH.pack(len(body)) + body + bytes(padding(len(body)))
 
 
 class Connection:
@@ -50,8 +61,7 @@ class Connection:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
 
     def send(self, frame: Message, payload: Sequence[memoryview] = ()) -> None:
-        body = frame.SerializeToString()
-        segments = [memoryview(_LENGTH.pack(len(body)) + body), *payload]
+        segments = [memoryview(encode(frame)), *payload]
         while segments:
             segments = _after(segments, self._send_some(segments))
 
@@ -60,7 +70,7 @@ class Connection:
         if length > limit:
             raise ProtocolError(f"a frame of {length} bytes is over the limit of {limit}")
         try:
-            return kind.FromString(self._receive_bytes(length))
+            return kind.FromString(self._receive_bytes(length + padding(length))[:length])
         except DecodeError as error:
             raise ProtocolError("a frame is not valid") from error
 
@@ -91,7 +101,7 @@ class Connection:
 
     def _receive_bytes(self, size: int) -> bytes:
         buffer = bytearray(size)
-        self.receive_into([memoryview(buffer)] if size else [])
+        self.receive_into([memoryview(buffer)])
         return bytes(buffer)
 
     def _send_some(self, segments: list[memoryview]) -> int:

@@ -9,7 +9,7 @@ from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.kv_pb2 import Confirm, Hello, ReaderFrame, SourceFrame
 from kvrelay.v1.types_pb2 import FAILURE_REASON_CHECKSUM_MISMATCH, FAILURE_REASON_LINK_FAILED
 from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import KvMemory
+from kvrelay_connector.layout import KvMemory, segments_by_layer
 from kvrelay_connector.transport import checksum
 from kvrelay_connector.transport.base import Delivery, Fetch
 from kvrelay_connector.transport.connection import Connection, ProtocolError, wrap
@@ -72,9 +72,8 @@ class TcpReader:
         total, crc = 0, 0
         began: list[float] = []
         arrived: list[float] = []
-        for index, layer in enumerate(self._memory):
-            segments = layer.segments(fetch.block_ids)
-            size = len(fetch.block_ids) * layer.layout.block_bytes
+        for index, segments in enumerate(segments_by_layer(self._memory, fetch.block_ids)):
+            size = sum(map(len, segments))
             header = _expect(connection, fetch, "layer").layer
             if (header.index, header.size) != (index, size):
                 raise ProtocolError(

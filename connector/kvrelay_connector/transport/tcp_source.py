@@ -11,7 +11,7 @@ from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.kv_pb2 import Layer, Read, ReaderFrame, SourceFrame, Waiting
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED, FAILURE_REASON_LINK_FAILED, Failure
 from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import KvMemory
+from kvrelay_connector.layout import KvMemory, segments_by_layer
 from kvrelay_connector.transport import checksum
 from kvrelay_connector.transport.connection import Connection, ProtocolError, wrap
 from kvrelay_connector.worker.exports import Reading
@@ -114,11 +114,10 @@ class TcpSource:
         patience = min(max(seconds(read.silence_timeout), 0.1), 60)
         reading = self._open(connection, read, patience)
         crc = 0
-        for index, layer in enumerate(self._memory):
-            segments = layer.segments(reading.block_ids)
+        for index, segments in enumerate(segments_by_layer(self._memory, reading.block_ids)):
             while not self._publisher.wait_for_layer(reading, index, patience / 4):
                 self._keep_alive(connection)
-            size = len(reading.block_ids) * layer.layout.block_bytes
+            size = sum(map(len, segments))
             connection.send(SourceFrame(layer=Layer(index=index, size=size)), segments)
             if read.checksum:
                 crc = checksum.extend(crc, segments)
