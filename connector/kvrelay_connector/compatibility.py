@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
@@ -71,8 +72,10 @@ def _weights(config: VllmConfig) -> str:
     model = config.model_config
     if Path(model.model).is_dir():
         return sample_weights(Path(model.model))
-    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision or "main"
-    return f"{model.model}@{revision}"
+    # A branch can be at different commits on two hosts. The cache keeps a folder per commit.
+    revision = getattr(model.revision, "resolved", model.revision)
+    cached = try_to_load_from_cache(model.model, "config.json", revision=revision)
+    return f"{model.model}@{Path(cached).parent.name if isinstance(cached, str) else revision}"
 
 
 def _uses_long_rope(config: VllmConfig) -> bool:

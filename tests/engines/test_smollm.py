@@ -1,6 +1,7 @@
 """A real model at 1P+1D, with each scheduler and worker in a process of its own."""
 
 import contextlib
+import re
 
 import pytest
 
@@ -41,6 +42,11 @@ def test_concurrent_requests_equal_plain_vllm(both):
 
     chunks = transfers[-1].attempts[0].chunks
     assert len(chunks) >= 3 and all(len(chunk.layer_pulled_ms) == 30 for chunk in chunks)
+
+
+def test_a_hub_models_weights_are_known_by_their_commit(both):
+    for record in both[0].records():
+        assert re.fullmatch(f"{SMOLLM}@[0-9a-f]{{40}}", record.engine.fingerprint["weights"])
 
 
 def test_every_chunk_is_on_its_way_before_its_last_layer_is_computed(both):

@@ -1,5 +1,6 @@
 """Random requests, disconnects, cuts and kills. `make soak` runs the long version."""
 
+import itertools
 import random
 import statistics
 import time
@@ -10,6 +11,8 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
+from tests.engines.checks import warm
+from tests.engines.models import TINY_CHUNK
 from tests.engines.processes import family
 from tests.engines.traps import Traffic, client_that_leaves
 from tests.kv_proxy import Cut
@@ -96,10 +99,17 @@ def test_a_short_soak(fleet, plain):
 @pytest.mark.timeout(3600)
 def test_two_thousand_requests(fleet, plain):
     # One engine of each role is never killed, so that a leak in it has time to show.
+    # vLLM's CPU kernels keep native memory for each batch size that they meet, with or without a
+    # connector. Meeting every size first leaves only growth that comes with the requests.
+    for name, size in itertools.product(("prefill-0", "decode-0"), range(1, TINY_CHUNK + 1)):
+        warm([fleet[name]], greedy(token_ids(size, "size")))
     memory = Soak(fleet, plain).run(rounds=10, requests=200, victims=["prefill-1", "decode-1"])
-    for pid in memory[0].keys() & memory[-1].keys():
-        name, sizes = memory[0][pid][0], [sample[pid][1] for sample in memory]
-        print(name, [round(size) for size in sizes])
+    lives = {
+        f"{memory[0][pid][0]} {pid}": [round(sample[pid][1]) for sample in memory]
+        for pid in memory[0].keys() & memory[-1].keys()
+    }
+    print(*sorted(lives.items()), sep="\n")
+    for name, sizes in lives.items():
         # Pools and the history fill up during the first half.
         growth = statistics.median(sizes[-3:]) - statistics.median(sizes[4:7])
-        assert growth < max(5, 0.02 * sizes[-1]), f"{name} grew by {growth:.0f} MiB"
+        assert growth < max(5, 0.02 * sizes[-1]), f"{name} grew by {growth} MiB"
