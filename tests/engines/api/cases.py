@@ -49,8 +49,8 @@ def ids(count):
     return token_ids(count, next(_serial))
 
 
-def request(path, **fields):
-    turn = [{"role": "user", "content": text()}]
+def request(path, content=None, **fields):
+    turn = [{"role": "user", "content": content or text()}]
     base = {
         COMPLETIONS: {"prompt": turn[0]["content"], "max_tokens": 8},
         CHAT: {"messages": turn, "max_tokens": 8},

@@ -61,9 +61,11 @@ def test_cached_tokens_are_real_hits_and_never_pulled_ones(fleet, plain, path, s
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
 def test_the_comparison_tells_two_answers_apart(plain, path, stream):
-    body = request(path, stream=stream, cache_salt="one")
-    first = plain.http.post(path, json=body)
-    other = plain.http.post(path, json=body | {"temperature": 1, "cache_salt": "two"})
+    # The two prompts are equally long, so nothing but the generated text can differ.
+    first, other = (
+        plain.http.post(path, json=request(path, content, stream=stream))
+        for content in ("river " * 50 + "bell", "stone " * 50 + "bell")
+    )
     with pytest.raises(AssertionError, match=r"(text|content|delta): "):
         assert_same(digest(other), digest(first))
 

@@ -121,21 +121,26 @@ def test_a_bad_link_is_avoided_until_a_probe_gets_through(fleet, plain):
         return [attempt.prefill for attempt in transfer.attempts]
 
     def blocked():
-        return [(pair.prefill, pair.decode) for pair in fleet.admin.status().blocked_pairs]
+        pairs = fleet.admin.status().blocked_pairs
+        return [pair.prefill for pair in pairs if pair.decode == "decode-0"]
 
-    def blocked_after_one_more(pairs):
+    def blocked_after_one_more(prefills):
         sources()
-        assert blocked() == pairs
+        assert blocked() == prefills
+
+    def heal():
+        with fleet.policy(link_failure_threshold=1, link_probe_interval="1s"):
+            eventually(lambda: blocked_after_one_more([]))
 
     with fleet.drained("decode-1"):
+        heal()  # Earlier tests have left failures on these links.
         with (
             fleet.policy(link_failure_threshold=2, link_probe_interval="8s"),
             fleet.kv_rule(from_prefill_0),
         ):
-            eventually(lambda: blocked_after_one_more([("prefill-0", "decode-0")]))
+            eventually(lambda: blocked_after_one_more(["prefill-0"]))
             assert sources() == ["prefill-1"]
-        with fleet.policy(link_failure_threshold=2, link_probe_interval="1s"):
-            eventually(lambda: blocked_after_one_more([]))
+        heal()
 
 
 def test_a_client_that_leaves_mid_pull_harms_nobody_who_gets_its_blocks(fleet, plain):
