@@ -27,7 +27,7 @@ class Instance:
         self._pid = 0
         self._models: Sequence[Model] = ()
         self._problem = "waiting for the engine"
-        self._connector_heard = self._server_heard = time.monotonic()
+        self._connector_heard = self._server_heard = self._reviewed = time.monotonic()
         self.status = self._derive()
 
     @property
@@ -54,8 +54,7 @@ class Instance:
         if pulse != self.pulse:
             self.pulse = pulse
             # The engine was keeping to the old pulse, which may be longer than the new silence.
-            if self.status.state != InstanceState.INSTANCE_STATE_SILENT:
-                self._connector_heard = self._server_heard = time.monotonic()
+            self._excuse_silence()
             self._wake_sleepers()
 
     def connector_detached(self) -> None:
@@ -94,6 +93,10 @@ class Instance:
                 await self._alarm.wait()
 
     def review(self) -> None:
+        """Publish any change. This is called at least once a heartbeat."""
+        previous, self._reviewed = self._reviewed, time.monotonic()
+        if self._reviewed - previous > self.pulse.silence_timeout * 3 / 4:
+            self._excuse_silence()  # It was this process that was paused.
         status = self._derive()
         if status == self.status:
             return
@@ -108,6 +111,10 @@ class Instance:
     def _wake_sleepers(self) -> None:
         self._alarm.set()
         self._alarm = asyncio.Event()
+
+    def _excuse_silence(self) -> None:
+        if self.status.state != InstanceState.INSTANCE_STATE_SILENT:
+            self._connector_heard = self._server_heard = time.monotonic()
 
     def _derive(self) -> InstanceStatus:
         status = InstanceStatus(models=self._models, engine_pid=self._pid)

@@ -53,7 +53,8 @@ class Monitor:
         instance = self._instance
         while True:
             left = instance.seconds_until_silent()
-            await instance.sleep(left if left > 0 else instance.pulse.heartbeat_interval)
+            interval = instance.pulse.heartbeat_interval
+            await instance.sleep(min(left, interval) if left > 0 else interval)
             instance.review()
 
     async def _check(self) -> None:
