@@ -29,6 +29,10 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
@@ -50,9 +54,10 @@ def check_exposure(what: str, address: Address, *, guarded: bool, insecure: bool
 
 def listen(what: str, address: Address) -> socket.socket:
     """Open a listening socket, or say what could not listen where."""
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        return socket.create_server((address.host, address.port), family=family, backlog=1024)
+        return socket.create_server(
+            (address.host, address.port), family=address.family, backlog=1024
+        )
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while attempting")[0]
         raise SetupError(f"{what} cannot listen on {address}: {cause}") from error

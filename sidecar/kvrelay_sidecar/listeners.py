@@ -69,10 +69,9 @@ def advertised(config: SidecarConfig, bound: Address) -> Address:
 
 def _own_host(config: SidecarConfig, wildcard: Address) -> str:
     """The address that this host uses towards the control plane, or else its name."""
-    family = socket.AF_INET6 if ":" in wildcard.host else socket.AF_INET
     for control in config.control:
         try:
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            with socket.socket(wildcard.family, socket.SOCK_DGRAM) as probe:
                 # Connecting a datagram socket looks up a route, and sends nothing.
                 probe.connect((control.host, control.port))
                 own = Address(probe.getsockname()[0], 0)

@@ -98,7 +98,8 @@ class Custody:
         # Workers report at the end of a step, so a long one hides their progress. It must not
         # pass for a stall. A link that has really gone quiet is the reader's to notice.
         self._beats_in_step += 1
-        self._excused_beats += 1 < self._beats_in_step <= _EXCUSED_BEATS
+        if 1 < self._beats_in_step <= _EXCUSED_BEATS:
+            self._excused_beats += 1
         progress = {load: n + self._excused_beats for load, n in self.loads.progress().items()}
         return Holdings(lease_ids=self.leases.ids(), load_progress=progress, usage=self._usage())
 

@@ -52,8 +52,7 @@ class TcpReader:
 
     def _connect(self, fetch: Fetch) -> Connection:
         peer = Address.parse(fetch.address)
-        family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
-        sock = socket.socket(family)
+        sock = socket.socket(peer.family)
         if self._tls:
             sock = self._tls.wrap_socket(sock, server_hostname=peer.host)
         connection = wrap(sock)
