@@ -1,12 +1,14 @@
 """What a sidecar tells its connector through vLLM: once at start-up, and with each leg."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
 
 from kvrelay_core.errors import SetupError
 
 DEFAULT_CONNECTOR_ADDRESS = "127.0.0.1:7072"
+
+T = TypeVar("T")
 
 
 class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -19,6 +21,10 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
     kv_advertise: str = ""
     """Where peers reach that listener, if elsewhere. Port 0 stands for the bound port."""
     insecure: bool = False
+    transport: Literal["tcp", "nixl"] = "tcp"
+    """The favourite. Every engine also speaks TCP."""
+    role: Literal["prefill", "decode", "both"] = "both"
+    """What the instance was started as. On GPUs, only one that prefills gives up full graphs."""
 
     @classmethod
     def parse(cls, extra_config: dict[str, Any]) -> Self:
@@ -40,6 +46,26 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
         return msgspec.json.encode(config).decode()
 
 
+class PrefixKeys(msgspec.Struct, frozen=True):
+    """The names under which an engine reports a prompt's pieces, while it has them cached.
+
+    They ride in `kv_transfer_params` too, also where a request runs on one engine.
+    """
+
+    keys: list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
+    end_tokens: list[int]
+    """Where each piece ends, on the scale of `prompt_tokens`."""
+    prompt_tokens: Annotated[int, msgspec.Meta(gt=0)]
+    """The gateway's estimate of the prompt's length."""
+
+    def to_params(self) -> dict[str, Any]:
+        return {"kvrelay_prefix": msgspec.to_builtins(self)}
+
+    @classmethod
+    def from_params(cls, params: object) -> Self | None:
+        return _take(params, "kvrelay_prefix", cls)
+
+
 class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     """Ties a leg to its transfer. It rides in the request's `kv_transfer_params`."""
 
@@ -53,10 +79,14 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def from_params(cls, params: object) -> Self | None:
-        """The ticket in `params`, or None for anything else, however malformed."""
-        if not isinstance(params, dict) or "kvrelay" not in params:
-            return None
-        try:
-            return msgspec.convert(params["kvrelay"], cls)
-        except msgspec.ValidationError:
-            return None
+        return _take(params, "kvrelay", cls)
+
+
+def _take(params: object, name: str, kind: type[T]) -> T | None:
+    """`params[name]` as a `kind`, or None for anything else, however malformed."""
+    if not isinstance(params, dict) or name not in params:
+        return None
+    try:
+        return msgspec.convert(params[name], kind)
+    except msgspec.ValidationError:
+        return None

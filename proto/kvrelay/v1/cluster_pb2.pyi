@@ -424,6 +424,7 @@ class Peer(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    DP_RANK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     peer_url: _builtins.str
@@ -434,6 +435,8 @@ class Peer(_message.Message):
     """Its state."""
     incarnation: _builtins.str
     """Its engine's incarnation. Empty while it is starting."""
+    dp_rank: _builtins.int
+    """Set if its server has several data-parallel ranks: the one that it stands for."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """What it serves, or served last."""
@@ -447,12 +450,15 @@ class Peer(_message.Message):
         state: _types_pb2.InstanceState.ValueType = ...,
         incarnation: _builtins.str = ...,
         models: _abc.Iterable[Global___Model] | None = ...,
+        dp_rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "incarnation", b"incarnation", "models", b"models", "peer_url", b"peer_url", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "id", b"id", "incarnation", b"incarnation", "models", b"models", "peer_url", b"peer_url", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
+    _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dp_rank) -> _WhichOneofReturnType__dp_rank | None: ...
 
 Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
@@ -509,6 +515,7 @@ class PairRequest(_message.Message):
     LOCAL_REASON_FIELD_NUMBER: _builtins.int
     AVOID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Random, and chosen by the gateway."""
     client_request_id: _builtins.str
@@ -529,6 +536,10 @@ class PairRequest(_message.Message):
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The instances that have already failed to answer this request."""
 
+    @_builtins.property
+    def prefix(self) -> Global___Prefix:
+        """The prompt, in a form that can be looked up in the engines' caches."""
+
     def __init__(
         self,
         *,
@@ -540,14 +551,45 @@ class PairRequest(_message.Message):
         local_reason: _builtins.str = ...,
         avoid: _abc.Iterable[_builtins.str] | None = ...,
         traceparent: _builtins.str = ...,
+        prefix: Global___Prefix | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "model", b"model", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "model", b"model", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PairRequest: _TypeAlias = PairRequest  # noqa: Y015
+
+@_typing.final
+class Prefix(_message.Message):
+    """A prompt cut into pieces, so that prompts which begin alike share their first keys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    END_TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each piece, a hash of the model or adapter, the cache salt, and the prompt up to its end."""
+
+    @_builtins.property
+    def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where each piece ends, on the scale of PairRequest.prompt_tokens."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.int] | None = ...,
+        end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_tokens", b"end_tokens", "keys", b"keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefix: _TypeAlias = Prefix  # noqa: Y015
 
 @_typing.final
 class Pairing(_message.Message):

@@ -103,6 +103,7 @@ class Report(_message.Message):
     CHUNK_ARRIVED_FIELD_NUMBER: _builtins.int
     PULL_FAILED_FIELD_NUMBER: _builtins.int
     LOAD_FINISHED_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def holdings(self) -> Global___Holdings:
         """The connector's heartbeat."""
@@ -139,6 +140,10 @@ class Report(_message.Message):
     def load_finished(self) -> Global___LoadFinished:
         """Decode: the load is over, and nothing writes to its blocks."""
 
+    @_builtins.property
+    def cache(self) -> Global___CacheUpdate:
+        """The prefix cache has changed."""
+
     def __init__(
         self,
         *,
@@ -151,12 +156,13 @@ class Report(_message.Message):
         chunk_arrived: Global___ChunkArrived | None = ...,
         pull_failed: Global___PullFailed | None = ...,
         load_finished: Global___LoadFinished | None = ...,
+        cache: Global___CacheUpdate | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished", "cache"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -172,6 +178,9 @@ class Command(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     PULL_ORDER_FIELD_NUMBER: _builtins.int
     ABANDON_FIELD_NUMBER: _builtins.int
+    RESYNC_FIELD_NUMBER: _builtins.int
+    WARM_FIELD_NUMBER: _builtins.int
+    DISCONNECT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def renewal(self) -> Global___Renewal:
         """The answer to Holdings."""
@@ -188,6 +197,18 @@ class Command(_message.Message):
     def abandon(self) -> Global___Abandon:
         """Decode: stop waiting, keep what arrived and compute the rest."""
 
+    @_builtins.property
+    def resync(self) -> Global___Resync:
+        """Describe the whole prefix cache again."""
+
+    @_builtins.property
+    def warm(self) -> Global___Warm:
+        """Decode: connect to a prefill engine ahead of the first pull order."""
+
+    @_builtins.property
+    def disconnect(self) -> Global___Disconnect:
+        """Decode: a prefill engine's life is over, so drop all that connects to it."""
+
     def __init__(
         self,
         *,
@@ -195,12 +216,15 @@ class Command(_message.Message):
         release: Global___Release | None = ...,
         pull_order: Global___PullOrder | None = ...,
         abandon: Global___Abandon | None = ...,
+        resync: Global___Resync | None = ...,
+        warm: Global___Warm | None = ...,
+        disconnect: Global___Disconnect | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "kind", b"kind", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "disconnect", b"disconnect", "kind", b"kind", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal", "resync", b"resync", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "kind", b"kind", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "disconnect", b"disconnect", "kind", b"kind", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal", "resync", b"resync", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["renewal", "release", "pull_order", "abandon"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["renewal", "release", "pull_order", "abandon", "resync", "warm", "disconnect"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -238,6 +262,9 @@ class Holdings(_message.Message):
     LEASE_IDS_FIELD_NUMBER: _builtins.int
     LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    CACHE_SEQUENCE_FIELD_NUMBER: _builtins.int
+    cache_sequence: _builtins.int
+    """The sequence of the last CacheUpdate sent, which shows if that one was missed."""
     @_builtins.property
     def lease_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Prefill: the live leases."""
@@ -258,14 +285,55 @@ class Holdings(_message.Message):
         lease_ids: _abc.Iterable[_builtins.str] | None = ...,
         load_progress: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         usage: Global___PoolUsage | None = ...,
+        cache_sequence: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_ids", b"lease_ids", "load_progress", b"load_progress", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_sequence", b"cache_sequence", "lease_ids", b"lease_ids", "load_progress", b"load_progress", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
+
+@_typing.final
+class CacheUpdate(_message.Message):
+    """The prefixes that an engine holds, by the keys that came with its legs: see
+    Prefix. A key is held while the KV of the piece that it ends is cached.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    COMPLETE_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """Counts from 1 in each life of the engine. After a gap, a Resync is owed."""
+    complete: _builtins.bool
+    """Whether this replaces all that came before."""
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Keys that it now holds."""
+
+    @_builtins.property
+    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Keys that it no longer holds."""
+
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+        complete: _builtins.bool = ...,
+        stored: _abc.Iterable[_builtins.int] | None = ...,
+        evicted: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "evicted", b"evicted", "sequence", b"sequence", "stored", b"stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheUpdate: _TypeAlias = CacheUpdate  # noqa: Y015
 
 @_typing.final
 class PoolUsage(_message.Message):
@@ -617,6 +685,7 @@ class PullOrder(_message.Message):
     OVERLAP_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
     """The transfer."""
     attempt: _builtins.int
@@ -643,6 +712,10 @@ class PullOrder(_message.Message):
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Chunk]:
         """The chunks announced since this attempt's last order, in token order."""
 
+    @_builtins.property
+    def topology(self) -> _types_pb2.Topology:
+        """How the prefill engine's cache is divided among those workers."""
+
     def __init__(
         self,
         *,
@@ -657,14 +730,92 @@ class PullOrder(_message.Message):
         overlap: _types_pb2.Overlap.ValueType = ...,
         checksum: _builtins.bool = ...,
         transport: _builtins.str = ...,
+        topology: _types_pb2.Topology | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checksum", b"checksum", "chunks", b"chunks", "incarnation", b"incarnation", "lease_id", b"lease_id", "overlap", b"overlap", "prompt_digest", b"prompt_digest", "ranks", b"ranks", "read_token", b"read_token", "transfer_id", b"transfer_id", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checksum", b"checksum", "chunks", b"chunks", "incarnation", b"incarnation", "lease_id", b"lease_id", "overlap", b"overlap", "prompt_digest", b"prompt_digest", "ranks", b"ranks", "read_token", b"read_token", "topology", b"topology", "transfer_id", b"transfer_id", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PullOrder: _TypeAlias = PullOrder  # noqa: Y015
+
+@_typing.final
+class Resync(_message.Message):
+    """Asks for a complete CacheUpdate."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resync: _TypeAlias = Resync  # noqa: Y015
+
+@_typing.final
+class Warm(_message.Message):
+    """Names a prefill engine that pull orders may soon refer to."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """Its life."""
+    transport: _builtins.str
+    """The transport that those orders will name."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Rank]:
+        """Its workers."""
+
+    @_builtins.property
+    def topology(self) -> _types_pb2.Topology:
+        """How its cache is divided among them."""
+
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+        ranks: _abc.Iterable[_types_pb2.Rank] | None = ...,
+        topology: _types_pb2.Topology | None = ...,
+        transport: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "ranks", b"ranks", "topology", b"topology", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Warm: _TypeAlias = Warm  # noqa: Y015
+
+@_typing.final
+class Disconnect(_message.Message):
+    """Undoes Warm, and whatever pull orders have opened."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """The life that is over."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Disconnect: _TypeAlias = Disconnect  # noqa: Y015
 
 @_typing.final
 class Abandon(_message.Message):

@@ -364,12 +364,18 @@ class Engine(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     TOTAL_BLOCKS_FIELD_NUMBER: _builtins.int
     TRANSPORTS_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    DP_SIZE_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """Random, and new each time the engine starts. Block ids mean nothing outside it."""
     block_size: _builtins.int
     """Tokens per block."""
     total_blocks: _builtins.int
     """The blocks that requests can use."""
+    dp_size: _builtins.int
+    """How many data-parallel ranks its server has, or 0 for one. Each rank has its
+    own block pool, and so is an engine of its own here.
+    """
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """All that decides the bytes in a KV block, by field name. Two engines can be
@@ -384,6 +390,10 @@ class Engine(_message.Message):
     def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The transports that it speaks, such as "tcp"."""
 
+    @_builtins.property
+    def topology(self) -> Global___Topology:
+        """How its KV cache is divided among its workers."""
+
     def __init__(
         self,
         *,
@@ -393,14 +403,38 @@ class Engine(_message.Message):
         block_size: _builtins.int = ...,
         total_blocks: _builtins.int = ...,
         transports: _abc.Iterable[_builtins.str] | None = ...,
+        topology: Global___Topology | None = ...,
+        dp_size: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "ranks", b"ranks", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "ranks", b"ranks", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Engine: _TypeAlias = Engine  # noqa: Y015
+
+@_typing.final
+class Topology(_message.Message):
+    """What a reader must know of an engine to find its bytes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    block_size: _builtins.int
+    """Tokens per block."""
+    def __init__(
+        self,
+        *,
+        block_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Topology: _TypeAlias = Topology  # noqa: Y015
 
 @_typing.final
 class BlockRun(_message.Message):
