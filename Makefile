@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
 
-.PHONY: help setup demo test test-quick lint proto bench soak simulate secrets
+.PHONY: help setup demo test test-quick lint proto bench matrix soak simulate secrets
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -13,11 +13,11 @@ setup: ## .venv with the project, CPU vLLM and the development tools, from pinne
 demo: setup ## start 1 prefill + 1 decode, stream one long chat, draw its transfer, stop
 	@$(BIN)/python scripts/demo.py
 
-test: lint ## lint, types, and every test but the soak
-	$(BIN)/pytest -m "not soak"
+test: lint ## lint, types, and every test but the matrix and the soak
+	$(BIN)/pytest -m "not matrix and not soak"
 
 test-quick: setup ## the tests that take under a minute together
-	$(BIN)/pytest -m "not engine and not slow and not soak"
+	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak"
 
 lint: setup ## style, types, and whether the stubs are stale
 	$(BIN)/ruff check
@@ -31,6 +31,9 @@ proto: setup ## regenerate the gRPC stubs
 
 bench: setup ## the benchmarks
 	$(BIN)/python -m benchmarks
+
+matrix: setup ## real engines for each model family, topology and transport
+	$(BIN)/pytest -m matrix
 
 soak: setup ## a long run of real engines under faults
 	$(BIN)/pytest -m soak
