@@ -18,6 +18,7 @@ import grpc
 from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse, Command, Holdings, Report
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay.v1.types_pb2 import Engine
+from kvrelay_connector.scheduler.residency import Residency
 from kvrelay_core.credentials import Token
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_core.timing import Pulse
@@ -37,14 +38,23 @@ class SidecarLink:
     """Never blocks the engine's thread, and keeps the heartbeat going through its longest step."""
 
     def __init__(
-        self, target: str, token: Token, engine: Engine, holdings: Callable[[], Holdings]
+        self,
+        target: str,
+        token: Token,
+        engine: Engine,
+        holdings: Callable[[], Holdings],
+        residency: Residency | None = None,
+        connect: Callable[[Command], None] = lambda _: None,
     ) -> None:
+        """`connect` takes Warm and Disconnect on the link's thread, and must not block."""
         self.pulse = Pulse()
         self.attached = False
         self._target = target
         self._token = token
         self._engine = engine
         self._holdings = holdings
+        self._residency = residency or Residency(lambda _: None)
+        self._connect = connect
         self._inbox: deque[Received] = deque()
         self._outbox = asyncio.Queue[Report]()
         self._next_beat: asyncio.TimerHandle | None = None
@@ -56,7 +66,7 @@ class SidecarLink:
     # For the engine's thread.
 
     def send(self, reports: Sequence[Report]) -> None:
-        if reports and self.attached:
+        if self.attached and (reports or self._residency.has_news):
             self._loop.call_soon_threadsafe(self._enqueue, reports)
 
     def receive(self) -> Iterator[Received]:
@@ -96,11 +106,21 @@ class SidecarLink:
                     self.pulse = Pulse.from_proto(response.timing)
                     self._beat()
                 elif response.HasField("command"):
-                    self._inbox.append(Received(time.monotonic(), response.command))
+                    self._dispatch(response.command)
         finally:
             self.attached = False
             writer.cancel()
             await asyncio.gather(writer, return_exceptions=True)
+
+    def _dispatch(self, command: Command) -> None:
+        """An idle engine takes no step, so what must reach one cannot wait in its inbox."""
+        match command.WhichOneof("kind"):
+            case "resync":
+                self._outbox.put_nowait(Report(cache=self._residency.take_update(complete=True)))
+            case "warm" | "disconnect":
+                self._connect(command)
+            case _:
+                self._inbox.append(Received(time.monotonic(), command))
 
     async def _write(
         self, stream: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse]
@@ -114,8 +134,13 @@ class SidecarLink:
             self._next_beat.cancel()
         if self.attached:
             self._next_beat = self._loop.call_later(self.pulse.heartbeat_interval, self._beat)
-            self._enqueue([Report(holdings=self._holdings())])
+            self._residency.spot_check()
+            holdings = self._holdings()
+            holdings.cache_sequence = self._residency.sequence
+            self._enqueue([Report(holdings=holdings)])
 
     def _enqueue(self, reports: Sequence[Report]) -> None:
         for report in reports:
             self._outbox.put_nowait(report)
+        if self._residency.has_news:
+            self._outbox.put_nowait(Report(cache=self._residency.take_update()))
