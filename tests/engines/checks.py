@@ -12,10 +12,14 @@ COMPUTED = "vllm:prompt_tokens_by_source_total:local_compute"
 TRANSFERRED = "vllm:prompt_tokens_by_source_total:external_kv_transfer"
 
 
-def assert_pulled(transfer, prompt_tokens, cached=0):
-    """All that the decode instance lacked was pulled, unless that was one block or less."""
+def assert_pulled(transfer, prompt_tokens, cached=0, block=BLOCK, spared=0):
+    """All that the decode instance lacked was pulled, unless that was one `block` or less.
+
+    The last `spared` tokens are no part of the transfer, for a model that cannot rewind.
+    """
+    prompt_tokens -= spared
     missing = prompt_tokens - cached
-    pulled = missing if missing > BLOCK else 0
+    pulled = missing if missing > block else 0
     assert transfer.state == types.TRANSFER_STATE_COMPLETED, transfer
     assert (transfer.prompt_tokens, transfer.tokens_cached) == (prompt_tokens, cached), transfer
     assert (transfer.tokens_pulled, transfer.tokens_recomputed) == (pulled, 0), transfer
@@ -26,7 +30,7 @@ def decode_counters(fleet):
     return sum((decode.engine_metrics() for decode in fleet.having_role("decode")), Counter())
 
 
-def check_batch(fleet, plain, bodies, cached=0):
+def check_batch(fleet, plain, bodies, cached=0, block=BLOCK, spared=0):
     """Send `bodies` at once through every sidecar, and hold each answer and transfer to account.
 
     vLLM's own counters must agree with kvrelay's on what the decode engines did not compute.
@@ -37,13 +41,14 @@ def check_batch(fleet, plain, bodies, cached=0):
     for body, answer, transfer in zip(bodies, answers, transfers, strict=True):
         expected = ask(plain.http, body)
         assert_equal(answer, expected)
-        assert_pulled(transfer, answer.usage[0], cached)
+        assert_pulled(transfer, answer.usage[0], cached, block, spared)
 
     def counters_agree():
         counted = decode_counters(fleet) - before
         assert counted[TRANSFERRED] == sum(t.tokens_pulled for t in transfers)
         unpulled = [t.prompt_tokens - t.tokens_cached - t.tokens_pulled for t in transfers]
-        assert counted[COMPUTED] == sum(unpulled) and max(unpulled) <= BLOCK
+        assert counted[COMPUTED] == sum(unpulled) + spared * len(transfers)
+        assert max(unpulled) <= block
 
     eventually(counters_agree, timeout=20)
     return transfers

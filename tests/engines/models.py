@@ -28,6 +28,46 @@ ENGINE_ENV = {
 BLOCK = 128
 TINY_CHUNK = 256
 TINY_LAYERS = 4
+WINDOW = 256
+
+# What sets each tiny model apart: its type in transformers, and its own settings.
+FAMILIES = {
+    "llama": ("llama", {}),
+    "mla": (
+        "deepseek_v2",
+        # The CPU kernel is built for this latent size.
+        {
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+            "qk_nope_head_dim": 64,
+            "v_head_dim": 64,
+            "q_lora_rank": None,
+            "num_key_value_heads": 4,
+            "first_k_dense_replace": TINY_LAYERS,
+        },
+    ),
+    "window": (
+        "gemma3_text",
+        {
+            "head_dim": 32,
+            "sliding_window": WINDOW,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+        },
+    ),
+    "recurrent": (
+        "lfm2",
+        {
+            "layer_types": ["conv", "full_attention"] * 2,
+            "conv_dim": 128,
+            "block_dim": 128,
+            "block_ff_dim": 256,
+        },
+    ),
+    "moe": (
+        "qwen3_moe",
+        {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    ),
+}
 
 
 def engine_args(chunk, blocks=None, max_len=4096):
@@ -40,11 +80,11 @@ def tiny_args(name="tiny", blocks=512, max_len=4096, chunk=TINY_CHUNK):
     return [*engine_args(chunk, blocks, max_len), "--served-model-name", name]
 
 
-def tiny_model():
-    """The path of a four-layer random Llama with SmolLM2's tokenizer, built on first use."""
-    path = Path(sys.prefix) / "share" / "kvrelay-tests" / "tiny-llama"
+def tiny_model(family="llama"):
+    """The path of a four-layer random model with SmolLM2's tokenizer, built on first use."""
+    path = Path(sys.prefix) / "share" / "kvrelay-tests" / f"tiny-{family}"
     if not path.exists():
-        subprocess.run([sys.executable, __file__, path], check=True)
+        subprocess.run([sys.executable, __file__, family, path], check=True)
     return str(path)
 
 
@@ -62,32 +102,34 @@ def write_adapter(folder):
     return folder
 
 
-def _build(path):
+def _build(family, path):
     import torch
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=TINY_LAYERS,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=4096,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
+    model_type, own_settings = FAMILIES[family]
+    settings = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": TINY_LAYERS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 4096,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
         # With the default of 0.02 the model repeats one token whatever its KV cache holds.
-        initializer_range=0.2,
-    )
+        "initializer_range": 0.2,
+    }
+    config = AutoConfig.for_model(model_type, **settings | own_settings)
     torch.manual_seed(0)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=path.parent))
-    LlamaForCausalLM(config).save_pretrained(draft)
+    AutoModelForCausalLM.from_config(config).save_pretrained(draft)
     tokenizer.save_pretrained(draft)
     draft.rename(path)
 
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    _build(Path(sys.argv[1]))
+    _build(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""Cases that each need a cluster of their own."""
