@@ -37,6 +37,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """Writes tokens."""
     ROLE_BOTH: _Role.ValueType  # 3
     """Either, though never both for one transfer."""
+    ROLE_FFN: _Role.ValueType  # 4
+    """Runs the routed experts of other instances' models, and holds no KV."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """The work that an instance is given."""
@@ -48,6 +50,8 @@ ROLE_DECODE: Role.ValueType  # 2
 """Writes tokens."""
 ROLE_BOTH: Role.ValueType  # 3
 """Either, though never both for one transfer."""
+ROLE_FFN: Role.ValueType  # 4
+"""Runs the routed experts of other instances' models, and holds no KV."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 class _InstanceState:
@@ -236,6 +240,58 @@ OVERLAP_NONE: Overlap.ValueType  # 3
 """Once the whole prompt is computed."""
 Global___Overlap: _TypeAlias = Overlap  # noqa: Y015
 
+class _Retention:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RetentionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Retention.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RETENTION_UNSPECIFIED: _Retention.ValueType  # 0
+    RETENTION_FULL: _Retention.ValueType  # 1
+    """Every token."""
+    RETENTION_WINDOW: _Retention.ValueType  # 2
+    """The latest tokens."""
+    RETENTION_STATE: _Retention.ValueType  # 3
+    """One block, which sums up all tokens so far."""
+
+class Retention(_Retention, metaclass=_RetentionEnumTypeWrapper):
+    """What a layer keeps of a prompt."""
+
+RETENTION_UNSPECIFIED: Retention.ValueType  # 0
+RETENTION_FULL: Retention.ValueType  # 1
+"""Every token."""
+RETENTION_WINDOW: Retention.ValueType  # 2
+"""The latest tokens."""
+RETENTION_STATE: Retention.ValueType  # 3
+"""One block, which sums up all tokens so far."""
+Global___Retention: _TypeAlias = Retention  # noqa: Y015
+
+class _Packing:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PackingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Packing.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PACKING_UNSPECIFIED: _Packing.ValueType  # 0
+    PACKING_TOKEN: _Packing.ValueType  # 1
+    """One token of one head."""
+    PACKING_HEAD: _Packing.ValueType  # 2
+    """All tokens of one head."""
+    PACKING_RANK: _Packing.ValueType  # 3
+    """All that one rank holds."""
+
+class Packing(_Packing, metaclass=_PackingEnumTypeWrapper):
+    """The smallest part of a kernel block that means something on its own."""
+
+PACKING_UNSPECIFIED: Packing.ValueType  # 0
+PACKING_TOKEN: Packing.ValueType  # 1
+"""One token of one head."""
+PACKING_HEAD: Packing.ValueType  # 2
+"""All tokens of one head."""
+PACKING_RANK: Packing.ValueType  # 3
+"""All that one rank holds."""
+Global___Packing: _TypeAlias = Packing  # noqa: Y015
+
 @_typing.final
 class Failure(_message.Message):
     """What went wrong."""
@@ -379,7 +435,8 @@ class Engine(_message.Message):
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """All that decides the bytes in a KV block, by field name. Two engines can be
-        paired only if every field is equal.
+        paired only if every field is equal, except that where both have a topology,
+        it takes the place of the fields about parallelism, blocks and layout.
         """
 
     @_builtins.property
@@ -416,25 +473,239 @@ Global___Engine: _TypeAlias = Engine  # noqa: Y015
 
 @_typing.final
 class Topology(_message.Message):
-    """What a reader must know of an engine to find its bytes."""
+    """What a reader must know of an engine to ask its ranks for the right bytes. One
+    with no layers says nothing, and stands for the reader's own.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    TP_SIZE_FIELD_NUMBER: _builtins.int
+    STAGE_LAYERS_FIELD_NUMBER: _builtins.int
+    FORMATS_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    NAMES_DIGEST_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
-    """Tokens per block."""
+    """Tokens per block, or with several KV cache groups a multiple of each one's."""
+    tp_size: _builtins.int
+    """The ranks in each pipeline stage."""
+    names_digest: _builtins.str
+    """A digest of those layers' names."""
+    @_builtins.property
+    def stage_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many of the layers each pipeline stage holds, in order."""
+
+    @_builtins.property
+    def formats(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageFormat]:
+        """The distinct formats of its layers, in order of first use."""
+
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each layer that has a cache of its own, as an index into the formats."""
+
     def __init__(
         self,
         *,
         block_size: _builtins.int = ...,
+        tp_size: _builtins.int = ...,
+        stage_layers: _abc.Iterable[_builtins.int] | None = ...,
+        formats: _abc.Iterable[Global___PageFormat] | None = ...,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+        names_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "formats", b"formats", "layers", b"layers", "names_digest", b"names_digest", "stage_layers", b"stage_layers", "tp_size", b"tp_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Topology: _TypeAlias = Topology  # noqa: Y015
+
+@_typing.final
+class PageFormat(_message.Message):
+    """The shape of one layer's part of a block. A block is one or more kernel
+    blocks, each of which has the same number of rows for each head.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    RETENTION_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    KERNEL_BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    ROW_SIZE_FIELD_NUMBER: _builtins.int
+    PACKING_FIELD_NUMBER: _builtins.int
+    HEADS_INTERLEAVED_FIELD_NUMBER: _builtins.int
+    group: _builtins.int
+    """The KV cache group whose block table the layer uses."""
+    retention: Global___Retention.ValueType
+    """What that group keeps."""
+    block_size: _builtins.int
+    """Tokens per block of that group."""
+    kernel_block_size: _builtins.int
+    """Tokens per kernel block."""
+    heads: _builtins.int
+    """The distinct heads over all ranks. Ranks take equal shares in order, and
+    where there are more ranks than heads, neighbours hold replicas.
+    """
+    rows: _builtins.int
+    """Rows per head and kernel block. With PACKING_TOKEN, a row is a token."""
+    row_size: _builtins.int
+    """Bytes per row."""
+    packing: Global___Packing.ValueType
+    """How finely it can be cut."""
+    heads_interleaved: _builtins.bool
+    """Whether a row's heads lie together in memory, and not a head's rows."""
+    def __init__(
+        self,
+        *,
+        group: _builtins.int = ...,
+        retention: Global___Retention.ValueType = ...,
+        block_size: _builtins.int = ...,
+        kernel_block_size: _builtins.int = ...,
+        heads: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        row_size: _builtins.int = ...,
+        packing: Global___Packing.ValueType = ...,
+        heads_interleaved: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group", b"group", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "kernel_block_size", b"kernel_block_size", "packing", b"packing", "retention", b"retention", "row_size", b"row_size", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageFormat: _TypeAlias = PageFormat  # noqa: Y015
+
+@_typing.final
+class RankCache(_message.Message):
+    """Where one rank keeps its KV cache, which a one-sided reader must know."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TP_SIZE_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    tp_size: _builtins.int
+    """The ranks in its pipeline stage."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerCache]:
+        """Its layers, in the model's order."""
+
+    def __init__(
+        self,
+        *,
+        tp_size: _builtins.int = ...,
+        layers: _abc.Iterable[Global___LayerCache] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "tp_size", b"tp_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankCache: _TypeAlias = RankCache  # noqa: Y015
+
+@_typing.final
+class LayerCache(_message.Message):
+    """Where one rank keeps one layer. Layers of different groups may overlap, since
+    a block belongs to one group at a time.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    ALLOCATION_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    KERNEL_BLOCK_STRIDE_FIELD_NUMBER: _builtins.int
+    HEAD_STRIDE_FIELD_NUMBER: _builtins.int
+    ROW_STRIDE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The layer's name in the model."""
+    allocation: _builtins.int
+    """Which of the rank's allocations holds it."""
+    offset: _builtins.int
+    """Bytes from the start of that allocation to block 0."""
+    kernel_block_stride: _builtins.int
+    """Bytes from one kernel block to the next."""
+    head_stride: _builtins.int
+    """Bytes from one head to the next."""
+    row_stride: _builtins.int
+    """Bytes from one row to the next."""
+    @_builtins.property
+    def format(self) -> Global___PageFormat:
+        """Its shape."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        format: Global___PageFormat | None = ...,
+        allocation: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        kernel_block_stride: _builtins.int = ...,
+        head_stride: _builtins.int = ...,
+        row_stride: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "format", b"format", "head_stride", b"head_stride", "kernel_block_stride", b"kernel_block_stride", "name", b"name", "offset", b"offset", "row_stride", b"row_stride"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LayerCache: _TypeAlias = LayerCache  # noqa: Y015
+
+@_typing.final
+class Slice(_message.Message):
+    """Some heads and tokens of one rank's cache, and the order in which their bytes
+    travel: tile after tile, and within a tile by head and row.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    FIRST_HEAD_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    START_TOKEN_FIELD_NUMBER: _builtins.int
+    END_TOKEN_FIELD_NUMBER: _builtins.int
+    TILE_SIZE_FIELD_NUMBER: _builtins.int
+    HEADS_INTERLEAVED_FIELD_NUMBER: _builtins.int
+    first_head: _builtins.int
+    """The first head, counted on that rank."""
+    heads: _builtins.int
+    """How many heads."""
+    start_token: _builtins.int
+    """The first token, at the start of a tile."""
+    end_token: _builtins.int
+    """One past the last token, at the end of a tile. A slice may be empty."""
+    tile_size: _builtins.int
+    """Tokens per tile, which divides the kernel blocks of both ends."""
+    heads_interleaved: _builtins.bool
+    """Whether a tile travels row by row, and not head by head."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The layers, by their index on that rank. All have one format."""
+
+    def __init__(
+        self,
+        *,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+        first_head: _builtins.int = ...,
+        heads: _builtins.int = ...,
+        start_token: _builtins.int = ...,
+        end_token: _builtins.int = ...,
+        tile_size: _builtins.int = ...,
+        heads_interleaved: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "first_head", b"first_head", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "layers", b"layers", "start_token", b"start_token", "tile_size", b"tile_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slice: _TypeAlias = Slice  # noqa: Y015
 
 @_typing.final
 class BlockRun(_message.Message):

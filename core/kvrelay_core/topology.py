@@ -1,0 +1,101 @@
+"""Whether one engine's KV cache can be cut and joined to fill another's."""
+
+import hashlib
+from collections.abc import Iterator
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_core.names import word
+
+_DIGEST = "topology"
+# The fingerprint fields that two topologies supersede. They stay in the fingerprint for engines
+# and control planes that know no topology, and so can pair only like with like.
+_SUPERSEDED = {"tensor_parallel_size", "block_size", "block_shape", "layers", "layout", _DIGEST}
+
+_Difference = tuple[str, object, object, str]
+"""A field, its value on each engine, and why that matters if it is not plain."""
+
+
+def mismatch(prefill: types.Engine, decode: types.Engine) -> str:
+    """Why `decode` cannot use `prefill`'s KV, naming the field and both values, or ""."""
+    convertible = bool(prefill.topology.layers and decode.topology.layers)
+    for name in sorted({*prefill.fingerprint, *decode.fingerprint}, key=_causes_first):
+        ours, theirs = prefill.fingerprint.get(name), decode.fingerprint.get(name)
+        if ours != theirs and name not in _SUPERSEDED:
+            return _explain((name, ours, theirs, ""))
+        if ours != theirs and not convertible:
+            older = prefill.topology.layers or decode.topology.layers
+            why = "one engine's connector is too old to convert" if older else ""
+            return _explain((name, ours, theirs, why))
+    return topology_mismatch(prefill.topology, decode.topology) if convertible else ""
+
+
+def topology_mismatch(prefill: types.Topology, decode: types.Topology) -> str:
+    """The same for two engines that agree on all but their topology."""
+    differences = (d for d in _comparisons(prefill, decode) if d[1] != d[2])
+    if len(decode.stage_layers) > 1:
+        return (
+            f"pipeline_parallel_size is {len(prefill.stage_layers)} for prefill and "
+            f"{len(decode.stage_layers)} for decode: only a prefill engine can have stages"
+        )
+    return next(map(_explain, differences), "")
+
+
+def fingerprint_fields(topology: types.Topology) -> dict[str, str]:
+    """What a fingerprint needs on top, so that equal fingerprints mean equal topologies.
+
+    It is empty for a cache that the other fields describe in full. Such an engine pairs with one
+    that has no topology.
+    """
+    page, *others = topology.formats
+    simple = page.retention == types.RETENTION_FULL and page.kernel_block_size == page.block_size
+    if simple and not others and len(topology.stage_layers) == 1:
+        return {}
+    digest = hashlib.sha256(topology.SerializeToString(deterministic=True))
+    return {_DIGEST: digest.hexdigest()[:16]}
+
+
+def _comparisons(prefill: types.Topology, decode: types.Topology) -> Iterator[_Difference]:
+    """All that must be equal, causes before their effects."""
+    yield "layers", len(prefill.layers), len(decode.layers), ""
+    yield "layer_names", prefill.names_digest, decode.names_digest, ""
+    pairs = list(zip(prefill.formats, decode.formats, strict=False))
+    for page in prefill.formats:
+        if page.packing == types.PACKING_RANK:
+            state = page.retention == types.RETENTION_STATE
+            why = f"{'recurrent state' if state else 'this KV format'} cannot be cut by head"
+            yield "tensor_parallel_size", prefill.tp_size, decode.tp_size, why
+    for ours, theirs in pairs:
+        yield from _page_comparisons(ours, theirs)
+    yield "layer_formats", list(prefill.layers), list(decode.layers), ""
+
+
+def _page_comparisons(ours: types.PageFormat, theirs: types.PageFormat) -> Iterator[_Difference]:
+    retention, packing = types.Retention.DESCRIPTOR, types.Packing.DESCRIPTOR
+    yield "retention", word(retention, ours.retention), word(retention, theirs.retention), ""
+    yield "kv_cache_group", ours.group, theirs.group, ""
+    yield "kv_packing", word(packing, ours.packing), word(packing, theirs.packing), ""
+    yield "kv_heads", ours.heads, theirs.heads, ""
+    if ours.retention != types.RETENTION_FULL:
+        why = "windows and recurrent state move in whole blocks"
+        yield "block_size", ours.block_size, theirs.block_size, why
+    if ours.packing != types.PACKING_TOKEN:
+        split = any(page.kernel_block_size != page.block_size for page in (ours, theirs))
+        name, why = "kernel_block_size" if split else "block_size", "blocks are packed"
+        yield name, ours.kernel_block_size, theirs.kernel_block_size, why
+        yield "layout", _order(ours), _order(theirs), why
+        yield "rows_per_block", ours.rows, theirs.rows, ""
+    yield "row_size", ours.row_size, theirs.row_size, ""
+
+
+def _order(page: types.PageFormat) -> str:
+    return "NHC" if page.heads_interleaved else "HNC"
+
+
+def _causes_first(name: str) -> tuple[bool, bool, str]:
+    """Fields that an operator sets come before those that follow from them."""
+    return name in _SUPERSEDED, name in ("block_shape", _DIGEST), name
+
+
+def _explain(difference: _Difference) -> str:
+    name, ours, theirs, why = difference
+    return f"{name} differs: {ours} for prefill, {theirs} for decode" + (why and f" ({why})")
