@@ -154,6 +154,10 @@ class Cluster:
         self._tracker.history.trim(policy.history_size)
         return self._settle(reconsider=True)
 
+    def watch_transfers(self, watched: bool) -> None:
+        """Say whether anybody wants TransferChanged, which is costly to make for nobody."""
+        self._context.transfers_watched = watched
+
     def decision(self, instance_id: str) -> Decision:
         return self._decisions.get(instance_id, Decision())
 

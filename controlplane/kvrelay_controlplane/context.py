@@ -21,6 +21,7 @@ class Context:
     new_id: Callable[[], str]
     wall_time: Callable[[float], float]
     now: float = 0.0
+    transfers_watched: bool = True
     deadlines: Deadlines = field(default_factory=Deadlines)
     effects: list[Effect] = field(default_factory=list)
 

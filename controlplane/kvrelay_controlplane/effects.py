@@ -15,6 +15,14 @@ class Send:
 
 
 @dataclass(frozen=True, slots=True)
+class Broadcast:
+    """Put this on several instances' streams, where they still have one."""
+
+    instance_ids: tuple[str, ...]
+    message: JoinResponse
+
+
+@dataclass(frozen=True, slots=True)
 class Disconnect:
     """End an instance's stream. The cluster has already dropped the instance."""
 
@@ -69,6 +77,7 @@ class LinkChanged:
 
 Effect = (
     Send
+    | Broadcast
     | Disconnect
     | InstanceChanged
     | RequestAnswered

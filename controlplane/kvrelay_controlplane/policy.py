@@ -26,8 +26,15 @@ _RANGES = {
     "link_failure_threshold": (1, 1_000_000),
     "link_probe_interval": (0.1, _DAY),
     "history_size": (0, 100_000),
+    "rebalance_interval": (1, _DAY),
+    "min_prefill": (0, 100_000),
+    "min_decode": (1, 100_000),
 }
-_CHOICES = {"overlap": Overlap.DESCRIPTOR, "on_failure": admin.OnFailure.DESCRIPTOR}
+_CHOICES = {
+    "overlap": Overlap.DESCRIPTOR,
+    "on_failure": admin.OnFailure.DESCRIPTOR,
+    "strategy": admin.Strategy.DESCRIPTOR,
+}
 
 
 class PolicyError(ValueError):
@@ -51,6 +58,11 @@ class Policy:
     link_probe_interval: float = 10.0
     history_size: int = 10_000
     trace_layers: bool = False
+    strategy: admin.Strategy.ValueType = admin.STRATEGY_LOWEST_COST
+    rebalance: bool = False
+    rebalance_interval: float = 60.0
+    min_prefill: int = 1
+    min_decode: int = 1
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

@@ -305,7 +305,8 @@ class Tracker:
 
     def _enter_phase(self, transfer: Transfer) -> None:
         self._start_deadline(transfer)
-        self._context.emit(TransferChanged(describe(transfer, self._context.now)))
+        if self._context.transfers_watched:
+            self._context.emit(TransferChanged(describe(transfer, self._context.now)))
 
     def _start_deadline(self, transfer: Transfer) -> None:
         due = self._context.now + LIFE[transfer.phase].patience(self._context.policy)

@@ -41,6 +41,9 @@ class View:
     def blocked_pairs(self) -> Iterator[admin.BlockedPair]:
         return self._pairer.blocked()
 
+    def recommendations(self) -> list[admin.Recommendation]:
+        return []
+
     def instance(self, instance_id: str) -> admin.Instance | None:
         found = self._registry.get(instance_id)
         return found.to_proto(self._ledger[instance_id]) if found else None

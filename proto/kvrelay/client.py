@@ -94,6 +94,11 @@ class Client:
         request = pb.SetInstanceRoleRequest(id=id, role=role)
         return self._call(self._stub.SetInstanceRole, request).instance
 
+    def clear_role(self, id: str) -> pb.Instance:
+        """Undo `set_role`."""
+        request = pb.SetInstanceRoleRequest(id=id, clear=True)
+        return self._call(self._stub.SetInstanceRole, request).instance
+
     def transfers(self, which: pb.TransferFilter | None = None) -> Iterator[pb.Transfer]:
         """Every matching transfer, newest first. Pages are fetched as they are needed."""
         request = pb.ListTransfersRequest(filter=which)

@@ -23,6 +23,54 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _RoleSource:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RoleSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RoleSource.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ROLE_SOURCE_UNSPECIFIED: _RoleSource.ValueType  # 0
+    ROLE_SOURCE_SIDECAR: _RoleSource.ValueType  # 1
+    """It was started with that role."""
+    ROLE_SOURCE_REBALANCING: _RoleSource.ValueType  # 2
+    """Rebalancing moved it."""
+    ROLE_SOURCE_OPERATOR: _RoleSource.ValueType  # 3
+    """An operator set it."""
+
+class RoleSource(_RoleSource, metaclass=_RoleSourceEnumTypeWrapper):
+    """Who gave an instance its role. Each overrides those before it."""
+
+ROLE_SOURCE_UNSPECIFIED: RoleSource.ValueType  # 0
+ROLE_SOURCE_SIDECAR: RoleSource.ValueType  # 1
+"""It was started with that role."""
+ROLE_SOURCE_REBALANCING: RoleSource.ValueType  # 2
+"""Rebalancing moved it."""
+ROLE_SOURCE_OPERATOR: RoleSource.ValueType  # 3
+"""An operator set it."""
+Global___RoleSource: _TypeAlias = RoleSource  # noqa: Y015
+
+class _Strategy:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StrategyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Strategy.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STRATEGY_UNSPECIFIED: _Strategy.ValueType  # 0
+    STRATEGY_LOWEST_COST: _Strategy.ValueType  # 1
+    """By predicted time to first token, and the delay caused to other requests."""
+    STRATEGY_LEAST_LOADED: _Strategy.ValueType  # 2
+    """By load alone, whatever is cached."""
+
+class Strategy(_Strategy, metaclass=_StrategyEnumTypeWrapper):
+    """How instances are chosen for a request."""
+
+STRATEGY_UNSPECIFIED: Strategy.ValueType  # 0
+STRATEGY_LOWEST_COST: Strategy.ValueType  # 1
+"""By predicted time to first token, and the delay caused to other requests."""
+STRATEGY_LEAST_LOADED: Strategy.ValueType  # 2
+"""By load alone, whatever is cached."""
+Global___Strategy: _TypeAlias = Strategy  # noqa: Y015
+
 class _OnFailure:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -62,6 +110,7 @@ class Instance(_message.Message):
     ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
     FREE_BLOCKS_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
+    ROLE_SOURCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its name, the same across restarts."""
     role: _types_pb2.Role.ValueType
@@ -82,6 +131,8 @@ class Instance(_message.Message):
     """Requests that it is prefilling or answering."""
     free_blocks: _builtins.int
     """Blocks that nothing holds."""
+    role_source: Global___RoleSource.ValueType
+    """Who gave it its role."""
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
         """The engine. Absent while it is starting."""
@@ -100,10 +151,11 @@ class Instance(_message.Message):
         active_requests: _builtins.int = ...,
         free_blocks: _builtins.int = ...,
         engine: _types_pb2.Engine | None = ...,
+        role_source: Global___RoleSource.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "model", b"model", "pinned_blocks", b"pinned_blocks", "role", b"role", "state", b"state", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "model", b"model", "pinned_blocks", b"pinned_blocks", "role", b"role", "role_source", b"role_source", "state", b"state", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -221,6 +273,7 @@ class Attempt(_message.Message):
     START_MS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    FORECAST_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     prefill: _builtins.str
@@ -239,6 +292,10 @@ class Attempt(_message.Message):
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.ChunkTimeline]:
         """The chunks that arrived, timed from the transfer's start. Only GetTransfer fills this in."""
 
+    @_builtins.property
+    def forecast(self) -> Global___Forecast:
+        """What the choice rested on. Absent unless it was made by cost."""
+
     def __init__(
         self,
         *,
@@ -249,14 +306,69 @@ class Attempt(_message.Message):
         start_ms: _builtins.float = ...,
         failure: _types_pb2.Failure | None = ...,
         chunks: _abc.Iterable[_types_pb2.ChunkTimeline] | None = ...,
+        forecast: Global___Forecast | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "forecast", b"forecast"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "chunks", b"chunks", "decode", b"decode", "failure", b"failure", "number", b"number", "prefill", b"prefill", "start_ms", b"start_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "chunks", b"chunks", "decode", b"decode", "failure", b"failure", "forecast", b"forecast", "number", b"number", "prefill", b"prefill", "start_ms", b"start_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
+
+@_typing.final
+class Forecast(_message.Message):
+    """What the control plane expected of a pair when it chose it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_TOKEN_MS_FIELD_NUMBER: _builtins.int
+    WAIT_MS_FIELD_NUMBER: _builtins.int
+    PREFILL_MS_FIELD_NUMBER: _builtins.int
+    EXPOSED_MS_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
+    DECODE_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    LINK_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    DECODE_REQUESTS_FIELD_NUMBER: _builtins.int
+    first_token_ms: _builtins.float
+    """From the choice to the first token."""
+    wait_ms: _builtins.float
+    """The part spent behind other prompts on the prefill instance."""
+    prefill_ms: _builtins.float
+    """The part spent computing this prompt."""
+    exposed_ms: _builtins.float
+    """The part of the transfer that compute would not hide."""
+    prefill_tokens_cached: _builtins.int
+    """The prefix that the prefill instance had cached, or was about to compute."""
+    decode_tokens_cached: _builtins.int
+    """The prefix that the decode instance had cached."""
+    prefill_tokens_per_second: _builtins.float
+    """The prefill instance's speed."""
+    link_bytes_per_second: _builtins.float
+    """The link's bandwidth, or 0 if none has been measured."""
+    decode_requests: _builtins.int
+    """The requests that the decode instance was already answering."""
+    def __init__(
+        self,
+        *,
+        first_token_ms: _builtins.float = ...,
+        wait_ms: _builtins.float = ...,
+        prefill_ms: _builtins.float = ...,
+        exposed_ms: _builtins.float = ...,
+        prefill_tokens_cached: _builtins.int = ...,
+        decode_tokens_cached: _builtins.int = ...,
+        prefill_tokens_per_second: _builtins.float = ...,
+        link_bytes_per_second: _builtins.float = ...,
+        decode_requests: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_requests", b"decode_requests", "decode_tokens_cached", b"decode_tokens_cached", "exposed_ms", b"exposed_ms", "first_token_ms", b"first_token_ms", "link_bytes_per_second", b"link_bytes_per_second", "prefill_ms", b"prefill_ms", "prefill_tokens_cached", b"prefill_tokens_cached", "prefill_tokens_per_second", b"prefill_tokens_per_second", "wait_ms", b"wait_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forecast: _TypeAlias = Forecast  # noqa: Y015
 
 @_typing.final
 class Policy(_message.Message):
@@ -277,10 +389,17 @@ class Policy(_message.Message):
     LINK_PROBE_INTERVAL_FIELD_NUMBER: _builtins.int
     HISTORY_SIZE_FIELD_NUMBER: _builtins.int
     TRACE_LAYERS_FIELD_NUMBER: _builtins.int
+    STRATEGY_FIELD_NUMBER: _builtins.int
+    REBALANCE_FIELD_NUMBER: _builtins.int
+    REBALANCE_INTERVAL_FIELD_NUMBER: _builtins.int
+    MIN_PREFILL_FIELD_NUMBER: _builtins.int
+    MIN_DECODE_FIELD_NUMBER: _builtins.int
     overlap: _types_pb2.Overlap.ValueType
     """How early pulls start."""
     min_remote_tokens: _builtins.int
-    """Shorter prompts run on one engine. 0 disaggregates all that can be."""
+    """A prompt runs on one engine if that lacks fewer of its tokens than this. 0
+    disaggregates all that can be.
+    """
     max_attempts: _builtins.int
     """The most attempts per transfer."""
     on_failure: Global___OnFailure.ValueType
@@ -295,6 +414,14 @@ class Policy(_message.Message):
     """How many finished transfers are remembered."""
     trace_layers: _builtins.bool
     """Whether traces get a span for each layer."""
+    strategy: Global___Strategy.ValueType
+    """How instances are chosen."""
+    rebalance: _builtins.bool
+    """Whether instances change role when the mix of work shifts."""
+    min_prefill: _builtins.int
+    """The fewest prefill instances per model that rebalancing leaves or recommends."""
+    min_decode: _builtins.int
+    """The fewest decode instances per model that rebalancing leaves or recommends."""
     @_builtins.property
     def queue_timeout(self) -> _duration_pb2.Duration:
         """How long a request may wait for admission, and then for each engine to schedule it."""
@@ -310,6 +437,10 @@ class Policy(_message.Message):
     @_builtins.property
     def link_probe_interval(self) -> _duration_pb2.Duration:
         """How long such a link rests before one transfer probes it."""
+
+    @_builtins.property
+    def rebalance_interval(self) -> _duration_pb2.Duration:
+        """How long an imbalance must last before roles change, and again after each change."""
 
     def __init__(
         self,
@@ -327,14 +458,69 @@ class Policy(_message.Message):
         link_probe_interval: _duration_pb2.Duration | None = ...,
         history_size: _builtins.int = ...,
         trace_layers: _builtins.bool = ...,
+        strategy: Global___Strategy.ValueType = ...,
+        rebalance: _builtins.bool = ...,
+        rebalance_interval: _duration_pb2.Duration | None = ...,
+        min_prefill: _builtins.int = ...,
+        min_decode: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["link_probe_interval", b"link_probe_interval", "queue_timeout", b"queue_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["link_probe_interval", b"link_probe_interval", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "history_size", b"history_size", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_queued", b"max_queued", "min_remote_tokens", b"min_remote_tokens", "on_failure", b"on_failure", "overlap", b"overlap", "queue_timeout", b"queue_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "trace_layers", b"trace_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "history_size", b"history_size", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "on_failure", b"on_failure", "overlap", b"overlap", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "strategy", b"strategy", "trace_layers", b"trace_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Policy: _TypeAlias = Policy  # noqa: Y015
+
+@_typing.final
+class Recommendation(_message.Message):
+    """How many instances one model's recent work calls for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    PREFILL_DEMAND_FIELD_NUMBER: _builtins.int
+    DECODE_DEMAND_FIELD_NUMBER: _builtins.int
+    READY_PREFILL_FIELD_NUMBER: _builtins.int
+    READY_DECODE_FIELD_NUMBER: _builtins.int
+    READY_BOTH_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model."""
+    prefill: _builtins.int
+    """Prefill instances."""
+    decode: _builtins.int
+    """Decode instances."""
+    prefill_demand: _builtins.float
+    """The prefill instances that its prompts would keep busy all the time."""
+    decode_demand: _builtins.float
+    """The decode instances whose block pools its requests would fill."""
+    ready_prefill: _builtins.int
+    """Ready instances with the role prefill."""
+    ready_decode: _builtins.int
+    """Ready instances with the role decode."""
+    ready_both: _builtins.int
+    """Ready instances with the role both."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        prefill: _builtins.int = ...,
+        decode: _builtins.int = ...,
+        prefill_demand: _builtins.float = ...,
+        decode_demand: _builtins.float = ...,
+        ready_prefill: _builtins.int = ...,
+        ready_decode: _builtins.int = ...,
+        ready_both: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "decode_demand", b"decode_demand", "model", b"model", "prefill", b"prefill", "prefill_demand", b"prefill_demand", "ready_both", b"ready_both", "ready_decode", b"ready_decode", "ready_prefill", b"ready_prefill"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Recommendation: _TypeAlias = Recommendation  # noqa: Y015
 
 @_typing.final
 class BlockedPair(_message.Message):
@@ -350,7 +536,7 @@ class BlockedPair(_message.Message):
     decode: _builtins.str
     """The decode instance."""
     detail: _builtins.str
-    """The fingerprint field that differs, with both values, or the link's failures."""
+    """The field that differs, with both values, or the link's failures."""
     def __init__(
         self,
         *,
@@ -439,6 +625,7 @@ class GetStatusResponse(_message.Message):
     FINISHED_TRANSFERS_FIELD_NUMBER: _builtins.int
     LOCAL_REQUESTS_FIELD_NUMBER: _builtins.int
     BLOCKED_PAIRS_FIELD_NUMBER: _builtins.int
+    RECOMMENDATIONS_FIELD_NUMBER: _builtins.int
     leader: _builtins.str
     """The address of the control plane that is in charge."""
     version: _builtins.str
@@ -467,6 +654,10 @@ class GetStatusResponse(_message.Message):
     def blocked_pairs(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockedPair]:
         """Pairs that are not in use: the first 100."""
 
+    @_builtins.property
+    def recommendations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recommendation]:
+        """For an autoscaler, by model."""
+
     def __init__(
         self,
         *,
@@ -480,10 +671,11 @@ class GetStatusResponse(_message.Message):
         finished_transfers: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         local_requests: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         blocked_pairs: _abc.Iterable[Global___BlockedPair] | None = ...,
+        recommendations: _abc.Iterable[Global___Recommendation] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["uptime", b"uptime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_pairs", b"blocked_pairs", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_pairs", b"blocked_pairs", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "recommendations", b"recommendations", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -827,19 +1019,23 @@ class SetInstanceRoleRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    CLEAR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The instance."""
     role: _types_pb2.Role.ValueType
     """Its new role."""
+    clear: _builtins.bool
+    """In place of a role: withdraw the one that an operator set."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         role: _types_pb2.Role.ValueType = ...,
+        clear: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clear", b"clear", "id", b"id", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
