@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import NoReturn, Protocol
 
 import grpc
@@ -12,19 +13,35 @@ from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Registe
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.frames import Outbox, unpack
 from kvrelay_core.rpc import CHANNEL_OPTIONS
-from kvrelay_core.timing import Pulse, duration
+from kvrelay_core.timing import Pulse, duration, seconds
 
 log = logging.getLogger(__name__)
 
 _FIRST_DELAY = 0.05
 _MAX_DELAY = 1.0
+_BOOKKEEPING = frozenset({"holdings", "usage", "cache", "load_reserved"})
 _REFUSALS = (
     grpc.StatusCode.ALREADY_EXISTS,
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.UNAUTHENTICATED,
 )
+
+
+def is_urgent(message: JoinRequest) -> bool:
+    """Whether some request waits for this message. The others may linger, to share a frame."""
+    match message.WhichOneof("kind"):
+        case "heartbeat":
+            return False
+        case "report":
+            return message.report.WhichOneof("kind") not in _BOOKKEEPING
+        case "prefill_finished":
+            return message.prefill_finished.status != HTTPStatus.OK
+        case "request_finished":
+            return not message.request_finished.answered
+    return True
 
 
 class Member(Protocol):
@@ -48,13 +65,13 @@ class ControlLink:
         """The control plane's last word, or until it has spoken, these."""
         self._addresses = addresses
         self._credentials = credentials
-        self._outbox: asyncio.Queue[JoinRequest] | None = None
+        self._outbox: Outbox[JoinRequest] | None = None
         self._next_beat: asyncio.TimerHandle | None = None
 
     def send(self, message: JoinRequest) -> None:
         """Queue a message behind the registration. With no stream, the next one stands for it."""
-        if self._outbox:
-            self._outbox.put_nowait(message)
+        if self._outbox is not None:
+            self._outbox.post(message, urgent=is_urgent(message))
 
     async def run(self, member: Member) -> NoReturn:
         delay = _FIRST_DELAY
@@ -78,11 +95,13 @@ class ControlLink:
         """Be a member for as long as possible, and say what ended it."""
         async with self._channel(address) as channel:
             stream = ClusterServiceStub(channel).Join(metadata=self._credentials.token.metadata)
-            self._outbox = outbox = asyncio.Queue[JoinRequest]()
-            self.send(JoinRequest(register=member.registration()))
-            writer = asyncio.create_task(self._write(stream, outbox))
+            self._outbox = outbox = Outbox(JoinRequest)
+            first = JoinRequest(register=member.registration())
+            first.register.reads_batches = True
+            self.send(first)
+            writer = asyncio.create_task(outbox.write_to(stream.write))
             try:
-                await self._read(stream, address, member)
+                await self._read(stream, outbox, address, member)
             except TimeoutError:
                 return f"it has said nothing for {self.pulse.silence_timeout:g} s"
             except grpc.aio.AioRpcError as error:
@@ -100,30 +119,36 @@ class ControlLink:
     async def _read(
         self,
         stream: grpc.aio.StreamStreamCall[JoinRequest, JoinResponse],
+        outbox: Outbox[JoinRequest],
         address: Address,
         member: Member,
     ) -> None:
         loop = asyncio.get_running_loop()
-        async with asyncio.timeout(self.pulse.silence_timeout) as silence:
-            async for message in stream:
-                if message.HasField("settings"):
-                    self.settings = message.settings
-                    self.pulse = Pulse.from_proto(message.settings.timing)
-                    self._beat(member)
-                elif message.directory.complete and not self.joined:
-                    # Not before now: a pairing is of no use without the directory.
-                    self.joined, self.refused = True, False
-                    log.info("joined the control plane at %s", address)
-                silence.reschedule(loop.time() + self.pulse.silence_timeout)
-                member.receive(message)
-
-    @staticmethod
-    async def _write(
-        stream: grpc.aio.StreamStreamCall[JoinRequest, JoinResponse],
-        outbox: asyncio.Queue[JoinRequest],
-    ) -> NoReturn:
-        while True:
-            await stream.write(await outbox.get())
+        deadline = loop.time() + self.pulse.silence_timeout
+        async with asyncio.timeout_at(deadline) as silence:
+            async for frame in stream:
+                for message in unpack(frame):
+                    match message.WhichOneof("kind"):
+                        case "batching":
+                            outbox.batching, outbox.linger = True, seconds(message.batching.linger)
+                            continue
+                        case "settings":
+                            self.settings = message.settings
+                            self.pulse = Pulse.from_proto(message.settings.timing)
+                            self._beat(member)
+                        case "directory" if message.directory.complete and not self.joined:
+                            # Not before now: a pairing is of no use without the directory.
+                            self.joined, self.refused = True, False
+                            log.info("joined the control plane at %s", address)
+                    member.receive(message)
+                # Moving a timer costs more than most messages do, so it moves in steps, and
+                # errs on the side of patience.
+                due, step = (
+                    loop.time() + self.pulse.silence_timeout,
+                    self.pulse.silence_timeout / 16,
+                )
+                if not due <= deadline <= due + step:
+                    silence.reschedule(deadline := due + step)
 
     def _beat(self, member: Member) -> None:
         self._stop_beating()

@@ -22,6 +22,7 @@ from kvrelay_controlplane.shell.mailbox import Mailbox
 from kvrelay_controlplane.shell.metrics import Metrics
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.store import Store, StoreError
+from kvrelay_core.frames import Envelope
 from kvrelay_core.names import word
 from kvrelay_core.timing import duration
 
@@ -102,7 +103,8 @@ class AdminService:
             update = pb.WatchInstancesResponse(instance=instance, removed=effect.removed)
             return update if selected or was_shown else None
 
-        await self._watch([pb.WatchInstancesResponse(instance=i) for i in found], select, context)
+        first = [pb.WatchInstancesResponse(instance=instance) for instance in found]
+        await self._watch(Mailbox(pb.WatchInstancesResponse), first, select, context)
 
     async def DrainInstance(
         self, request: pb.DrainInstanceRequest, context: Context
@@ -167,7 +169,8 @@ class AdminService:
                 shown.add(transfer.id)
             return pb.WatchTransfersResponse(transfer=transfer) if selected or was_shown else None
 
-        await self._watch([pb.WatchTransfersResponse(transfer=t) for t in found], select, context)
+        first = [pb.WatchTransfersResponse(transfer=transfer) for transfer in found]
+        await self._watch(Mailbox(pb.WatchTransfersResponse), first, select, context)
 
     async def CancelTransfer(
         self, request: pb.CancelTransferRequest, context: Context
@@ -198,6 +201,7 @@ class AdminService:
             policy = self._cluster.policy.changed(changes)
             await asyncio.to_thread(self._store.save_policy, changes)
             log.info("an operator changed the policy: %s", changes)
+            self._runtime.streams.pace(policy.pulse)
             self._runtime.perform(self._cluster.set_policy(now(), policy))
 
         await self._commit(update, context)
@@ -232,10 +236,12 @@ class AdminService:
             await context.abort(StatusCode.INTERNAL, f"nothing was changed: {error}")
 
     async def _watch(
-        self, first: list[Message], select: Callable[[Effect], Message | None], context: Context
+        self,
+        mailbox: Mailbox[Envelope],
+        first: list[Envelope],
+        select: Callable[[Effect], Envelope | None],
+        context: Context,
     ) -> None:
-        mailbox = Mailbox[Message]()
-
         def observe(effect: Effect) -> None:
             if (update := select(effect)) is not None:
                 mailbox.post(update)

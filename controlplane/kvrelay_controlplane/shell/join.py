@@ -9,8 +9,9 @@ import grpc
 from kvrelay.v1.cluster_pb2 import JoinRequest, JoinResponse, Register
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceServicer
 from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
-from kvrelay_controlplane.shell.mailbox import Mailbox
 from kvrelay_controlplane.shell.runtime import Runtime, now
+from kvrelay_controlplane.shell.streams import Stream
+from kvrelay_core.frames import unpack
 
 log = logging.getLogger(__name__)
 
@@ -38,31 +39,29 @@ class ClusterService(ClusterServiceServicer):
         except JoinRefused as refusal:
             log.warning("refused the sidecar at %s: %s", context.peer(), refusal)
             await context.abort(_CODES[type(refusal)], str(refusal))
-        name, stream = register.instance_id, Mailbox[JoinResponse]()
-        if earlier := runtime.streams.get(name):
-            earlier.close(grpc.StatusCode.ABORTED, "a newer stream has this instance's id")
-        runtime.streams[name] = stream
+        name = register.instance_id
+        stream = runtime.streams.open(name, batching=register.reads_batches)
+        runtime.streams.pace(runtime.cluster.policy.pulse)
         reader = asyncio.create_task(self._read(name, stream, messages))
         try:
             runtime.perform(effects)
             status = await stream.deliver(context.write)
         finally:
             reader.cancel()
-            if runtime.streams.get(name) is stream:
-                del runtime.streams[name]
+            if runtime.streams.is_current(name, stream):
+                runtime.streams.close(name, grpc.StatusCode.CANCELLED)
                 runtime.perform(runtime.cluster.leave(now(), name))
         context.set_code(status.code)
         context.set_details(status.details)
 
-    async def _read(
-        self, name: str, stream: Mailbox[JoinResponse], messages: AsyncIterator[JoinRequest]
-    ) -> None:
+    async def _read(self, name: str, stream: Stream, frames: AsyncIterator[JoinRequest]) -> None:
         runtime = self._runtime
         try:
-            async for message in messages:
-                if runtime.streams.get(name) is not stream:
+            async for frame in frames:
+                if not runtime.streams.is_current(name, stream):
                     break
-                runtime.perform(runtime.cluster.receive(now(), name, message))
+                for message in unpack(frame):
+                    runtime.perform(runtime.cluster.receive(now(), name, message))
         except Exception:
             # The sidecar will join again and say afresh what it has.
             log.exception("could not handle a message from %s", name)

@@ -1,14 +1,12 @@
 """A bounded queue in front of a stream whose reader may be slow, or frozen."""
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import grpc
 
-Message = TypeVar("Message")
+from kvrelay_core.frames import Envelope, Outbox
 
 CAPACITY = 10_000
 
@@ -19,39 +17,34 @@ class Status:
     details: str
 
 
-class Mailbox(Generic[Message]):
-    """Posting never waits. A reader that falls `CAPACITY` messages behind loses its stream."""
+class Mailbox(Outbox[Envelope]):
+    """A reader that falls `CAPACITY` messages behind loses its stream."""
 
-    def __init__(self) -> None:
-        self._messages: deque[Message] = deque()
-        self._posted = asyncio.Event()
-        self._closed: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
+    def __init__(self, envelope: type[Envelope]) -> None:
+        super().__init__(envelope)
+        self._closed: asyncio.Future[Status] = self._loop.create_future()
 
-    def post(self, message: Message) -> None:
-        if len(self._messages) >= CAPACITY:
+    def post_encoded(self, encoded: bytes, *, urgent: bool = True) -> None:
+        if len(self._encoded) >= CAPACITY:
             self.close(grpc.StatusCode.RESOURCE_EXHAUSTED, f"fell {CAPACITY} messages behind")
         elif not self._closed.done():
-            self._messages.append(message)
-            self._posted.set()
+            super().post_encoded(encoded, urgent=urgent)
 
     def close(self, code: grpc.StatusCode, details: str = "") -> None:
         if not self._closed.done():
             self._closed.set_result(Status(code, details))
-            self._messages.clear()
+            self.clear()
 
-    async def deliver(self, write: Callable[[Message], Awaitable[None]]) -> Status:
+    async def deliver(self, write: Callable[[Envelope], Awaitable[None]]) -> Status:
         """Write messages until the mailbox is closed, even if that finds a write stuck."""
-        writer = asyncio.create_task(self._write_all(write))
+        writer = asyncio.create_task(self._write_until_broken(write))
         try:
             return await self._closed
         finally:
             writer.cancel()
 
-    async def _write_all(self, write: Callable[[Message], Awaitable[None]]) -> None:
+    async def _write_until_broken(self, write: Callable[[Envelope], Awaitable[None]]) -> None:
         try:
-            while await self._posted.wait():
-                self._posted.clear()
-                while self._messages:
-                    await write(self._messages.popleft())
+            await self.write_to(write)
         except (grpc.aio.BaseError, grpc.aio.InternalError):
             self.close(grpc.StatusCode.UNAVAILABLE, "the stream broke")

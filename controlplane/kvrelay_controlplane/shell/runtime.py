@@ -7,10 +7,9 @@ from contextlib import contextmanager
 
 import grpc
 
-from kvrelay.v1.cluster_pb2 import JoinResponse
 from kvrelay_controlplane.cluster import Cluster
 from kvrelay_controlplane.effects import Disconnect, Effect, Send
-from kvrelay_controlplane.shell.mailbox import Mailbox
+from kvrelay_controlplane.shell.streams import Streams
 
 Observer = Callable[[Effect], None]
 
@@ -31,7 +30,7 @@ class Runtime:
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.streams: dict[str, Mailbox[JoinResponse]] = {}
+        self.streams = Streams()
         self._observers: list[Observer] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = float("inf")
@@ -49,11 +48,9 @@ class Runtime:
         for effect in effects:
             match effect:
                 case Send(instance_id, message):
-                    if stream := self.streams.get(instance_id):
-                        stream.post(message)
+                    self.streams.send(instance_id, message)
                 case Disconnect(instance_id, why):
-                    if stream := self.streams.pop(instance_id, None):
-                        stream.close(grpc.StatusCode.UNAVAILABLE, why)
+                    self.streams.close(instance_id, grpc.StatusCode.UNAVAILABLE, why)
                 case _:
                     news.append(effect)
         self._set_timer()
@@ -63,9 +60,7 @@ class Runtime:
 
     def stop(self) -> None:
         """Hang up without a word about who is leaving: sidecars serve on with what they know."""
-        for stream in self.streams.values():
-            stream.close(grpc.StatusCode.UNAVAILABLE, "the control plane is stopping")
-        self.streams.clear()
+        self.streams.close_all(grpc.StatusCode.UNAVAILABLE, "the control plane is stopping")
         if self._timer:
             self._timer.cancel()
 
@@ -80,4 +75,5 @@ class Runtime:
 
     def _tick(self) -> None:
         self._timer_due = float("inf")
+        self.streams.pace(self.cluster.policy.pulse)
         self.perform(self.cluster.tick(now()))

@@ -65,6 +65,7 @@ class JoinRequest(_message.Message):
     PAIR_FIELD_NUMBER: _builtins.int
     PREFILL_FINISHED_FIELD_NUMBER: _builtins.int
     REQUEST_FINISHED_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
         """First, and only once."""
@@ -93,6 +94,12 @@ class JoinRequest(_message.Message):
     def request_finished(self) -> Global___RequestFinished:
         """Gateway: a request is over, paired or still queued."""
 
+    @_builtins.property
+    def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """In place of a kind: encoded JoinRequests, none of them a batch, to be taken
+        in order. Sent only after Batching.
+        """
+
     def __init__(
         self,
         *,
@@ -103,10 +110,11 @@ class JoinRequest(_message.Message):
         pair: Global___PairRequest | None = ...,
         prefill_finished: Global___PrefillFinished | None = ...,
         request_finished: Global___RequestFinished | None = ...,
+        batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "heartbeat", "status", "report", "pair", "prefill_finished", "request_finished"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -128,6 +136,8 @@ class JoinResponse(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     PREFILL_LEG_FIELD_NUMBER: _builtins.int
     TRANSFER_ENDED_FIELD_NUMBER: _builtins.int
+    BATCHING_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def settings(self) -> Global___Settings:
         """The answer to Register, and again whenever the policy changes."""
@@ -160,6 +170,16 @@ class JoinResponse(_message.Message):
     def transfer_ended(self) -> Global___TransferEnded:
         """Gateway: a transfer reached a final state."""
 
+    @_builtins.property
+    def batching(self) -> Global___Batching:
+        """To a sidecar that reads batches: before Settings, and whenever it changes."""
+
+    @_builtins.property
+    def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """In place of a kind: encoded JoinResponses, none of them a batch, to be taken
+        in order. Sent only to a sidecar that reads batches.
+        """
+
     def __init__(
         self,
         *,
@@ -171,16 +191,45 @@ class JoinResponse(_message.Message):
         refusal: Global___Refusal | None = ...,
         prefill_leg: Global___PrefillLeg | None = ...,
         transfer_ended: Global___TransferEnded | None = ...,
+        batching: Global___Batching | None = ...,
+        batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "directory", b"directory", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "directory", b"directory", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "batching"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___JoinResponse: _TypeAlias = JoinResponse  # noqa: Y015
+
+@_typing.final
+class Batching(_message.Message):
+    """Says that the control plane reads batches. A frame costs it more than most messages do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINGER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def linger(self) -> _duration_pb2.Duration:
+        """How long either end may hold back a message that nobody waits for, such as a
+        heartbeat or a cache update, so that it shares a frame with the next. It grows
+        with the cluster, up to a quarter of Timing.heartbeat_interval.
+        """
+
+    def __init__(
+        self,
+        *,
+        linger: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["linger", b"linger"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["linger", b"linger"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Batching: _TypeAlias = Batching  # noqa: Y015
 
 @_typing.final
 class Register(_message.Message):
@@ -198,6 +247,7 @@ class Register(_message.Message):
     PEER_URL_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    READS_BATCHES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The protocol that the sidecar speaks."""
     instance_id: _builtins.str
@@ -210,6 +260,8 @@ class Register(_message.Message):
     """Where clients reach it."""
     peer_url: _builtins.str
     """Where other sidecars send it legs."""
+    reads_batches: _builtins.bool
+    """Whether it understands JoinResponse.batch."""
     @_builtins.property
     def status(self) -> Global___InstanceStatus:
         """How it is now."""
@@ -229,10 +281,11 @@ class Register(_message.Message):
         peer_url: _builtins.str = ...,
         status: Global___InstanceStatus | None = ...,
         requests: _abc.Iterable[Global___RunningRequest] | None = ...,
+        reads_batches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "requests", b"requests", "role", b"role", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "reads_batches", b"reads_batches", "requests", b"requests", "role", b"role", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,88 @@
+"""The sidecars' streams, and how few frames they can do with.
+
+The larger a cluster, the more seldom one stream has two things to say at the same moment. So
+messages that nobody waits for linger in proportion to its size, and the frames that carry nothing
+else stay about as many however large it grows. That includes news of a thousand instances
+joining at once, which each sidecar hears a few times a second and not a thousand times.
+"""
+
+from collections.abc import Iterable
+
+import grpc
+
+from kvrelay.v1.cluster_pb2 import Batching, JoinResponse
+from kvrelay.v1.types_pb2 import TRANSFER_STATE_COMPLETED
+from kvrelay_controlplane.shell.mailbox import Mailbox
+from kvrelay_core.timing import Pulse, duration
+
+Stream = Mailbox[JoinResponse]
+
+_LINGER_PER_STREAM = 0.0005
+_LEAST_LINGER = 0.002
+
+
+def linger_for(streams: int, pulse: Pulse) -> float:
+    """It moves in powers of two, since each change must be told to everyone."""
+    rounded_down = (1 << streams.bit_length()) // 2
+    linger = max(rounded_down * _LINGER_PER_STREAM, _LEAST_LINGER)
+    return min(linger, pulse.heartbeat_interval / 4)
+
+
+def is_urgent(message: JoinResponse) -> bool:
+    match message.WhichOneof("kind"):
+        case "heartbeat" | "directory":
+            return False
+        case "command":
+            return message.command.WhichOneof("kind") not in ("renewal", "resync", "warm")
+        case "transfer_ended":
+            ended = message.transfer_ended
+            completed = ended.state == TRANSFER_STATE_COMPLETED
+            return not completed or ended.stop_prefill or ended.fail_request
+    return True
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._open: dict[str, Stream] = {}
+        self._linger = 0.0
+
+    def open(self, instance_id: str, *, batching: bool) -> Stream:
+        self.close(instance_id, grpc.StatusCode.ABORTED, "a newer stream has this instance's id")
+        stream = self._open[instance_id] = Mailbox(JoinResponse)
+        stream.batching = batching
+        self._set_linger(stream)
+        return stream
+
+    def is_current(self, instance_id: str, stream: Stream) -> bool:
+        return self._open.get(instance_id) is stream
+
+    def close(self, instance_id: str, code: grpc.StatusCode, details: str = "") -> None:
+        if (stream := self._open.pop(instance_id, None)) is not None:
+            stream.close(code, details)
+
+    def close_all(self, code: grpc.StatusCode, details: str) -> None:
+        for instance_id in list(self._open):
+            self.close(instance_id, code, details)
+
+    def send(self, instance_id: str, message: JoinResponse) -> None:
+        if (stream := self._open.get(instance_id)) is not None:
+            stream.post_encoded(message.SerializeToString(), urgent=is_urgent(message))
+
+    def broadcast(self, instance_ids: Iterable[str], message: JoinResponse) -> None:
+        encoded, urgent = message.SerializeToString(), is_urgent(message)
+        for stream in map(self._open.get, instance_ids):
+            if stream is not None:
+                stream.post_encoded(encoded, urgent=urgent)
+
+    def pace(self, pulse: Pulse) -> None:
+        """Call this when the number of streams or the pulse may have changed."""
+        if (linger := linger_for(len(self._open), pulse)) != self._linger:
+            self._linger = linger
+            for stream in self._open.values():
+                self._set_linger(stream)
+
+    def _set_linger(self, stream: Stream) -> None:
+        if stream.batching:
+            stream.linger = self._linger
+            news = JoinResponse(batching=Batching(linger=duration(self._linger)))
+            stream.post(news, urgent=False)
