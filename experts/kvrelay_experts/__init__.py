@@ -1,0 +1,1 @@
+"""Attention-FFN disaggregation: a mixture-of-experts model's experts, served by a shared pool."""
