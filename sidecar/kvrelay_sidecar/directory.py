@@ -16,6 +16,7 @@ import msgspec
 from kvrelay.v1 import cluster_pb2
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
 from kvrelay.v1.types_pb2 import InstanceState, Role
+from kvrelay_core.names import dp_instance_id
 
 STARTING = InstanceState.INSTANCE_STATE_STARTING
 READY = InstanceState.INSTANCE_STATE_READY
@@ -34,6 +35,11 @@ class _Card(msgspec.Struct):
     max_model_len: int | None = None
 
 
+class _ModelFacts(msgspec.Struct):
+    longest_context: int = 0
+    data_parallel: bool = False
+
+
 def max_model_len(peer: Peer) -> int | None:
     """An engine's limit, which is on its base model's card and not on its adapters'."""
     if not peer.models:
@@ -49,11 +55,12 @@ def serves(peer: Peer, model: str) -> bool:
 class Directory:
     def __init__(self, own: Peer) -> None:
         self.own_id = own.id
+        self._own_ids = {own.id}
         self._peers = {own.id: own}
         self._listed: set[str] = set()
         self._rejoin_deadline: float | None = None
         self._watchers: dict[str, set[Watcher]] = {}
-        self._longest_contexts: dict[str, int] | None = None
+        self._facts: dict[str, _ModelFacts] | None = None
         self._complete = False
         self._all_came_up = False
         self._own_came_up_at: float | None = None
@@ -61,6 +68,14 @@ class Directory:
     @property
     def own(self) -> Peer:
         return self._peers[self.own_id]
+
+    @property
+    def own_ranks(self) -> list[Peer]:
+        """The instances of this sidecar: one for each data-parallel rank of its engine."""
+        return [self._peers[instance_id] for instance_id in self._own_ids]
+
+    def is_own(self, instance_id: str) -> bool:
+        return instance_id in self._own_ids
 
     def get(self, instance_id: str) -> Peer | None:
         return self._peers.get(instance_id)
@@ -89,8 +104,9 @@ class Directory:
             self._listed.clear()
             self._rejoin_deadline = time.monotonic() + rejoin_seconds
         for peer in change.peers:
-            self._listed.add(peer.id)
-            self._put(peer)
+            if peer.role != Role.ROLE_FFN:
+                self._listed.add(peer.id)
+                self._put(peer)
         for instance_id in change.removed:
             self._listed.discard(instance_id)
             self.suspect(instance_id)
@@ -116,12 +132,20 @@ class Directory:
                     state=known.state if decided else status.state,
                     incarnation=status.engine.incarnation,
                     models=status.models or known.models,
+                    dp_rank=_dp_rank(known, status),
                 )
             )
 
+    def observe_own(self, dp_rank: int, status: InstanceStatus) -> None:
+        """As `observe`, for a rank of this sidecar's engine, which may be new."""
+        instance_id = dp_instance_id(self.own_id, dp_rank)
+        self._own_ids.add(instance_id)
+        self._peers.setdefault(instance_id, Peer(id=instance_id, role=self.own.role))
+        self.observe(instance_id, status)
+
     def suspect(self, instance_id: str) -> None:
         """Count an unlisted peer as silent until it speaks."""
-        if (known := self.get(instance_id)) and instance_id != self.own_id:
+        if (known := self.get(instance_id)) and not self.is_own(instance_id):
             status = InstanceStatus(state=SILENT)
             status.engine.incarnation = known.incarnation
             self.observe(instance_id, status)
@@ -141,7 +165,7 @@ class Directory:
 
     def unvouched(self) -> list[Peer]:
         """The peers that our legs depend on, and that no control plane is watching."""
-        ids = self._watchers.keys() - self._listed - {self.own_id}
+        ids = self._watchers.keys() - self._listed - self._own_ids
         return [self._peers[instance_id] for instance_id in ids]
 
     def choose(self, model: str, avoid: Collection[str] = ()) -> Peer | None:
@@ -150,7 +174,7 @@ class Directory:
         def rank(peer: Peer) -> tuple[bool, bool, bool, bool, float]:
             ready, decodes = peer.state == READY, peer.role != Role.ROLE_PREFILL
             alive = ready or peer.state in (DRAINING, DRAINED)
-            return ready, alive, decodes, peer.id == self.own_id, random.random()
+            return ready, alive, decodes, self.is_own(peer.id), random.random()
 
         model = self.resolve(model)
         candidates = [
@@ -163,11 +187,15 @@ class Directory:
     def any_engine(self, avoid: Collection[str] = ()) -> Peer | None:
         """An instance of any model, for a request that every engine answers alike."""
         peers = [p for p in self.peers() if p.id not in avoid and p.state in (READY, DRAINING)]
-        return max(peers, key=lambda peer: peer.id == self.own_id, default=None)
+        return max(peers, key=lambda peer: self.is_own(peer.id), default=None)
 
     def knows(self, model: str) -> bool:
         model = self.resolve(model)
         return any(serves(peer, model) for peer in self.peers())
+
+    def is_data_parallel(self, model: str) -> bool:
+        """Whether any of the model's instances is one rank among several of its engine."""
+        return self._model_facts(model).data_parallel
 
     def resolve(self, model: str) -> str:
         """The model that a request means. One that names none means this instance's."""
@@ -182,27 +210,31 @@ class Directory:
 
     def longest_context(self, model: str) -> int | None:
         """The largest max_model_len among the model's instances, if any has said."""
-        if self._longest_contexts is None:
-            longest: dict[str, int] = {}
+        return self._model_facts(model).longest_context or None
+
+    def _model_facts(self, model: str) -> _ModelFacts:
+        if self._facts is None:
+            self._facts = {}
             for peer in self._peers.values():
                 limit = max_model_len(peer) or 0
                 for served in peer.models:
-                    longest[served.name] = max(longest.get(served.name, 0), limit)
-            self._longest_contexts = longest
-        return self._longest_contexts.get(self.resolve(model)) or None
+                    facts = self._facts.setdefault(served.name, _ModelFacts())
+                    facts.longest_context = max(facts.longest_context, limit)
+                    facts.data_parallel |= peer.HasField("dp_rank")
+        return self._facts.get(self.resolve(model)) or _ModelFacts()
 
     def _none_is_loading(self) -> bool:
-        return all(_came_up(self._peers[member]) for member in (self.own_id, *self._listed))
+        return all(_came_up(self._peers[member]) for member in self._own_ids | self._listed)
 
     def _is_worth_trying(self, peer: Peer) -> bool:
-        if peer.id == self.own_id or self.is_listed(peer.id):
+        if self.is_own(peer.id) or self.is_listed(peer.id):
             return peer.state in (READY, DRAINING, DRAINED)
         # What we last heard of an unlisted peer may be long out of date.
         return peer.state != EVICTED
 
     def _put(self, peer: Peer) -> None:
         self._peers[peer.id] = peer
-        self._longest_contexts = None
+        self._facts = None
         if self._own_came_up_at is None and _came_up(self.own):
             self._own_came_up_at = time.monotonic()
         for watcher in list(self._watchers.get(peer.id, ())):
@@ -210,9 +242,15 @@ class Directory:
 
     def _drop_if_unused(self, instance_id: str) -> None:
         used = instance_id in self._listed or instance_id in self._watchers
-        if not used and instance_id != self.own_id:
+        if not used and not self.is_own(instance_id):
             self._peers.pop(instance_id, None)
-            self._longest_contexts = None
+            self._facts = None
+
+
+def _dp_rank(known: Peer, status: InstanceStatus) -> int | None:
+    if status.engine.ranks:
+        return status.engine.ranks[0].dp if status.engine.dp_size > 1 else None
+    return known.dp_rank if known.HasField("dp_rank") else None
 
 
 def _came_up(peer: Peer) -> bool:

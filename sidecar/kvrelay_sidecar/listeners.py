@@ -7,11 +7,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import grpc
 from aiohttp import web
 
-from kvrelay.v1.connector_pb2_grpc import add_ConnectorServiceServicer_to_server
+from kvrelay.v1.connector_pb2_grpc import (
+    ConnectorServiceServicer,
+    add_ConnectorServiceServicer_to_server,
+)
+from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, check_exposure
 from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials, Token
 from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
@@ -19,11 +24,14 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.rpc import SERVER_OPTIONS
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.engine.command import flag_values
-from kvrelay_sidecar.engine.relay import ConnectorRelay
 
 # Also the time that a client has to finish a request's headers.
 _IDLE_SECONDS = 30.0
 _SHUTDOWN_SECONDS = 0.5
+_ONE_JOB: dict[int, Literal["prefill", "decode"]] = {
+    Role.ROLE_PREFILL: "prefill",
+    Role.ROLE_DECODE: "decode",
+}
 
 
 def engine_keys(config: SidecarConfig) -> list[Token]:
@@ -89,12 +97,14 @@ def connector_config(config: SidecarConfig, connector_address: str) -> Connector
         kv_listen=str(config.kv_listen),
         kv_advertise="" if kv_advertise == config.kv_listen else str(kv_advertise),
         insecure=config.insecure,
+        transport=config.transport,
+        role=_ONE_JOB.get(config.role, "both"),
     )
 
 
 @asynccontextmanager
 async def connector_listener(
-    config: SidecarConfig, private_dir: Path, relay: ConnectorRelay
+    config: SidecarConfig, private_dir: Path, relay: ConnectorServiceServicer
 ) -> AsyncIterator[str]:
     """Serve the connector, and give the address that it should use."""
     private = f"unix:{private_dir / 'connector.sock'}"

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from aiohttp import web
@@ -18,7 +19,7 @@ from kvrelay_sidecar.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.intake import read_body
-from kvrelay_sidecar.wire import Call, Connections, InstanceLost, Leg, Reply, end_to_end
+from kvrelay_sidecar.wire import DP_RANK, Call, Connections, InstanceLost, Leg, Reply, end_to_end
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +37,14 @@ _LEG_ALLOWANCE_BYTES = 16 << 20
 
 class PeerServer:
     def __init__(
-        self, instance: Instance, engine: EngineClient, token: Token, max_body_bytes: int
+        self,
+        instance: Instance,
+        engine: EngineClient,
+        token: Token,
+        max_body_bytes: int,
+        ranks: Mapping[int, Instance] | None = None,
     ) -> None:
-        self._instance = instance
+        self._ranks = ranks or {0: instance}
         self._engine = engine
         self._token = token
         self._max_body_bytes = max_body_bytes + _LEG_ALLOWANCE_BYTES
@@ -56,11 +62,14 @@ class PeerServer:
             app.router.add_route(route.method, route.path, self._relay)
         return app
 
-    async def _status(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._instance.status.SerializeToString())
+    async def _status(self, request: web.Request) -> web.Response:
+        if instance := self._ranks.get(_dp_rank(request) or 0):
+            return web.Response(body=instance.status.SerializeToString())
+        return _failure(503, "its engine is down")
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
-        if not self._instance.is_up:
+        dp_rank = _dp_rank(request)
+        if not _is_up(self._ranks, dp_rank):
             return _failure(503, "its engine is down")
         response = web.StreamResponse()
         try:
@@ -71,6 +80,7 @@ class PeerServer:
                 await read_body(request, self._max_body_bytes),
                 _LEGS.get(request.headers.get(LEG, "")),
                 request.headers.get(TRANSFER_ID, ""),
+                dp_rank,
             )
             async with self._engine.open(call) as reply:
                 if not reply.is_stream:
@@ -97,6 +107,22 @@ class PeerServer:
         return response
 
 
+def _dp_rank(request: web.Request) -> int | None:
+    try:
+        return int(request.headers[DP_RANK])
+    except (KeyError, ValueError):
+        return None
+
+
+def _is_up(ranks: Mapping[int, Instance], dp_rank: int | None) -> bool:
+    instance = ranks.get(dp_rank or 0)
+    return instance is not None and instance.is_up
+
+
+def _for(peer: Peer, call: Call) -> Call:
+    return replace(call, dp_rank=peer.dp_rank) if peer.HasField("dp_rank") else call
+
+
 def _failure(status: int, cause: str) -> web.Response:
     return web.Response(status=status, headers={FAILURE: cause}, text=cause)
 
@@ -111,21 +137,24 @@ class Engines:
         own: EngineClient,
         connections: Connections,
         token: Token,
+        ranks: Mapping[int, Instance] | None = None,
     ) -> None:
         self._directory = directory
+        self._ranks = ranks or {0: instance}
         self._instance = instance
         self._own = own
         self._connections = connections
         self._authorization = dict(token.metadata)
 
     def open(self, instance_id: str, call: Call) -> AbstractAsyncContextManager[Reply]:
-        if instance_id == self._directory.own_id:
-            if not self._instance.is_up:
-                raise InstanceLost("its engine is down")
-            return self._own.open(call)
-        if peer := self._directory.get(instance_id):
+        peer = self._directory.get(instance_id)
+        if peer is None:
+            raise InstanceLost("it has left the cluster")
+        if not self._directory.is_own(instance_id):
             return self._open_remote(peer, call)
-        raise InstanceLost("it has left the cluster")
+        if not _is_up(self._ranks, peer.dp_rank):
+            raise InstanceLost("its engine is down")
+        return self._own.open(_for(peer, call))
 
     async def probe_unvouched(self) -> NoReturn:
         """Keep a frozen peer from hanging a request when no control plane would tell us."""
@@ -155,7 +184,7 @@ class Engines:
     @asynccontextmanager
     async def _open_remote(self, peer: Peer, call: Call) -> AsyncIterator[Reply]:
         headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}
-        async with self._connections.open(peer.peer_url, call, headers) as reply:
+        async with self._connections.open(peer.peer_url, _for(peer, call), headers) as reply:
             if cause := reply.raw_headers.get(FAILURE):
                 raise InstanceLost(cause)
             reply.parses_reasoning = PARSES_REASONING in reply.raw_headers

@@ -12,6 +12,8 @@ from yarl import URL
 
 Leg = Literal["prefill", "decode"]
 
+DP_RANK = "x-data-parallel-rank"
+
 # vLLM closes a connection that has been idle for 5 s.
 _KEEP_ALIVE_SECONDS = 2.0
 _CONNECT_SECONDS = 5.0
@@ -19,7 +21,7 @@ _NOT_FORWARDED = frozenset(
     {
         *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
         *("accept-encoding", "content-encoding", "content-length", "date", "expect", "host"),
-        *("authorization", "proxy-authorization", "server", "x-api-key"),
+        *("authorization", "proxy-authorization", "server", "x-api-key", DP_RANK),
     }
 )
 
@@ -49,6 +51,8 @@ class Call:
     leg: Leg | None = None
     """None for a call that generates nothing."""
     transfer_id: str = ""
+    dp_rank: int | None = None
+    """Which of an engine's data-parallel ranks it is for, if there are several."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +119,8 @@ class Connections:
         """Make the call, with these headers on top. Leaving early aborts it in the engine."""
         all_headers = call.headers.copy()
         all_headers.update(headers)
+        if call.dp_rank is not None:
+            all_headers[DP_RANK] = str(call.dp_rank)
 
         async def send(session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
             return await session.request(

@@ -17,7 +17,7 @@ PROMPTS_AT_ONCE = 32
 MAX_SHARED_BYTES = 256 << 10
 """The most that a list may have beside its prompts, since every leg gets a copy."""
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 # An estimate is rough, so only one this many times the limit is taken to be past it.
 _SURELY_TOO_LONG = 2
 _PROMPT_FIELDS = ("prompt", "messages", "input", "instructions", "system", "tools", "documents")
@@ -66,7 +66,7 @@ def demand(route: Route, body: Body, max_model_len: int | None) -> Demand:
     if max_model_len is None:
         return Demand(tokens, reason)
     one_prompt = reason not in ("prompt_list", "batch_route")
-    if tokens > _SURELY_TOO_LONG * max_model_len and one_prompt and not _truncates(body):
+    if tokens > _SURELY_TOO_LONG * max_model_len and one_prompt and not truncates(body):
         # The engine refuses it before it takes any blocks.
         return Demand(1, "too_long")
     return Demand(min(tokens, max_model_len), reason)
@@ -126,7 +126,7 @@ def estimate_prompt_tokens(body: Body) -> int:
         estimate = bytes(prompt).count(b",") + 1
     else:
         size = sum(len(body.fields.get(name, b"")) for name in _PROMPT_FIELDS)
-        estimate = (size - _media_bytes(body)) // _BYTES_PER_TOKEN + 1
+        estimate = (size - _media_bytes(body)) // BYTES_PER_TOKEN + 1
     limit = body.integer("truncate_prompt_tokens") or 0
     return min(estimate, limit) if limit > 0 else estimate
 
@@ -170,7 +170,7 @@ def _media_bytes(body: Body) -> int:
     )
 
 
-def _truncates(body: Body) -> bool:
+def truncates(body: Body) -> bool:
     return body.integer("truncate_prompt_tokens") is not None or body.text("truncation") == "auto"
 
 

@@ -1,5 +1,6 @@
 """Calls to the instance's own engine, for any gateway."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -20,12 +21,17 @@ class EngineClient:
         *,
         parses_reasoning: bool,
     ) -> None:
-        self.active_legs = 0
+        self.legs = Counter[int]()
+        """The legs in progress, by data-parallel rank."""
         self._connections = connections
         self._url = url
         self._authorization = dict(api_key.metadata)
         self._tracer = tracer
         self._parses_reasoning = parses_reasoning
+
+    @property
+    def active_legs(self) -> int:
+        return self.legs.total()
 
     async def get(self, path: str) -> Answer:
         async with self.open(Call("GET", path)) as reply:
@@ -41,7 +47,7 @@ class EngineClient:
             if call.transfer_id:
                 leg.span.set_attribute("kvrelay.transfer_id", call.transfer_id)
             headers = {**self._authorization, "traceparent": leg.traceparent}
-            self.active_legs += 1
+            self.legs[call.dp_rank or 0] += 1
             try:
                 async with self._connections.open(self._url, call, headers) as reply:
                     leg.span.set_attribute("http.response.status_code", reply.status)
@@ -53,4 +59,4 @@ class EngineClient:
                 leg.fail("engine_lost")
                 raise
             finally:
-                self.active_legs -= 1
+                self.legs[call.dp_rank or 0] -= 1

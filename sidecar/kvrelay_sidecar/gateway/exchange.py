@@ -18,7 +18,7 @@ from kvrelay_sidecar.directory import READY
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.errands import ask_any
 from kvrelay_sidecar.gateway.job import Assignment, Job, Outlet
-from kvrelay_sidecar.gateway.placement import Placement, with_ticket
+from kvrelay_sidecar.gateway.placement import Placement
 from kvrelay_sidecar.gateway.stored import tag_response
 from kvrelay_sidecar.gateway.stream import read_events
 from kvrelay_sidecar.gateway.vigil import Interrupter, Vigil
@@ -87,8 +87,8 @@ class Exchange:
         decode = assignment.decode
         self._outlet.assigned(assignment)
         bind_log_ids(transfer_id=assignment.transfer_id)
-        if assignment.transfer_id:
-            body = with_ticket(body, Ticket("decode", assignment.transfer_id))
+        ticket = Ticket("decode", assignment.transfer_id) if assignment.transfer_id else None
+        body = placement.as_leg(body, ticket)
         if self._job.route is RESPONSES:
             body = tag_response(body, decode)
         call = self._job.call("decode", body, assignment.transfer_id)

@@ -31,6 +31,8 @@ from kvrelay_core.timing import seconds
 from kvrelay_sidecar.api import splitting
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.prefixes import prefix_keys
+from kvrelay_sidecar.api.routes import RESPONSES
 from kvrelay_sidecar.directory import READY, max_model_len
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.job import Assignment, Job
@@ -39,12 +41,6 @@ from kvrelay_sidecar.wire import InstanceLost
 log = logging.getLogger(__name__)
 
 NO_CONTROL_PLANE = "no_control_plane"
-
-
-def with_ticket(body: Body, ticket: Ticket) -> Body:
-    """`body` as a leg. Any transfer parameters in it are ours: a resumed chat's token ids."""
-    params = body.get("kv_transfer_params") or {}
-    return body.edited(kv_transfer_params=params | ticket.to_params())
 
 
 class Placement:
@@ -56,16 +52,25 @@ class Placement:
         self._job = job
         self._body = body
         self._fail = fail
-        demand = splitting.demand(job.route, body, cluster.directory.longest_context(job.model))
+        directory = cluster.directory
+        demand = splitting.demand(job.route, body, directory.longest_context(job.model))
+        self._prefix = prefix_keys(job.route, body, directory.resolve(job.model), demand)
+        local_reason = demand.local_reason
+        if not local_reason and job.route is RESPONSES and directory.is_data_parallel(job.model):
+            # On this route vLLM 0.32 picks a rank by itself, whatever the header says.
+            local_reason = "data_parallel_response"
         self._request = PairRequest(
             request_id=secrets.token_hex(16),
             client_request_id=job.client_request_id,
             model=job.model,
             prompt_tokens=demand.prompt_tokens,
             priority=job.priority,
-            local_reason=demand.local_reason,
+            local_reason=local_reason,
             traceparent=job.trace.traceparent,
         )
+        if self._prefix:
+            self._request.prefix.keys.extend(self._prefix.keys)
+            self._request.prefix.end_tokens.extend(self._prefix.end_tokens)
         self._answer: asyncio.Future[Pairing | Refusal | None] | None = None
         self._decode = ""
         self._live: PrefillLeg | None = None
@@ -95,6 +100,14 @@ class Placement:
                 assignment = self._alone(avoid)
         self._decode = assignment.decode
         return assignment
+
+    def as_leg(self, body: Body, ticket: Ticket | None) -> Body:
+        """`body` with what its engine's connector needs to know."""
+        # Any transfer parameters in it are ours: a resumed chat's token ids.
+        params = body.get("kv_transfer_params") or {}
+        for part in (ticket, self._prefix):
+            params |= part.to_params() if part else {}
+        return body.edited(kv_transfer_params=params) if params else body
 
     def receive(self, message: JoinResponse) -> None:
         match message.WhichOneof("kind"):
@@ -161,7 +174,7 @@ class Placement:
         if peer and peer.state == READY and not directory.is_listed(peer.id):
             return Assignment(peer.id, local_reason=NO_CONTROL_PLANE)
         # A sidecar that is shutting down owes its own clients an answer, even as the last one.
-        if peer and peer.id == directory.own_id and self._cluster.instance.draining:
+        if peer and directory.is_own(peer.id) and self._cluster.instance.draining:
             return Assignment(peer.id, local_reason="shutting_down")
         unknown = refusal.reason == RefusalReason.REFUSAL_REASON_UNKNOWN_MODEL
         if unknown and not avoid and (peer := directory.any_engine()):
@@ -199,7 +212,7 @@ class Placement:
     async def _prefill_leg(self, leg: PrefillLeg) -> None:
         body = splitting.prefill_body(self._job.route, self._body, self._max_model_len())
         ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
-        call = self._job.call("prefill", with_ticket(body, ticket), leg.transfer_id)
+        call = self._job.call("prefill", self.as_leg(body, ticket), leg.transfer_id)
         finished = PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
         try:
             async with self._cluster.engines.open(leg.prefill, call) as reply:

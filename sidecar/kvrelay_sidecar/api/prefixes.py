@@ -1,0 +1,154 @@
+"""Names a prompt's prefixes without tokenizing it, so that its cache can be found.
+
+A prompt is spelled out as a template would roughly render it, and cut at fixed distances from its
+start. Each piece's key is a hash of all that comes before its end. So prompts that begin alike
+share their first keys, however long they are and whichever gateway takes them.
+
+Keys only steer requests. What an engine reuses is decided by vLLM, from the real tokens.
+"""
+
+import hashlib
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
+from typing import Any
+
+import msgspec
+
+from kvrelay_core.engine_config import PrefixKeys
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES, Route
+from kvrelay_sidecar.api.splitting import BYTES_PER_TOKEN, Demand, truncates
+
+PIECE_ENDS = (
+    *range(64, 1024, 64),
+    *(count << doublings for doublings in range(6, 16) for count in range(16, 32)),
+    1 << 20,
+)
+"""In tokens. Pieces grow with the prefix: past the first few, one is at most 1/16 of it."""
+
+_MAX_FRAGMENTS = 1 << 16
+# For any other reason, the engine computes several prompts, or none, or reads no cache.
+_KEYED_REASONS = ("", "multimodal", "background_response")
+# A template may put these anywhere, or change everything for them, so they seed the first key.
+_SETTINGS = (
+    *("cache_salt", "add_special_tokens", "suffix", "chat_template", "chat_template_kwargs"),
+    *("tools", "documents", "reasoning", "reasoning_effort", "thinking", "output_config"),
+    *("previous_input_messages", "mm_processor_kwargs", "media_io_kwargs"),
+)
+_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+# No template sees these, and clients change them from one turn to the next.
+_UNRENDERED = frozenset({"cache_control", "id", "status", "annotations", "logprobs"})
+_BILLING_HEADER = "x-anthropic-billing-header"
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video|file|document|prompt_embeds)")
+_ENCODER = msgspec.json.Encoder(order="sorted")
+
+
+def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixKeys | None:
+    """None for a prompt that is shorter than a piece, or whose beginning cannot be told."""
+    if demand.prompt_tokens < PIECE_ENDS[0] or demand.local_reason not in _KEYED_REASONS:
+        return None
+    if truncates(body):
+        return None
+    try:
+        if route is not COMPLETIONS:
+            kind, pieces = "chat", _cut_text(_conversation(route, body), demand.prompt_tokens)
+        elif _TOKEN_IDS.match(body.fields.get("prompt", b"")):
+            kind, pieces = "ids", _cut_ids(bytes(body.fields["prompt"]), demand.prompt_tokens)
+        else:
+            kind, pieces = "text", _cut_text(_content(body.get("prompt")), demand.prompt_tokens)
+        settings = {name: body.get(name) for name in _SETTINGS if name in body.fields}
+        hides_tools = body.text("tool_choice") == "none"
+        chain = hashlib.sha256(_canonical([kind, model, hides_tools, settings]).encode())
+        keys, end_tokens = [], []
+        for piece, end in pieces:
+            chain.update(piece)
+            keys.append(int.from_bytes(chain.digest()[:8]) >> 1)
+            end_tokens.append(end)
+    except UnicodeEncodeError:
+        return None  # Half a surrogate pair, which no tokenizer takes either.
+    return PrefixKeys(keys, end_tokens, demand.prompt_tokens) if keys else None
+
+
+def _spans(tokens: int) -> Iterator[tuple[int, int]]:
+    """The whole pieces in a prompt of this length. A part of one would match no longer prompt."""
+    return pairwise((0, *PIECE_ENDS[: bisect_right(PIECE_ENDS, tokens)]))
+
+
+def _cut_ids(prompt: bytes, estimate: int) -> Iterator[tuple[bytes, int]]:
+    ids = prompt.translate(None, b"[] \t\r\n").split(b",", PIECE_ENDS[-1])
+    for start, end in _spans(min(len(ids), estimate)):
+        yield b",".join(ids[start:end]) + b",", end
+
+
+def _cut_text(fragments: Iterable[str], estimate: int) -> Iterator[tuple[bytes, int]]:
+    taken = list(islice(fragments, _MAX_FRAGMENTS))
+    if len(taken) == _MAX_FRAGMENTS:
+        return  # Without the whole length, no piece can be placed in it.
+    text = "".join(taken).encode()
+    for start, end in _spans(len(text) // BYTES_PER_TOKEN):
+        piece = text[start * BYTES_PER_TOKEN : end * BYTES_PER_TOKEN]
+        yield piece, estimate * end * BYTES_PER_TOKEN // len(text)
+
+
+def _conversation(route: Route, body: Body) -> Iterator[str]:
+    """The same text for the same turns, on whichever route and however their JSON is written."""
+    system, turns = ("instructions", "input") if route is RESPONSES else ("system", "messages")
+    messages = body.get(turns)
+    if not isinstance(messages, list):
+        messages = [{"role": "user", "content": messages}]
+    if instructions := body.get(system):
+        messages.insert(0, {"role": "system", "content": instructions})
+    preamble = int(bool(messages) and _role(messages[0]) in ("system", "developer"))
+    for message in messages[:preamble]:
+        yield from _message(message)
+    # The seed tells these apart. They are here for the room that they take.
+    yield from map(_canonical, filter(None, map(body.get, ("tools", "documents"))))
+    for message in islice(messages, preamble, None):
+        yield from _message(message)
+
+
+def _role(message: object) -> object:
+    return message.get("role") if isinstance(message, dict) else None
+
+
+def _message(message: Any) -> Iterator[str]:
+    yield f"\0{_role(message)}\0"
+    if not _role(message):
+        yield _canonical(message)
+        return
+    yield from _content(message.get("content"))
+    rest = {name: v for name, v in message.items() if v and name not in ("role", "content", "type")}
+    if rest.keys() - _UNRENDERED:
+        yield _canonical(rest)
+
+
+def _content(content: object) -> Iterator[str]:
+    for part in content if isinstance(content, list) else [content]:
+        kind = str(part.get("type")) if isinstance(part, dict) else ""
+        text = part.get("text") if kind in _TEXT_PARTS else part
+        if isinstance(text, str):
+            # vLLM leaves out this header, in which Claude Code puts a hash of each request.
+            yield "" if text.startswith(_BILLING_HEADER) else text
+        elif _MEDIA_PARTS.match(kind):
+            # Its size says nothing of its tokens, and the estimate leaves it out too.
+            yield hashlib.sha256(_canonical(part).encode()).hexdigest()[:16]
+        else:
+            yield "" if part is None else _canonical(part)
+
+
+def _canonical(value: object) -> str:
+    return _ENCODER.encode(_rendered(value)).decode()
+
+
+def _rendered(value: object) -> object:
+    """`value` without the fields that are null or only for the API, at a message's own levels."""
+    if isinstance(value, dict):
+        return {
+            name: _rendered(item) if name in ("tools", "content") else item
+            for name, item in value.items()
+            if item is not None and name not in _UNRENDERED
+        }
+    return list(map(_rendered, value)) if isinstance(value, list) else value
