@@ -61,7 +61,28 @@ def control(
         _policy("overlap", "How early pulls start.", "layer"),
     ] = None,
     min_remote_tokens: Annotated[
-        int | None, _policy("min_remote_tokens", "Shorter prompts run on one engine.", "256")
+        int | None,
+        _policy(
+            "min_remote_tokens",
+            "An engine that lacks fewer tokens of a prompt answers alone.",
+            "256",
+        ),
+    ] = None,
+    strategy: Annotated[
+        Literal["lowest_cost", "least_loaded"] | None,
+        _policy("strategy", "How instances are chosen.", "lowest_cost"),
+    ] = None,
+    rebalance: Annotated[
+        bool | None, _policy("rebalance", "Change roles when the mix of work shifts.", "off")
+    ] = None,
+    rebalance_interval: Annotated[
+        float | None, _seconds("rebalance_interval", "How long an imbalance must last.", "60")
+    ] = None,
+    min_prefill: Annotated[
+        int | None, _policy("min_prefill", "The fewest prefill instances to keep per model.", "1")
+    ] = None,
+    min_decode: Annotated[
+        int | None, _policy("min_decode", "The fewest decode instances to keep per model.", "1")
     ] = None,
     queue_timeout: Annotated[
         float | None,
@@ -100,7 +121,7 @@ def control(
 ) -> None:
     """Run the control plane, which pairs instances and tracks every transfer."""
     # Imported here, so that the admin commands start without them.
-    from kvrelay.v1.admin_pb2 import OnFailure
+    from kvrelay.v1.admin_pb2 import OnFailure, Strategy
     from kvrelay.v1.types_pb2 import Overlap
     from kvrelay_controlplane.shell.server import Config, run
     from kvrelay_controlplane.shell.store import open_store
@@ -111,6 +132,11 @@ def control(
     flags = {
         "overlap": overlap and words(Overlap.DESCRIPTOR)[overlap],
         "min_remote_tokens": min_remote_tokens,
+        "strategy": strategy and words(Strategy.DESCRIPTOR)[strategy],
+        "rebalance": rebalance,
+        "rebalance_interval": rebalance_interval,
+        "min_prefill": min_prefill,
+        "min_decode": min_decode,
         "queue_timeout": queue_timeout,
         "stall_timeout": stall_timeout,
         "silence_timeout": silence_timeout,

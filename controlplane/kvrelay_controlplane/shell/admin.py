@@ -48,6 +48,8 @@ class AdminService:
         self._version = version("kvrelay")
         self._started = now()
         self._deciding = asyncio.Lock()
+        self._transfer_watchers = 0
+        self._cluster.watch_transfers(False)
 
     def status(self) -> pb.GetStatusResponse:
         instances = self._view.instances()
@@ -62,6 +64,7 @@ class AdminService:
             finished_transfers=self._metrics.finished_by_state(),
             local_requests=self._metrics.local_by_reason(),
             blocked_pairs=itertools.islice(self._view.blocked_pairs(), MAX_BLOCKED_PAIRS),
+            recommendations=self._view.recommendations(),
         )
 
     async def GetStatus(self, _: pb.GetStatusRequest, __: Context) -> pb.GetStatusResponse:
@@ -127,7 +130,9 @@ class AdminService:
     async def SetInstanceRole(
         self, request: pb.SetInstanceRoleRequest, context: Context
     ) -> pb.SetInstanceRoleResponse:
-        if request.role not in ROLES:
+        if request.clear and request.role:
+            await context.abort(StatusCode.INVALID_ARGUMENT, "give either role or clear, not both")
+        if not request.clear and request.role not in ROLES:
             await context.abort(StatusCode.INVALID_ARGUMENT, "role must be prefill, decode or both")
         instance = await self._decide(request.id, context, lambda d: replace(d, role=request.role))
         return pb.SetInstanceRoleResponse(instance=instance)
@@ -170,7 +175,13 @@ class AdminService:
             return pb.WatchTransfersResponse(transfer=transfer) if selected or was_shown else None
 
         first = [pb.WatchTransfersResponse(transfer=transfer) for transfer in found]
-        await self._watch(Mailbox(pb.WatchTransfersResponse), first, select, context)
+        self._transfer_watchers += 1
+        self._cluster.watch_transfers(True)
+        try:
+            await self._watch(Mailbox(pb.WatchTransfersResponse), first, select, context)
+        finally:
+            self._transfer_watchers -= 1
+            self._cluster.watch_transfers(self._transfer_watchers > 0)
 
     async def CancelTransfer(
         self, request: pb.CancelTransferRequest, context: Context

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import grpc
 
 from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import Disconnect, Effect, Send
+from kvrelay_controlplane.effects import Broadcast, Disconnect, Effect, Send
 from kvrelay_controlplane.shell.streams import Streams
 
 Observer = Callable[[Effect], None]
@@ -49,6 +49,8 @@ class Runtime:
             match effect:
                 case Send(instance_id, message):
                     self.streams.send(instance_id, message)
+                case Broadcast(instance_ids, message):
+                    self.streams.broadcast(instance_ids, message)
                 case Disconnect(instance_id, why):
                     self.streams.close(instance_id, grpc.StatusCode.UNAVAILABLE, why)
                 case _:
