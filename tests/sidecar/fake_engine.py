@@ -37,7 +37,7 @@ def error(status, message):
 
 
 class FakeConnector:
-    def __init__(self, address, token, interval=0.05, on_command=None):
+    def __init__(self, address, token, interval=0.05, on_command=None, dp=0):
         self.commands = []
         self._on_command = on_command or self.commands.append
         self.beating = True
@@ -46,7 +46,7 @@ class FakeConnector:
         self._outbox = asyncio.Queue()
         engine = Engine(
             incarnation=secrets.token_hex(4),
-            ranks=[Rank(address="127.0.0.1:1")],
+            ranks=[Rank(address="127.0.0.1:1", dp=dp)],
             block_size=16,
             total_blocks=1000,
             transports=["tcp"],

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_sidecar.api import splitting
 from kvrelay_sidecar.api.body import Body
-from kvrelay_sidecar.api.prefixes import PIECE_ENDS, prefix_keys
+from kvrelay_sidecar.api.prefixes import prefix_keys
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, MESSAGES, RESPONSES
 from tests.sidecar.rig import PROMPT, until
 from tests.sidecar.test_parsing import quickly
@@ -133,7 +133,14 @@ def test_a_prompt_that_is_short_or_has_no_one_beginning_has_no_keys(route, field
 
 
 def test_a_huge_prompt_has_few_keys():
-    assert len(keys(COMPLETIONS, {"prompt": "a" * (5 << 20)})) == len(PIECE_ENDS) == 176
+    assert len(keys(COMPLETIONS, {"prompt": "a" * (5 << 20)})) == 103
+
+
+def test_the_next_turn_of_a_long_chat_has_the_last_key_of_the_one_before():
+    history = [ASKED, *LATER] * 30
+    first = prefix(CHAT, {"messages": history})
+    assert first.keys[-1] in keys(CHAT, {"messages": [*history, ASKED | {"content": "a" * 1500}]})
+    assert first.prompt_tokens - first.end_tokens[-1] < 100
 
 
 @quickly

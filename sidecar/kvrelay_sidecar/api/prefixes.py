@@ -9,7 +9,7 @@ Keys only steer requests. What an engine reuses is decided by vLLM, from the rea
 
 import hashlib
 import re
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from typing import Any
@@ -21,13 +21,14 @@ from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES, Route
 from kvrelay_sidecar.api.splitting import BYTES_PER_TOKEN, Demand, truncates
 
-PIECE_ENDS = (
-    *range(64, 1024, 64),
-    *(count << doublings for doublings in range(6, 16) for count in range(16, 32)),
-    1 << 20,
+_GRAIN = 64
+_MAX_TOKENS = 1 << 20
+# Cuts thin out as the prefix grows: eight for each doubling of its length.
+_MILESTONES = (
+    *range(_GRAIN, 8 * _GRAIN, _GRAIN),
+    *(count * _GRAIN << doublings for doublings in range(11) for count in range(8, 16)),
 )
-"""In tokens. Pieces grow with the prefix: past the first few, one is at most 1/16 of it."""
-
+_TAIL_CUTS = 8
 _MAX_FRAGMENTS = 1 << 16
 # For any other reason, the engine computes several prompts, or none, or reads no cache.
 _KEYED_REASONS = ("", "multimodal", "background_response")
@@ -48,7 +49,7 @@ _ENCODER = msgspec.json.Encoder(order="sorted")
 
 def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixKeys | None:
     """None for a prompt that is shorter than a piece, or whose beginning cannot be told."""
-    if demand.prompt_tokens < PIECE_ENDS[0] or demand.local_reason not in _KEYED_REASONS:
+    if demand.prompt_tokens < _GRAIN or demand.local_reason not in _KEYED_REASONS:
         return None
     if truncates(body):
         return None
@@ -72,13 +73,23 @@ def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixK
     return PrefixKeys(keys, end_tokens, demand.prompt_tokens) if keys else None
 
 
+def piece_ends(tokens: int) -> list[int]:
+    """Where a prompt of this length is cut.
+
+    A key depends on where its piece ends, and not on the cuts before it. So the cuts can be dense
+    again near the prompt's end, where a chat's next turn will have some of the same.
+    """
+    last = min(tokens, _MAX_TOKENS) // _GRAIN * _GRAIN
+    tail = range(max(last - (_TAIL_CUTS - 1) * _GRAIN, _GRAIN), last + 1, _GRAIN)
+    return [*_MILESTONES[: bisect_left(_MILESTONES, tail.start)], *tail]
+
+
 def _spans(tokens: int) -> Iterator[tuple[int, int]]:
-    """The whole pieces in a prompt of this length. A part of one would match no longer prompt."""
-    return pairwise((0, *PIECE_ENDS[: bisect_right(PIECE_ENDS, tokens)]))
+    return pairwise((0, *piece_ends(tokens)))
 
 
 def _cut_ids(prompt: bytes, estimate: int) -> Iterator[tuple[bytes, int]]:
-    ids = prompt.translate(None, b"[] \t\r\n").split(b",", PIECE_ENDS[-1])
+    ids = prompt.translate(None, b"[] \t\r\n").split(b",", _MAX_TOKENS)
     for start, end in _spans(min(len(ids), estimate)):
         yield b",".join(ids[start:end]) + b",", end
 
