@@ -72,6 +72,7 @@ def _comparisons(prefill: types.Topology, decode: types.Topology) -> Iterator[_D
 def _page_comparisons(ours: types.PageFormat, theirs: types.PageFormat) -> Iterator[_Difference]:
     retention, packing = types.Retention.DESCRIPTOR, types.Packing.DESCRIPTOR
     yield "retention", word(retention, ours.retention), word(retention, theirs.retention), ""
+    yield "window", ours.window, theirs.window, ""
     yield "kv_cache_group", ours.group, theirs.group, ""
     yield "kv_packing", word(packing, ours.packing), word(packing, theirs.packing), ""
     yield "kv_heads", ours.heads, theirs.heads, ""

@@ -422,6 +422,7 @@ class Engine(_message.Message):
     TRANSPORTS_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     DP_SIZE_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """Random, and new each time the engine starts. Block ids mean nothing outside it."""
     block_size: _builtins.int
@@ -451,6 +452,12 @@ class Engine(_message.Message):
     def topology(self) -> Global___Topology:
         """How its KV cache is divided among its workers."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockGroup]:
+        """The block tables that a request has, all filled from the one pool. None means
+        one table, of block_size tokens a block.
+        """
+
     def __init__(
         self,
         *,
@@ -462,14 +469,41 @@ class Engine(_message.Message):
         transports: _abc.Iterable[_builtins.str] | None = ...,
         topology: Global___Topology | None = ...,
         dp_size: _builtins.int = ...,
+        groups: _abc.Iterable[Global___BlockGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "ranks", b"ranks", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "ranks", b"ranks", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Engine: _TypeAlias = Engine  # noqa: Y015
+
+@_typing.final
+class BlockGroup(_message.Message):
+    """What one KV cache group takes from the pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_BLOCKS_FIELD_NUMBER: _builtins.int
+    block_size: _builtins.int
+    """Tokens per block."""
+    max_blocks: _builtins.int
+    """The most blocks that one request holds, or 0 for no limit."""
+    def __init__(
+        self,
+        *,
+        block_size: _builtins.int = ...,
+        max_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_blocks", b"max_blocks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockGroup: _TypeAlias = BlockGroup  # noqa: Y015
 
 @_typing.final
 class Topology(_message.Message):
@@ -538,6 +572,7 @@ class PageFormat(_message.Message):
     ROW_SIZE_FIELD_NUMBER: _builtins.int
     PACKING_FIELD_NUMBER: _builtins.int
     HEADS_INTERLEAVED_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     group: _builtins.int
     """The KV cache group whose block table the layer uses."""
     retention: Global___Retention.ValueType
@@ -558,6 +593,8 @@ class PageFormat(_message.Message):
     """How finely it can be cut."""
     heads_interleaved: _builtins.bool
     """Whether a row's heads lie together in memory, and not a head's rows."""
+    window: _builtins.int
+    """With RETENTION_WINDOW, how many tokens a query can see."""
     def __init__(
         self,
         *,
@@ -570,10 +607,11 @@ class PageFormat(_message.Message):
         row_size: _builtins.int = ...,
         packing: Global___Packing.ValueType = ...,
         heads_interleaved: _builtins.bool = ...,
+        window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group", b"group", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "kernel_block_size", b"kernel_block_size", "packing", b"packing", "retention", b"retention", "row_size", b"row_size", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group", b"group", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "kernel_block_size", b"kernel_block_size", "packing", b"packing", "retention", b"retention", "row_size", b"row_size", "rows", b"rows", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
