@@ -29,7 +29,8 @@ lint: setup ## style, types, and whether the stubs are stale
 proto: setup ## regenerate the gRPC stubs
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: setup ## the benchmarks
+bench: ## the benchmarks, beside vllm-router and NixlConnector
+	@$(PYTHON) scripts/install.py .venv bench
 	$(BIN)/python -m benchmarks
 
 matrix: setup ## real engines for each model family, topology and transport

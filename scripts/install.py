@@ -70,13 +70,20 @@ def install_cpu_vllm(environment: Environment) -> None:
         environment.install(REQUIREMENTS / name, pinned(name))
 
 
+def install_tools(environment: Environment) -> None:
+    environment.install(REQUIREMENTS / "dev.txt", pinned("dev.txt"))
+    beside = ["--upgrade", "--target", str(environment.home / "share/kvrelay-tests/vllm-0.35")]
+    environment.install(REQUIREMENTS / "vllm-newest.txt", [*pinned("vllm-newest.txt"), *beside])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("home", type=Path, help="the virtual environment, created if missing")
     parser.add_argument(
         "flavor",
-        choices=("dev", "cpu", "gpu"),
-        help="dev: editable, with CPU vLLM and the tools; cpu: with CPU vLLM; gpu: with `vllm`",
+        choices=("dev", "bench", "cpu", "gpu"),
+        help="dev: editable, with CPU vLLM and the tools; bench: also the benchmarks' peers; "
+        "cpu: with CPU vLLM; gpu: with `vllm` and NIXL",
     )
     arguments = parser.parse_args()
     host = f"{platform.system()} {platform.machine()}"
@@ -90,13 +97,15 @@ def main() -> None:
     environment.create()
     project = ROOT / "pyproject.toml"
     if arguments.flavor == "gpu":
-        environment.install(project, [f"{ROOT}[vllm]"])
+        environment.install(project, [f"{ROOT}[vllm,nixl]"])
     elif arguments.flavor == "cpu":
         install_cpu_vllm(environment)
         environment.install(project, ["--no-deps", str(ROOT)])
     else:
         install_cpu_vllm(environment)
-        environment.install(REQUIREMENTS / "dev.txt", pinned("dev.txt"))
+        install_tools(environment)
+        if arguments.flavor == "bench":
+            environment.install(REQUIREMENTS / "bench.txt", pinned("bench.txt"))
         environment.install(project, ["--no-deps", "--no-build-isolation", "--editable", str(ROOT)])
     if environment.changed:
         environment.compile()

@@ -1,4 +1,7 @@
-"""A test skips when an outside program is missing. CI installs them all, so there a skip fails."""
+"""A test skips when an outside program is missing. CI installs them all, so there a skip fails.
+
+Only a GPU cannot be installed.
+"""
 
 import os
 
@@ -8,7 +11,8 @@ FORBID_SKIPS = "KVRELAY_TESTS_FORBID_SKIPS"
 
 
 def _fail_if_skipped(report):
-    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get(FORBID_SKIPS):
+    excused = hasattr(report, "wasxfail") or "gpu" in getattr(report, "keywords", ())
+    if report.skipped and not excused and os.environ.get(FORBID_SKIPS):
         report.outcome = "failed"
         report.longrepr = f"{FORBID_SKIPS} is set, and this skipped: {report.longrepr[-1]}"
     return report

@@ -14,7 +14,8 @@ MAY_IMPORT = {
     "controlplane/kvrelay_controlplane": SHARED,
     "sidecar/kvrelay_sidecar": SHARED,
     "connector/kvrelay_connector": SHARED | {"vllm", "torch"},
-    "cli/kvrelay_cli": SHARED | {"kvrelay_controlplane", "kvrelay_sidecar"},
+    "experts/kvrelay_experts": SHARED | {"kvrelay_connector", "vllm", "torch"},
+    "cli/kvrelay_cli": SHARED | {"kvrelay_controlplane", "kvrelay_sidecar", "kvrelay_experts"},
 }
 GOVERNED = {folder.partition("/")[2] for folder in MAY_IMPORT} | {"vllm", "torch", "tests"}
 

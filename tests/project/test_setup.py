@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from tests.project.tools import ROOT
 
-LEFT_OUT = {"torchvision", "torchaudio", "torchcodec", "triton"}
+LEFT_OUT = {"torchvision", "torchaudio", "torchcodec", "triton", "nixl-cu13"}
 
 
 def applies(requirement):
