@@ -11,6 +11,7 @@ import typer
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
 from kvrelay_core.telemetry import LogFormat, set_up_logging
 from kvrelay_sidecar.config import DEFAULT_DRAIN_TIMEOUT, DEFAULT_MAX_BODY_BYTES, SidecarConfig
@@ -85,8 +86,11 @@ def sidecar(
         ),
     ] = "",
     ranks: Annotated[
-        int | None, _option("ranks", "Be ready only with this many workers.", "N", min=1)
+        int | None, _option("ranks", "The workers that DP x TP x PP must come to.", "N", min=1)
     ] = None,
+    transport: Annotated[
+        Transport, _option("transport", "What carries KV, if the other end has it. Else TCP does.")
+    ] = "tcp",
     engine_log: Annotated[
         Path | None,
         _option("engine-log", "Append the engine's output here, not to stderr.", "FILE"),
@@ -132,6 +136,7 @@ def sidecar(
         kv_advertise=Address.parse(kv_advertise) if kv_advertise else None,
         connector_listen=connector_listen,
         ranks=ranks,
+        transport=transport,
         drain_timeout=drain_timeout,
         max_body_bytes=max_body_bytes,
         insecure=insecure,

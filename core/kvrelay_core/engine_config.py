@@ -8,6 +8,8 @@ from kvrelay_core.errors import SetupError
 
 DEFAULT_CONNECTOR_ADDRESS = "127.0.0.1:7072"
 
+Transport = Literal["tcp", "nixl"]
+
 T = TypeVar("T")
 
 
@@ -21,7 +23,7 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
     kv_advertise: str = ""
     """Where peers reach that listener, if elsewhere. Port 0 stands for the bound port."""
     insecure: bool = False
-    transport: Literal["tcp", "nixl"] = "tcp"
+    transport: Transport = "tcp"
     """The favourite. Every engine also speaks TCP."""
     role: Literal["prefill", "decode", "both"] = "both"
     """What the instance was started as. On GPUs, only one that prefills gives up full graphs."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.engine_config import Transport
 
 DEFAULT_MAX_BODY_BYTES = 64 << 20
 DEFAULT_DRAIN_TIMEOUT = 300.0
@@ -28,6 +29,7 @@ class SidecarConfig:
     kv_advertise: Address | None = None
     connector_listen: str = ""
     ranks: int | None = None
+    transport: Transport = "tcp"
     drain_timeout: float = DEFAULT_DRAIN_TIMEOUT
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
     insecure: bool = False

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from kvrelay_sidecar.directory import DRAINED, EVICTED
 from kvrelay_sidecar.engine.client import EngineClient
-from kvrelay_sidecar.engine.relay import ConnectorRelay
+from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.server import Gateway
 
@@ -23,14 +23,15 @@ _POLL_SECONDS = 0.05
 class Drain:
     cluster: Cluster
     engine: EngineClient
-    relay: ConnectorRelay
+    server: Server
     gateway: Gateway
     client_site: web.SockSite
 
     async def run(self, timeout: float) -> None:
         log.info("draining, for at most %g s", timeout)
         deadline = time.monotonic() + timeout
-        self.cluster.instance.drain()
+        for instance in self.server.instances.values():
+            instance.drain()
         # Clients that never pause would use up the whole time, and then be cut off in mid-answer.
         await _until(self._is_done, deadline - timeout / 2)
         await self.client_site.stop()
@@ -46,12 +47,13 @@ class Drain:
             )
 
     def _is_done(self) -> bool:
-        pinned = self.relay.usage is not None and self.relay.usage.pinned_blocks > 0
+        pinned = any(relay.usage and relay.usage.pinned_blocks for relay in self.server.relays)
         if self.gateway.active_requests or self.engine.active_legs or pinned:
             return False
         # Only the control plane knows of a pairing whose legs are still on their way here.
+        ranks = self.cluster.directory.own_ranks
         awaited = self.cluster.control.joined and self.cluster.instance.is_up
-        return not awaited or self.cluster.directory.own.state in (DRAINED, EVICTED)
+        return not awaited or all(peer.state in (DRAINED, EVICTED) for peer in ranks)
 
 
 async def _until(condition: Callable[[], bool], deadline: float) -> bool:

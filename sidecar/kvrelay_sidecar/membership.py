@@ -2,69 +2,100 @@
 
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.connector_pb2 import Report
+from kvrelay_core.names import dp_instance_id
+from kvrelay_sidecar.control_link import ControlLink
+from kvrelay_sidecar.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.relay import ConnectorRelay
 from kvrelay_sidecar.gateway.cluster import Cluster
 
 
 class Membership:
+    """An instance's stream. Each data-parallel rank has one."""
+
     def __init__(
         self,
         identity: Register,
-        cluster: Cluster,
-        engine: EngineClient,
+        dp_rank: int,
+        control: ControlLink,
+        directory: Directory,
         relay: ConnectorRelay,
+        engine: EngineClient,
     ) -> None:
+        self.control = control
         self._identity = identity
-        self._cluster = cluster
-        self._instance = cluster.instance
-        self._engine = engine
+        self._dp_rank = dp_rank
+        self._directory = directory
         self._relay = relay
+        self._engine = engine
+        self._instance = relay.instance
         self._instance.on_change = self._status_changed
+        directory.observe_own(dp_rank, self._instance.status)
 
     def registration(self) -> Register:
-        running = (request.running() for request in self._cluster.requests.values())
-        register = Register(status=self._instance.status, requests=filter(None, running))
+        register = Register(status=self._instance.status)
         register.MergeFrom(self._identity)
+        register.instance_id = dp_instance_id(register.instance_id, self._dp_rank)
         return register
 
     def heartbeat(self) -> Heartbeat:
-        return Heartbeat(active_legs=self._engine.active_legs)
+        return Heartbeat(active_legs=self._engine.legs[self._dp_rank])
 
     def receive(self, message: JoinResponse) -> None:
-        control = self._cluster.control
-        match kind := message.WhichOneof("kind"):
-            case "settings":
-                self._instance.set_pulse(control.pulse)
-                self._relay.send_timing()
-            case "directory":
-                self._cluster.directory.apply(message.directory, control.pulse.silence_timeout)
-                if message.directory.complete:
-                    self._relay.relay_to(self._report)
-                    self._report_usage()
+        match message.WhichOneof("kind"):
             case "command":
                 self._relay.command(message.command)
-            case "pairing" | "refusal" | "prefill_leg" | "transfer_ended":
-                if request := self._cluster.requests.get(getattr(message, kind).request_id):
-                    request.receive(message)
+            case "settings":
+                self._instance.set_pulse(self.control.pulse)
+                self._relay.send_timing()
+            case "directory" if message.directory.complete:
+                self._relay.relay_to(self._report)
+                self._report_usage()
 
     def control_lost(self) -> None:
         self._relay.relay_to(None)
-        directory = self._cluster.directory
-        directory.control_lost()
-        directory.observe(directory.own_id, self._instance.status)
-        for request in self._cluster.requests.values():
-            request.control_lost()
+        self._directory.observe_own(self._dp_rank, self._instance.status)
 
     def _status_changed(self, status: InstanceStatus) -> None:
-        self._cluster.control.send(JoinRequest(status=status))
-        self._cluster.directory.observe(self._identity.instance_id, status)
+        self.control.send(JoinRequest(status=status))
+        self._directory.observe_own(self._dp_rank, status)
         self._report_usage()
 
     def _report(self, report: Report) -> None:
-        self._cluster.control.send(JoinRequest(report=report))
+        self.control.send(JoinRequest(report=report))
 
     def _report_usage(self) -> None:
         """Spare a control plane that has just met the engine the wait for its next heartbeat."""
         if self._relay.usage and self._instance.is_up:
             self._report(Report(usage=self._relay.usage))
+
+
+class GatewayMembership(Membership):
+    """Rank 0's stream, which the gateway's requests share."""
+
+    def __init__(
+        self, identity: Register, cluster: Cluster, relay: ConnectorRelay, engine: EngineClient
+    ) -> None:
+        super().__init__(identity, 0, cluster.control, cluster.directory, relay, engine)
+        self._requests = cluster.requests
+
+    def registration(self) -> Register:
+        register = super().registration()
+        register.requests.extend(filter(None, (r.running() for r in self._requests.values())))
+        return register
+
+    def receive(self, message: JoinResponse) -> None:
+        match kind := message.WhichOneof("kind"):
+            case "pairing" | "refusal" | "prefill_leg" | "transfer_ended":
+                if request := self._requests.get(getattr(message, kind).request_id):
+                    request.receive(message)
+                return
+            case "directory":
+                self._directory.apply(message.directory, self.control.pulse.silence_timeout)
+        super().receive(message)
+
+    def control_lost(self) -> None:
+        self._directory.control_lost()
+        super().control_lost()
+        for request in self._requests.values():
+            request.control_lost()

@@ -5,35 +5,37 @@ import logging
 import secrets
 import signal
 import socket
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NoReturn
 
 import uvloop
 from opentelemetry.trace import Tracer
 
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.cluster_pb2 import Peer, Register
+from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import Token
+from kvrelay_core.names import word
 from kvrelay_core.telemetry import tracing
 from kvrelay_sidecar import listeners
+from kvrelay_sidecar.chores import Chores
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.control_link import ControlLink
 from kvrelay_sidecar.directory import READY, STARTING, Directory
 from kvrelay_sidecar.drain import Drain
 from kvrelay_sidecar.engine.client import EngineClient
-from kvrelay_sidecar.engine.command import flag_values, plan_launch
-from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.engine.command import flag_values, parallelism, plan_launch
 from kvrelay_sidecar.engine.monitor import Monitor
 from kvrelay_sidecar.engine.relay import ConnectorRelay
+from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.server import Gateway
-from kvrelay_sidecar.membership import Membership
+from kvrelay_sidecar.membership import GatewayMembership, Membership
 from kvrelay_sidecar.metrics import Metrics
 from kvrelay_sidecar.peers import Engines, PeerServer
 from kvrelay_sidecar.wire import Connections
@@ -48,8 +50,7 @@ class Sidecar:
     identity: Register
     connector_address: str
     drain: Drain
-    tasks: list[asyncio.Task[NoReturn]]
-    """Its background work. A task ends only with an error that the sidecar cannot survive."""
+    chores: Chores
 
 
 def run(config: SidecarConfig) -> None:
@@ -72,7 +73,7 @@ async def _run_until_signalled(config: SidecarConfig) -> None:
         endings = [asyncio.create_task(drain_when_told()), asyncio.create_task(stop_now.wait())]
         try:
             done, _ = await asyncio.wait(
-                [*endings, *sidecar.tasks], return_when=asyncio.FIRST_COMPLETED
+                [*endings, sidecar.chores.failure], return_when=asyncio.FIRST_COMPLETED
             )
         finally:
             for ending in endings:
@@ -85,6 +86,8 @@ async def _run_until_signalled(config: SidecarConfig) -> None:
 async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
     """Everything that can be refused is refused before the engine starts to load."""
     listeners.check_exposures(config)
+    if asked := parallelism(config.engine_command):
+        asked.check(config.ranks, word(Role.DESCRIPTOR, config.role))
     token, tls = config.credentials.token, config.credentials.tls
     async with AsyncExitStack() as stack:
         client_socket = stack.enter_context(listen("the gateway", config.listen))
@@ -93,39 +96,45 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         tracer = stack.enter_context(tracing("kvrelay-sidecar", identity.instance_id))
         private_dir = Path(stack.enter_context(TemporaryDirectory(prefix="kvrelay-")))
 
-        instance = Instance(config.ranks)
+        server = Server(token, config.ranks)
         engine = _engine_client(config, private_dir, tracer, stack)
-        relay = ConnectorRelay(instance, token)
-        cluster = _cluster(config, identity, instance, engine, stack)
-        membership = Membership(identity, cluster, engine, relay)
+        cluster = _cluster(config, identity, server, engine, stack)
         api_keys = listeners.client_keys(config)
         gateway = Gateway(cluster, tracer, api_keys, config.max_body_bytes)
         peer_server = PeerServer(
-            instance, engine, listeners.peer_token(config), config.max_body_bytes
+            cluster.instance,
+            engine,
+            listeners.peer_token(config),
+            config.max_body_bytes,
+            server.instances,
         )
         _bind_gauges(cluster, engine, gateway)
 
         connector_address = await stack.enter_async_context(
-            listeners.connector_listener(config, private_dir, relay)
+            listeners.connector_listener(config, private_dir, server)
         )
         connector = listeners.connector_config(config, connector_address)
-        monitor = Monitor(instance, engine, connector if config.engine_url else None)
-        tasks: list[asyncio.Task[NoReturn]] = []
+        chores = await stack.enter_async_context(Chores())
 
-        def keep_running(work: Coroutine[Any, Any, NoReturn]) -> None:
-            tasks.append(asyncio.create_task(work))
-            stack.push_async_callback(_cancel, tasks[-1])
+        def enlist(dp_rank: int) -> None:
+            relay = server.relays[dp_rank]
+            monitor = Monitor(relay.instance, engine, connector if config.engine_url else None)
+            membership = _membership(config, identity, dp_rank, relay, cluster, engine)
+            chores.keep_running(monitor.probe())
+            chores.keep_running(monitor.notice_silence())
+            chores.keep_running(membership.control.run(membership))
 
-        # These stop in reverse: the listeners, then the membership, and the engine last.
+        # These stop in reverse: the listeners, then the memberships, and the engine last.
         if config.engine_command:
             launch = plan_launch(config.engine_command, private_dir / ENGINE_SOCKET, connector)
-            keep_running(
-                supervise(launch, private_dir, config.engine_log, instance, cluster.metrics)
+            chores.keep_running(
+                supervise(launch, private_dir, config.engine_log, server, cluster.metrics)
             )
-        keep_running(monitor.probe())
-        keep_running(monitor.notice_silence())
-        keep_running(cluster.engines.probe_unvouched())
-        keep_running(cluster.control.run(membership))
+        chores.keep_running(cluster.engines.probe_unvouched())
+        server.expect(asked.dp if asked else 1)
+        server.on_new_rank = enlist
+        for dp_rank in range(len(server.relays)):
+            enlist(dp_rank)
         await stack.enter_async_context(
             listeners.http_listener(
                 peer_server.application(), peer_socket, tls.server_context() if tls else None
@@ -135,11 +144,12 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
             listeners.http_listener(gateway.application(), client_socket)
         )
         log.info("instance %s takes requests at %s", identity.instance_id, identity.url)
-        drain = Drain(cluster, engine, relay, gateway, client_site)
+        drain = Drain(cluster, engine, server, gateway, client_site)
         try:
-            yield Sidecar(identity, connector_address, drain, tasks)
+            yield Sidecar(identity, connector_address, drain, chores)
         finally:
-            instance.stopping = True
+            for instance in server.instances.values():
+                instance.stopping = True
 
 
 def _identity(config: SidecarConfig, clients: socket.socket, peers: socket.socket) -> Register:
@@ -178,7 +188,7 @@ def _engine_client(
 def _cluster(
     config: SidecarConfig,
     identity: Register,
-    instance: Instance,
+    server: Server,
     engine: EngineClient,
     stack: AsyncExitStack,
 ) -> Cluster:
@@ -186,9 +196,26 @@ def _cluster(
     connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
     stack.push_async_callback(connections.close)
     directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
-    engines = Engines(directory, instance, engine, connections, listeners.peer_token(config))
+    instance = server.instances[0]
+    engines = Engines(
+        directory, instance, engine, connections, listeners.peer_token(config), server.instances
+    )
     control = ControlLink(config.control, credentials)
     return Cluster(control, directory, instance, engines, Metrics())
+
+
+def _membership(
+    config: SidecarConfig,
+    identity: Register,
+    dp_rank: int,
+    relay: ConnectorRelay,
+    cluster: Cluster,
+    engine: EngineClient,
+) -> Membership:
+    if dp_rank == 0:
+        return GatewayMembership(identity, cluster, relay, engine)
+    control = ControlLink(config.control, config.credentials)
+    return Membership(identity, dp_rank, control, cluster.directory, relay, engine)
 
 
 def _bind_gauges(cluster: Cluster, engine: EngineClient, gateway: Gateway) -> None:
@@ -197,9 +224,3 @@ def _bind_gauges(cluster: Cluster, engine: EngineClient, gateway: Gateway) -> No
     metrics.active_legs.set_function(lambda: engine.active_legs)
     metrics.engine_ready.set_function(lambda: cluster.instance.status.state == READY)
     metrics.control_plane_connected.set_function(lambda: cluster.control.joined)
-
-
-async def _cancel(task: asyncio.Task[NoReturn]) -> None:
-    if task.cancel():
-        with suppress(asyncio.CancelledError):
-            await task

@@ -8,22 +8,21 @@ from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1.connector_pb2_grpc import add_ConnectorServiceServicer_to_server
 from kvrelay.v1.types_pb2 import Engine
 from kvrelay_connector.scheduler.link import SidecarLink
+from kvrelay_connector.scheduler.residency import Residency
 from kvrelay_core.credentials import Token
 from kvrelay_core.timing import Pulse
-from kvrelay_sidecar.engine.instance import Instance
-from kvrelay_sidecar.engine.relay import ConnectorRelay
+from kvrelay_sidecar.engine.server import Server
 from tests.sidecar.rig import until
 
 
 @contextlib.asynccontextmanager
 async def sidecar(target):
-    instance = Instance(ranks=None)
-    relay, server = ConnectorRelay(instance, Token("right")), grpc.aio.server()
-    add_ConnectorServiceServicer_to_server(relay, server)
+    engine, server = Server(Token("right")), grpc.aio.server()
+    add_ConnectorServiceServicer_to_server(engine, server)
     server.add_insecure_port(target)
     await server.start()
     try:
-        yield instance, relay
+        yield engine.instances[0], engine.relays[0]
     finally:
         await server.stop(None)
 
@@ -55,3 +54,20 @@ async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
             instance.set_pulse(Pulse())
             relay.send_timing()
             await until(lambda: relay.usage.free_blocks == 8)
+
+
+async def test_an_idle_engine_answers_a_resync_and_hears_of_peers(tmp_path):
+    target, residency, peers, reports = f"unix:{tmp_path}/s", Residency(lambda _: 1), [], []
+    residency.hold(7, b"content")
+    link = SidecarLink(target, Token("right"), Engine(), pb.Holdings, residency, peers.append)
+    with contextlib.closing(link):
+        async with sidecar(target) as (instance, relay):
+            await until(lambda: relay.usage is not None)
+            instance.serving([])
+            relay.relay_to(reports.append)
+            relay.command(pb.Command(warm=pb.Warm(incarnation="other")))
+            relay.command(pb.Command(resync=pb.Resync()))
+            update = await until(lambda: next((r.cache for r in reports if r.cache.complete), None))
+            assert (update.stored, update.sequence) == ([7], residency.sequence)
+            assert [command.warm.incarnation for command in peers] == ["other"]
+            assert not list(link.receive())

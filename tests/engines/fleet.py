@@ -1,6 +1,7 @@
 """A cluster of real processes and real engines, with handles to break each part."""
 
 import contextlib
+import functools
 import os
 import signal
 from collections import Counter
@@ -16,6 +17,8 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2 import Policy, TransferFilter
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ADMIN_TOKEN, TLS_FILES
+from kvrelay_core.names import dp_instance_id
+from kvrelay_core.parallelism import Parallelism
 from tests.engines.models import ENGINE_ENV
 from tests.engines.processes import Process, eventually, family, free_port
 from tests.kv_proxy import KvProxy
@@ -62,20 +65,25 @@ class Engine(Process):
 
 
 class Instance(Process):
-    """A sidecar. Unless `proxied` is false, its KV passes through a proxy that tests can rule."""
+    """A sidecar. Unless `proxied` is false, its KV passes through proxies that tests can rule."""
 
-    def __init__(self, fleet, name, role, engine_args, proxied=True):
+    def __init__(self, fleet, name, role, engine_args, proxied=True, flags=()):
+        size = Parallelism.of([str(word) for word in engine_args if word != "--"])
         self.id = name
+        self.ids = [dp_instance_id(name, dp_rank) for dp_rank in range(size.dp)]
         self._fleet = fleet
-        port, kv = free_port(), Address("127.0.0.1", free_port())
+        port, kv, front = free_port(), free_port(size.ranks), free_port(size.ranks)
         self.url = f"http://127.0.0.1:{port}"
         self.http = http(self.url)
-        self.proxy = KvProxy(kv) if proxied else None
+        self.proxies = [
+            KvProxy(Address("127.0.0.1", kv + rank), front + rank)
+            for rank in range(size.ranks if proxied else 0)
+        ]
         command = ["kvrelay_cli", "sidecar", "--id", name, "--role", role]
         command += ["--control", fleet.address, "--listen", f"127.0.0.1:{port}"]
-        command += ["--peer-listen", f"127.0.0.1:{free_port()}"]
-        if self.proxy:
-            command += ["--kv-listen", kv, "--kv-advertise", self.proxy.address]
+        command += ["--peer-listen", f"127.0.0.1:{free_port()}", *flags]
+        if proxied:
+            command += ["--kv-listen", f"127.0.0.1:{kv}", "--kv-advertise", f"127.0.0.1:{front}"]
         super().__init__([*command, *engine_args], fleet.folder / f"{name}.log", fleet.env)
 
     @property
@@ -112,8 +120,8 @@ class Instance(Process):
 
     def close(self):
         super().close()
-        if self.proxy:
-            self.proxy.close()
+        for proxy in self.proxies:
+            proxy.close()
 
 
 class Fleet:
@@ -160,9 +168,14 @@ class Fleet:
     def having_role(self, role):
         return [instance for name, instance in self.instances.items() if name.startswith(role)]
 
+    @property
+    def ids(self):
+        """Each data-parallel rank is an instance of its own to the control plane."""
+        return {name for instance in self.instances.values() for name in instance.ids}
+
     def records(self):
         try:
-            return [record for record in self.admin.instances() if record.id in self.instances]
+            return [record for record in self.admin.instances() if record.id in self.ids]
         except grpc.RpcError as error:
             raise AssertionError(f"no control plane: {error}") from error
 
@@ -177,7 +190,7 @@ class Fleet:
                 for record in self.records()
                 if record.state == types.INSTANCE_STATE_READY
             }
-            assert lives.keys() == self.instances.keys()
+            assert lives.keys() == self.ids
             assert not self.ended_lives & set(lives.values())
             return lives
 
@@ -236,14 +249,14 @@ class Fleet:
     @contextlib.contextmanager
     def kv_rule(self, rule):
         """Show each layer that any instance sends to `rule(instance, passing)`."""
-        proxied = [instance for instance in self.instances.values() if instance.proxy]
-        for instance in proxied:
-            instance.proxy.rule = lambda passing, source=instance: rule(source, passing)
+        sources = {proxy: i for i in self.instances.values() for proxy in i.proxies}
+        for proxy, source in sources.items():
+            proxy.rule = functools.partial(rule, source)
         try:
             yield
         finally:
-            for instance in proxied:
-                instance.proxy.rule = None
+            for proxy in sources:
+                proxy.rule = None
 
     def _add(self, name, args, **options):
         self.instances[name] = Instance(self, name, name.partition("-")[0], args, **options)

@@ -14,15 +14,19 @@ import psutil
 _given_ports = set()
 
 
-def free_port():
-    """A port below the ephemeral range, so that it stays free while its owner restarts."""
+def free_port(count=1):
+    """The first of `count` ports in a row. They are below the ephemeral range, so that they stay
+    free while their owner restarts."""
     while True:
-        port = random.SystemRandom().randrange(15000, 32000)
-        with socket.socket() as sock, contextlib.suppress(OSError):
-            sock.bind(("127.0.0.1", port))
-            if port not in _given_ports:
-                _given_ports.add(port)
-                return port
+        first = random.SystemRandom().randrange(15000, 32000)
+        ports = range(first, first + count)
+        with contextlib.suppress(OSError):
+            for port in ports:
+                with socket.socket() as sock:
+                    sock.bind(("127.0.0.1", port))
+            if _given_ports.isdisjoint(ports):
+                _given_ports.update(ports)
+                return first
 
 
 def eventually(check, timeout=60, interval=0.05):

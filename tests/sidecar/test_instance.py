@@ -8,7 +8,7 @@ from kvrelay_sidecar.engine.instance import Instance
 def test_a_sidecar_does_not_blame_its_engine_for_its_own_pause(monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr("kvrelay_sidecar.engine.instance.time", clock)
-    instance = Instance(ranks=None)
+    instance = Instance()
     instance.connector_attached(Engine(incarnation="life"))
     instance.serving([Model(name="model")])
 

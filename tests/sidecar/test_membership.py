@@ -218,7 +218,7 @@ async def test_a_drain_waits_for_legs_pins_and_the_control_planes_word(rig):
     assert not is_done()
 
     d1.connector.pinned_blocks = 3
-    relay = d1.sidecar.drain.relay
+    relay = d1.sidecar.drain.server.relays[0]
     await until(lambda: relay.usage and relay.usage.pinned_blocks)
     rig.control.change("d1", state=DRAINED)
     await until(lambda: d1.cluster.directory.own.state == DRAINED)

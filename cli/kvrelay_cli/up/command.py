@@ -10,6 +10,7 @@ from kvrelay.v1.types_pb2 import Overlap
 from kvrelay_cli.admin import choice_of
 from kvrelay_cli.up import cluster
 from kvrelay_cli.up.plan import Options
+from kvrelay_core.engine_config import Transport
 from kvrelay_core.names import word
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,7 +44,7 @@ def up(
         ),
     ] = 7070,
     transport: Annotated[
-        str, typer.Option(envvar="KVRELAY_TRANSPORT", metavar="tcp", help="What carries KV.")
+        Transport, typer.Option(envvar="KVRELAY_TRANSPORT", help="What carries KV.")
     ] = "tcp",
     overlap: Annotated[
         Overlap.ValueType | None,
@@ -72,8 +73,6 @@ def up(
     ] = "",
 ) -> None:
     """Run a whole cluster on this host, until Ctrl-C."""
-    if transport != "tcp":
-        raise typer.BadParameter(f"{transport!r} is not tcp", param_hint="--transport")
     shared = vllm_args or []
     options = Options(
         model=model,
@@ -81,6 +80,7 @@ def up(
         decode=decode,
         port=port,
         control_port=control_port,
+        transport=transport,
         overlap=word(Overlap.DESCRIPTOR, overlap) if overlap else None,
         min_remote_tokens=min_remote_tokens,
         prefill_args=(*shared, *_split("--prefill-args", prefill_args)),

@@ -9,6 +9,7 @@ from typing import Self
 
 from kvrelay_cli.up.vllm_build import EngineDefaults
 from kvrelay_core.address import Address, listen
+from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
 
 _HOST = "127.0.0.1"
@@ -36,6 +37,7 @@ class Options:
     min_remote_tokens: int | None
     prefill_args: tuple[str, ...]
     decode_args: tuple[str, ...]
+    transport: Transport = "tcp"
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,7 @@ def sidecar_parts(
         arguments = (
             *("sidecar", f"--role={role}", f"--id={name}", f"--control={addresses.control}"),
             *(f"--listen={_HOST}:{port}", f"--engine-log={engine_log}"),
+            f"--transport={options.transport}",
             *("--", "vllm", "serve", options.model, *defaults.arguments(given)),
         )
         return Part(name, arguments, state_dir / f"{name}.log", engine_log)

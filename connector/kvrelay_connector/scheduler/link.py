@@ -20,6 +20,7 @@ from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay.v1.types_pb2 import Engine
 from kvrelay_connector.scheduler.residency import Residency
 from kvrelay_core.credentials import Token
+from kvrelay_core.frames import Outbox, unpack
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_core.timing import Pulse
 
@@ -46,17 +47,18 @@ class SidecarLink:
         residency: Residency | None = None,
         connect: Callable[[Command], None] = lambda _: None,
     ) -> None:
-        """`connect` takes Warm and Disconnect on the link's thread, and must not block."""
+        """An engine that caches no prefixes has no `residency`. `connect` takes Warm and
+        Disconnect on the link's thread, and must not block."""
         self.pulse = Pulse()
         self.attached = False
         self._target = target
         self._token = token
         self._engine = engine
         self._holdings = holdings
-        self._residency = residency or Residency(lambda _: None)
+        self._residency = residency
         self._connect = connect
         self._inbox: deque[Received] = deque()
-        self._outbox = asyncio.Queue[Report]()
+        self._outbox: Outbox[AttachRequest]
         self._next_beat: asyncio.TimerHandle | None = None
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._keep_attached())
@@ -66,7 +68,7 @@ class SidecarLink:
     # For the engine's thread.
 
     def send(self, reports: Sequence[Report]) -> None:
-        if self.attached and (reports or self._residency.has_news):
+        if self.attached and (reports or (self._residency and self._residency.has_news)):
             self._loop.call_soon_threadsafe(self._enqueue, reports)
 
     def receive(self) -> Iterator[Received]:
@@ -97,50 +99,52 @@ class SidecarLink:
     async def _converse(
         self, stream: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse]
     ) -> None:
-        self._outbox = asyncio.Queue()
-        writer = asyncio.create_task(self._write(stream))
+        self._outbox = Outbox(AttachRequest)
+        self._outbox.post(AttachRequest(engine=self._engine, reads_batches=True))
+        writer = asyncio.create_task(self._outbox.write_to(stream.write))
         try:
-            async for response in stream:
+            async for frame in stream:
                 self.attached = True
-                if response.HasField("timing"):
-                    self.pulse = Pulse.from_proto(response.timing)
-                    self._beat()
-                elif response.HasField("command"):
-                    self._dispatch(response.command)
+                for response in unpack(frame):
+                    self._hear(response)
         finally:
             self.attached = False
             writer.cancel()
             await asyncio.gather(writer, return_exceptions=True)
 
+    def _hear(self, response: AttachResponse) -> None:
+        if response.HasField("timing"):
+            self.pulse = Pulse.from_proto(response.timing)
+            self._outbox.batching = response.reads_batches
+            self._beat()
+        elif response.HasField("command"):
+            self._dispatch(response.command)
+
     def _dispatch(self, command: Command) -> None:
         """An idle engine takes no step, so what must reach one cannot wait in its inbox."""
         match command.WhichOneof("kind"):
+            case "resync" if self._residency:
+                self._enqueue([Report(cache=self._residency.take_update(complete=True))])
             case "resync":
-                self._outbox.put_nowait(Report(cache=self._residency.take_update(complete=True)))
+                pass
             case "warm" | "disconnect":
                 self._connect(command)
             case _:
                 self._inbox.append(Received(time.monotonic(), command))
-
-    async def _write(
-        self, stream: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse]
-    ) -> None:
-        await stream.write(AttachRequest(engine=self._engine))
-        while True:
-            await stream.write(AttachRequest(report=await self._outbox.get()))
 
     def _beat(self) -> None:
         if self._next_beat:
             self._next_beat.cancel()
         if self.attached:
             self._next_beat = self._loop.call_later(self.pulse.heartbeat_interval, self._beat)
-            self._residency.spot_check()
             holdings = self._holdings()
-            holdings.cache_sequence = self._residency.sequence
+            if self._residency:
+                self._residency.spot_check()
+                holdings.cache_sequence = self._residency.sequence
             self._enqueue([Report(holdings=holdings)])
 
     def _enqueue(self, reports: Sequence[Report]) -> None:
+        if self._residency and self._residency.has_news:
+            reports = [*reports, Report(cache=self._residency.take_update())]
         for report in reports:
-            self._outbox.put_nowait(report)
-        if self._residency.has_news:
-            self._outbox.put_nowait(Report(cache=self._residency.take_update()))
+            self._outbox.post(AttachRequest(report=report))

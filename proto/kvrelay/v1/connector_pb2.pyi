@@ -32,6 +32,10 @@ class AttachRequest(_message.Message):
 
     ENGINE_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    READS_BATCHES_FIELD_NUMBER: _builtins.int
+    reads_batches: _builtins.bool
+    """Beside engine: whether the connector understands AttachResponse.batch."""
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
         """First, and only once: sent when every rank is listening."""
@@ -40,15 +44,23 @@ class AttachRequest(_message.Message):
     def report(self) -> Global___Report:
         """Everything after."""
 
+    @_builtins.property
+    def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """In place of a kind: encoded AttachRequests, each with a report, to be taken
+        in order. Sent only to a sidecar that reads batches.
+        """
+
     def __init__(
         self,
         *,
         engine: _types_pb2.Engine | None = ...,
         report: Global___Report | None = ...,
+        batch: _abc.Iterable[_builtins.bytes] | None = ...,
+        reads_batches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "kind", b"kind", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "kind", b"kind", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "engine", b"engine", "kind", b"kind", "reads_batches", b"reads_batches", "report", b"report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["engine", "report"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -64,6 +76,10 @@ class AttachResponse(_message.Message):
 
     TIMING_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
+    READS_BATCHES_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    reads_batches: _builtins.bool
+    """Beside timing: whether the sidecar understands AttachRequest.batch."""
     @_builtins.property
     def timing(self) -> _types_pb2.Timing:
         """On attaching, and whenever it changes."""
@@ -72,15 +88,23 @@ class AttachResponse(_message.Message):
     def command(self) -> Global___Command:
         """An instruction about a lease or a load."""
 
+    @_builtins.property
+    def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """In place of a kind: encoded AttachResponses, none of them a batch, to be taken
+        in order. Sent only to a connector that reads batches.
+        """
+
     def __init__(
         self,
         *,
         timing: _types_pb2.Timing | None = ...,
         command: Global___Command | None = ...,
+        reads_batches: _builtins.bool = ...,
+        batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "kind", b"kind", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "kind", b"kind", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "command", b"command", "kind", b"kind", "reads_batches", b"reads_batches", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["timing", "command"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -372,6 +396,7 @@ class ChunkAnnounced(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
     """The transfer."""
     lease_id: _builtins.str
@@ -380,6 +405,8 @@ class ChunkAnnounced(_message.Message):
     """The length of the whole prompt."""
     prompt_digest: _builtins.bytes
     """A digest of the prompt's tokens, adapter, cache salt and media."""
+    step_tokens: _builtins.int
+    """The tokens that the chunk's step computes, over all requests."""
     @_builtins.property
     def chunk(self) -> _types_pb2.Chunk:
         """The chunk."""
@@ -392,10 +419,11 @@ class ChunkAnnounced(_message.Message):
         prompt_tokens: _builtins.int = ...,
         prompt_digest: _builtins.bytes = ...,
         chunk: _types_pb2.Chunk | None = ...,
+        step_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "lease_id", b"lease_id", "prompt_digest", b"prompt_digest", "prompt_tokens", b"prompt_tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "lease_id", b"lease_id", "prompt_digest", b"prompt_digest", "prompt_tokens", b"prompt_tokens", "step_tokens", b"step_tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

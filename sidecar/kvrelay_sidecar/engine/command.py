@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
+from kvrelay_core.parallelism import Parallelism
 from kvrelay_core.telemetry import otlp_traces_endpoint, otlp_traces_protocol
 
 _SET_BY_SIDECAR = ("--host", "--port", "--uds", "--kv-transfer-config")
@@ -32,6 +33,13 @@ def flag_values(command: Sequence[str], flag: str) -> list[str] | None:
             rest = takewhile(lambda later: not later.startswith("-"), command[position + 1 :])
             return [value] if equals else list(rest)
     return None
+
+
+def parallelism(command: Sequence[str]) -> Parallelism | None:
+    """What the command asks for, or None if it may be hiding that, as a wrapper script can."""
+    found = Parallelism.of(command[1:])
+    is_vllm = bool(command) and (Path(command[0]).name == "vllm" or _API_SERVER_MODULE in command)
+    return found if is_vllm or found != Parallelism() else None
 
 
 def plan_launch(command: Sequence[str], socket_path: Path, connector: ConnectorConfig) -> Launch:

@@ -15,15 +15,17 @@ log = logging.getLogger(__name__)
 
 
 class Instance:
-    def __init__(self, ranks: int | None) -> None:
+    def __init__(self, held_back: Callable[[], str] = str) -> None:
+        """`held_back` says why even a working engine is not ready, if it is not."""
         self.pulse = Pulse()
         self.engine: Engine | None = None
+        self.dp_size = 0
         self.has_been_ready = False
         self.draining = False
         self.stopping = False
         self.on_change: Callable[[InstanceStatus], None] = lambda _: None
         self._alarm = asyncio.Event()
-        self._ranks = ranks
+        self._held_back = held_back
         self._pid = 0
         self._models: Sequence[Model] = ()
         self._problem = "waiting for the engine"
@@ -118,16 +120,12 @@ class Instance:
 
     def _derive(self) -> InstanceStatus:
         status = InstanceStatus(models=self._models, engine_pid=self._pid)
-        if self._problem or not self.engine:
-            status.state, status.detail = InstanceState.INSTANCE_STATE_STARTING, self._problem
-            return status
-        if self._ranks is not None and len(self.engine.ranks) != self._ranks:
-            status.state = InstanceState.INSTANCE_STATE_STARTING
-            status.detail = (
-                f"the engine has {len(self.engine.ranks)} ranks, and --ranks says {self._ranks}"
-            )
+        problem = self._problem or self._held_back()
+        if problem or not self.engine:
+            status.state, status.detail = InstanceState.INSTANCE_STATE_STARTING, problem
             return status
         status.engine.CopyFrom(self.engine)
+        status.engine.dp_size = self.dp_size
         if self.seconds_until_silent() <= 0:
             status.state = InstanceState.INSTANCE_STATE_SILENT
             status.detail = "the engine has stopped answering"

@@ -11,8 +11,8 @@ from typing import IO, NoReturn
 
 from kvrelay_core.errors import SetupError
 from kvrelay_sidecar.engine.command import Launch
-from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.engine.process import EngineProcess
+from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _STABLE_SECONDS = 120.0
 
 
 async def supervise(
-    launch: Launch, private_dir: Path, log_path: Path | None, instance: Instance, metrics: Metrics
+    launch: Launch, private_dir: Path, log_path: Path | None, server: Server, metrics: Metrics
 ) -> NoReturn:
     """Restart the engine whenever it ends. One that never worked will not work the next time."""
     delay = _FIRST_DELAY
@@ -35,12 +35,12 @@ async def supervise(
             process = EngineProcess(launch, engine_log, private_dir)
             try:
                 log.info("started the engine, pid %d", process.pid)
-                instance.engine_started(process.pid)
+                server.started(process.pid)
                 ending = await process.wait()
-                instance.engine_exited(ending)
+                server.exited(ending)
             finally:
                 await process.stop()
-            if not instance.has_been_ready:
+            if not server.has_been_ready:
                 raise SetupError(
                     f"the engine {ending} before it was ready. Its log ends:\n{process.log_tail()}"
                 )

@@ -1,0 +1,87 @@
+"""The vLLM server behind a sidecar.
+
+Each of its data-parallel ranks has its own scheduler, block pool and connector, and so is an
+instance of its own to the cluster. Most servers have one.
+"""
+
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse
+from kvrelay.v1.connector_pb2_grpc import ConnectorServiceServicer
+from kvrelay_core.credentials import Token
+from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.engine.relay import ConnectorRelay
+
+MAX_DP_RANKS = 256
+
+
+class Server(ConnectorServiceServicer):
+    def __init__(self, token: Token, declared_ranks: int | None = None) -> None:
+        self.relays: list[ConnectorRelay] = []
+        self.instances: dict[int, Instance] = {}
+        """Both by data-parallel rank."""
+        self.on_new_rank: Callable[[int], None] = lambda _: None
+        self._token = token
+        self._declared_ranks = declared_ranks
+        self._pid = 0
+        self.expect(1)
+
+    @property
+    def has_been_ready(self) -> bool:
+        return any(instance.has_been_ready for instance in self.instances.values())
+
+    def expect(self, dp_size: int) -> None:
+        """A command names its ranks in advance. Otherwise they are met as they attach."""
+        for dp_rank in range(len(self.relays), dp_size):
+            instance = Instance(self._wrong_size)
+            if self.relays:
+                instance.draining = self.instances[0].draining
+            if self._pid:
+                instance.engine_started(self._pid)
+            self.instances[dp_rank] = instance
+            self.relays.append(ConnectorRelay(instance, self._review))
+            self.on_new_rank(dp_rank)
+        for instance in self.instances.values():
+            instance.dp_size = len(self.relays) if len(self.relays) > 1 else 0
+
+    def started(self, pid: int) -> None:
+        self._pid = pid
+        for instance in self.instances.values():
+            instance.engine_started(pid)
+
+    def exited(self, ending: str) -> None:
+        self._pid = 0
+        for instance in self.instances.values():
+            instance.engine_exited(ending)
+
+    async def Attach(  # type: ignore[override]
+        self,
+        request_iterator: AsyncIterator[AttachRequest],
+        context: grpc.aio.ServicerContext[AttachRequest, AttachResponse],
+    ) -> None:
+        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
+        if not self._token.admits_bearer(str(authorization)):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing cluster token")
+        requests = aiter(request_iterator)
+        first = await anext(requests, None)
+        if first is None or not first.HasField("engine"):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "Engine must come first")
+        dp_rank = max((rank.dp for rank in first.engine.ranks), default=0)
+        if dp_rank >= MAX_DP_RANKS:
+            detail = f"a sidecar serves at most {MAX_DP_RANKS} data-parallel ranks"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, detail)
+        self.expect(dp_rank + 1)
+        await self.relays[dp_rank].serve(first, requests, context)
+
+    def _review(self) -> None:
+        for instance in self.instances.values():
+            instance.review()
+
+    def _wrong_size(self) -> str:
+        engines = filter(None, (instance.engine for instance in self.instances.values()))
+        found = sum(len(engine.ranks) for engine in engines)
+        if self._declared_ranks in (None, found):
+            return ""
+        return f"the engine has {found} ranks, and --ranks says {self._declared_ranks}"
