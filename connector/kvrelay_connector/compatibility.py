@@ -2,33 +2,47 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVQuantMode
 
+from kvrelay_connector.vllm_versions import CacheGroup, cache_groups
 from kvrelay_connector.weights import sample_weights
 from kvrelay_core.errors import SetupError
 
+Scale = tuple[str, str, tuple[float, ...]]
+"""A layer, whether for its keys or its values, and the factors by which it stores them."""
 
-def check_supported(config: VllmConfig, caches: KVCacheConfig) -> None:
+
+def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
     """Refuse by name whatever would be served wrongly."""
-    parallel, groups = config.parallel_config, caches.kv_cache_groups
-    specs = [type(group.kv_cache_spec) for group in groups]
+    parallel, transfer = config.parallel_config, config.kv_transfer_config
     device = config.device_config.device_type
-    transfer = config.kv_transfer_config
+    specs = [spec for group in groups for spec in group.specs.values()]
+    oddities = sorted({oddity for group in groups for oddity in group.oddities})
+    formats = {getattr(spec, "kv_quant_mode", KVQuantMode.NONE) for spec in specs}
     unsupported = {
-        f"KV caches on {device} devices": device != "cpu",
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
+        f"KV caches on {device} devices": device not in ("cpu", "cuda"),
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
-        "speculative decoding": config.speculative_config is not None,
-        f"KV caches of kind {', '.join(spec.__name__ for spec in specs)}": (
-            specs != [FullAttentionSpec]
-        ),
+        "models without a KV cache": not groups,
+        f"KV caches of kind {', '.join(oddities)}": bool(oddities),
+        "sparse or compressed attention": hasattr(config.model_config.hf_text_config, "index_topk")
+        or any(spec.tokens_per_state not in (1, -1) for spec in specs),
+        f"--kv-cache-dtype {config.cache_config.cache_dtype}": not formats
+        <= {KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR},
+        # Speculation widens the state, and leaves it at a place that depends on what was accepted.
+        "speculative decoding with recurrent layers": config.speculative_config is not None
+        and any(group.shape.recurrent for group in groups),
+        # Its last draft KV comes from guessed tokens, and is written again later.
+        "multi-module MTP": config.num_prefill_lookahead_tokens > 1,
+        # Waking up maps other memory under the addresses that peers read.
+        "sleep mode": config.model_config.enable_sleep_mode,
         'a kv_load_failure_policy other than "recompute"': (
             transfer is not None and transfer.kv_load_failure_policy != "recompute"
         ),
@@ -37,27 +51,73 @@ def check_supported(config: VllmConfig, caches: KVCacheConfig) -> None:
         raise SetupError(f"kvrelay does not support {' or '.join(found)}")
 
 
-def fingerprint(config: VllmConfig, caches: KVCacheConfig, cache: torch.Tensor) -> dict[str, str]:
-    """All that decides the bytes in a block. `cache` is any one layer's."""
-    model, group = config.model_config, caches.kv_cache_groups[0]
-    attention = config.compilation_config.static_forward_context[group.layer_names[0]]
+def fingerprint(
+    config: VllmConfig, caches: KVCacheConfig, tensors: Mapping[str, torch.Tensor]
+) -> dict[str, str]:
+    """All that decides the bytes in one worker's blocks, but for the scales."""
+    model, groups = config.model_config, cache_groups(caches)
+    # Attention comes first, unless this pipeline stage has none.
+    group = min(groups, key=lambda group: (not group.specs, group.shape.recurrent))
+    name = next(iter(group.specs))
+    layer = config.compilation_config.static_forward_context[name]
     fields = {
-        "weights": _weights(config),
+        "weights": _weights(model),
         "model_config": _model_config(config),
         "long_rope": _uses_long_rope(config),
         "dtype": model.dtype,
         "quantization": model.quantization,
         "kv_cache_dtype": config.cache_config.cache_dtype,
-        "block_size": group.kv_cache_spec.block_size,
+        "block_size": group.shape.block_size,
         "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
-        "layers": len(group.layer_names),
-        "block_shape": tuple(cache.shape[1:]),
+        "layers": sum(len(group.specs) for group in groups),
+        "block_shape": tuple(tensors[name].shape[1:]),
         "layout": caches.kv_cache_layout,
-        "attention_backend": attention.get_attn_backend().get_name(),
+        "attention_backend": layer.get_attn_backend().get_name(),
         # CPU kernels arrange each block for the instruction set that they use.
-        "packing": getattr(attention, "isa", None),
+        "packing": getattr(layer, "isa", None),
     }
-    return {name: str(value) for name, value in fields.items()}
+    # These are left out where they do not apply, so that plain models pair across releases.
+    extras = {"draft_model": _draft_model(config), "recurrent_state": _state(config, groups)}
+    return {name: str(value) for name, value in fields.items()} | {
+        name: value for name, value in extras.items() if value
+    }
+
+
+def scales_of(config: VllmConfig, layer_names: Iterable[str]) -> set[Scale]:
+    """The factors other than 1 that an 8-bit cache's bytes are meaningless without."""
+    layers = config.compilation_config.static_forward_context
+    return {
+        (name, part, tuple(scale.flatten().tolist()))
+        for name in layer_names
+        for part in ("_k_scale", "_v_scale")
+        if (scale := getattr(layers[name], part, None)) is not None and (scale != 1).any()
+    }
+
+
+def scale_fields(scales: Iterable[Scale]) -> dict[str, str]:
+    """The fingerprint's part for all workers' scales, however the layers are shared out."""
+    distinct = sorted(set(scales))
+    return {"kv_scales": _digest(distinct)} if distinct else {}
+
+
+def _draft_model(config: VllmConfig) -> str:
+    """A draft model's layers share the blocks, and are useless unless the prefill engine fills
+    them. Speculation that keeps no KV, such as by n-grams, is the decode engine's own affair."""
+    speculation = config.speculative_config
+    if speculation is None or not config.num_lookahead_tokens:
+        return ""
+    return f"{speculation.method} {_weights(speculation.draft_model_config)}"
+
+
+def _state(config: VllmConfig, groups: Sequence[CacheGroup]) -> str:
+    if not any(group.shape.recurrent for group in groups):
+        return ""
+    cache = config.cache_config
+    return f"{get_conv_state_layout()} {cache.mamba_cache_dtype} {cache.mamba_ssm_cache_dtype}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def _model_config(config: VllmConfig) -> str:
@@ -65,11 +125,10 @@ def _model_config(config: VllmConfig) -> str:
     fields = config.model_config.hf_text_config.to_dict()
     for incidental in ("_name_or_path", "transformers_version"):
         fields.pop(incidental, None)
-    return hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return _digest(fields)
 
 
-def _weights(config: VllmConfig) -> str:
-    model = config.model_config
+def _weights(model: ModelConfig) -> str:
     if Path(model.model).is_dir():
         return sample_weights(Path(model.model))
     # A branch can be at different commits on two hosts. The cache keeps a folder per commit.

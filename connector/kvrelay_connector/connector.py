@@ -2,15 +2,17 @@
 
 import functools
 import logging
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
+# First, so that a vLLM that lacks the other imports is refused by its version.
+from kvrelay_connector.vllm_versions import NewerHooks, cache_groups
+
+# isort: split
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -18,27 +20,17 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvrelay.v1.types_pb2 import Engine, Rank
-from kvrelay_connector.caches import map_caches
-from kvrelay_connector.compatibility import check_supported, fingerprint
-from kvrelay_connector.listener import open_listener
+from kvrelay_connector.compatibility import check_supported
+from kvrelay_connector.groups import Groups
 from kvrelay_connector.messages import Instruction, Result, Settled
 from kvrelay_connector.scheduler.half import SchedulerHalf
-from kvrelay_connector.worker.half import WorkerHalf
-from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_connector.startup import RankReady, Worker, describe_engine, start_worker
 from kvrelay_core.engine_config import ConnectorConfig
 
 logger = logging.getLogger("vllm.kvrelay")
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@dataclass
-class RankReady(base.KVConnectorHandshakeMetadata):
-    rank: Rank
-    incarnation: str
-    fingerprint: dict[str, str]
 
 
 @dataclass
@@ -73,19 +65,25 @@ def contained(otherwise: Any = None) -> Callable[[Callable[P, T]], Callable[P, T
     return decorate
 
 
-class KvRelayConnector(base.KVConnectorBase_V1):
+class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     _scheduler: SchedulerHalf
-    _worker: WorkerHalf
+    _worker: Worker
 
     def __init__(
         self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        check_supported(vllm_config, kv_cache_config)
+        groups = cache_groups(kv_cache_config)
+        check_supported(vllm_config, groups)
+        self._groups = Groups(group.shape for group in groups)
         self._config = ConnectorConfig.parse(self._kv_transfer_config.kv_connector_extra_config)
-        self._block_size = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         self._close: Callable[[], None] = lambda: None
         self._results: list[Result] = []
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        # A full graph skips the layers' hooks. That costs a prefill its overlap, and no more.
+        return ConnectorConfig.parse(extra_config).role != "decode"
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -97,43 +95,22 @@ class KvRelayConnector(base.KVConnectorBase_V1):
     # Start-up, in this order: each worker, then the scheduler.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        layers = map_caches(kv_caches, self._kv_cache_config.num_blocks)
-        self._layer_index = {name: index for index, name in enumerate(layers)}
-        tp_rank = get_tp_group().rank_in_group
-        credentials = ClusterCredentials.from_env()
-        listener, address = open_listener(self._config, credentials, tp_rank)
-        incarnation = get_tp_group().broadcast_object(secrets.token_hex(8))
-        self._worker = WorkerHalf(
-            list(layers.values()),
-            listener,
-            credentials,
-            incarnation=incarnation,
-            tp_rank=tp_rank,
-            block_size=self._block_size,
+        self._worker = start_worker(
+            self._vllm_config, self._kv_cache_config, kv_caches, self._config
         )
-        self._close = self._worker.close
-        fields = fingerprint(
-            self._vllm_config, self._kv_cache_config, kv_caches[next(iter(layers))]
-        )
-        self._ready = RankReady(Rank(tp=tp_rank, address=str(address)), incarnation, fields)
+        self._close = self._worker.half.close
 
     def get_handshake_metadata(self) -> RankReady:
-        return self._ready
+        return self._worker.ready
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self._pool = gpu_block_pool
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Any]) -> None:
-        ranks: list[RankReady] = [metadata[tp_rank] for tp_rank in sorted(metadata)]
-        engine = Engine(
-            incarnation=ranks[0].incarnation,
-            fingerprint=ranks[0].fingerprint,
-            ranks=[ready.rank for ready in ranks],
-            block_size=self._block_size,
-            total_blocks=self._pool.get_num_free_blocks(),
-            transports=["tcp"],
-        )
-        self._scheduler = SchedulerHalf(self._config.sidecar, engine, self._pool)
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        ranks = [metadata[place] for place in sorted(metadata)]
+        blocks = self._pool.get_num_free_blocks()
+        engine = describe_engine(self._vllm_config, self._config, self._groups, ranks, blocks)
+        self._scheduler = SchedulerHalf(self._config.sidecar, engine, self._groups, self._pool)
         self._close = self._scheduler.close
 
     # The scheduler's hooks, in the order of a request's life.
@@ -141,6 +118,10 @@ class KvRelayConnector(base.KVConnectorBase_V1):
     @contained()
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)
+
+    @contained(otherwise=False)
+    def may_load_async(self, request: Request) -> bool:
+        return self._scheduler.custody.loads.expects(request.request_id)
 
     @contained(otherwise=(0, False))
     def get_num_new_matched_tokens(
@@ -154,7 +135,9 @@ class KvRelayConnector(base.KVConnectorBase_V1):
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            self._scheduler.reserve(request, blocks.get_block_ids()[0])
+            self._scheduler.reserve(request, blocks.get_block_ids())
+        else:
+            self._scheduler.custody.loads.pass_over(request.request_id)
 
     @contained(otherwise=StepInstructions([]))
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepInstructions:
@@ -167,8 +150,8 @@ class KvRelayConnector(base.KVConnectorBase_V1):
             self._scheduler.record(step.results)
 
     @contained(otherwise=(False, None))
-    def request_finished(
-        self, request: Request, block_ids: list[int]
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         self._scheduler.finish(request)
         # A lease has its own references, so vLLM need not delay freeing the request's.
@@ -187,7 +170,7 @@ class KvRelayConnector(base.KVConnectorBase_V1):
     def bind_connector_metadata(self, connector_metadata: base.KVConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         assert isinstance(connector_metadata, StepInstructions)
-        self._worker.follow(connector_metadata.instructions)
+        self._worker.half.follow(connector_metadata.instructions)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has settled, so no layer has to wait."""
@@ -196,28 +179,39 @@ class KvRelayConnector(base.KVConnectorBase_V1):
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        if (index := self._layer_index.get(layer_name)) is not None:
-            self._worker.publisher.layer_computed(index)
+        if (index := self._worker.hooked_layers.get(layer_name)) is not None:
+            self._worker.half.publisher.layer_computed(index)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """vLLM calls this after the forward pass. Pulls began before it, with the metadata."""
 
     @contained()
     def wait_for_save(self) -> None:
-        self._worker.publisher.finish_step()
+        self._worker.half.publisher.finish_step()
 
-    @contained(otherwise=(None, None))
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str] | None, set[str] | None]:
+    def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
         # One snapshot serves this hook and the next two, which must agree.
-        self._results = self._worker.puller.take_results()
-        return None, {settled.request_id for settled in self._settled()}
+        self._results = self._take_results() or []
+        settled = self._settled()
+        # A load that vLLM hears has failed is thrown away whole, and so is the prefix in it.
+        short = [] if self._groups.keeps_prefix else [s for s in settled if s.missing_block_ids]
+        return base.KVConnectorTransferResults(
+            finished_recving={load.request_id for load in settled},
+            failed_recving={load.request_id for load in short},
+        )
 
     def get_block_ids_with_load_errors(self) -> set[int]:
+        if not self._groups.keeps_prefix:
+            return set()
         return {block for settled in self._settled() for block in settled.missing_block_ids}
 
     def build_connector_worker_meta(self) -> StepResults | None:
         results, self._results = self._results, []
         return StepResults(results) if results else None
+
+    @contained()
+    def _take_results(self) -> list[Result] | None:
+        return self._worker.half.puller.take_results()
 
     def _settled(self) -> list[Settled]:
         return [result for result in self._results if isinstance(result, Settled)]

@@ -6,12 +6,14 @@ import pytest
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.groups import Group, Groups
 from kvrelay_connector.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
 from kvrelay_connector.scheduler.custody import Custody
 from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 
 PROMPT = Prompt.of(list(range(14)))
+PLAIN = Groups([Group(4)])
 DECODE = Ticket("decode", "t")
 
 
@@ -37,7 +39,7 @@ def pool():
 
 @pytest.fixture
 def custody(pool):
-    return Custody(pool, block_size=4, ranks=1)
+    return Custody(pool, PLAIN, ranks=1)
 
 
 def prefill(lease_id="l"):
@@ -58,7 +60,7 @@ def reserve(custody, cached=4):
     custody.admit(0, "r", DECODE, PROMPT)
     custody.obey(0, order())
     assert custody.loads.match("r", cached) == 14 - cached
-    custody.loads.reserve("r", [7, 8, 9, 10])
+    custody.loads.reserve("r", [[7, 8, 9, 10]])
     custody.take_reports()
     return custody.plan_step()
 
@@ -70,9 +72,9 @@ def announced(custody):
 
 def test_a_partial_block_waits_until_it_fills_or_the_prompt_ends(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 6, [1, 2])
-    custody.leases.announce("r", 7, [1, 2])
-    custody.leases.announce("r", 14, [1, 2, 3, 4, 99])
+    custody.leases.announce("r", 6, [[1, 2]])
+    custody.leases.announce("r", 7, [[1, 2]])
+    custody.leases.announce("r", 14, [[1, 2, 3, 4, 99]])
 
     assert announced(custody) == [(0, 4, [1]), (4, 14, [2, 3, 4])]
     assert pool.pins == Counter([1, 2, 3, 4])
@@ -80,9 +82,9 @@ def test_a_partial_block_waits_until_it_fills_or_the_prompt_ends(custody, pool):
 
 def test_a_preempted_request_announces_each_position_once(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 8, [1, 2])
-    custody.leases.announce("r", 4, [5])
-    custody.leases.announce("r", 14, [5, 6, 7, 8])
+    custody.leases.announce("r", 8, [[1, 2]])
+    custody.leases.announce("r", 4, [[5]])
+    custody.leases.announce("r", 14, [[5, 6, 7, 8]])
 
     assert announced(custody) == [(0, 8, [1, 2]), (8, 14, [7, 8])]
     assert pool.pins == Counter([1, 2, 7, 8])
@@ -90,7 +92,7 @@ def test_a_preempted_request_announces_each_position_once(custody, pool):
 
 def test_pins_outlive_the_request_and_go_with_the_step_that_revokes_them(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 14, [1, 2, 3, 4])
+    custody.leases.announce("r", 14, [[1, 2, 3, 4]])
     custody.request_finished("r")
     assert [type(instruction) for instruction in custody.plan_step()] == [Grant]
     assert custody.busy and custody.leases.will_free_blocks
@@ -104,7 +106,7 @@ def test_pins_outlive_the_request_and_go_with_the_step_that_revokes_them(custody
 
 def test_an_abort_before_the_last_chunk_ends_the_lease_once(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 8, [1, 2])
+    custody.leases.announce("r", 8, [[1, 2]])
     custody.request_finished("r")
     custody.request_finished("r")
     custody.plan_step()
@@ -187,7 +189,7 @@ def test_samples_share_one_pull_and_a_used_transfer_matches_nothing(custody):
 
 
 def test_what_counts_is_what_every_rank_has(pool):
-    custody = Custody(pool, block_size=4, ranks=2)
+    custody = Custody(pool, PLAIN, ranks=2)
     reserve(custody, cached=0)
     custody.loads.record(Progress("t"))
     assert custody.holdings().load_progress == {"t": 1}
@@ -214,7 +216,7 @@ def test_a_long_step_is_no_stall_until_it_counts_as_hung(custody):
 
 def test_without_a_sidecar_everything_ends_at_once(custody, pool):
     custody.admit(0, "p", prefill(), PROMPT)
-    custody.leases.announce("p", 14, [1, 2, 3, 4])
+    custody.leases.announce("p", 14, [[1, 2, 3, 4]])
     custody.admit(0, "r", DECODE, PROMPT)
     custody.expire_all()
     custody.plan_step()

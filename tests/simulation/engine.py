@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.groups import Group, Groups
 from kvrelay_connector.messages import Begin, Grant, Order, Revoke, Settled, Stop
 from kvrelay_connector.scheduler.custody import Custody
 from kvrelay_connector.scheduler.prompt import Prompt
@@ -81,7 +82,7 @@ class Engine:
         )
         self.alive = True
         self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
-        self.custody = Custody(self.pool, BLOCK, ranks=1)
+        self.custody = Custody(self.pool, Groups([Group(BLOCK)]), ranks=1)
         self.exports = Exports(self.description.incarnation, LAYERS, BLOCK)
         self.pulls = Pulls(0, BLOCK)
         self._send = send
@@ -164,7 +165,7 @@ class Engine:
             admitted = job.ticket.transfer_id in self.world.admitted
             require(admitted, "6: decode reserved blocks before prefill admitted the request")
             job.loading = True
-            self.custody.loads.reserve(job.id, job.blocks)
+            self.custody.loads.reserve(job.id, [job.blocks])
         return not remote
 
     def _plan(self, batch):
@@ -175,7 +176,7 @@ class Engine:
         for job, end in batch.items():
             if job.id in self.custody.leases.growing_requests:
                 self.world.admitted.add(job.ticket.transfer_id)
-                self.custody.leases.announce(job.id, end, job.blocks)
+                self.custody.leases.announce(job.id, end, [job.blocks])
         for instruction in self.custody.plan_step():
             match instruction:
                 case Grant():

@@ -3,6 +3,7 @@
 import math
 
 from kvrelay.v1.connector_pb2 import Command, Holdings, PoolUsage, Report
+from kvrelay_connector.groups import Groups
 from kvrelay_connector.messages import Instruction
 from kvrelay_connector.scheduler.leases import Leases, Pool
 from kvrelay_connector.scheduler.loads import Loads
@@ -16,11 +17,11 @@ _EXCUSED_BEATS = 300
 
 
 class Custody:
-    def __init__(self, pool: Pool, block_size: int, ranks: int) -> None:
+    def __init__(self, pool: Pool, groups: Groups, ranks: int) -> None:
         self.pulse = Pulse()
         self._outbox = Outbox()
-        self.leases = Leases(pool, block_size, self._outbox)
-        self.loads = Loads(block_size, ranks, self._outbox)
+        self.leases = Leases(pool, groups, self._outbox)
+        self.loads = Loads(groups, ranks, self._outbox)
         self._pool = pool
         self._reported_pins = 0
         self._loads_first = False

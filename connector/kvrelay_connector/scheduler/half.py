@@ -1,21 +1,20 @@
 """Translates between vLLM's scheduler and its leases and loads."""
 
-import functools
-import secrets
+import math
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.groups import Groups, Tables
 from kvrelay_connector.messages import Instruction, Result
 from kvrelay_connector.scheduler.custody import Custody
 from kvrelay_connector.scheduler.link import SidecarLink
-from kvrelay_connector.scheduler.prompt import Prompt
-from kvrelay_connector.weights import sample_weights
+from kvrelay_connector.scheduler.prefixes import Prefixes
+from kvrelay_connector.scheduler.requests import prompt_of, stop_early
 from kvrelay_core.credentials import CLUSTER_TOKEN, Token
 from kvrelay_core.engine_config import Ticket
 
@@ -35,27 +34,32 @@ class _EnginePool:
 
 
 class SchedulerHalf:
-    def __init__(self, sidecar: str, engine: types.Engine, pool: BlockPool) -> None:
-        self.custody = Custody(_EnginePool(pool), engine.block_size, len(engine.ranks))
-        self._caches_prefixes = pool.enable_caching
+    def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
+        self.custody = Custody(_EnginePool(pool), groups, len(engine.ranks))
+        self._can_rewind = groups.can_rewind
+        # Pins keep a prefix in the cache, but not the window or the state that goes with it.
+        self._resumes_in_pins = pool.enable_caching and groups.can_rewind
+        self._prefixes = Prefixes(pool, math.lcm(*(g.block_size for g in groups)), len(groups))
         self._legs: dict[str, Request] = {}
         token = Token.from_env(CLUSTER_TOKEN)
-        self._link = SidecarLink(sidecar, token, engine, self.custody.holdings)
+        residency = self._prefixes.residency if pool.enable_caching else None
+        self._link = SidecarLink(sidecar, token, engine, self.custody.holdings, residency)
 
     def add(self, request: Request) -> None:
+        self._prefixes.add(request)
         ticket = Ticket.from_params(request.kv_transfer_params)
         if ticket is None:
             return
+        prompt = prompt_of(request, can_rewind=self._can_rewind)
+        if ticket.leg == "prefill" and prompt.tokens < request.num_prompt_tokens:
+            stop_early(request)
         self._legs[request.request_id] = request
         self.custody.pulse = self._link.pulse
-        self.custody.admit(time.monotonic(), request.request_id, ticket, _prompt(request))
-        if request.skip_reading_prefix_cache:
-            detail = "the request bypasses the prefix cache"
-            failure = types.Failure(reason=types.FAILURE_REASON_NOT_TRANSFERABLE, detail=detail)
-            self.custody.loads.stop(ticket.transfer_id, failure)
+        self.custody.admit(time.monotonic(), request.request_id, ticket, prompt)
 
-    def reserve(self, request: Request, block_ids: Sequence[int]) -> None:
-        self.custody.loads.reserve(request.request_id, block_ids)
+    def reserve(self, request: Request, tables: Tables) -> None:
+        self.custody.loads.reserve(request.request_id, tables)
+        self._prefixes.allocated(tables)
         # vLLM would tell the client that the pulled tokens were cached, though someone computed
         # them for this very request. Correcting that here corrects it on every route.
         if stats := request.prefill_stats:
@@ -76,17 +80,20 @@ class SchedulerHalf:
         else:
             self.custody.expire_all()
 
-        if not self._caches_prefixes:
+        if not self._resumes_in_pins:
             # It would resume in a second copy of its blocks, and wait for room behind its own pins.
             for request_id in step.preempted_req_ids or ():
                 self.custody.leases.cut_short(request_id, "preempted")
 
-        tables = step.kv_connector_block_state
+        state = step.kv_connector_block_state
         for request_id in self.custody.leases.growing_requests:
-            if tables and (groups := tables.get_block_ids(request_id)):
+            if state and (tables := state.get_block_ids(request_id)):
                 computed = self._legs[request_id].num_computed_tokens
                 computed += step.num_scheduled_tokens[request_id]
-                self.custody.leases.announce(request_id, computed, groups[0])
+                self.custody.leases.announce(
+                    request_id, computed, tables, step.total_num_scheduled_tokens
+                )
+        self._prefixes.follow(step)
 
     def plan_step(self) -> list[Instruction]:
         instructions = self.custody.plan_step()
@@ -100,25 +107,3 @@ class SchedulerHalf:
 
     def close(self) -> None:
         self._link.close()
-
-
-def _prompt(request: Request) -> Prompt:
-    if request.prompt_token_ids is None or request.prompt_embeds is not None:
-        # Embeddings have no cheap identity, so they get one that no other engine can match.
-        return Prompt(request.num_prompt_tokens, secrets.token_bytes(32))
-    lora = request.lora_request
-    return Prompt.of(
-        request.prompt_token_ids,
-        adapter=_adapter(lora.lora_int_id, lora.lora_path) if lora else None,
-        cache_salt=request.cache_salt,
-        media=[feature.identifier for feature in request.mm_features],
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _adapter(number: int, path: str) -> str:
-    """One name can stand for different weights on two engines, as in a rolling update.
-
-    vLLM numbers each loading, so a folder is read again whenever vLLM has been told to.
-    """
-    return sample_weights(Path(path)) if Path(path).is_dir() else path

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkAnnounced, LeaseEnded, Report
-from kvrelay_connector.chunks import blocks_between
+from kvrelay_connector.groups import Groups, Tables
 from kvrelay_connector.messages import Grant, Revoke
 from kvrelay_connector.scheduler.outbox import Outbox
 from kvrelay_connector.scheduler.prompt import Prompt
@@ -41,9 +41,9 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, pool: Pool, block_size: int, outbox: Outbox) -> None:
+    def __init__(self, pool: Pool, groups: Groups, outbox: Outbox) -> None:
         self._pool = pool
-        self._block_size = block_size
+        self._groups = groups
         self._outbox = outbox
         self._by_id: dict[str, _Lease] = {}
         self._growing: dict[str, _Lease] = {}  # By request id, until all is announced.
@@ -71,13 +71,15 @@ class Leases:
             lease = _Lease(ticket, prompt, request_id, expires)
             self._by_id[ticket.lease_id] = self._growing[request_id] = lease
 
-    def announce(self, request_id: str, computed_tokens: int, block_table: Sequence[int]) -> None:
+    def announce(
+        self, request_id: str, computed_tokens: int, tables: Tables, step_tokens: int = 0
+    ) -> None:
         """Pin and announce what the coming step adds, which ends at `computed_tokens`.
 
-        Only positions past the last announcement are taken from the table. A request that was
+        Only positions past the last announcement are taken from the tables. A request that was
         preempted and resumes in other blocks thus leaves its earlier chunks as they were.
         """
-        lease, size = self._growing[request_id], self._block_size
+        lease, size = self._growing[request_id], self._groups.block_size
         start = lease.announced_tokens
         # A later step would write to a partial block while it is being read, so it waits.
         done = computed_tokens >= lease.prompt.tokens
@@ -85,7 +87,8 @@ class Leases:
         if end <= start:
             return
 
-        block_ids = blocks_between(block_table, start, end, size)
+        runs = self._groups.runs(tables, start, end, lease.prompt.tokens)
+        block_ids = [block_id for run in runs for block_id in run.block_ids]
         self._pool.pin(block_ids)
         lease.pins += block_ids
         self.pinned_blocks += len(block_ids)
@@ -94,14 +97,14 @@ class Leases:
             del self._growing[request_id]
 
         ticket = lease.ticket
-        run = types.BlockRun(first_index=start // size, block_ids=block_ids)
-        chunk = types.Chunk(start_token=start, end_token=end, blocks=[run])
+        chunk = types.Chunk(start_token=start, end_token=end, blocks=runs)
         announced = ChunkAnnounced(
             transfer_id=ticket.transfer_id,
             lease_id=ticket.lease_id,
             prompt_tokens=lease.prompt.tokens,
             prompt_digest=lease.prompt.digest,
             chunk=chunk,
+            step_tokens=step_tokens,
         )
         self._outbox.instructions.append(Grant(ticket.lease_id, ticket.read_token, chunk))
         self._outbox.reports.append(Report(chunk_announced=announced))

@@ -7,11 +7,12 @@ Once it has blocks, only the workers can end it, by settling: until then somethi
 to them. A failed attempt leaves it open, since the next attempt may bring the rest.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.groups import Groups, Tables
 from kvrelay_connector.messages import Begin, Order, Progress, Result, Settled, Stop
 from kvrelay_connector.scheduler.outbox import Outbox
 from kvrelay_connector.scheduler.prompt import Prompt
@@ -38,8 +39,8 @@ class _Load:
 
 
 class Loads:
-    def __init__(self, block_size: int, ranks: int, outbox: Outbox) -> None:
-        self._block_size = block_size
+    def __init__(self, groups: Groups, ranks: int, outbox: Outbox) -> None:
+        self._groups = groups
         self._ranks = ranks
         self._outbox = outbox
         self._open: dict[str, _Load] = {}
@@ -79,23 +80,32 @@ class Loads:
             return None
         load.cached_tokens = cached_tokens
         missing = load.prompt.tokens - cached_tokens
-        if missing <= self._block_size:
+        if missing <= self._groups.block_size:
             # Computing this here is quicker than waiting for a whole prefill elsewhere.
             self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
             return 0
         return missing if load.held_orders else None
 
-    def reserve(self, request_id: str, block_ids: Sequence[int]) -> None:
+    def reserve(self, request_id: str, tables: Tables) -> None:
         """The engine has allocated blocks for the last match."""
         load = self._by_request[request_id]
         load.reserved = True
-        begin = Begin(
-            load.transfer_id, request_id, list(block_ids), load.cached_tokens, load.prompt.tokens
-        )
+        cached, total = load.cached_tokens, load.prompt.tokens
+        runs = self._groups.runs(tables, cached, total, total)
+        begin = Begin(load.transfer_id, request_id, list(tables[0]), cached, total)
         self._outbox.instructions += [begin, *load.held_orders]
         load.held_orders.clear()
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
         self._outbox.reports.append(pb.Report(load_reserved=reserved))
+
+    def pass_over(self, request_id: str) -> None:
+        """The engine has given the request blocks to compute in, whatever the last match was."""
+        if self.expects(request_id) and not (load := self._by_request[request_id]).reserved:
+            reason, detail = types.FAILURE_REASON_NOT_TRANSFERABLE, "the engine takes no KV for it"
+            self.stop(load.transfer_id, types.Failure(reason=reason, detail=detail))
+
+    def expects(self, request_id: str) -> bool:
+        return (load := self._by_request.get(request_id)) is not None and not load.finished
 
     def request_finished(self, request_id: str) -> None:
         if load := self._by_request.pop(request_id, None):
@@ -157,7 +167,17 @@ class Loads:
             case Settled():
                 load.settled_tokens.append(result.arrived_tokens)
                 if len(load.settled_tokens) == self._ranks:
-                    self._finish(load, min(load.settled_tokens), load.prompt.tokens)
+                    self._finish(load, self._kept_tokens(load), load.prompt.tokens)
+
+    def _kept_tokens(self, load: _Load) -> int:
+        """How much of a settled load the engine can use."""
+        arrived = min(load.settled_tokens)
+        if arrived == load.prompt.tokens:
+            return arrived
+        if not self._groups.keeps_prefix:
+            return load.cached_tokens
+        # A prefill engine with smaller blocks can stop in the middle of one of these.
+        return arrived - arrived % self._groups.block_size
 
     def _fail_attempt(self, load: _Load, attempt: int, failure: types.Failure) -> None:
         if attempt > load.failed_attempt:

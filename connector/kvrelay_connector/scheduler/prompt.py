@@ -11,6 +11,7 @@ import msgspec
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: int
+    """How many are transferred: all, or all but the last for a model that cannot rewind."""
     digest: bytes
 
     @classmethod

@@ -1,0 +1,77 @@
+"""Which of a request's blocks a decode engine needs, for each kind of KV cache group.
+
+vLLM gives a request one block table per group of layers. With a prompt of eight blocks:
+
+    full attention   # # # # # # # #     every block
+    sliding window   . . . . . # # #     the blocks that the next token can see
+    recurrent        . . . . . . . #     one block: the state after the last token
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay.v1.types_pb2 import BlockRun
+
+Tables = Sequence[Sequence[int]]
+"""A request's block ids, by group and then by position."""
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    block_size: int
+    window: int = 0
+    """How many tokens one token attends to, itself included, or 0 for all."""
+    recurrent: bool = False
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.window or self.recurrent)
+
+    def needed(self, start: int, end: int, total: int) -> range:
+        """The table positions of the tokens from `start` to `end` that outlive `total` tokens."""
+        if self.recurrent:
+            last = (total - 1) // self.block_size
+            return range(last, last + (end == total))
+        if self.window:
+            start = max(start, total - self.window + 1)
+        return range(start // self.block_size, -(-end // self.block_size))
+
+    def max_blocks(self, tokens_in_flight: int) -> int:
+        """The most that one request holds, however long it is, or 0 if there is no such limit."""
+        if self.recurrent:
+            return 2  # The state, and the one that it is computed from.
+        return self.window and -(-(self.window - 1 + tokens_in_flight) // self.block_size) + 1
+
+
+class Groups(tuple[Group, ...]):
+    """An engine's groups, in vLLM's order."""
+
+    @property
+    def block_size(self) -> int:
+        """The tokens between two places where a block ends in every group that has positions."""
+        return math.lcm(*(group.block_size for group in self if not group.recurrent))
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether a loaded prompt can give up its last token, to compute it again and sample.
+
+        A state cannot forget a token, and a window has let go of one that it would see again.
+        """
+        return all(group.keeps_all for group in self)
+
+    @property
+    def keeps_prefix(self) -> bool:
+        """Whether the start of a load is of use without the rest. vLLM allows it for one group."""
+        return self.can_rewind and len(self) == 1
+
+    def runs(self, tables: Tables, start: int, end: int, total: int) -> list[BlockRun]:
+        """What must move of the tokens from `start` to `end` of `total`, group by group.
+
+        A table can go on past `total`, with blocks for speculated tokens.
+        """
+        return [
+            BlockRun(group=index, first_index=needed.start, block_ids=[table[i] for i in needed])
+            for index, (group, table) in enumerate(zip(self, tables, strict=True))
+            if (needed := group.needed(start, end, total))
+        ]

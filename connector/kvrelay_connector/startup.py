@@ -1,0 +1,100 @@
+"""How an engine comes to describe itself: each worker speaks, and the scheduler sums them up."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from kvrelay.v1.types_pb2 import Engine, Rank
+from kvrelay_connector.caches import map_caches
+from kvrelay_connector.compatibility import Scale, fingerprint, scale_fields, scales_of
+from kvrelay_connector.groups import Groups
+from kvrelay_connector.listener import open_listener
+from kvrelay_connector.vllm_versions import cache_groups
+from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.engine_config import ConnectorConfig
+
+
+@dataclass
+class RankReady(KVConnectorHandshakeMetadata):
+    rank: Rank
+    incarnation: str
+    fingerprint: dict[str, str]
+    scales: set[Scale]
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    half: WorkerHalf
+    ready: RankReady
+    hooked_layers: dict[str, int]
+    """By name, the index of each layer that is final once its attention has run."""
+
+
+def start_worker(
+    vllm: VllmConfig,
+    caches: KVCacheConfig,
+    tensors: Mapping[str, torch.Tensor],
+    config: ConnectorConfig,
+) -> Worker:
+    groups = cache_groups(caches)
+    layers = map_caches(tensors, caches.num_blocks)
+    layer_index = {name: index for index, name in enumerate(layers)}
+
+    stage, shard = get_pp_group(), get_tp_group()
+    # The index on this server, which is what vLLM's X-data-parallel-rank header takes.
+    dp = vllm.parallel_config.data_parallel_rank_local or 0
+    rank = Rank(dp=dp, pp=stage.rank_in_group, tp=shard.rank_in_group)
+    place = (rank.dp * stage.world_size + rank.pp) * shard.world_size + rank.tp
+    credentials = ClusterCredentials.from_env()
+    listener, address = open_listener(config, credentials, place)
+    rank.address = str(address)
+    incarnation = stage.broadcast_object(shard.broadcast_object(secrets.token_hex(8)))
+
+    half = WorkerHalf(
+        list(layers.values()),
+        listener,
+        credentials,
+        incarnation=incarnation,
+        tp_rank=rank.tp,
+        block_size=groups[0].shape.block_size,
+    )
+    fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, layer_index)
+    hooked = {name: index for name, index in layer_index.items() if not is_draft(vllm, name)}
+    return Worker(half, RankReady(rank, incarnation, fields, scales), hooked)
+
+
+def describe_engine(
+    vllm: VllmConfig,
+    config: ConnectorConfig,
+    groups: Groups,
+    ranks: Sequence[RankReady],
+    blocks: int,
+) -> Engine:
+    """`ranks` are in order of stage, and then of shard."""
+    first = ranks[0]
+    scales = scale_fields(scale for ready in ranks for scale in ready.scales)
+    return Engine(
+        incarnation=first.incarnation,
+        fingerprint=first.fingerprint | scales,
+        ranks=[ready.rank for ready in ranks],
+        block_size=groups.block_size,
+        total_blocks=blocks,
+        transports=["tcp"],
+    )
+
+
+def is_draft(vllm: VllmConfig, layer_name: str) -> bool:
+    """Whether a layer is a draft model's, which runs several times in a step."""
+    if not vllm.num_lookahead_tokens:
+        return False
+    number = re.search(r"\d+", layer_name)
+    target_layers = vllm.model_config.get_total_num_hidden_layers()
+    return layer_name.startswith("draft_model") or not number or int(number[0]) >= target_layers

@@ -1,0 +1,111 @@
+"""The releases of vLLM that the connector knows, and all that differs between them.
+
+0.33   connectors say whether they can follow sleep mode
+0.34   connectors say how they reach the cache's memory; a prompt is an array, and no list
+0.35   a KV cache group has a manager and a spec per layer, where it had one spec for both
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import vllm
+
+from kvrelay_connector.groups import Group
+from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_core.errors import SetupError
+
+OLDEST, NEWEST = (0, 32), (0, 35)
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+    if not OLDEST <= release <= NEWEST:
+        oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))
+        raise SetupError(f"kvrelay works with vLLM {oldest} to {newest}, and this is {version}")
+    return release
+
+
+RELEASE = release_of(vllm.__version__)
+
+
+@dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """One of vLLM's KV cache groups."""
+
+    shape: Group
+    specs: dict[str, Any]
+    """By name, for the layers of this pipeline stage."""
+    oddities: list[str]
+    """What makes it other than plain full attention, a plain window or a plain state."""
+
+
+def cache_groups(caches: Any) -> list[CacheGroup]:
+    """The groups of a `KVCacheConfig`."""
+    return [(_managed if RELEASE >= (0, 35) else _specified)(g) for g in caches.kv_cache_groups]
+
+
+def _managed(group: Any) -> CacheGroup:
+    kind, params = group.manager_cls.__name__, group.manager_config.params
+    shape = _shape(group.block_size, params, kind, "SlidingWindowManager", "MambaManager")
+    known = not shape.keeps_all or kind == "FullAttentionManager"
+    oddities = [
+        *([] if known else [kind]),
+        *_unknown(group.distinct_specs, "AttentionSpec", "MLAAttentionSpec", "MambaSpec"),
+        *_unusual(group, params, group.prefix_cacheable),
+    ]
+    return CacheGroup(shape, dict(group.kv_cache_specs), oddities)
+
+
+def _specified(group: Any) -> CacheGroup:
+    shared = group.kv_cache_spec
+    # Layers of one kind and of unequal sizes share a spec that only lists theirs.
+    own = getattr(shared, "kv_cache_specs", {})
+    distinct = list(own.values()) or [shared]
+    first = distinct[0]
+    known = "FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec", "MambaSpec"
+    return CacheGroup(
+        _shape(shared.block_size, first, type(first).__name__, "SlidingWindowSpec", "MambaSpec"),
+        {name: own.get(name, shared) for name in group.layer_names},
+        [*_unknown(distinct, *known), *_unusual(group, first, first.prefix_cacheable)],
+    )
+
+
+def _shape(block_size: int, policy: Any, kind: str, window_kind: str, state_kind: str) -> Group:
+    window = policy.sliding_window if kind == window_kind else 0
+    return Group(block_size, window, recurrent=kind == state_kind)
+
+
+def _unknown(specs: Iterable[Any], *known: str) -> list[str]:
+    # By exact class, since each subclass keeps something that its parent does not.
+    return sorted({type(spec).__name__ for spec in specs}.difference(known))
+
+
+def _unusual(group: Any, policy: Any, cacheable: bool) -> list[str]:
+    features = {
+        "host-resident": group.host_resident,
+        "untransferable": not group.enable_kv_transfer,
+        "replayed": not cacheable,
+        "extended-window": getattr(policy, "extra_retained_tokens", 0),
+    }
+    return [feature for feature, present in features.items() if present]
+
+
+def token_list(token_ids: Iterable[int]) -> list[int]:
+    return token_ids if isinstance(token_ids, list) else list(token_ids)
+
+
+class NewerHooks:
+    """What only later releases ask of a connector's class."""
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        from vllm.config import kv_transfer
+
+        access = vars(kv_transfer)["KVCacheAccess"]
+        config = ConnectorConfig.parse(kv_transfer_config.kv_connector_extra_config)
+        return access.REGISTERS if config.transport == "nixl" else access.IN_PROCESS
