@@ -47,5 +47,8 @@ class ExpertsConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     def from_env(cls) -> Self:
         return cls.parse(os.environ[VARIABLE])
 
+    def for_sidecar(self, address: str) -> Self:
+        return msgspec.structs.replace(self, sidecar=address)
+
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

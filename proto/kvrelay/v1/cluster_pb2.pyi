@@ -14,6 +14,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvrelay.v1 import connector_pb2 as _connector_pb2
+from kvrelay.v1 import experts_pb2 as _experts_pb2
 from kvrelay.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -136,6 +137,8 @@ class JoinResponse(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     PREFILL_LEG_FIELD_NUMBER: _builtins.int
     TRANSFER_ENDED_FIELD_NUMBER: _builtins.int
+    EXPERT_MAP_FIELD_NUMBER: _builtins.int
+    FFN_ASSIGNMENT_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -171,6 +174,14 @@ class JoinResponse(_message.Message):
         """Gateway: a transfer reached a final state."""
 
     @_builtins.property
+    def expert_map(self) -> _experts_pb2.ExpertMap:
+        """For an instance whose status has an ExpertNeed: whenever it changes."""
+
+    @_builtins.property
+    def ffn_assignment(self) -> _experts_pb2.FfnAssignment:
+        """For an FFN worker."""
+
+    @_builtins.property
     def batching(self) -> Global___Batching:
         """To a sidecar that reads batches: before Settings, and whenever it changes."""
 
@@ -191,14 +202,16 @@ class JoinResponse(_message.Message):
         refusal: Global___Refusal | None = ...,
         prefill_leg: Global___PrefillLeg | None = ...,
         transfer_ended: Global___TransferEnded | None = ...,
+        expert_map: _experts_pb2.ExpertMap | None = ...,
+        ffn_assignment: _experts_pb2.FfnAssignment | None = ...,
         batching: Global___Batching | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "batching"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "batching"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -324,6 +337,8 @@ class InstanceStatus(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     ENGINE_PID_FIELD_NUMBER: _builtins.int
+    EXPERT_NEED_FIELD_NUMBER: _builtins.int
+    FFN_FIELD_NUMBER: _builtins.int
     state: _types_pb2.InstanceState.ValueType
     """STARTING, READY, SILENT (the engine has stopped answering) or DRAINING (the
     sidecar is shutting down).
@@ -340,6 +355,16 @@ class InstanceStatus(_message.Message):
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """What the engine serves: its model first, then aliases and adapters."""
 
+    @_builtins.property
+    def expert_need(self) -> _experts_pb2.ExpertNeed:
+        """Set if the engine leaves its experts to a pool."""
+
+    @_builtins.property
+    def ffn(self) -> _experts_pb2.FfnStatus:
+        """Set by an FFN worker, which has no engine and lists no models. Its
+        Heartbeat.active_legs counts the connections of attention engines.
+        """
+
     def __init__(
         self,
         *,
@@ -348,10 +373,12 @@ class InstanceStatus(_message.Message):
         engine: _types_pb2.Engine | None = ...,
         models: _abc.Iterable[Global___Model] | None = ...,
         engine_pid: _builtins.int = ...,
+        expert_need: _experts_pb2.ExpertNeed | None = ...,
+        ffn: _experts_pb2.FfnStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "expert_need", b"expert_need", "ffn", b"ffn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "models", b"models", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "expert_need", b"expert_need", "ffn", b"ffn", "models", b"models", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,146 @@
+"""`kvrelay ffn`: run one FFN worker. Also the options that make an engine use such workers."""
+
+import math
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.errors import SetupError
+from kvrelay_core.experts_config import MAX_MICRO_BATCHES, ExpertsConfig, Split
+from kvrelay_core.parallelism import Parallelism
+from kvrelay_core.telemetry import LogFormat, set_up_logging
+from kvrelay_sidecar.config import DEFAULT_DRAIN_TIMEOUT
+
+DEFAULTS = ExpertsConfig()
+
+
+def _option(name: str, meaning: str, metavar: str | None = None, **limits: Any) -> Any:
+    envvar = f"KVRELAY_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=envvar, help=meaning, metavar=metavar, **limits)
+
+
+RemoteExperts = Annotated[
+    bool, _option("remote-experts", "Load no experts, and call a pool of FFN workers for them.")
+]
+MicroBatches = Annotated[
+    int,
+    _option(
+        "micro-batches",
+        "With remote experts: the calls that a batch is cut into, in flight together.",
+        "N",
+        min=1,
+        max=MAX_MICRO_BATCHES,
+    ),
+]
+SplitBy = Annotated[Split, _option("split-by", "Where a batch may be cut into micro-batches.")]
+FfnTimeout = Annotated[
+    float,
+    _option("ffn-timeout", "A call moves to a replica after this much silence.", "SECONDS"),
+]
+FfnDeadline = Annotated[
+    float,
+    _option("ffn-deadline", "Requests fail when no FFN worker answers for this long.", "SECONDS"),
+]
+
+
+def experts_config(
+    remote: bool, micro_batches: int, split_by: Split, timeout: float, deadline: float
+) -> ExpertsConfig | None:
+    if not 0.1 <= timeout < deadline <= 3600:
+        raise SetupError(
+            f"--ffn-timeout ({timeout:g}) must be less than --ffn-deadline ({deadline:g}), "
+            "and both from 0.1 to 3600 seconds"
+        )
+    config = ExpertsConfig(
+        micro_batches=micro_batches, split_by=split_by, timeout=timeout, deadline=deadline
+    )
+    return config if remote else None
+
+
+def ffn(
+    model: Annotated[
+        str,
+        typer.Argument(envvar="KVRELAY_MODEL", help="A name on the model hub, or a folder."),
+    ],
+    vllm_args: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- VLLM_ARGS]",
+            help="As for the engines. The pipeline-, tensor- and data-parallel sizes describe "
+            "the pool: its runs of layers, its slices of each expert, and its replicas.",
+        ),
+    ] = None,
+    control: Annotated[
+        str, _option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
+    ] = "127.0.0.1:7070",
+    instance_id: Annotated[
+        str, _option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
+    ] = "",
+    listen: Annotated[
+        str, _option("listen", "Where attention engines call. Port 0: any free.", "HOST:PORT")
+    ] = "127.0.0.1:0",
+    advertise: Annotated[
+        str,
+        _option(
+            "advertise",
+            "The host that others use. Default: the bound host, or for a wildcard its address.",
+            "HOST",
+        ),
+    ] = "",
+    http: Annotated[
+        str,
+        _option(
+            "http",
+            "For /metrics and /health. Default: any free port on --listen's host.",
+            "HOST:PORT",
+        ),
+    ] = "",
+    ranks: Annotated[
+        int | None,
+        _option("ranks", "The pool's workers, which must equal DP x TP x PP.", "N", min=1),
+    ] = None,
+    drain_timeout: Annotated[
+        float, _option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
+    ] = DEFAULT_DRAIN_TIMEOUT,
+    insecure: Annotated[
+        bool, _option("insecure", "Listen beyond loopback without credentials.")
+    ] = False,
+    log_format: Annotated[
+        LogFormat, _option("log-format", "How log lines are written.")
+    ] = LogFormat.TEXT,
+) -> None:
+    """Serve a share of a model's experts to the engines that have --remote-experts.
+
+    SIGTERM drains first. SIGINT, or a second SIGTERM, stops at once.
+    """
+    from kvrelay_experts.worker.process import WorkerConfig, run
+    from kvrelay_sidecar.control_link import ControlLink
+    from kvrelay_sidecar.listeners import own_host
+
+    sizes = Parallelism.of(vllm_args or [])
+    sizes.check(ranks, "ffn")
+    if math.isnan(drain_timeout):
+        raise SetupError("--drain-timeout must be a number of seconds")
+    if find_spec("vllm") is None:
+        raise SetupError("an FFN worker runs vLLM's kernels: pip install 'kvrelay[vllm]'")
+    planes = tuple(Address.parse(address.strip()) for address in control.split(","))
+    calls = Address.parse(listen)
+    host = own_host(planes, calls) if calls.is_wildcard else calls.host
+    config = WorkerConfig(
+        model=model,
+        vllm_args=tuple(vllm_args or ()),
+        stages=sizes.pp,
+        slices=sizes.tp,
+        instance_id=instance_id,
+        listen=calls,
+        http=Address.parse(http) if http else Address(calls.host, 0),
+        advertise=advertise.strip("[]") or host,
+        drain_timeout=drain_timeout,
+        insecure=insecure,
+        credentials=ClusterCredentials.from_env(),
+    )
+    set_up_logging(log_format)
+    run(config, ControlLink(planes, config.credentials))

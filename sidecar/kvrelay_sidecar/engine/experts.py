@@ -1,0 +1,148 @@
+"""The sidecar's part when its engine leaves the experts to a pool.
+
+It hands the control plane's map to each of the engine's ranks, and keeps the last one for as long
+as there is no control plane. It also ends the requests that the engine cannot: a step that has no
+worker to call can only wait, since any value it made up would reach clients and the KV cache.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+
+import grpc
+from prometheus_client import CollectorRegistry, Counter
+
+from kvrelay.v1.cluster_pb2 import InstanceStatus
+from kvrelay.v1.experts_pb2 import ExpertMap, ExpertUsage, FollowRequest, FollowResponse
+from kvrelay.v1.experts_pb2_grpc import ExpertServiceServicer
+from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, INSTANCE_STATE_STARTING
+from kvrelay_core.credentials import Token
+from kvrelay_core.errors import SetupError
+from kvrelay_core.experts_config import LOAD_FORMAT, VARIABLE, ExpertsConfig
+from kvrelay_sidecar.engine.command import Launch, flag_values
+
+_RETRY_CAUSES = ("timeout", "link", "refused")
+_Context = grpc.aio.ServicerContext[FollowRequest, FollowResponse]
+
+
+@dataclass(eq=False, slots=True)
+class _Rank:
+    said: FollowRequest
+    map_changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class ExpertRelay(ExpertServiceServicer):
+    def __init__(self, config: ExpertsConfig, token: Token) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when `amend` may give another status."""
+        self.metrics = _Metrics()
+        self._config = config
+        self._token = token
+        self._ranks: list[_Rank] = []
+        self._map: ExpertMap | None = None
+
+    def listening_at(self, address: str) -> None:
+        self._config = self._config.for_sidecar(address)
+
+    def opt_in(self, launch: Launch) -> Launch:
+        if flag_values(launch.argv, "--load-format") is not None:
+            raise SetupError("--remote-experts sets the engine's --load-format itself: remove it")
+        argv = [*launch.argv, "--load-format", LOAD_FORMAT]
+        return Launch(argv, {**launch.env, VARIABLE: self._config.to_json()})
+
+    def receive(self, latest: ExpertMap) -> None:
+        self._map = latest
+        for rank in self._ranks:
+            rank.map_changed.set()
+        self.on_change()
+
+    def amend(self, status: InstanceStatus) -> None:
+        """Add what the engine needs to its instance's status, and hold it back without that."""
+        gap = self._gap()
+        if self._ranks:
+            need = status.expert_need
+            need.fingerprint.update(self._ranks[0].said.need.fingerprint)
+            need.layers.extend(_layers(self._ranks))
+            need.covered = not gap
+        outage = next((rank.said.outage for rank in self._ranks if rank.said.outage), "")
+        if outage and status.HasField("engine"):
+            # To gateways the engine is now gone, so they move or fail the requests on it.
+            status.ClearField("engine")
+            status.state, status.detail = INSTANCE_STATE_STARTING, outage
+        elif gap and status.state == INSTANCE_STATE_READY:
+            status.state, status.detail = INSTANCE_STATE_STARTING, gap
+
+    async def Follow(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[FollowRequest], context: _Context
+    ) -> None:
+        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
+        if not self._token.admits_bearer(str(authorization)):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing cluster token")
+        rank = _Rank(FollowRequest())
+        writer = asyncio.create_task(self._write(rank, context))
+        try:
+            async for request in request_iterator:
+                self._hear(rank, request)
+        finally:
+            if rank in self._ranks:
+                self._ranks.remove(rank)
+                self.on_change()
+            writer.cancel()
+            await asyncio.gather(writer, return_exceptions=True)
+
+    def _hear(self, rank: _Rank, request: FollowRequest) -> None:
+        self.metrics.count(request.usage)
+        if request.outage and not rank.said.outage:
+            self.metrics.outages.inc()
+        rank.said = request
+        if rank not in self._ranks:
+            self._ranks.append(rank)
+            rank.map_changed.set()
+        self.on_change()
+
+    async def _write(self, rank: _Rank, context: _Context) -> None:
+        while await rank.map_changed.wait():
+            rank.map_changed.clear()
+            if self._map is not None:
+                await context.write(FollowResponse(map=self._map))
+
+    def _gap(self) -> str:
+        if not self._ranks:
+            return (
+                f"the engine has not asked for remote experts. Start it with --load-format "
+                f"{LOAD_FORMAT}, and with {VARIABLE}='{self._config.to_json()}' in its environment"
+            )
+        return self._map.gap if self._map else "waiting for a map of the FFN workers"
+
+
+def _layers(ranks: Sequence[_Rank]) -> list[str]:
+    """Each pipeline stage has its own."""
+    return list(dict.fromkeys(layer for rank in ranks for layer in rank.said.need.layers))
+
+
+class _Metrics:
+    def __init__(self) -> None:
+        self._counters: list[Counter] = []
+        self.calls = self._counter("calls", "Calls that FFN workers answered.")
+        self.tokens = self._counter("tokens", "Tokens in those calls.")
+        self.waited = self._counter("wait_seconds", "Time that layers waited for FFN workers.")
+        self.outages = self._counter("outages", "Times that no worker answered by the deadline.")
+        self.retries = self._counter("retries", "Calls that failed and were made again.", "cause")
+        for cause in _RETRY_CAUSES:
+            self.retries.labels(cause)
+
+    def add_to(self, registry: CollectorRegistry) -> None:
+        for counter in self._counters:
+            registry.register(counter)
+
+    def count(self, usage: ExpertUsage) -> None:
+        self.calls.inc(usage.calls)
+        self.tokens.inc(usage.tokens)
+        self.waited.inc(max(usage.wait_seconds, 0))
+        for cause in _RETRY_CAUSES:
+            self.retries.labels(cause).inc(usage.retries.get(cause, 0))
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        counter = Counter(f"kvrelay_sidecar_expert_{name}", meaning, labels, registry=None)
+        self._counters.append(counter)
+        return counter
