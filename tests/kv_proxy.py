@@ -25,11 +25,11 @@ class Passing:
 
 
 class KvProxy:
-    def __init__(self, target):
+    def __init__(self, target, port=0):
         self.rule = None
         self.connections = 0
         self._target = target
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(("127.0.0.1", port))
         self.address = Address(*self._listener.getsockname())
         _spawn(self._accept)
 
