@@ -20,7 +20,7 @@ BATCH_BYTES = 1 << 20
 def unpack(frame: Envelope) -> Sequence[Envelope]:
     """The messages in a frame, in order. One that is not a batch is a message itself."""
     batch = frame.batch  # type: ignore[attr-defined]
-    return [*map(frame.FromString, batch)] if batch else (frame,)
+    return [*map(frame.FromString, batch[:])] if batch else (frame,)
 
 
 class Outbox(Generic[Envelope]):
@@ -79,11 +79,13 @@ class Outbox(Generic[Envelope]):
 
     def _next_frame(self) -> Any:
         waiting = self._encoded
-        batch = [waiting.popleft()]
-        room = BATCH_BYTES - len(batch[0])
-        while self.batching and waiting and (room := room - len(waiting[0])) >= 0:
-            batch.append(waiting.popleft())
+        if self.batching:
+            batch = [waiting.popleft()]
+            room = BATCH_BYTES - len(batch[0])
+            while waiting and (room := room - len(waiting[0])) >= 0:
+                batch.append(waiting.popleft())
+            frame = self._envelope(batch=batch)
+        else:
+            frame = self._envelope.FromString(waiting.popleft())
         self._due = bool(waiting)
-        if len(batch) == 1:
-            return self._envelope.FromString(batch[0])
-        return self._envelope(batch=batch)
+        return frame

@@ -47,19 +47,23 @@ async def test_decisions_survive_kill_9_and_a_flag_overrides_them(tmp_path, monk
     monkeypatch.setenv("KVRELAY_SILENCE_TIMEOUT", "60")
     with running(tmp_path, "--checksum") as (_, plane):
         await plane.join("d0")
-        policy = pb.Policy(max_queued=5, max_attempts=5)
-        mask = {"paths": ["max_queued", "max_attempts"]}
+        policy = pb.Policy(max_queued=5, max_attempts=5, min_decode=3)
+        mask = {"paths": ["max_queued", "max_attempts", "min_decode"]}
         await plane.admin.UpdatePolicy(pb.UpdatePolicyRequest(policy=policy, update_mask=mask))
         await plane.admin.SetInstanceRole(pb.SetInstanceRoleRequest(id="d0", role=types.ROLE_BOTH))
         await plane.admin.DrainInstance(pb.DrainInstanceRequest(id="d0"))
 
-    with running(tmp_path, "--max-attempts=1", "--overlap=chunk") as (process, plane):
+    with running(tmp_path, "--max-attempts=1", "--overlap=chunk", "--strategy=least_loaded") as (
+        process,
+        plane,
+    ):
         sidecar = await plane.join("d0")
         instance = (await plane.admin.GetInstance(pb.GetInstanceRequest(id="d0"))).instance
         assert (instance.role, instance.state) == (types.ROLE_BOTH, types.INSTANCE_STATE_DRAINED)
         policy = (await plane.admin.GetPolicy(pb.GetPolicyRequest())).policy
         assert (policy.max_queued, policy.max_attempts, policy.checksum) == (5, 1, False)
         assert (policy.overlap, policy.silence_timeout) == (types.OVERLAP_CHUNK, duration(60))
+        assert (policy.strategy, policy.min_decode) == (pb.STRATEGY_LEAST_LOADED, 3)
 
         watch = plane.admin.WatchInstances(pb.WatchInstancesRequest())
         await watch.read()

@@ -3,12 +3,15 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
 from kvrelay.v1.types_pb2 import OVERLAP_CHUNK, ROLE_BOTH
 from kvrelay_controlplane.instance import Decision, Hold
+from kvrelay_controlplane.policy import Policy
 from kvrelay_controlplane.shell.store import Saved, SqliteStore, open_store
 from kvrelay_core.errors import SetupError
 
@@ -55,6 +58,13 @@ def test_what_is_saved_is_loaded(tmp_path):
         store.save_decision(name, Decision())
         store.save_decision(name, decision)
     assert SqliteStore(path).load() == IN_FORMAT_1
+
+
+def test_a_file_of_the_first_format_takes_every_field_of_todays_policy(path):
+    policy = Policy(strategy=STRATEGY_LEAST_LOADED, rebalance=True, rebalance_interval=7.5)
+    SqliteStore(path).save_policy(asdict(policy))
+    saved = SqliteStore(path).load()
+    assert (Policy().changed(saved.policy), saved.decisions) == (policy, IN_FORMAT_1.decisions)
 
 
 def test_a_write_that_was_cut_short_is_rolled_back(path, tmp_path):

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -15,6 +16,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import StatusCode
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrelay_controlplane.shell import logs
 from kvrelay_controlplane.shell.metrics import Metrics
 from kvrelay_sidecar.metrics import Metrics as SidecarMetrics
 from tests.controlplane import messages as m
@@ -110,6 +112,25 @@ async def test_logs_carry_the_ids_even_with_tracing_off(plane, caplog):
     for record in (failed, finished):
         assert (record.transfer_id, record.trace_id) == (transfer_id, m.TRACE_ID)
         assert "link_failed" in record.message
+
+
+async def test_completed_transfers_past_a_rate_share_a_line(plane, caplog, monkeypatch):
+    sum_ups = []
+    loop = SimpleNamespace(call_later=lambda _, callback: sum_ups.append(callback))
+    monkeypatch.setattr(logs, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
+    monkeypatch.setattr(logs, "COMPLETED_LINES_PER_SECOND", 1)
+    with caplog.at_level(logging.INFO, "kvrelay_controlplane"):
+        first, *_ = [await plane.transfer(f"r{number}") for number in range(3)]
+        recomputed = await plane.transfer("r3", recomputed=True)
+        sum_ups.pop()()
+        next_second = await plane.transfer("r4")
+    lines = [getattr(r, "transfer_id", r.message) for r in caplog.records if r.levelname == "INFO"]
+    assert lines == [
+        first,
+        recomputed,
+        "2 more transfers completed in the last second",
+        next_second,
+    ]
 
 
 def exported(*histogram_suffixes):

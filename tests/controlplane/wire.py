@@ -29,12 +29,12 @@ class Sidecar:
         for message in (*messages, Heartbeat()):
             await self.stream.write(m.envelope(message))
         heard = []
-        while not (message := await self.stream.read()).HasField("heartbeat"):
+        while not (message := await self._read()).HasField("heartbeat"):
             heard.append(message)
         return heard
 
     async def hear(self, kind):
-        while not (message := await self.stream.read()).HasField(kind):
+        while not (message := await self._read()).HasField(kind):
             pass
         return getattr(message, kind)
 
@@ -48,6 +48,13 @@ class Sidecar:
             while await self.stream.read() is not grpc.aio.EOF:
                 pass
         return await self.stream.code()
+
+    async def _read(self):
+        """The next message, apart from the housekeeping that any join sets off."""
+        while True:
+            message = await self.stream.read()
+            if message.command.WhichOneof("kind") not in ("resync", "warm", "disconnect"):
+                return message
 
 
 @dataclass

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from kvrelay.v1.cluster_pb2 import JoinRequest, JoinResponse, Register
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceServicer
@@ -62,6 +63,9 @@ class ClusterService(ClusterServiceServicer):
                     break
                 for message in unpack(frame):
                     runtime.perform(runtime.cluster.receive(now(), name, message))
+        except DecodeError:
+            log.warning("%s sent a message that cannot be decoded", name)
+            stream.close(grpc.StatusCode.INVALID_ARGUMENT, "a message is not a JoinRequest")
         except Exception:
             # The sidecar will join again and say afresh what it has.
             log.exception("could not handle a message from %s", name)

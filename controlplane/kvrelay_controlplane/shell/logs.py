@@ -1,5 +1,6 @@
 """One line for each thing that an operator may need to explain later."""
 
+import asyncio
 import logging
 
 from kvrelay.v1 import admin_pb2 as admin
@@ -9,14 +10,45 @@ from kvrelay_controlplane.effects import (
     Effect,
     InstanceChanged,
     LinkChanged,
+    RequestAnswered,
     TransferFinished,
 )
 from kvrelay_core.names import word
 
 log = logging.getLogger(__name__)
 
+COMPLETED_LINES_PER_SECOND = 50
 
-def log_effect(effect: Effect) -> None:
+
+class Logs:
+    """A line is a tenth of a transfer's cost, so past a rate those that went well share one."""
+
+    def __init__(self) -> None:
+        self._completed = 0
+        """In the second that is being counted."""
+
+    def observe(self, effect: Effect) -> None:
+        if isinstance(effect, TransferFinished):
+            if self._deserves_a_line(effect.transfer):
+                _log_transfer(effect.transfer)
+        elif not isinstance(effect, RequestAnswered):
+            _log_event(effect)
+
+    def _deserves_a_line(self, transfer: admin.Transfer) -> bool:
+        if transfer.state != types.TRANSFER_STATE_COMPLETED:
+            return True
+        if not self._completed:
+            asyncio.get_running_loop().call_later(1, self._sum_up)
+        self._completed += 1
+        return self._completed <= COMPLETED_LINES_PER_SECOND
+
+    def _sum_up(self) -> None:
+        unlogged, self._completed = self._completed - COMPLETED_LINES_PER_SECOND, 0
+        if unlogged > 0:
+            log.info("%d more transfers completed in the last second", unlogged)
+
+
+def _log_event(effect: Effect) -> None:
     match effect:
         case InstanceChanged(instance, removed=True):
             log.info("instance %s has left", instance.id)
@@ -41,8 +73,6 @@ def log_effect(effect: Effect) -> None:
                 explain(attempt.failure),
                 extra={"transfer_id": transfer_id, "trace_id": trace_id},
             )
-        case TransferFinished(transfer):
-            _log_transfer(transfer)
         case LinkChanged(prefill, decode, in_use=True):
             log.info("the link from %s to %s is back in use", prefill, decode)
         case LinkChanged(prefill, decode):

@@ -21,10 +21,11 @@ from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.cluster_pb2_grpc import add_ClusterServiceServicer_to_server
 from kvrelay_controlplane.cluster import Cluster
 from kvrelay_controlplane.policy import Policy, PolicyChanges, PolicyError
+from kvrelay_controlplane.shell import process
 from kvrelay_controlplane.shell.admin import AdminService
 from kvrelay_controlplane.shell.auth import Guard
 from kvrelay_controlplane.shell.join import ClusterService
-from kvrelay_controlplane.shell.logs import log_effect
+from kvrelay_controlplane.shell.logs import Logs
 from kvrelay_controlplane.shell.metrics import Metrics
 from kvrelay_controlplane.shell.runtime import Runtime, wall_time
 from kvrelay_controlplane.shell.spans import Spans
@@ -82,8 +83,11 @@ def run(config: Config) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with serving(config, tracer):
+            process.collect_garbage_seldom()
             await stop.wait()
 
+    process.allow_many_sockets()
+    process.let_threads_finish()
     with tracing("kvrelay-control", str(config.listen)) as tracer:
         uvloop.run(serve(tracer))
 
@@ -94,7 +98,7 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
     cluster, metrics = runtime.cluster, Metrics(runtime.cluster.view)
     async with AsyncExitStack() as stack:
         stack.enter_context(runtime.observed_by(metrics.observe))
-        stack.enter_context(runtime.observed_by(log_effect))
+        stack.enter_context(runtime.observed_by(Logs().observe))
         if not isinstance(tracer, NoOpTracer):
             spans = Spans(tracer, with_layers=lambda: cluster.policy.trace_layers)
             stack.enter_context(runtime.observed_by(spans.observe))
