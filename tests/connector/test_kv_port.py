@@ -36,14 +36,14 @@ def grant_both(p):
 
 
 def assert_serves(p, d):
-    d.follow([Begin("t", "r", [5, 6], 0, 8), p.order(MINE)])
+    d.follow([Begin("t", "r", chunk(0, 8, [5, 6]).blocks, 0, 8), p.order(MINE)])
     assert d.next(Settled).arrived_tokens == 8
     assert d.contents([5, 6]) == p.contents([1, 2])
 
 
 def refusal(d, order):
     before = d.contents([5, 6])
-    d.follow([Begin("t", "r", [5, 6], 0, 8), order])
+    d.follow([Begin("t", "r", chunk(0, 8, [5, 6]).blocks, 0, 8), order])
     detail = d.next(PullFailed).failure.detail
     d.follow([Stop("t")])
     assert d.next(Settled).arrived_tokens == 0
@@ -114,7 +114,7 @@ def test_no_bytes_get_kv_or_stop_the_listener(p, d, greeting, body, lie):
 
 
 def test_a_hello_that_never_ends_loses_its_place(p, monkeypatch):
-    monkeypatch.setattr("kvrelay_connector.transport.tcp_source._HELLO_SECONDS", 0.05)
+    monkeypatch.setattr("kvrelay_connector.transport.server._HELLO_SECONDS", 0.05)
     with socket.create_connection((p.address.host, p.address.port), 30) as sock:
         sock.sendall(HELLO[:-1])
         assert sock.recv(1) == b""

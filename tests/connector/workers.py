@@ -3,13 +3,16 @@
 import os
 import time
 
+import torch
+
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.layout import LayerMemory, Layout, segments_by_layer
+from kvrelay_connector.caches import KvCache
 from kvrelay_connector.messages import Order
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials
+from tests.connector.dense import dense_map
 
 BLOCK_SIZE = 4
 LAYERS = 3
@@ -22,25 +25,23 @@ def chunk(start, end, block_ids):
 
 class Worker(WorkerHalf):
     def __init__(self, credentials=None, host="127.0.0.1", blocks=16, block_bytes=1000):
-        layout = Layout(block_bytes, (0,), block_bytes)
-        self.memory = [
-            LayerMemory(memoryview(bytearray(os.urandom(blocks * block_bytes))), layout)
-            for _ in range(LAYERS)
-        ]
+        self.memory = [bytearray(os.urandom(blocks * block_bytes)) for _ in range(LAYERS)]
+        self._block_bytes = block_bytes
+        allocations = [torch.frombuffer(layer, dtype=torch.uint8) for layer in self.memory]
         listener = listen("the test", Address(host, 0))
         self.address = Address(host, listener.getsockname()[1])
         self._results = []
         super().__init__(
-            self.memory,
+            KvCache(dense_map(LAYERS, BLOCK_SIZE, block_bytes), allocations, {}),
             listener,
             credentials or ClusterCredentials(),
             incarnation="life",
             tp_rank=0,
-            block_size=BLOCK_SIZE,
         )
 
     def contents(self, block_ids):
-        return [b"".join(layer) for layer in segments_by_layer(self.memory, block_ids)]
+        spans = [slice(b * self._block_bytes, (b + 1) * self._block_bytes) for b in block_ids]
+        return [b"".join(layer[span] for span in spans) for layer in self.memory]
 
     def order(self, *chunks, via=None, silence_timeout=30, **fields):
         """An order to read from this worker."""

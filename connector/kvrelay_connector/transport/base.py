@@ -13,20 +13,22 @@ from typing import Protocol
 
 from kvrelay.v1.kv_pb2 import Read, Receipt
 from kvrelay.v1.types_pb2 import Chunk, ChunkTimeline
+from kvrelay_connector.layout import Selection
 
 
 @dataclass(slots=True, eq=False)
 class Fetch:
-    """One read of one chunk into `block_ids`. Other threads may watch and cancel it."""
+    """One read of one chunk into `target`. Other threads may watch and cancel it."""
 
     transfer_id: str
     attempt: int
     address: str
     read: Read
-    block_ids: list[int]
+    target: Selection
+    transport: str = "tcp"
     cancelled: bool = False
     _progressed: bool = False
-    _interrupt: Callable[[], None] | None = None
+    _interrupts: list[Callable[[], None]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def note_progress(self) -> None:
@@ -39,21 +41,24 @@ class Fetch:
     def cancel(self) -> None:
         with self._lock:
             self.cancelled = True
-            if self._interrupt:
-                self._interrupt()
+            for interrupt in self._interrupts:
+                interrupt()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise ConnectionAbortedError("the read was cancelled")
 
     @contextmanager
     def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
         """Within this, cancelling calls `interrupt`, which must make the blocked I/O fail."""
         with self._lock:
-            if self.cancelled:
-                raise ConnectionAbortedError("the read was cancelled")
-            self._interrupt = interrupt
+            self.check()
+            self._interrupts.append(interrupt)
         try:
             yield
         finally:
             with self._lock:
-                self._interrupt = None
+                self._interrupts.remove(interrupt)
 
 
 @dataclass(frozen=True, slots=True)

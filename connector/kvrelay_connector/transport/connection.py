@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import select
 import socket
 import ssl
 import struct
@@ -61,7 +62,9 @@ class Connection:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
 
     def send(self, frame: Message, payload: Sequence[memoryview] = ()) -> None:
-        segments = [memoryview(encode(frame)), *payload]
+        self.send_bytes([memoryview(encode(frame)), *payload])
+
+    def send_bytes(self, segments: list[memoryview]) -> None:
         while segments:
             segments = _after(segments, self._send_some(segments))
 
@@ -91,6 +94,18 @@ class Connection:
             on_progress()
             segments = _after(segments, size)
 
+    def is_readable(self) -> bool:
+        """Whether the peer has sent something that is yet to be received, or has hung up."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def has_ended(self) -> bool:
+        """Whether the peer has hung up, or the kernel has given up on it."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLRDHUP)
+        return bool(poll.poll(0))
+
     def interrupt(self) -> None:
         """Make blocked calls fail, from any thread."""
         with contextlib.suppress(OSError):
@@ -116,6 +131,10 @@ class TlsConnection(Connection):
 
     def set_silence_timeout(self, timeout: float) -> None:
         self.socket.settimeout(timeout)
+
+    def is_readable(self) -> bool:
+        assert isinstance(self.socket, ssl.SSLSocket)
+        return bool(self.socket.pending()) or super().is_readable()
 
     def _send_some(self, segments: list[memoryview]) -> int:
         for segment in segments:

@@ -1,48 +1,133 @@
-"""Puts a worker's memory, exports, pulls and transport together."""
+"""Puts a worker's memory, exports, pulls and transports together."""
 
 import logging
 import socket
 from collections.abc import Iterable
 
-from kvrelay_connector.layout import KvMemory
-from kvrelay_connector.messages import Grant, Instruction, Revoke
-from kvrelay_connector.transport.tcp_reader import TcpReader
-from kvrelay_connector.transport.tcp_source import TcpSource
+from kvrelay.v1.connector_pb2 import Warm
+from kvrelay.v1.kv_pb2 import Errand, ReaderFrame, SourceFrame
+from kvrelay.v1.types_pb2 import Topology
+from kvrelay_connector import routes
+from kvrelay_connector.caches import KvCache
+from kvrelay_connector.errors import ReadError
+from kvrelay_connector.messages import Begin, Grant, Instruction, Revoke
+from kvrelay_connector.transport.connection import Connection, ProtocolError
+from kvrelay_connector.transport.device import CudaDevice
+from kvrelay_connector.transport.dialer import Dialer, Peer
+from kvrelay_connector.transport.memory import HostMemory, Memory
+from kvrelay_connector.transport.nixl.agent import NixlError, Regions, ServingAgent
+from kvrelay_connector.transport.nixl.reader import NixlReader
+from kvrelay_connector.transport.offer import NIXL
+from kvrelay_connector.transport.reader import KvReader
+from kvrelay_connector.transport.server import KvServer
+from kvrelay_connector.transport.source import KvSource
+from kvrelay_connector.transport.staging import StagedMemory
 from kvrelay_connector.worker.exports import Exports
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_connector.worker.puller import Puller
 from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_core.errors import SetupError
 
 logger = logging.getLogger("vllm.kvrelay")
+
+_WARM_SECONDS = 4.0
 
 
 class WorkerHalf:
     def __init__(
         self,
-        memory: KvMemory,
+        cache: KvCache,
         listener: socket.socket,
         credentials: ClusterCredentials,
         *,
         incarnation: str,
         tp_rank: int,
-        block_size: int,
+        config: ConnectorConfig | None = None,
+        memory: Memory | None = None,
     ) -> None:
-        self.publisher = Publisher(Exports(incarnation, len(memory), block_size))
-        self.puller = Puller(Pulls(tp_rank, block_size), TcpReader(memory, credentials))
-        self._source = TcpSource(listener, memory, self.publisher, credentials)
+        self._incarnation = incarnation
+        self._tp_rank = tp_rank
+        self._memory = memory = memory or _memory_of(cache)
+        dialer = Dialer(credentials)
+        self._agent = nixl = None
+        if config and config.transport == NIXL:
+            regions = Regions(cache.allocations)
+            loopback = Address(*listener.getsockname()[:2]).is_loopback
+            try:
+                self._agent = ServingAgent(regions, cache.map.description, loopback=loopback)
+            except NixlError as error:
+                raise SetupError(f"{error}: check UCX_NET_DEVICES and UCX_TLS") from error
+            nixl = NixlReader(regions, dialer, loopback=loopback)
+
+        self.publisher = Publisher(Exports(incarnation, cache.map), len(cache.map), memory)
+        self._reader = KvReader(cache.map, memory, dialer, nixl)
+        self.puller = Puller(Pulls(cache.map, tp_rank), self._reader)
+        self._source = KvSource(cache.map, memory, self.publisher)
+        self._server = KvServer(listener, credentials, self._answer)
 
     def follow(self, instructions: Iterable[Instruction]) -> None:
         for instruction in instructions:
             try:
                 if isinstance(instruction, Grant | Revoke):
                     self.publisher.follow(instruction)
-                else:
-                    self.puller.follow(instruction)
+                    continue
+                if isinstance(instruction, Begin):
+                    self._memory.note_reserved()
+                self.puller.follow(instruction)
             except Exception:
                 # The next may be a revocation, without which reused blocks would stay readable.
                 logger.exception("kvrelay could not follow a %s", type(instruction).__name__)
 
     def close(self) -> None:
+        self._server.close()
         self.puller.close()
-        self._source.close()
+        self._memory.close()
+        if self._agent:
+            self._agent.close()
+
+    # On the KV listener's threads.
+
+    def _answer(self, connection: Connection, frame: ReaderFrame) -> None:
+        match frame.WhichOneof("kind"):
+            case "read":
+                self._source.serve(connection, frame.read)
+            case "describe":
+                self._check_life(frame.describe.incarnation)
+                if not self._agent:
+                    raise ProtocolError(f"this engine does not offer the transport {NIXL!r}")
+                connection.send(SourceFrame(exposure=self._agent.exposure))
+            case "errand":
+                self._check_life(frame.errand.incarnation)
+                self._run(frame.errand)
+            case kind:
+                raise ProtocolError(f"expected read, not {kind}")
+
+    def _check_life(self, incarnation: str) -> None:
+        if incarnation != self._incarnation:
+            raise ProtocolError("the engine has restarted since the announcement")
+
+    def _run(self, errand: Errand) -> None:
+        if errand.HasField("disconnect"):
+            self._reader.disconnect(errand.disconnect.incarnation)
+            return
+        try:
+            self._warm(errand.warm, errand.topology)
+        except (OSError, ReadError, SetupError, ValueError) as error:
+            logger.warning("Cannot connect ahead over %s: %s", errand.warm.transport, error)
+
+    def _warm(self, warm: Warm, own: Topology) -> None:
+        places = routes.sources(warm.topology, own, self._tp_rank)
+        for rank in warm.ranks:
+            if (rank.pp, rank.tp) in places:
+                peer = Peer(rank.address, warm.incarnation)
+                self._reader.warm(peer, warm.transport, _WARM_SECONDS)
+
+
+def _memory_of(cache: KvCache) -> Memory:
+    device = cache.allocations[0].device
+    if device.type == "cuda":
+        return StagedMemory(cache.allocations, CudaDevice(device))
+    return HostMemory(cache.allocations)

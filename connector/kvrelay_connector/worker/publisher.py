@@ -2,19 +2,26 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from kvrelay.v1.kv_pb2 import Read, Receipt
 from kvrelay_connector.messages import Grant, Revoke
-from kvrelay_connector.worker.exports import Exports, Reading
+from kvrelay_connector.transport.memory import Memory
+from kvrelay_connector.worker.exports import Exports, Reading, Step
 
 T = TypeVar("T")
 
 
 class Publisher:
-    def __init__(self, exports: Exports) -> None:
+    """On a GPU, a layer's hook means only that its kernels are queued, and a whole step may be
+    queued behind another that is still running. So a layer becomes readable when the device says
+    so, in the step that it belongs to. A revocation cannot wait, and holds at once."""
+
+    def __init__(self, exports: Exports, layers: int, memory: Memory) -> None:
         self._exports = exports
+        self._layers = range(layers)
+        self._memory = memory
         self._changed = threading.Condition()
 
     @property
@@ -32,14 +39,16 @@ class Publisher:
             self._changed.notify_all()
 
     def layer_computed(self, layer: int) -> None:
-        with self._changed:
+        if step := self._exports.step:
+            self._memory.after_engine(lambda: self._publish(step, [layer]))
+        else:
+            # Nobody reads this step, so it costs no event and wakes no thread.
             self._exports.layer_computed(time.monotonic(), layer)
-            self._changed.notify_all()
 
     def finish_step(self) -> None:
-        with self._changed:
-            if self._exports.finish_step(time.monotonic()):
-                self._changed.notify_all()
+        """Publish the layers whose hooks never fired."""
+        if step := self._exports.close_step():
+            self._memory.after_engine(lambda: self._publish(step, self._layers))
 
     # For a transport's threads. Each raises ReadError once the read can no longer count.
 
@@ -52,6 +61,11 @@ class Publisher:
     def confirm(self, reading: Reading) -> Receipt:
         with self._changed:
             return reading.confirm(time.monotonic())
+
+    def _publish(self, step: Step, layers: Iterable[int]) -> None:
+        with self._changed:
+            if self._exports.computed(time.monotonic(), step, layers):
+                self._changed.notify_all()
 
     def _wait(self, condition: Callable[[], T], timeout: float) -> T:
         with self._changed:

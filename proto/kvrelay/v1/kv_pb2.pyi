@@ -13,6 +13,14 @@ then zeros up to a multiple of 64 bytes in all.
   Confirm                -->
                          <--   Receipt           the lease held throughout
 
+A one-sided read has no bytes after its Layer frames. The reader takes them
+from the worker's memory by itself, having first asked where that is:
+
+  Describe               -->                     once per life of the engine
+                         <--   Exposure
+
+An engine's own scheduler also connects, to send an Errand. That has no answer.
+
 A Failure can take the place of any answer, and closes the connection.
 """
 
@@ -21,6 +29,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kvrelay.v1 import connector_pb2 as _connector_pb2
 from kvrelay.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -42,6 +51,8 @@ class ReaderFrame(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     READ_FIELD_NUMBER: _builtins.int
     CONFIRM_FIELD_NUMBER: _builtins.int
+    DESCRIBE_FIELD_NUMBER: _builtins.int
+    ERRAND_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Opens the connection."""
@@ -54,18 +65,28 @@ class ReaderFrame(_message.Message):
     def confirm(self) -> Global___Confirm:
         """Says that the chunk's last byte is in the reader's memory."""
 
+    @_builtins.property
+    def describe(self) -> Global___Describe:
+        """Asks how to read one-sidedly."""
+
+    @_builtins.property
+    def errand(self) -> Global___Errand:
+        """Passes on a command from the worker's own scheduler."""
+
     def __init__(
         self,
         *,
         hello: Global___Hello | None = ...,
         read: Global___Read | None = ...,
         confirm: Global___Confirm | None = ...,
+        describe: Global___Describe | None = ...,
+        errand: Global___Errand | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "hello", b"hello", "kind", b"kind", "read", b"read"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "describe", b"describe", "errand", b"errand", "hello", b"hello", "kind", b"kind", "read", b"read"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "hello", b"hello", "kind", b"kind", "read", b"read"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "describe", b"describe", "errand", b"errand", "hello", b"hello", "kind", b"kind", "read", b"read"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "read", "confirm"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "read", "confirm", "describe", "errand"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -81,6 +102,7 @@ class SourceFrame(_message.Message):
     LAYER_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    EXPOSURE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def waiting(self) -> Global___Waiting:
         """The next layer is not computed yet."""
@@ -97,6 +119,10 @@ class SourceFrame(_message.Message):
     def failure(self) -> _types_pb2.Failure:
         """The chunk does not count."""
 
+    @_builtins.property
+    def exposure(self) -> Global___Exposure:
+        """The answer to Describe."""
+
     def __init__(
         self,
         *,
@@ -104,12 +130,13 @@ class SourceFrame(_message.Message):
         layer: Global___Layer | None = ...,
         receipt: Global___Receipt | None = ...,
         failure: _types_pb2.Failure | None = ...,
+        exposure: Global___Exposure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "kind", b"kind", "layer", b"layer", "receipt", b"receipt", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exposure", b"exposure", "failure", b"failure", "kind", b"kind", "layer", b"layer", "receipt", b"receipt", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "kind", b"kind", "layer", b"layer", "receipt", b"receipt", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exposure", b"exposure", "failure", b"failure", "kind", b"kind", "layer", b"layer", "receipt", b"receipt", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["waiting", "layer", "receipt", "failure"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["waiting", "layer", "receipt", "failure", "exposure"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -154,6 +181,8 @@ class Read(_message.Message):
     AFTER_TOKENS_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     SILENCE_TIMEOUT_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
+    ONE_SIDED_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The lease that pins it."""
     read_token: _builtins.str
@@ -164,6 +193,8 @@ class Read(_message.Message):
     """Send nothing until this many tokens are computed in every layer."""
     checksum: _builtins.bool
     """Whether the receipt should carry a checksum."""
+    one_sided: _builtins.bool
+    """Whether the reader moves the bytes by itself, so that none should be sent."""
     @_builtins.property
     def chunk(self) -> _types_pb2.Chunk:
         """An announced chunk, less any leading blocks that the reader has."""
@@ -171,6 +202,10 @@ class Read(_message.Message):
     @_builtins.property
     def silence_timeout(self) -> _duration_pb2.Duration:
         """How long the reader waits to hear anything, which sets the pace of Waiting."""
+
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Slice]:
+        """Which heads and tokens of those blocks, and in which order. None means all of them."""
 
     def __init__(
         self,
@@ -182,10 +217,12 @@ class Read(_message.Message):
         after_tokens: _builtins.int = ...,
         checksum: _builtins.bool = ...,
         silence_timeout: _duration_pb2.Duration | None = ...,
+        slices: _abc.Iterable[_types_pb2.Slice] | None = ...,
+        one_sided: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "silence_timeout", b"silence_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_tokens", b"after_tokens", "checksum", b"checksum", "chunk", b"chunk", "incarnation", b"incarnation", "lease_id", b"lease_id", "read_token", b"read_token", "silence_timeout", b"silence_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_tokens", b"after_tokens", "checksum", b"checksum", "chunk", b"chunk", "incarnation", b"incarnation", "lease_id", b"lease_id", "one_sided", b"one_sided", "read_token", b"read_token", "silence_timeout", b"silence_timeout", "slices", b"slices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,7 +252,7 @@ Global___Waiting: _TypeAlias = Waiting  # noqa: Y015
 
 @_typing.final
 class Layer(_message.Message):
-    """Precedes one layer's bytes."""
+    """Says that a layer may be read, and precedes its bytes if they are sent."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -224,7 +261,7 @@ class Layer(_message.Message):
     index: _builtins.int
     """Its place in the layer order."""
     size: _builtins.int
-    """The bytes that follow: the layer's part of each block, in token order."""
+    """Its bytes: the layer's part of each block, in token order."""
     def __init__(
         self,
         *,
@@ -270,7 +307,7 @@ class Receipt(_message.Message):
     compute_start_ago_ms: _builtins.float
     """The start of the chunk's step."""
     crc32: _builtins.int
-    """The CRC-32 of the bytes sent, if one was asked for."""
+    """The CRC-32 of the chunk's bytes, if one was asked for."""
     @_builtins.property
     def layer_computed_ago_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The end of each layer."""
@@ -289,3 +326,145 @@ class Receipt(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
+
+@_typing.final
+class Describe(_message.Message):
+    """Asks for the worker's Exposure."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """The life of the engine that the reader expects to find here."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Describe: _TypeAlias = Describe  # noqa: Y015
+
+@_typing.final
+class Exposure(_message.Message):
+    """All that a reader needs to read a worker's cache through NIXL. It opens the
+    whole cache, whatever leases there are.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    AGENT_METADATA_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
+    ALLOCATIONS_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    """The name of the worker's NIXL agent."""
+    agent_metadata: _builtins.bytes
+    """NIXL's own description of that agent: its addresses and memory keys."""
+    @_builtins.property
+    def cache(self) -> _types_pb2.RankCache:
+        """How the cache lies in its allocations."""
+
+    @_builtins.property
+    def allocations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
+        """Where those are."""
+
+    @_builtins.property
+    def probe(self) -> Global___Region:
+        """Bytes that mean nothing, for trying a new connection."""
+
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        agent_metadata: _builtins.bytes = ...,
+        cache: _types_pb2.RankCache | None = ...,
+        allocations: _abc.Iterable[Global___Region] | None = ...,
+        probe: Global___Region | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "probe", b"probe"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agent_metadata", b"agent_metadata", "allocations", b"allocations", "cache", b"cache", "probe", b"probe"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Exposure: _TypeAlias = Exposure  # noqa: Y015
+
+@_typing.final
+class Region(_message.Message):
+    """Memory that is registered with NIXL."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    address: _builtins.int
+    """Its first byte, in the worker's address space."""
+    size: _builtins.int
+    """Its length in bytes."""
+    gpu: _builtins.int
+    """The index of the GPU that holds it. Host memory has none."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.int = ...,
+        size: _builtins.int = ...,
+        gpu: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+
+Global___Region: _TypeAlias = Region  # noqa: Y015
+
+@_typing.final
+class Errand(_message.Message):
+    """A command for a decode worker that cannot wait for the engine's next step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    WARM_FIELD_NUMBER: _builtins.int
+    DISCONNECT_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """The life of the engine that both the sender and the worker belong to."""
+    @_builtins.property
+    def topology(self) -> _types_pb2.Topology:
+        """That engine's topology."""
+
+    @_builtins.property
+    def warm(self) -> _connector_pb2.Warm:
+        """Connect to the ranks that this worker would read from."""
+
+    @_builtins.property
+    def disconnect(self) -> _connector_pb2.Disconnect:
+        """Drop those connections."""
+
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+        topology: _types_pb2.Topology | None = ...,
+        warm: _connector_pb2.Warm | None = ...,
+        disconnect: _connector_pb2.Disconnect | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "kind", b"kind", "topology", b"topology", "warm", b"warm"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "incarnation", b"incarnation", "kind", b"kind", "topology", b"topology", "warm", b"warm"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["warm", "disconnect"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Errand: _TypeAlias = Errand  # noqa: Y015

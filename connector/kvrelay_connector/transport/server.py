@@ -1,23 +1,18 @@
-"""The prefill worker's end of the TCP transport: a thread per reader, asleep between layers."""
+"""A worker's KV listener: a thread per connection, for those who have the credentials."""
 
 import contextlib
 import logging
 import socket
 import ssl
 import threading
-import time
+from collections.abc import Callable
 
 from kvrelay.v1 import PROTOCOL_VERSION
-from kvrelay.v1.kv_pb2 import Layer, Read, ReaderFrame, SourceFrame, Waiting
-from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED, FAILURE_REASON_LINK_FAILED, Failure
+from kvrelay.v1.kv_pb2 import ReaderFrame, SourceFrame
+from kvrelay.v1.types_pb2 import FAILURE_REASON_LINK_FAILED, Failure
 from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import KvMemory, segments_by_layer
-from kvrelay_connector.transport import checksum
 from kvrelay_connector.transport.connection import Connection, ProtocolError, wrap
-from kvrelay_connector.worker.exports import Reading
-from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.timing import seconds
 
 logger = logging.getLogger("vllm.kvrelay")
 
@@ -26,17 +21,15 @@ _HELLO_BYTES = 4096
 _HELLO_SECONDS = 5.0
 
 
-class TcpSource:
+class KvServer:
     def __init__(
         self,
         listener: socket.socket,
-        memory: KvMemory,
-        publisher: Publisher,
         credentials: ClusterCredentials,
+        answer: Callable[[Connection, ReaderFrame], None],
     ) -> None:
         self._listener = listener
-        self._memory = memory
-        self._publisher = publisher
+        self._answer = answer
         self._token = credentials.token
         self._tls = credentials.tls.server_context() if credentials.tls else None
         self._connections: set[Connection] = set()
@@ -82,7 +75,7 @@ class TcpSource:
             try:
                 self._greet(connection)
                 while True:
-                    self._send_chunk(connection, _expect(connection, "read").read)
+                    self._answer(connection, connection.receive(ReaderFrame))
             except ReadError as error:
                 connection.send(SourceFrame(failure=error.failure))
             except ProtocolError as error:
@@ -109,39 +102,3 @@ class TcpSource:
             raise ProtocolError(f"expected a hello of protocol {PROTOCOL_VERSION}, not {version}")
         if not self._token.admits(frame.hello.cluster_token):
             raise ProtocolError("the cluster token is missing or wrong")
-
-    def _send_chunk(self, connection: Connection, read: Read) -> None:
-        patience = min(max(seconds(read.silence_timeout), 0.1), 60)
-        reading = self._open(connection, read, patience)
-        crc = 0
-        for index, segments in enumerate(segments_by_layer(self._memory, reading.block_ids)):
-            while not self._publisher.wait_for_layer(reading, index, patience / 4):
-                self._keep_alive(connection)
-            size = sum(map(len, segments))
-            connection.send(SourceFrame(layer=Layer(index=index, size=size)), segments)
-            if read.checksum:
-                crc = checksum.extend(crc, segments)
-        _expect(connection, "confirm")
-        receipt = self._publisher.confirm(reading)
-        receipt.crc32 = crc
-        connection.send(SourceFrame(receipt=receipt))
-
-    def _open(self, connection: Connection, read: Read, patience: float) -> Reading:
-        """An announcement leaves the scheduler before its step reaches this worker."""
-        deadline = time.monotonic() + patience
-        while (reading := self._publisher.open(read, patience / 4)) is None:
-            if time.monotonic() > deadline:
-                raise ReadError(FAILURE_REASON_LEASE_LAPSED, "no lease covers that chunk")
-            self._keep_alive(connection)
-        return reading
-
-    def _keep_alive(self, connection: Connection) -> None:
-        waiting = Waiting(layers_computed=self._publisher.layers_computed)
-        connection.send(SourceFrame(waiting=waiting))
-
-
-def _expect(connection: Connection, kind: str) -> ReaderFrame:
-    frame = connection.receive(ReaderFrame)
-    if frame.WhichOneof("kind") != kind:
-        raise ProtocolError(f"expected {kind}, not {frame.WhichOneof('kind')}")
-    return frame

@@ -1,0 +1,94 @@
+"""The reader's side of one read: the frames around the bytes, however those travel."""
+
+import time
+from collections.abc import Sequence
+
+from kvrelay.v1.kv_pb2 import Confirm, Read, ReaderFrame, SourceFrame
+from kvrelay.v1.types_pb2 import FAILURE_REASON_CHECKSUM_MISMATCH
+from kvrelay_connector.errors import ReadError
+from kvrelay_connector.layout import LayerRanges
+from kvrelay_connector.transport.base import Delivery, Fetch
+from kvrelay_connector.transport.connection import Connection, ProtocolError
+from kvrelay_connector.transport.memory import Memory, extend_checksum
+
+
+class Conversation:
+    """Each of `layers` is first announced by the source, and then arrives. Both go in order."""
+
+    def __init__(
+        self, connection: Connection, fetch: Fetch, memory: Memory, layers: Sequence[LayerRanges]
+    ) -> None:
+        self.fetch = fetch
+        self.layers = layers
+        self.announced = 0
+        self._connection = connection
+        self._memory = memory
+        self._layers_computed: int | None = None
+        self._first_byte: float | None = None
+        self._arrived: list[float] = []
+        self._crc = 0
+
+    def ask(self, *, one_sided: bool) -> None:
+        frame = ReaderFrame(read=Read(one_sided=one_sided))
+        frame.read.MergeFrom(self.fetch.read)
+        self._connection.send(frame)
+
+    def await_layer(self) -> None:
+        while not self._hear_layer():
+            pass
+
+    def await_layers(self) -> None:
+        """Wait for one more layer, and take any others that are announced by then. Only for a
+        one-sided read, where no bytes lie between the announcements."""
+        self.await_layer()
+        while self.announced < len(self.layers) and self._connection.is_readable():
+            self._hear_layer()
+
+    def layer_arrived(self) -> None:
+        layer = self.layers[len(self._arrived)]
+        self._arrived.append(time.monotonic())
+        if self.fetch.read.checksum:
+            self._crc = extend_checksum(self._crc, self._memory, layer, self.fetch.check)
+
+    def confirm(self) -> Delivery:
+        confirmed = time.monotonic()
+        self._connection.send(ReaderFrame(confirm=Confirm()))
+        while (frame := self._hear("receipt")) is None:
+            pass
+        if (crc := frame.receipt.crc32) != self._crc:
+            detail = f"{self.fetch.address} sent CRC {crc:08x}, and {self._crc:08x} arrived"
+            raise ReadError(FAILURE_REASON_CHECKSUM_MISMATCH, detail)
+        size = sum(layer.size for layer in self.layers)
+        first_byte = self._first_byte or confirmed
+        return Delivery(size, first_byte, self._arrived, confirmed, frame.receipt)
+
+    def _hear_layer(self) -> bool:
+        if (frame := self._hear("layer")) is None:
+            return False
+        index, size = self.announced, self.layers[self.announced].size
+        if (frame.layer.index, frame.layer.size) != (index, size):
+            raise ProtocolError(
+                f"expected {size} bytes of layer {index}, "
+                f"not {frame.layer.size} of layer {frame.layer.index}"
+            )
+        self._first_byte = self._first_byte or time.monotonic()
+        self.announced += 1
+        return True
+
+    def _hear(self, kind: str) -> SourceFrame | None:
+        """The next frame, or None if it only says to keep waiting."""
+        frame = self._connection.receive(SourceFrame)
+        if not frame.HasField("waiting"):
+            return checked(frame, kind, self.fetch.address)
+        if self._layers_computed not in (None, frame.waiting.layers_computed):
+            self.fetch.note_progress()
+        self._layers_computed = frame.waiting.layers_computed
+        return None
+
+
+def checked(frame: SourceFrame, kind: str, address: str) -> SourceFrame:
+    if frame.HasField("failure"):
+        raise ReadError(frame.failure.reason, f"{address}: {frame.failure.detail}")
+    if frame.WhichOneof("kind") != kind:
+        raise ProtocolError(f"expected {kind}, not {frame.WhichOneof('kind')}")
+    return frame

@@ -1,0 +1,117 @@
+"""A reader's connections to KV listeners, which it keeps between reads."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
+
+from kvrelay.v1 import PROTOCOL_VERSION
+from kvrelay.v1.kv_pb2 import Hello, ReaderFrame
+from kvrelay_connector.transport.base import Fetch
+from kvrelay_connector.transport.connection import Connection, wrap
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.timing import seconds
+
+_IDLE_PER_PEER = 16
+
+Interruptible = Callable[[Callable[[], None]], AbstractContextManager[object]]
+
+
+class Peer(NamedTuple):
+    """One rank in one life. A restarted engine gets nothing that its former life had."""
+
+    address: str
+    incarnation: str
+
+    @classmethod
+    def of(cls, fetch: Fetch) -> "Peer":
+        return cls(fetch.address, fetch.read.incarnation)
+
+
+class Dialer:
+    def __init__(self, credentials: ClusterCredentials) -> None:
+        self._hello = Hello(
+            protocol_version=PROTOCOL_VERSION, cluster_token=credentials.token.value
+        )
+        self._tls = credentials.tls.client_context() if credentials.tls else None
+        self._lock = threading.Lock()
+        self._idle: dict[Peer, list[Connection]] = {}
+
+    def dial(
+        self, address: str, timeout: float, interruptible: Interruptible = nullcontext
+    ) -> Connection:
+        """A new connection, which is the caller's to close."""
+        target = Address.parse(address)
+        sock = socket.socket(target.family)
+        if self._tls:
+            sock = self._tls.wrap_socket(sock, server_hostname=target.host)
+        connection = wrap(sock)
+        try:
+            sock.settimeout(timeout)
+            with interruptible(connection.interrupt):
+                sock.connect((target.host, target.port))
+                connection.send(ReaderFrame(hello=self._hello))
+            connection.set_silence_timeout(timeout)
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    @contextmanager
+    def lend(self, fetch: Fetch) -> Iterator[Connection]:
+        """A connection that cancelling the fetch interrupts. It is kept if all goes well."""
+        peer, timeout = Peer.of(fetch), seconds(fetch.read.silence_timeout)
+        connection = self._take(peer) or self.dial(peer.address, timeout, fetch.interruptible)
+        reusable = False
+        try:
+            connection.set_silence_timeout(timeout)
+            with fetch.interruptible(connection.interrupt):
+                yield connection
+            reusable = not fetch.cancelled
+        finally:
+            if reusable:
+                self._keep(peer, connection)
+            else:
+                connection.close()
+
+    def warm(self, peer: Peer, timeout: float) -> None:
+        self._keep(peer, self._take(peer) or self.dial(peer.address, timeout))
+
+    def disconnect(self, incarnation: str) -> None:
+        with self._lock:
+            for peer in [peer for peer in self._idle if peer.incarnation == incarnation]:
+                for connection in self._idle.pop(peer):
+                    connection.close()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._idle:
+                for connection in self._idle.popitem()[1]:
+                    connection.close()
+
+    def _take(self, peer: Peer) -> Connection | None:
+        with self._lock:
+            idle = self._idle.get(peer, [])
+            _drop_dead(idle)
+            if idle:
+                return idle.pop()
+            # Dialling is rare, and the moment to let go of peers that have gone unannounced.
+            for connections in self._idle.values():
+                _drop_dead(connections)
+            self._idle = {peer: idle for peer, idle in self._idle.items() if idle}
+            return None
+
+    def _keep(self, peer: Peer, connection: Connection) -> None:
+        with self._lock:
+            idle = self._idle.setdefault(peer, [])
+            idle.append(connection)
+            if len(idle) > _IDLE_PER_PEER:
+                idle.pop(0).close()
+
+
+def _drop_dead(idle: list[Connection]) -> None:
+    for connection in [c for c in idle if c.has_ended()]:
+        idle.remove(connection)
+        connection.close()

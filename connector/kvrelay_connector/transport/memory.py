@@ -1,0 +1,87 @@
+"""How a transport reaches a worker's KV cache, wherever that lives."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from kvrelay_connector.layout import LayerRanges
+
+Segments = list[memoryview]
+
+Patience = Callable[[], None]
+"""Called now and then during a wait for a buffer. It ends the wait by raising."""
+
+
+class Memory(Protocol):
+    @property
+    def allocations(self) -> Sequence[torch.Tensor]: ...
+
+    def close(self) -> None: ...
+
+    # For the engine's thread.
+
+    def after_engine(self, callback: Callable[[], None]) -> None:
+        """Call back, in order, once all that the engine has started so far is in memory."""
+
+    def note_reserved(self) -> None:
+        """Blocks have just been set aside for a load."""
+
+    # For a transport's threads.
+
+    def wait_until_writable(self) -> None:
+        """Wait out the engine's last use of the reserved blocks. A thread calls this before it
+        writes, by whatever means."""
+
+    def read(
+        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        """Show the layer's bytes to `consume`, in order. They are valid until it returns."""
+
+    def write(
+        self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        """Have `fill` supply the layer's bytes. However this ends, no write is left pending."""
+
+
+class HostMemory:
+    """Sockets use it in place, and the engine's work on it is done when its call returns."""
+
+    def __init__(self, allocations: Sequence[torch.Tensor]) -> None:
+        self.allocations = allocations
+        self._views = [allocation.numpy().data for allocation in allocations]
+
+    def close(self) -> None:
+        pass
+
+    def after_engine(self, callback: Callable[[], None]) -> None:
+        callback()
+
+    def note_reserved(self) -> None:
+        pass
+
+    def wait_until_writable(self) -> None:
+        pass
+
+    def read(
+        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        consume(layer.views(self._views))
+
+    def write(
+        self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        fill(layer.views(self._views))
+
+
+def extend_checksum(crc: int, memory: Memory, layer: LayerRanges, patience: Patience) -> int:
+    """Both ends take it from KV memory, so it also covers the copies to and from a device."""
+
+    def extend(segments: Segments) -> None:
+        nonlocal crc
+        for segment in segments:
+            crc = zlib.crc32(segment, crc)
+
+    memory.read(layer, extend, patience)
+    return crc

@@ -1,0 +1,1 @@
+"""One-sided reads through NIXL. The KV connection still says when, and whether they count."""

@@ -1,0 +1,113 @@
+"""The one-sided reads that one thread has under way."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+from kvrelay_connector.transport.nixl.agent import FencedError, NixlError, ReadingAgent
+from kvrelay_connector.transport.nixl.pieces import Piece
+from kvrelay_connector.transport.nixl.sources import Source, Sources
+
+# Enough that the link never idles, and few enough that a cancelled read soon runs out.
+_WINDOW = 2
+_LONGEST_PAUSE = 0.001
+
+
+@dataclass(slots=True)
+class _Read:
+    piece: Piece
+    started: tuple[ReadingAgent, int] | None = None
+    callbacks: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Flight:
+    """On leaving its `with`, for whatever reason, each read is either whole or fenced."""
+
+    def __init__(
+        self, sources: Sources, source: Source, timeout: float, on_progress: Callable[[], None]
+    ) -> None:
+        self._sources = sources
+        self._source = source
+        self._timeout = timeout
+        self._on_progress = on_progress
+        self._reads: deque[_Read] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            # A healthy peer finishes in moments, and that spares everyone a new agent.
+            if kind and not issubclass(kind, NixlError | TimeoutError):
+                with contextlib.suppress(OSError, FencedError):
+                    self._run_out()
+        finally:
+            for read in self._reads:
+                if read.started:
+                    self._sources.fence(read.started[0])
+
+    def add(self, piece: Piece) -> None:
+        self._land(leave=_WINDOW - 1)
+        self._reads.append(_Read(piece))
+        self._land(leave=_WINDOW)
+
+    def then(self, callback: Callable[[], None]) -> None:
+        """Call back once all pieces added so far have arrived."""
+        if self._reads:
+            self._reads[-1].callbacks.append(callback)
+        else:
+            callback()
+
+    def land(self) -> None:
+        self._land(leave=0)
+
+    def _land(self, leave: int) -> None:
+        while True:
+            try:
+                self._start_all()
+                if len(self._reads) <= leave:
+                    return
+                landed = self._await_oldest()
+            except FencedError:
+                # For the sake of another thread's read. Reading twice does no harm.
+                self._restart()
+                continue
+            for callback in landed.callbacks:
+                callback()
+
+    def _start_all(self) -> None:
+        for read in self._reads:
+            if not read.started:
+                agent = self._sources.agent()
+                handle = agent.prepare(self._source.exposure, *read.piece)
+                read.started = agent, handle
+                agent.start(handle)
+
+    def _restart(self) -> None:
+        for read in self._reads:
+            if read.started and read.started[0].fenced:
+                read.started = None
+
+    def _run_out(self) -> None:
+        while self._reads and self._reads[0].started:
+            self._await_oldest()
+
+    def _await_oldest(self) -> _Read:
+        assert self._reads[0].started
+        agent, handle = self._reads[0].started
+        began = time.monotonic()
+        while not agent.finish(handle):
+            now = time.monotonic()
+            # Reads from one peer queue on one link, so any of them shows that it is moving.
+            if self._source.heard > began:
+                self._on_progress()
+            if now - max(began, self._source.heard) > self._timeout:
+                raise TimeoutError(f"silent for {self._timeout:g} s")
+            # NIXL can only be polled. This adds at most an eighth to a wait, and does not spin.
+            time.sleep(min((now - began) / 8, _LONGEST_PAUSE))
+        self._source.heard = time.monotonic()
+        self._on_progress()
+        return self._reads.popleft()

@@ -1,0 +1,133 @@
+"""The peers that a worker reads through NIXL, and the agent that it reads them with.
+
+One agent serves all peers, so KV memory is registered once. When a read cannot be finished the
+agent is fenced and another takes its place, where the other reads carry on.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from kvrelay.v1.kv_pb2 import Describe, Exposure, ReaderFrame, SourceFrame
+from kvrelay_connector.layout import CacheMap
+from kvrelay_connector.transport.connection import Connection
+from kvrelay_connector.transport.conversation import checked
+from kvrelay_connector.transport.dialer import Dialer, Interruptible, Peer
+from kvrelay_connector.transport.nixl.agent import ReadingAgent
+
+_MAX_PARKED = 8
+
+
+@dataclass(slots=True, eq=False)
+class Source:
+    exposure: Exposure
+    cache: CacheMap
+    witness: Connection
+    """Carries nothing more, and ends when the peer's process does."""
+    heard: float = 0
+    """When a read from it last finished."""
+    readers: int = 0
+    wanted: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class _Parked:
+    """A fenced agent, kept until no peer can be about to answer it."""
+
+    agent: ReadingAgent
+    since: float
+    owing: list[Source]
+
+    def can_close(self) -> bool:
+        return all(s.heard > self.since or s.witness.has_ended() for s in self.owing)
+
+
+class Sources:
+    def __init__(self, dialer: Dialer, new_agent: Callable[[], ReadingAgent]) -> None:
+        self._dialer = dialer
+        self._new_agent = new_agent
+        self._lock = threading.Lock()
+        self._by_peer: dict[Peer, Source] = {}
+        self._agent: ReadingAgent | None = None
+        self._parked: deque[_Parked] = deque()
+
+    @contextmanager
+    def using(self, peer: Peer, timeout: float, interruptible: Interruptible) -> Iterator[Source]:
+        source = self._take(peer) or self._meet(peer, timeout, interruptible)
+        try:
+            yield source
+        finally:
+            with self._lock:
+                source.readers -= 1
+                if self._parked or not source.wanted:
+                    self._sweep()
+
+    def agent(self) -> ReadingAgent:
+        with self._lock:
+            self._agent = self._agent or self._new_agent()
+            return self._agent
+
+    def fence(self, agent: ReadingAgent) -> None:
+        with self._lock:
+            if agent is self._agent:
+                self._agent = None
+                names = agent.fence()
+                owing = [s for s in self._by_peer.values() if s.exposure.agent in names]
+                self._parked.append(_Parked(agent, time.monotonic(), owing))
+
+    def disconnect(self, incarnation: str) -> None:
+        with self._lock:
+            for peer, source in self._by_peer.items():
+                source.wanted &= peer.incarnation != incarnation
+            self._sweep()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._parked:
+                self._parked.pop().agent.close()
+            if self._agent:
+                self._agent.close()
+                self._agent = None
+            while self._by_peer:
+                self._by_peer.popitem()[1].witness.close()
+
+    def _take(self, peer: Peer) -> Source | None:
+        with self._lock:
+            if source := self._by_peer.get(peer):
+                source.readers += 1
+                source.wanted = True
+            return source
+
+    def _meet(self, peer: Peer, timeout: float, interruptible: Interruptible) -> Source:
+        witness = self._dialer.dial(peer.address, timeout, interruptible)
+        try:
+            with interruptible(witness.interrupt):
+                witness.send(ReaderFrame(describe=Describe(incarnation=peer.incarnation)))
+                exposure = checked(witness.receive(SourceFrame), "exposure", peer.address).exposure
+            met = Source(exposure, CacheMap(exposure.cache), witness)
+        except BaseException:
+            witness.close()
+            raise
+        with self._lock:
+            self._sweep()
+            source = self._by_peer.setdefault(peer, met)
+            source.readers += 1
+        if source is not met:
+            witness.close()
+        return source
+
+    def _sweep(self) -> None:
+        for parked in list(self._parked):
+            if len(self._parked) > _MAX_PARKED or parked.can_close():
+                self._parked.remove(parked)
+                parked.agent.close()
+        owing = {source for parked in self._parked for source in parked.owing}
+        for peer, source in list(self._by_peer.items()):
+            unused = not source.readers and source not in owing
+            if unused and (not source.wanted or source.witness.has_ended()):
+                with closing(self._by_peer.pop(peer).witness):
+                    if self._agent:
+                        self._agent.forget(source.exposure)

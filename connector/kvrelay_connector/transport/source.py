@@ -1,0 +1,65 @@
+"""The prefill worker's side of one read. Its thread sleeps between layers."""
+
+import time
+
+from kvrelay.v1.kv_pb2 import Layer, Read, ReaderFrame, SourceFrame, Waiting
+from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED
+from kvrelay_connector.errors import ReadError
+from kvrelay_connector.layout import CacheMap, LayerRanges
+from kvrelay_connector.transport.connection import Connection, ProtocolError, encode
+from kvrelay_connector.transport.memory import Memory, Patience, Segments, extend_checksum
+from kvrelay_connector.worker.exports import Reading
+from kvrelay_connector.worker.publisher import Publisher
+from kvrelay_core.timing import seconds
+
+
+class KvSource:
+    def __init__(self, cache: CacheMap, memory: Memory, publisher: Publisher) -> None:
+        self._cache = cache
+        self._memory = memory
+        self._publisher = publisher
+
+    def serve(self, connection: Connection, read: Read) -> None:
+        def keep_alive() -> None:
+            waiting = Waiting(layers_computed=self._publisher.layers_computed)
+            connection.send(SourceFrame(waiting=waiting))
+
+        timeout = min(max(seconds(read.silence_timeout), 0.1), 60)
+        reading = self._open(read, timeout, keep_alive)
+        crc = 0
+        for index, layer in enumerate(self._cache.locate(reading.selection)):
+            while not self._publisher.wait_for_layer(reading, layer.layer, timeout / 4):
+                keep_alive()
+            frame = SourceFrame(layer=Layer(index=index, size=layer.size))
+            if read.one_sided or not layer.size:
+                connection.send(frame)
+            else:
+                self._send_layer(connection, frame, layer, keep_alive)
+            if read.checksum:
+                crc = extend_checksum(crc, self._memory, layer, keep_alive)
+        if (kind := connection.receive(ReaderFrame).WhichOneof("kind")) != "confirm":
+            raise ProtocolError(f"expected confirm, not {kind}")
+        receipt = self._publisher.confirm(reading)
+        receipt.crc32 = crc
+        connection.send(SourceFrame(receipt=receipt))
+
+    def _open(self, read: Read, timeout: float, keep_alive: Patience) -> Reading:
+        """An announcement leaves the scheduler before its step reaches this worker."""
+        deadline = time.monotonic() + timeout
+        while (reading := self._publisher.open(read, timeout / 4)) is None:
+            if time.monotonic() > deadline:
+                raise ReadError(FAILURE_REASON_LEASE_LAPSED, "no lease covers that chunk")
+            keep_alive()
+        return reading
+
+    def _send_layer(
+        self, connection: Connection, frame: SourceFrame, layer: LayerRanges, keep_alive: Patience
+    ) -> None:
+        # The frame leaves with the first bytes, since nothing may come between the two.
+        header = [memoryview(encode(frame))]
+
+        def send(segments: Segments) -> None:
+            connection.send_bytes(header + segments)
+            header.clear()
+
+        self._memory.read(layer, send, keep_alive)
