@@ -116,7 +116,6 @@ def ffn(
 
     SIGTERM drains first. SIGINT, or a second SIGTERM, stops at once.
     """
-    from kvrelay_experts.worker.process import WorkerConfig, run
     from kvrelay_sidecar.control_link import ControlLink
     from kvrelay_sidecar.listeners import own_host
 
@@ -126,6 +125,8 @@ def ffn(
         raise SetupError("--drain-timeout must be a number of seconds")
     if find_spec("vllm") is None:
         raise SetupError("an FFN worker runs vLLM's kernels: pip install 'kvrelay[vllm]'")
+    from kvrelay_experts.worker.process import WorkerConfig, run
+
     planes = tuple(Address.parse(address.strip()) for address in control.split(","))
     calls = Address.parse(listen)
     host = own_host(planes, calls) if calls.is_wildcard else calls.host

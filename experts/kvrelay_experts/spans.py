@@ -1,0 +1,55 @@
+"""Traces of calls. A step serves many requests, so these belong to none of their traces."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from opentelemetry.trace import SpanKind, StatusCode, Tracer
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+_PROPAGATOR = TraceContextTextMapPropagator()
+_SAMPLE_SECONDS = 1.0
+
+
+class ExchangeSpans:
+    """A rank makes hundreds of exchanges a second. One a second is traced, and every retry."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._next_sample = 0.0
+
+    def exchange(self, layer: str, runs: Sequence[range]) -> AbstractContextManager[str]:
+        """Gives the trace context for the exchange's calls, or "" if they are not traced."""
+        if (now := time.monotonic()) < self._next_sample:
+            return nullcontext("")
+        self._next_sample = now + _SAMPLE_SECONDS
+        return self._traced(layer, runs)
+
+    def retry(self, worker: str, cause: str) -> None:
+        attributes = {"kvrelay.instance": worker, "kvrelay.reason": cause}
+        with self._tracer.start_as_current_span("experts.retry", attributes=attributes) as span:
+            span.set_status(StatusCode.ERROR, cause)
+
+    @contextmanager
+    def _traced(self, layer: str, runs: Sequence[range]) -> Iterator[str]:
+        attributes: dict[str, str | int] = {
+            "kvrelay.layer": layer,
+            "kvrelay.tokens": sum(map(len, runs)),
+            "kvrelay.micro_batches": len(runs),
+        }
+        with self._tracer.start_as_current_span(
+            "experts.exchange", kind=SpanKind.CLIENT, attributes=attributes
+        ):
+            carrier: dict[str, str] = {}
+            _PROPAGATOR.inject(carrier)
+            yield carrier.get("traceparent", "")
+
+
+def call_span(tracer: Tracer, traceparent: str, tokens: int) -> AbstractContextManager[object]:
+    """The worker's part of a call, if the caller traces it."""
+    if not traceparent:
+        return nullcontext()
+    parent = _PROPAGATOR.extract({"traceparent": traceparent})
+    return tracer.start_as_current_span(
+        "ffn.call", parent, SpanKind.SERVER, {"kvrelay.tokens": tokens}
+    )

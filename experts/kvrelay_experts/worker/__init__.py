@@ -1,0 +1,1 @@
+"""The FFN worker: one shard of the experts, and no engine."""

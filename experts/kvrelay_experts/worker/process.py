@@ -1,0 +1,159 @@
+"""Puts an FFN worker together, and runs it until it is told to stop.
+
+The main thread loads and computes. The stream to the control plane and the HTTP listener share
+an event loop on another, so they answer through the longest load.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from aiohttp import hdrs, web
+from prometheus_client.exposition import choose_encoder
+
+from kvrelay.v1 import PROTOCOL_VERSION
+from kvrelay.v1.cluster_pb2 import InstanceStatus, Register
+from kvrelay.v1.experts_pb2 import FfnStatus
+from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_FFN
+from kvrelay_core.address import Address, check_exposure, listen
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.telemetry import tracing
+from kvrelay_experts.worker.kernel import Kernel
+from kvrelay_experts.worker.member import Link, Member
+from kvrelay_experts.worker.metrics import Metrics
+from kvrelay_experts.worker.server import CallServer
+
+log = logging.getLogger(__name__)
+
+_CALLS = "the FFN worker"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerConfig:
+    """The options of `kvrelay ffn`, whose help explains each."""
+
+    model: str
+    vllm_args: tuple[str, ...] = field(repr=False)
+    stages: int
+    slices: int
+    instance_id: str
+    listen: Address
+    http: Address
+    advertise: str
+    drain_timeout: float
+    insecure: bool
+    credentials: ClusterCredentials
+
+
+def run(config: WorkerConfig, link: Link) -> None:
+    credentials = config.credentials
+    check_exposure(
+        _CALLS,
+        config.listen,
+        guarded=bool(credentials),
+        insecure=config.insecure,
+        fix=credentials.HOW_TO_SET,
+    )
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        # Until there is something to drain. A shell may also have had SIGINT ignored.
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signum, signal.default_int_handler)
+        calls = stack.enter_context(listen(_CALLS, config.listen))
+        http = stack.enter_context(listen("the FFN worker's --http", config.http))
+        # Only now, so that a mistake in the options does not wait for vLLM to be imported.
+        from kvrelay_experts.worker.model import Model
+
+        model = Model(config.model, config.vllm_args, config.stages, config.slices)
+        identity = _identity(config, model.fingerprint, calls, http)
+        tracer = stack.enter_context(tracing("kvrelay-ffn", identity.instance_id))
+        metrics = Metrics()
+        kernel = Kernel(model.load, metrics)
+        server = CallServer(calls, kernel, model.fingerprint, credentials, metrics, tracer)
+        stack.enter_context(closing(server))
+        member = Member(identity, link, kernel, model.shard, lambda: server.connections)
+        loop = stack.enter_context(_background(link, member, metrics, http))
+
+        def loaded() -> None:
+            loop.call_soon_threadsafe(member.publish)
+
+        def drain(*_: object) -> None:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            drained = asyncio.run_coroutine_threadsafe(member.drain(config.drain_timeout), loop)
+            drained.add_done_callback(lambda _: kernel.stop())
+
+        kernel.on_loaded = loaded
+        signal.signal(signal.SIGTERM, drain)
+        log.info("instance %s takes calls at %s", identity.instance_id, identity.status.ffn.address)
+        kernel.run()
+
+
+def _identity(
+    config: WorkerConfig, fingerprint: dict[str, str], calls: socket.socket, http: socket.socket
+) -> Register:
+    port = calls.getsockname()[1]
+    http_host = config.advertise if config.http.is_wildcard else config.http.host
+    ffn = FfnStatus(
+        model=config.model,
+        fingerprint=fingerprint,
+        stages=config.stages,
+        slices=config.slices,
+        address=str(Address(config.advertise, port)),
+    )
+    return Register(
+        protocol_version=PROTOCOL_VERSION,
+        instance_id=config.instance_id or f"{socket.gethostname()}:{port}",
+        sidecar_incarnation=secrets.token_hex(8),
+        role=ROLE_FFN,
+        url=f"http://{Address(http_host, http.getsockname()[1])}",
+        status=InstanceStatus(engine_pid=os.getpid(), ffn=ffn),
+    )
+
+
+@contextmanager
+def _background(
+    link: Link, member: Member, metrics: Metrics, http: socket.socket
+) -> Iterator[asyncio.AbstractEventLoop]:
+    async def serve() -> None:
+        runner = web.AppRunner(_application(member, metrics), access_log=None, shutdown_timeout=0.5)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, http).start()
+            await link.run(member)
+        finally:
+            await runner.cleanup()
+
+    def run_loop() -> None:
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(task)
+
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(serve())
+    thread = threading.Thread(target=run_loop, name="kvrelay-link", daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(task.cancel)
+        thread.join(timeout=2)
+
+
+def _application(member: Member, metrics: Metrics) -> web.Application:
+    async def health(_: web.Request) -> web.Response:
+        status = member.status
+        ready = status.state == INSTANCE_STATE_READY
+        return web.Response(status=200 if ready else 503, text=f"{status.detail or 'ok'}\n")
+
+    async def scrape(request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
+        return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+    return app

@@ -1,0 +1,177 @@
+"""Takes calls from attention engines, on a thread per connection, and trusts nothing in them.
+
+vLLM's kernels index memory with whatever expert ids they are given.
+"""
+
+import contextlib
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+import torch
+from opentelemetry.trace import Tracer
+
+from kvrelay.v1 import PROTOCOL_VERSION
+from kvrelay.v1.experts_pb2 import (
+    CallerFrame,
+    ExpertCall,
+    ExpertHello,
+    ExpertResult,
+    ExpertWelcome,
+    ExpertWorking,
+    WorkerFrame,
+)
+from kvrelay_connector.transport.connection import Connection, ProtocolError, wrap
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.timing import seconds
+from kvrelay_experts.spans import call_span
+from kvrelay_experts.wire import MAX_CALL_TOKENS, MAX_FRAME_BYTES, Batch, LayerShape, memory
+from kvrelay_experts.worker.kernel import Holding, Kernel, Refusal
+from kvrelay_experts.worker.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 4096
+MAX_CALL_SECONDS = 120.0
+"""A kernel that hangs must not keep its callers from the replicas by saying that it works."""
+_HELLO_SECONDS = 5.0
+
+
+class CallServer:
+    def __init__(
+        self,
+        listener: socket.socket,
+        kernel: Kernel,
+        fingerprint: Mapping[str, str],
+        credentials: ClusterCredentials,
+        metrics: Metrics,
+        tracer: Tracer,
+    ) -> None:
+        self._listener = listener
+        self._kernel = kernel
+        self._fingerprint = fingerprint
+        self._token = credentials.token
+        self._tls = credentials.tls.server_context() if credentials.tls else None
+        self._metrics = metrics
+        self._tracer = tracer
+        self._connections: set[Connection] = set()
+        self._closed = threading.Event()
+        metrics.connections.set_function(lambda: self.connections)
+        threading.Thread(target=self._accept, name="kvrelay-accept", daemon=True).start()
+
+    @property
+    def connections(self) -> int:
+        return len(self._connections)
+
+    def close(self) -> None:
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        for connection in self._connections.copy():
+            connection.interrupt()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                sock = self._listener.accept()[0]
+                if self.connections >= MAX_CONNECTIONS:
+                    sock.close()
+                    continue
+                if self._tls:
+                    sock = self._tls.wrap_socket(sock, True, do_handshake_on_connect=False)
+                threading.Thread(target=self._serve, args=[wrap(sock)], daemon=True).start()
+            except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
+                if not self._closed.wait(0.1):
+                    log.warning("cannot accept a connection: %s", error)
+
+    def _serve(self, connection: Connection) -> None:
+        self._connections.add(connection)
+        try:
+            hello = _hear_hello(connection)
+            holding = self._admit(hello)
+            connection.send(WorkerFrame(welcome=ExpertWelcome()))
+            patience = min(max(seconds(hello.silence_timeout), 0.1), 60)
+            while True:
+                self._answer(connection, holding, patience)
+        except (Refusal, ProtocolError) as error:
+            log.warning("refused a caller: %s", error)
+            self._metrics.refusals.inc()
+            with contextlib.suppress(OSError):
+                connection.send(WorkerFrame(refusal=str(error)))
+        except OSError:
+            pass  # The caller has gone, and repeats elsewhere what it still needs.
+        finally:
+            self._connections.discard(connection)
+            connection.close()
+
+    def _admit(self, hello: ExpertHello) -> Holding:
+        if (version := hello.protocol_version) != PROTOCOL_VERSION:
+            raise Refusal(f"expected a hello of protocol {PROTOCOL_VERSION}, not {version}")
+        if not self._token.admits(hello.cluster_token):
+            raise Refusal("the cluster token is missing or wrong")
+        for name in sorted({*self._fingerprint, *hello.fingerprint}):
+            ours, theirs = self._fingerprint.get(name), hello.fingerprint.get(name)
+            if ours != theirs:
+                raise Refusal(f"this worker's {name} is {ours}, and the caller's is {theirs}")
+        holding = self._kernel.holding
+        if holding is None or holding.shard != hello.shard:
+            raise Refusal(f"this worker does not hold shard {hello.shard.index}")
+        return holding
+
+    def _answer(self, connection: Connection, holding: Holding, patience: float) -> None:
+        call = connection.receive(CallerFrame, MAX_FRAME_BYTES).call
+        shape = _check_shape(call, holding.shapes)
+        with call_span(self._tracer, call.traceparent, call.tokens):
+            batch = Batch.empty(call.tokens, shape)
+            connection.receive_into(batch.segments())
+            _check_ids(batch, shape)
+            output = _await(self._kernel.submit(holding, call.layer, batch), connection, patience)
+            connection.send(WorkerFrame(result=ExpertResult(size=output.nbytes)), [memory(output)])
+
+
+def _hear_hello(connection: Connection) -> ExpertHello:
+    # In all, and not per byte: a stranger must not keep its place by trickling.
+    deadline = threading.Timer(_HELLO_SECONDS, connection.interrupt)
+    deadline.start()
+    try:
+        if isinstance(connection.socket, ssl.SSLSocket):
+            connection.socket.do_handshake()
+        return connection.receive(CallerFrame, MAX_FRAME_BYTES).hello
+    finally:
+        deadline.cancel()
+
+
+def _check_shape(call: ExpertCall, shapes: Mapping[str, LayerShape]) -> LayerShape:
+    shape = shapes.get(call.layer)
+    if shape is None:
+        raise Refusal(f"this worker has no layer {call.layer[:200]!r}")
+    if not 1 <= call.tokens <= MAX_CALL_TOKENS:
+        raise Refusal(f"a call has 1 to {MAX_CALL_TOKENS} tokens, not {call.tokens}")
+    if call.hidden_size != shape.hidden_size:
+        raise Refusal(f"the hidden size is {shape.hidden_size}, not {call.hidden_size}")
+    if call.top_k != shape.top_k:
+        raise Refusal(f"each token has {shape.top_k} experts, not {call.top_k}")
+    return shape
+
+
+def _check_ids(batch: Batch, shape: LayerShape) -> None:
+    ids = batch.ids.numpy()
+    for extreme in (ids.min(), ids.max()):
+        if not 0 <= extreme < shape.experts:
+            raise Refusal(f"the experts are 0 to {shape.experts - 1}, and {extreme} is chosen")
+
+
+def _await(answer: Future[torch.Tensor], connection: Connection, patience: float) -> torch.Tensor:
+    """A slow call lives: its caller hears from us well within its patience."""
+    deadline = time.monotonic() + MAX_CALL_SECONDS
+    while True:
+        try:
+            return answer.result(patience / 4)
+        except TimeoutError:
+            if time.monotonic() > deadline:
+                raise Refusal(f"the call was not done in {MAX_CALL_SECONDS:g} s") from None
+            connection.send(WorkerFrame(working=ExpertWorking()))
