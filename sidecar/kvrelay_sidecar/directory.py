@@ -8,8 +8,7 @@ it can be of use, and asked directly how it is.
 
 import random
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 
 import msgspec
 
@@ -150,18 +149,17 @@ class Directory:
             status.engine.incarnation = known.incarnation
             self.observe(instance_id, status)
 
-    @contextmanager
-    def watching(self, instance_id: str, watcher: Watcher) -> Iterator[None]:
-        watchers = self._watchers.setdefault(instance_id, set())
-        watchers.add(watcher)
-        try:
-            yield
-        finally:
-            watchers.remove(watcher)
-            if not watchers:
-                del self._watchers[instance_id]
-                if self._listed and self._rejoin_deadline is None:
-                    self._drop_if_unused(instance_id)
+    def watch(self, instance_id: str, watcher: Watcher) -> None:
+        """Tell `watcher` of each change to the instance, and keep the instance until `unwatch`."""
+        self._watchers.setdefault(instance_id, set()).add(watcher)
+
+    def unwatch(self, instance_id: str, watcher: Watcher) -> None:
+        watchers = self._watchers[instance_id]
+        watchers.remove(watcher)
+        if not watchers:
+            del self._watchers[instance_id]
+            if self._listed and self._rejoin_deadline is None:
+                self._drop_if_unused(instance_id)
 
     def unvouched(self) -> list[Peer]:
         """The peers that our legs depend on, and that no control plane is watching."""

@@ -14,6 +14,8 @@ MIN_BYTES_PER_SECOND = 16 << 10
 async def read_body(request: web.Request, limit: int) -> bytes:
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
+    if request.content.is_eof() and request.content_length and not request.content.exception():
+        return request.content.read_nowait()  # It came with its headers, as most do.
     loop = asyncio.get_running_loop()
     chunks: list[bytes] = []
     size = 0

@@ -3,7 +3,7 @@
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from kvrelay.v1.connector_pb2_grpc import (
     ConnectorServiceServicer,
     add_ConnectorServiceServicer_to_server,
 )
+from kvrelay.v1.experts_pb2_grpc import ExpertServiceServicer, add_ExpertServiceServicer_to_server
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, check_exposure
 from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials, Token
@@ -72,12 +73,12 @@ def check_exposures(config: SidecarConfig) -> None:
 def advertised(config: SidecarConfig, bound: Address) -> Address:
     if config.advertise:
         return replace(bound, host=config.advertise.strip("[]"))
-    return replace(bound, host=_own_host(config, bound)) if bound.is_wildcard else bound
+    return replace(bound, host=own_host(config.control, bound)) if bound.is_wildcard else bound
 
 
-def _own_host(config: SidecarConfig, wildcard: Address) -> str:
+def own_host(planes: Sequence[Address], wildcard: Address) -> str:
     """The address that this host uses towards the control plane, or else its name."""
-    for control in config.control:
+    for control in planes:
         try:
             with socket.socket(wildcard.family, socket.SOCK_DGRAM) as probe:
                 # Connecting a datagram socket looks up a route, and sends nothing.
@@ -104,7 +105,10 @@ def connector_config(config: SidecarConfig, connector_address: str) -> Connector
 
 @asynccontextmanager
 async def connector_listener(
-    config: SidecarConfig, private_dir: Path, relay: ConnectorServiceServicer
+    config: SidecarConfig,
+    private_dir: Path,
+    relay: ConnectorServiceServicer,
+    experts: ExpertServiceServicer | None = None,
 ) -> AsyncIterator[str]:
     """Serve the connector, and give the address that it should use."""
     private = f"unix:{private_dir / 'connector.sock'}"
@@ -121,6 +125,8 @@ async def connector_listener(
         )
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_ConnectorServiceServicer_to_server(relay, server)
+    if experts:
+        add_ExpertServiceServicer_to_server(experts, server)
     try:
         port = server.add_insecure_port(target)
     except RuntimeError as error:

@@ -2,24 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from typing import NoReturn
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Peer
 from kvrelay_core.credentials import Token
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import ENGINE_ROUTES
+from kvrelay_sidecar.connections import Connections, Reply
 from kvrelay_sidecar.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.intake import read_body
-from kvrelay_sidecar.wire import DP_RANK, Call, Connections, InstanceLost, Leg, Reply, end_to_end
+from kvrelay_sidecar.wire import DP_RANK, Call, InstanceLost, Leg, end_to_end
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +39,13 @@ _LEG_ALLOWANCE_BYTES = 16 << 20
 class PeerServer:
     def __init__(
         self,
-        instance: Instance,
+        ranks: Mapping[int, Instance],
         engine: EngineClient,
         token: Token,
         max_body_bytes: int,
-        ranks: Mapping[int, Instance] | None = None,
+        old: Mapping[int, Instance] | None = None,
     ) -> None:
-        self._ranks = ranks or {0: instance}
+        self._ranks = old or ranks
         self._engine = engine
         self._token = token
         self._max_body_bytes = max_body_bytes + _LEG_ALLOWANCE_BYTES
@@ -82,7 +83,7 @@ class PeerServer:
                 request.headers.get(TRANSFER_ID, ""),
                 dp_rank,
             )
-            async with self._engine.open(call) as reply:
+            with await self._engine.send(call) as reply:
                 if not reply.is_stream:
                     answer = await reply.whole()
                     return web.Response(
@@ -133,28 +134,28 @@ class Engines:
     def __init__(
         self,
         directory: Directory,
-        instance: Instance,
+        ranks: Mapping[int, Instance],
         own: EngineClient,
         connections: Connections,
         token: Token,
-        ranks: Mapping[int, Instance] | None = None,
+        old: Mapping[int, Instance] | None = None,
     ) -> None:
         self._directory = directory
-        self._ranks = ranks or {0: instance}
-        self._instance = instance
+        self._ranks = old or ranks
+        self._instance = self._ranks[0]
         self._own = own
         self._connections = connections
         self._authorization = dict(token.metadata)
 
-    def open(self, instance_id: str, call: Call) -> AbstractAsyncContextManager[Reply]:
+    def send(self, instance_id: str, call: Call) -> Awaitable[Reply]:
         peer = self._directory.get(instance_id)
         if peer is None:
             raise InstanceLost("it has left the cluster")
         if not self._directory.is_own(instance_id):
-            return self._open_remote(peer, call)
+            return self._send_remote(peer, call)
         if not _is_up(self._ranks, peer.dp_rank):
             raise InstanceLost("its engine is down")
-        return self._own.open(_for(peer, call))
+        return self._own.send(_for(peer, call))
 
     async def probe_unvouched(self) -> NoReturn:
         """Keep a frozen peer from hanging a request when no control plane would tell us."""
@@ -172,20 +173,18 @@ class Engines:
 
     async def _probe(self, peer: Peer) -> None:
         with suppress(InstanceLost, TimeoutError, DecodeError):
-            async with (
-                asyncio.timeout(self._instance.pulse.silence_timeout),
-                self._open_remote(peer, Call("GET", STATUS_PATH)) as reply,
-            ):
-                status = InstanceStatus.FromString((await reply.whole()).body)
+            async with asyncio.timeout(self._instance.pulse.silence_timeout):
+                with await self._send_remote(peer, Call("GET", STATUS_PATH)) as reply:
+                    status = InstanceStatus.FromString((await reply.whole()).body)
             self._directory.observe(peer.id, status)
             return
         self._directory.suspect(peer.id)
 
-    @asynccontextmanager
-    async def _open_remote(self, peer: Peer, call: Call) -> AsyncIterator[Reply]:
+    async def _send_remote(self, peer: Peer, call: Call) -> Reply:
         headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}
-        async with self._connections.open(peer.peer_url, _for(peer, call), headers) as reply:
-            if cause := reply.raw_headers.get(FAILURE):
+        reply = await self._connections.send(peer.peer_url, _for(peer, call), headers)
+        if cause := reply.raw_headers.get(FAILURE):
+            with reply:
                 raise InstanceLost(cause)
-            reply.parses_reasoning = PARSES_REASONING in reply.raw_headers
-            yield reply
+        reply.parses_reasoning = PARSES_REASONING in reply.raw_headers
+        return reply

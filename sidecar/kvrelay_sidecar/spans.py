@@ -1,18 +1,24 @@
 """Spans that continue a caller's trace, and hand it on even when nothing is recorded."""
 
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import random
+from collections.abc import Mapping
 
-from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, get_current_span
+import msgspec
+from opentelemetry.trace import (
+    INVALID_SPAN,
+    NoOpTracer,
+    Span,
+    SpanKind,
+    StatusCode,
+    Tracer,
+    get_current_span,
+)
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
-@dataclass(frozen=True, slots=True)
-class Trace:
+class Trace(msgspec.Struct, frozen=True):
     span: Span
     traceparent: str
     """What to send to those who work under this span."""
@@ -27,20 +33,21 @@ class Trace:
         self.span.set_status(StatusCode.ERROR, error_type)
 
 
-@contextmanager
-def traced(
-    tracer: Tracer, name: str, kind: SpanKind, headers: Mapping[str, str]
-) -> Iterator[Trace]:
-    parent = _PROPAGATOR.extract(headers)
-    span = tracer.start_span(name, parent, kind)
-    context = span.get_span_context()
-    if not context.is_valid:
-        context = get_current_span(parent).get_span_context()
-    if context.is_valid:
-        traceparent = f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
-    else:
-        traceparent = f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-01"
-    try:
-        yield Trace(span, traceparent)
-    finally:
-        span.end()
+def is_off(tracer: Tracer) -> bool:
+    return type(tracer) is NoOpTracer
+
+
+def start_trace(tracer: Tracer, name: str, kind: SpanKind, headers: Mapping[str, str]) -> Trace:
+    """A span under the one that the headers name, if any. The caller ends it."""
+    span: Span = INVALID_SPAN
+    if "traceparent" in headers or not is_off(tracer):
+        parent = _PROPAGATOR.extract(headers)
+        span = tracer.start_span(name, parent, kind)
+        for ids in (span.get_span_context(), get_current_span(parent).get_span_context()):
+            if ids.is_valid:
+                return Trace(span, _traceparent(ids.trace_id, ids.span_id, ids.trace_flags))
+    return Trace(span, _traceparent(random.getrandbits(128), random.getrandbits(64), flags=1))
+
+
+def _traceparent(trace_id: int, span_id: int, flags: int) -> str:
+    return f"00-{trace_id:032x}-{span_id:016x}-{flags:02x}"

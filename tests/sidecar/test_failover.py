@@ -8,7 +8,8 @@ from aiohttp import web
 from kvrelay.v1.cluster_pb2 import Directory, Pairing
 from kvrelay_sidecar.directory import EVICTED, SILENT
 from kvrelay_sidecar.gateway.responder import Responder
-from kvrelay_sidecar.wire import Call, Connections
+from kvrelay_sidecar.connections import Connections
+from kvrelay_sidecar.wire import Call
 from tests.sidecar.fake_engine import event
 from tests.sidecar.rig import (
     CHAT,
@@ -200,7 +201,7 @@ async def test_a_connection_that_closes_as_it_is_reused_costs_nothing():
     async with await asyncio.start_server(answer_once, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         for _ in range(2):
-            async with connections.open(url, Call("POST", "/"), {}) as reply:
+            with await connections.send(url, Call("POST", "/"), {}) as reply:
                 assert (await reply.whole()).body == b"ok"
         await connections.close()
 

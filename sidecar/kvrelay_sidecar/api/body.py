@@ -4,7 +4,6 @@ import json
 import re
 from array import array
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Self
 
@@ -27,8 +26,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(msgspec.Struct, frozen=True):
     fields: Mapping[str, Raw]
 
     @classmethod
@@ -56,6 +54,8 @@ class Body:
 
     def integer(self, name: str) -> int | None:
         """A field's value as vLLM would coerce it, or None if it is absent or no integer."""
+        if name not in self.fields:
+            return None
         try:
             return msgspec.convert(self._scalar(name), int, strict=False)
         except (msgspec.ValidationError, UnicodeEncodeError):
@@ -71,19 +71,24 @@ class Body:
         return value if isinstance(value, str) else ""
 
     def edited(self, *, drop: Collection[str] = (), **values: object) -> Self:
-        kept = {name: raw for name, raw in self.fields.items() if name not in drop}
-        return type(self)(kept | {name: _raw(value) for name, value in values.items()})
+        fields = dict(self.fields)
+        for name in fields.keys() & drop:
+            del fields[name]
+        for name, value in values.items():
+            fields[name] = _raw(value)
+        return type(self)(fields)
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self.fields)
 
     def _scalar(self, name: str) -> Any:
         """As `get`, but None for a list or an object, which may be costly to decode."""
-        return None if _COMPOUND.match(self.fields.get(name, b"")) else self.get(name)
+        raw = self.fields.get(name)
+        return None if raw is None or _COMPOUND.match(raw) else self.get(name)
 
 
 def _raw(value: object) -> Raw:
-    return value if isinstance(value, Raw) else Raw(json.dumps(value, separators=(",", ":")))
+    return value if isinstance(value, Raw) else Raw(msgspec.json.encode(value))
 
 
 def _fields(data: bytes) -> dict[str, Raw] | None:
@@ -97,7 +102,10 @@ def _fields(data: bytes) -> dict[str, Raw] | None:
         value = _lenient(data)
     if not isinstance(value, dict):
         return None
-    return {name.encode(errors="replace").decode(): _raw(item) for name, item in value.items()}
+    return {
+        name.encode(errors="replace").decode(): Raw(json.dumps(item, separators=(",", ":")))
+        for name, item in value.items()
+    }
 
 
 def _lenient(data: bytes) -> Any:

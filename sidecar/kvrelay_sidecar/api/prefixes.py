@@ -19,7 +19,7 @@ import msgspec
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES, Route
-from kvrelay_sidecar.api.splitting import BYTES_PER_TOKEN, Demand, truncates
+from kvrelay_sidecar.api.splitting import ANY_TOKEN_IDS, BYTES_PER_TOKEN, Demand, truncates
 
 _GRAIN = 64
 _MAX_TOKENS = 1 << 20
@@ -38,7 +38,6 @@ _SETTINGS = (
     *("tools", "documents", "reasoning", "reasoning_effort", "thinking", "output_config"),
     *("previous_input_messages", "mm_processor_kwargs", "media_io_kwargs"),
 )
-_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
 # No template sees these, and clients change them from one turn to the next.
 _UNRENDERED = frozenset({"cache_control", "id", "status", "annotations", "logprobs"})
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -56,7 +55,7 @@ def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixK
     try:
         if route is not COMPLETIONS:
             kind, pieces = "chat", _cut_text(_conversation(route, body), demand.prompt_tokens)
-        elif _TOKEN_IDS.match(body.fields.get("prompt", b"")):
+        elif ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")):
             kind, pieces = "ids", _cut_ids(bytes(body.fields["prompt"]), demand.prompt_tokens)
         else:
             kind, pieces = "text", _cut_text(_content(body.get("prompt")), demand.prompt_tokens)

@@ -1,7 +1,6 @@
 """Whether a request can be split into two legs, and what the prefill leg asks for."""
 
 import re
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -22,6 +21,8 @@ BYTES_PER_TOKEN = 4
 _SURELY_TOO_LONG = 2
 _PROMPT_FIELDS = ("prompt", "messages", "input", "instructions", "system", "tools", "documents")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
+ANY_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+"""Matches a prompt of token ids, or a list of such prompts."""
 _LIST = re.compile(rb"\[")
 _TEXT = re.compile(rb'"[^"]')
 _MEDIA = re.compile(
@@ -52,8 +53,7 @@ _OUTPUT_FIELDS = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
+class Demand(msgspec.Struct, frozen=True):
     """What a request asks of the cluster."""
 
     prompt_tokens: int
@@ -90,7 +90,10 @@ def local_reason(route: Route, body: Body) -> str:
 
 
 def has_media(body: Body) -> bool:
-    return any(_MEDIA.search(body.fields.get(name, b"")) for name in ("messages", "input"))
+    fields = body.fields
+    return bool(
+        _MEDIA.search(fields.get("messages", b"")) or _MEDIA.search(fields.get("input", b""))
+    )
 
 
 def prompts(body: Body) -> list[Raw]:
@@ -108,10 +111,12 @@ def prompts(body: Body) -> list[Raw]:
 def separable_prompts(body: Body) -> list[Raw]:
     """The prompts of a list that can have a transfer each, and be merged exactly."""
     items = prompts(body)
+    if len(items) < 2:
+        return []
     # vLLM checks every prompt before it sends a status, so a stream's must all start at once.
     limit = PROMPTS_AT_ONCE if body.get("stream") else MAX_PROMPTS
     shared = sum(len(name) + len(raw) for name, raw in body.fields.items() if name != "prompt")
-    if not 1 < len(items) <= limit or shared > MAX_SHARED_BYTES:
+    if len(items) > limit or shared > MAX_SHARED_BYTES:
         return []
     if local_reason(COMPLETIONS, body) != "prompt_list":
         return []
@@ -122,7 +127,7 @@ def separable_prompts(body: Body) -> list[Raw]:
 
 def estimate_prompt_tokens(body: Body) -> int:
     prompt = body.fields.get("prompt", b"")
-    if re.match(rb"[\[\s]+\d", prompt):
+    if ANY_TOKEN_IDS.match(prompt):
         estimate = bytes(prompt).count(b",") + 1
     else:
         size = sum(len(body.fields.get(name, b"")) for name in _PROMPT_FIELDS)
@@ -201,8 +206,8 @@ def _without_constraints(leg: Body) -> Body:
     if _type_of(leg.get("thinking")) == "enabled":
         # It sets only a budget, which must be below max_tokens.
         leg = leg.edited(drop=("thinking",))
-    if isinstance(config := leg.get("output_config"), dict):
-        leg = leg.edited(output_config=config | {"format": None})
+    if config := Body.parse(bytes(leg.fields.get("output_config", b"null"))):
+        leg = leg.edited(output_config=Raw(config.edited(format=None).encode()))
     return leg
 
 

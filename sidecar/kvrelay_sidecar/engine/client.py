@@ -1,14 +1,14 @@
 """Calls to the instance's own engine, for any gateway."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from functools import partial
 
 from opentelemetry.trace import SpanKind, Tracer
 
 from kvrelay_core.credentials import Token
-from kvrelay_sidecar.spans import traced
-from kvrelay_sidecar.wire import Answer, Call, Connections, InstanceLost, Reply
+from kvrelay_sidecar.connections import Connections, Reply
+from kvrelay_sidecar.spans import Trace, is_off, start_trace
+from kvrelay_sidecar.wire import Answer, Call, InstanceLost
 
 
 class EngineClient:
@@ -34,29 +34,43 @@ class EngineClient:
         return self.legs.total()
 
     async def get(self, path: str) -> Answer:
-        async with self.open(Call("GET", path)) as reply:
+        with await self.send(Call("GET", path)) as reply:
             return await reply.whole()
 
-    @asynccontextmanager
-    async def open(self, call: Call) -> AsyncIterator[Reply]:
+    async def send(self, call: Call) -> Reply:
         if not call.leg:
-            async with self._connections.open(self._url, call, self._authorization) as reply:
-                yield reply
+            return await self._connections.send(self._url, call, self._authorization)
+        trace = self._begin_leg(call)
+        headers = self._authorization
+        if trace:
+            headers = headers | {"traceparent": trace.traceparent}
+        try:
+            reply = await self._connections.send(self._url, call, headers)
+        except BaseException as error:
+            self._end_leg(call, trace, 0, error)
+            raise
+        reply.parses_reasoning = self._parses_reasoning
+        reply.on_exit = partial(self._end_leg, call, trace, reply.status)
+        return reply
+
+    def _begin_leg(self, call: Call) -> Trace | None:
+        self.legs[call.dp_rank or 0] += 1
+        if is_off(self._tracer):
+            return None  # The gateway's own traceparent goes on to the engine.
+        return start_trace(self._tracer, f"kvrelay.leg.{call.leg}", SpanKind.CLIENT, call.headers)
+
+    def _end_leg(
+        self, call: Call, trace: Trace | None, status: int, error: BaseException | None
+    ) -> None:
+        self.legs[call.dp_rank or 0] -= 1
+        if trace is None:
             return
-        with traced(self._tracer, f"kvrelay.leg.{call.leg}", SpanKind.CLIENT, call.headers) as leg:
-            if call.transfer_id:
-                leg.span.set_attribute("kvrelay.transfer_id", call.transfer_id)
-            headers = {**self._authorization, "traceparent": leg.traceparent}
-            self.legs[call.dp_rank or 0] += 1
-            try:
-                async with self._connections.open(self._url, call, headers) as reply:
-                    leg.span.set_attribute("http.response.status_code", reply.status)
-                    if reply.status >= 400:
-                        leg.fail(str(reply.status))
-                    reply.parses_reasoning = self._parses_reasoning
-                    yield reply
-            except InstanceLost:
-                leg.fail("engine_lost")
-                raise
-            finally:
-                self.legs[call.dp_rank or 0] -= 1
+        if call.transfer_id:
+            trace.span.set_attribute("kvrelay.transfer_id", call.transfer_id)
+        if status:
+            trace.span.set_attribute("http.response.status_code", status)
+        if isinstance(error, InstanceLost):
+            trace.fail("engine_lost")
+        elif status >= 400:
+            trace.fail(str(status))
+        trace.span.end()

@@ -34,7 +34,7 @@ async def ask_any(
 
 async def ask(cluster: Cluster, instance_id: str, call: Call) -> Answer:
     vigil = Vigil(cluster, instance_id, can_move=lambda: True)
-    async with vigil.kept(), cluster.engines.open(instance_id, call) as reply:
+    with vigil, await cluster.engines.send(instance_id, call) as reply:
         answer = await reply.whole()
     if events.says_engine_died(answer.status, answer.body):
         raise InstanceLost("its engine died")
@@ -47,7 +47,7 @@ async def pass_to(
     """Make a call that only this instance can answer, and whose answer may be a stream."""
     vigil = Vigil(cluster, instance_id, can_move=lambda: False)
     try:
-        async with vigil.kept(), cluster.engines.open(instance_id, call) as reply:
+        with vigil, await cluster.engines.send(instance_id, call) as reply:
             if not reply.is_stream:
                 return await reply.whole()
             responder.accepted(reply.headers)

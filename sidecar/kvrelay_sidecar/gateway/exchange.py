@@ -14,6 +14,7 @@ from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.resumption import Resumption
 from kvrelay_sidecar.api.routes import CHAT, DETOKENIZE, RESPONSES
 from kvrelay_sidecar.api.transcript import Inexact, Transcript
+from kvrelay_sidecar.connections import Reply
 from kvrelay_sidecar.directory import READY
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.errands import ask_any
@@ -22,7 +23,7 @@ from kvrelay_sidecar.gateway.placement import Placement
 from kvrelay_sidecar.gateway.stored import tag_response
 from kvrelay_sidecar.gateway.stream import read_events
 from kvrelay_sidecar.gateway.vigil import Interrupter, Vigil
-from kvrelay_sidecar.wire import Answer, Call, InstanceLost, Reply
+from kvrelay_sidecar.wire import Answer, Call, InstanceLost
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Exchange:
         transcript = self._transcript
         body = transcript.request()
         try:
-            async with self._interrupter.scope():
+            with self._interrupter:
                 while True:
                     try:
                         return await self._serve(body)
@@ -93,7 +94,7 @@ class Exchange:
             body = tag_response(body, decode)
         call = self._job.call("decode", body, assignment.transfer_id)
         vigil = Vigil(self._cluster, decode, lambda: self._can_leave(decode))
-        async with vigil.kept(), self._cluster.engines.open(decode, call) as reply:
+        with vigil, await self._cluster.engines.send(decode, call) as reply:
             if reply.is_stream:
                 await self._pass_stream(placement, reply, vigil)
                 return None

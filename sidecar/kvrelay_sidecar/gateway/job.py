@@ -1,8 +1,9 @@
 """A client's request as the gateway works on it."""
 
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Protocol
 
+import msgspec
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.body import Body
@@ -14,8 +15,7 @@ _MAX_NAME_LENGTH = 512
 _INT64 = 1 << 63
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(msgspec.Struct, frozen=True):
     route: Route
     body: Body
     model: str
@@ -26,18 +26,17 @@ class Job:
 
     @property
     def priority(self) -> int:
-        try:
-            priority = int(self.headers["x-vllm-priority"])
-        except (KeyError, ValueError):
-            priority = self.body.integer("priority") or 0
+        priority = self.body.integer("priority") or 0
+        if header := self.headers.get("x-vllm-priority"):
+            with suppress(ValueError):
+                priority = int(header)
         return max(-_INT64, min(priority, _INT64 - 1))
 
     def call(self, leg: Leg, body: Body, transfer_id: str = "") -> Call:
         return Call("POST", self.route.path, self.headers, body.encode(), leg, transfer_id)
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
+class Assignment(msgspec.Struct, frozen=True):
     """Where a request is answered."""
 
     decode: str

@@ -146,14 +146,19 @@ class Placement:
         control = self._cluster.control
         if not control.joined:
             return None
-        self._answer = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        self._answer = loop.create_future()
         self._request.avoid[:] = avoid
         control.send(JoinRequest(pair=self._request))
         patience = seconds(control.settings.queue_timeout) + control.pulse.silence_timeout
+        timer = loop.call_later(patience, self._lose_patience)
         try:
-            return await asyncio.wait_for(self._answer, patience)
-        except TimeoutError:
-            raise ApiError(503, "The control plane did not place the request in time.") from None
+            return await self._answer
+        finally:
+            timer.cancel()
+
+    def _lose_patience(self) -> None:
+        self._fail(ApiError(503, "The control plane did not place the request in time."))
 
     def _alone(self, avoid: Sequence[str]) -> Assignment:
         directory = self._cluster.directory
@@ -215,7 +220,7 @@ class Placement:
         call = self._job.call("prefill", self.as_leg(body, ticket), leg.transfer_id)
         finished = PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
         try:
-            async with self._cluster.engines.open(leg.prefill, call) as reply:
+            with await self._cluster.engines.send(leg.prefill, call) as reply:
                 finished.status = (await reply.whole()).status
         except InstanceLost as lost:
             finished.detail = str(lost)

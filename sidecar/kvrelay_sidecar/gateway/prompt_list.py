@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from msgspec import Raw
+from msgspec.structs import replace
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api import events

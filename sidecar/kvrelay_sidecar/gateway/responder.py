@@ -75,6 +75,8 @@ class Responder:
     def account(self) -> None:
         """Record how the request ended. One that was never finished has lost its client."""
         self._metrics.requests.labels(self.route.path, self._mode, self._status).inc()
+        if not self.trace.span.is_recording():
+            return
         if self._status >= 500:
             self.trace.fail(str(self._status))
         assignment = self.assignment or Assignment("")

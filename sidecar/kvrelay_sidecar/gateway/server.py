@@ -19,7 +19,7 @@ from kvrelay_sidecar.directory import DRAINING, READY
 from kvrelay_sidecar.gateway import handlers
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.responder import CLIENT_LEFT, Responder
-from kvrelay_sidecar.spans import traced
+from kvrelay_sidecar.spans import start_trace
 from kvrelay_sidecar.wire import Answer
 
 log = logging.getLogger(__name__)
@@ -68,17 +68,18 @@ class Gateway:
         if not self._admits(request):
             metrics.requests.labels(route.path, "none", 401).inc()
             return web.json_response(text='{"error":"Unauthorized"}', status=401)
-        with traced(self._tracer, "kvrelay.request", SpanKind.SERVER, request.headers) as trace:
-            bind_log_ids(trace_id=trace.trace_id)
-            responder = Responder(request, route, trace, metrics)
-            self.active_requests += 1
-            try:
-                return await self._respond(responder)
-            except ConnectionError:
-                return web.Response(status=CLIENT_LEFT)
-            finally:
-                self.active_requests -= 1
-                responder.account()
+        trace = start_trace(self._tracer, "kvrelay.request", SpanKind.SERVER, request.headers)
+        bind_log_ids(trace_id=trace.trace_id)
+        responder = Responder(request, route, trace, metrics)
+        self.active_requests += 1
+        try:
+            return await self._respond(responder)
+        except ConnectionError:
+            return web.Response(status=CLIENT_LEFT)
+        finally:
+            self.active_requests -= 1
+            responder.account()
+            trace.span.end()
 
     async def _respond(self, responder: Responder) -> web.StreamResponse:
         try:

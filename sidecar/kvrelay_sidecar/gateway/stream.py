@@ -4,8 +4,9 @@ from collections.abc import AsyncGenerator
 
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.routes import STORED, Route
+from kvrelay_sidecar.connections import Reply
 from kvrelay_sidecar.gateway.vigil import Vigil
-from kvrelay_sidecar.wire import InstanceLost, Reply
+from kvrelay_sidecar.wire import InstanceLost
 
 
 async def read_events(

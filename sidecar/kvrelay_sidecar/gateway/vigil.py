@@ -1,8 +1,7 @@
 """Ends a wait on an instance once the directory shows that it is in vain."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 from kvrelay.v1.cluster_pb2 import Peer
 from kvrelay_core.timing import seconds
@@ -12,35 +11,44 @@ from kvrelay_sidecar.wire import InstanceLost
 
 
 class Interrupter:
-    """Lets a callback raise an error in a task, at whatever it is waiting for."""
+    """Lets a callback raise an error in the task inside its `with`, at whatever that waits for."""
 
     def __init__(self) -> None:
-        self._scope: asyncio.Timeout | None = None
+        self._task: asyncio.Task[object] | None = None
+        self._cancellations = 0
+        self._timer: asyncio.TimerHandle | None = None
         self._error: Exception | None = None
 
-    @asynccontextmanager
-    async def scope(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(None) as self._scope:
-                yield
-        except TimeoutError:
-            if self._error is None:
-                raise
+    def __enter__(self) -> None:
+        self._task = asyncio.current_task()
+        self._cancellations = self._task.cancelling() if self._task else 0
+
+    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        self.call_off()
+        task, self._task = self._task, None
+        # If somebody else has cancelled the task too, that stands.
+        ours_alone = task and self._error and task.uncancel() <= self._cancellations
+        if self._error and ours_alone and isinstance(raised, asyncio.CancelledError):
             raise self._error from None
-        finally:
-            self._scope = None
 
     def interrupt(self, error: Exception, after: float = 0.0) -> None:
-        if self._scope and not self._scope.expired():
-            self._error = error
-            self._scope.reschedule(asyncio.get_running_loop().time() + after)
+        self.call_off()
+        if self._task and not self._error:
+            self._timer = self._task.get_loop().call_later(after, self._strike, self._task, error)
 
     def call_off(self) -> None:
-        if self._scope and not self._scope.expired():
-            self._scope.reschedule(None)
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _strike(self, task: asyncio.Task[object], error: Exception) -> None:
+        self._error = error
+        task.cancel()
 
 
 class Vigil:
+    """Raises InstanceLost inside its `with` when the instance is given up."""
+
     def __init__(self, cluster: Cluster, instance_id: str, can_move: Callable[[], bool]) -> None:
         self._cluster = cluster
         self._instance_id = instance_id
@@ -50,20 +58,21 @@ class Vigil:
         self._lost = False
         self._stalling = False
 
-    @asynccontextmanager
-    async def kept(self) -> AsyncIterator[None]:
-        """Raise InstanceLost in the enclosed code when the instance is given up."""
+    def __enter__(self) -> None:
         peer = self._cluster.directory.get(self._instance_id)
         if peer is None:
             raise InstanceLost("it has left the cluster")
         # What we know of an unlisted peer may be of an earlier engine than the one we will reach.
         listed = self._cluster.directory.is_listed(peer.id)
         self._seen = peer if listed else Peer(state=peer.state)
-        with self._cluster.directory.watching(self._instance_id, self._changed):
-            async with self._interrupter.scope():
-                if peer.state == SILENT:
-                    self._stall()
-                yield
+        self._cluster.directory.watch(self._instance_id, self._changed)
+        self._interrupter.__enter__()
+        if peer.state == SILENT:
+            self._stall()
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
+        self._cluster.directory.unwatch(self._instance_id, self._changed)
+        self._interrupter.__exit__(kind, raised, traceback)
 
     def progress(self) -> None:
         """Bytes have arrived, so whatever the directory says, the instance has not stalled."""
