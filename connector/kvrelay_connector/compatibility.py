@@ -51,21 +51,29 @@ def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
         raise SetupError(f"kvrelay does not support {' or '.join(found)}")
 
 
+def model_fingerprint(config: VllmConfig) -> dict[str, str]:
+    """The part of a fingerprint that says which function the model computes."""
+    model = config.model_config
+    return {
+        "weights": _weights(model),
+        "model_config": _model_config(config),
+        "dtype": str(model.dtype),
+        "quantization": str(model.quantization),
+    }
+
+
 def fingerprint(
     config: VllmConfig, caches: KVCacheConfig, tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, str]:
     """All that decides the bytes in one worker's blocks, but for the scales."""
-    model, groups = config.model_config, cache_groups(caches)
+    groups = cache_groups(caches)
     # Attention comes first, unless this pipeline stage has none.
     group = min(groups, key=lambda group: (not group.specs, group.shape.recurrent))
     name = next(iter(group.specs))
     layer = config.compilation_config.static_forward_context[name]
     fields = {
-        "weights": _weights(model),
-        "model_config": _model_config(config),
+        **model_fingerprint(config),
         "long_rope": _uses_long_rope(config),
-        "dtype": model.dtype,
-        "quantization": model.quantization,
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "block_size": group.shape.block_size,
         "tensor_parallel_size": config.parallel_config.tensor_parallel_size,

@@ -25,6 +25,8 @@ from kvrelay_connector.groups import Groups
 from kvrelay_connector.messages import Instruction, Result, Settled
 from kvrelay_connector.scheduler.half import SchedulerHalf
 from kvrelay_connector.startup import RankReady, Worker, describe_engine, start_worker
+from kvrelay_connector.transport import offer
+from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
 
 logger = logging.getLogger("vllm.kvrelay")
@@ -77,6 +79,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         check_supported(vllm_config, groups)
         self._groups = Groups(group.shape for group in groups)
         self._config = ConnectorConfig.parse(self._kv_transfer_config.kv_connector_extra_config)
+        offer.check(self._config, ClusterCredentials.from_env())
         self._close: Callable[[], None] = lambda: None
         self._results: list[Result] = []
 

@@ -11,15 +11,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandsha
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvrelay.v1.types_pb2 import Engine, Rank
+from kvrelay.v1.types_pb2 import BlockGroup, Engine, Rank, RankCache
 from kvrelay_connector.caches import map_caches
 from kvrelay_connector.compatibility import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.groups import Groups
 from kvrelay_connector.listener import open_listener
+from kvrelay_connector.routes import topology_of
+from kvrelay_connector.sharding import layer_spec
+from kvrelay_connector.transport.offer import offered
 from kvrelay_connector.vllm_versions import cache_groups
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_core.topology import fingerprint_fields
 
 
 @dataclass
@@ -28,6 +32,7 @@ class RankReady(KVConnectorHandshakeMetadata):
     incarnation: str
     fingerprint: dict[str, str]
     scales: set[Scale]
+    cache: RankCache
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +49,13 @@ def start_worker(
     tensors: Mapping[str, torch.Tensor],
     config: ConnectorConfig,
 ) -> Worker:
-    groups = cache_groups(caches)
-    layers = map_caches(tensors, caches.num_blocks)
-    layer_index = {name: index for index, name in enumerate(layers)}
+    specs = {
+        name: layer_spec(vllm, name, spec, index, group.shape)
+        for index, group in enumerate(cache_groups(caches))
+        for name, spec in group.specs.items()
+    }
+    cache = map_caches(tensors, specs, caches.num_blocks, vllm.parallel_config.tensor_parallel_size)
+    layer_index = cache.layer_index
 
     stage, shard = get_pp_group(), get_tp_group()
     # The index on this server, which is what vLLM's X-data-parallel-rank header takes.
@@ -59,16 +68,16 @@ def start_worker(
     incarnation = stage.broadcast_object(shard.broadcast_object(secrets.token_hex(8)))
 
     half = WorkerHalf(
-        list(layers.values()),
+        cache,
         listener,
         credentials,
         incarnation=incarnation,
         tp_rank=rank.tp,
-        block_size=groups[0].shape.block_size,
+        config=config,
     )
     fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, layer_index)
     hooked = {name: index for name, index in layer_index.items() if not is_draft(vllm, name)}
-    return Worker(half, RankReady(rank, incarnation, fields, scales), hooked)
+    return Worker(half, RankReady(rank, incarnation, fields, scales, cache.map.description), hooked)
 
 
 def describe_engine(
@@ -81,13 +90,20 @@ def describe_engine(
     """`ranks` are in order of stage, and then of shard."""
     first = ranks[0]
     scales = scale_fields(scale for ready in ranks for scale in ready.scales)
+    topology = topology_of([ready.cache for ready in ranks if not ready.rank.tp])
+    demands = [
+        BlockGroup(block_size=g.block_size, max_blocks=g.max_blocks(vllm.max_in_flight_tokens))
+        for g in groups
+    ]
     return Engine(
         incarnation=first.incarnation,
-        fingerprint=first.fingerprint | scales,
+        fingerprint=first.fingerprint | scales | fingerprint_fields(topology),
         ranks=[ready.rank for ready in ranks],
         block_size=groups.block_size,
         total_blocks=blocks,
-        transports=["tcp"],
+        transports=offered(config),
+        topology=topology,
+        groups=[] if groups.keeps_prefix else demands,
     )
 
 

@@ -135,7 +135,8 @@ def test_a_load_takes_no_blocks_before_the_prefill_engine_has_the_request(custod
 
 
 def test_a_reserved_load_ends_only_when_its_worker_settles(custody):
-    assert reserve(custody) == [Begin("t", "r", [7, 8, 9, 10], 4, 14), Order(order().pull_order, 4)]
+    lacking = [types.BlockRun(first_index=1, block_ids=[8, 9, 10])]
+    assert reserve(custody) == [Begin("t", "r", lacking, 4, 14), Order(order().pull_order, 4)]
     custody.request_finished("r")
     assert custody.plan_step() == [Stop("t")]
     assert custody.take_reports() == [] and custody.busy

@@ -68,6 +68,19 @@ FAMILIES = {
         {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
     ),
 }
+FAMILIES["shared-experts"] = (
+    "deepseek_v2",
+    FAMILIES["mla"][1]
+    | {
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+)
 
 
 def engine_args(chunk, blocks=None, max_len=4096):

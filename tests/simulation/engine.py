@@ -15,6 +15,7 @@ from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_connector.worker.exports import Exports
 from kvrelay_connector.worker.pulls import Pulls
 from kvrelay_core.engine_config import Ticket
+from tests.connector.dense import dense_map
 from tests.simulation.loop import require
 from tests.simulation.wire import read
 
@@ -83,8 +84,9 @@ class Engine:
         self.alive = True
         self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
         self.custody = Custody(self.pool, Groups([Group(BLOCK)]), ranks=1)
-        self.exports = Exports(self.description.incarnation, LAYERS, BLOCK)
-        self.pulls = Pulls(0, BLOCK)
+        self.cache = dense_map(LAYERS, BLOCK, block_bytes=1)
+        self.exports = Exports(self.description.incarnation, self.cache)
+        self.pulls = Pulls(self.cache, 0)
         self._send = send
         self._stepping = False
         self.loop.spawn(host, self._beat())

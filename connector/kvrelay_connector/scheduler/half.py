@@ -15,7 +15,8 @@ from kvrelay_connector.scheduler.custody import Custody
 from kvrelay_connector.scheduler.link import SidecarLink
 from kvrelay_connector.scheduler.prefixes import Prefixes
 from kvrelay_connector.scheduler.requests import prompt_of, stop_early
-from kvrelay_core.credentials import CLUSTER_TOKEN, Token
+from kvrelay_connector.transport.messenger import Messenger
+from kvrelay_core.credentials import CLUSTER_TOKEN, ClusterCredentials, Token
 from kvrelay_core.engine_config import Ticket
 
 
@@ -43,7 +44,10 @@ class SchedulerHalf:
         self._legs: dict[str, Request] = {}
         token = Token.from_env(CLUSTER_TOKEN)
         residency = self._prefixes.residency if pool.enable_caching else None
-        self._link = SidecarLink(sidecar, token, engine, self.custody.holdings, residency)
+        self._messenger = Messenger(engine, ClusterCredentials.from_env())
+        self._link = SidecarLink(
+            sidecar, token, engine, self.custody.holdings, residency, self._messenger.deliver
+        )
 
     def add(self, request: Request) -> None:
         self._prefixes.add(request)
@@ -107,3 +111,4 @@ class SchedulerHalf:
 
     def close(self) -> None:
         self._link.close()
+        self._messenger.close()

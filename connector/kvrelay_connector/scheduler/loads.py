@@ -92,7 +92,7 @@ class Loads:
         load.reserved = True
         cached, total = load.cached_tokens, load.prompt.tokens
         runs = self._groups.runs(tables, cached, total, total)
-        begin = Begin(load.transfer_id, request_id, list(tables[0]), cached, total)
+        begin = Begin(load.transfer_id, request_id, runs, cached, total)
         self._outbox.instructions += [begin, *load.held_orders]
         load.held_orders.clear()
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
@@ -172,12 +172,8 @@ class Loads:
     def _kept_tokens(self, load: _Load) -> int:
         """How much of a settled load the engine can use."""
         arrived = min(load.settled_tokens)
-        if arrived == load.prompt.tokens:
-            return arrived
-        if not self._groups.keeps_prefix:
-            return load.cached_tokens
-        # A prefill engine with smaller blocks can stop in the middle of one of these.
-        return arrived - arrived % self._groups.block_size
+        usable = arrived == load.prompt.tokens or self._groups.keeps_prefix
+        return arrived if usable else load.cached_tokens
 
     def _fail_attempt(self, load: _Load, attempt: int, failure: types.Failure) -> None:
         if attempt > load.failed_attempt:

@@ -1,0 +1,244 @@
+"""vLLM's own scheduler and both halves of the connector, around a toy model, stepped by hand.
+
+The model stores a tag of each token's whole prefix where its keys and values would go. Before it
+computes a token it checks all that this token would read, so any missing or stale byte shows.
+"""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import json
+import time
+import zlib
+from collections import deque
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from kvrelay_connector.connector import KvRelayConnector
+from kvrelay_connector.scheduler.link import Received
+from kvrelay_connector.vllm_versions import cache_groups
+from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_core.timing import Pulse
+from tests.connector import cache_plans
+from tests.connector.families import BLOCK, FAMILIES
+from tests.engines.models import tiny_model
+
+SAMPLED = 9
+
+
+@functools.cache
+def _config(speculation):
+    transfer = KVTransferConfig(**json.loads(ConnectorConfig().kv_transfer_config()))
+    draft = {"model": tiny_model()} if speculation == "draft_model" else {"prompt_lookup_max": 3}
+    speculative = {"method": speculation, "num_speculative_tokens": 3, **draft}
+    # The makers' CPU platform insists on Triton, which no scheduler needs.
+    with mock.patch("vllm.triton_utils.HAS_TRITON", cache_plans.NEEDS_TRITON):
+        return EngineArgs(
+            model=tiny_model(),
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            max_model_len=4096,
+            kv_transfer_config=transfer,
+            speculative_config=speculation and speculative,
+        ).create_engine_config()
+
+
+def make_config(*, speculation=None, asynchronous=False, caching=True, block=BLOCK, pool=64):
+    config = copy.deepcopy(_config(speculation))
+    scheduling, cache = config.scheduler_config, config.cache_config
+    scheduling.async_scheduling = asynchronous
+    scheduling.max_num_batched_tokens = scheduling.max_num_scheduled_tokens = 2 * BLOCK
+    config.model_config.max_model_len = min(pool * block, 16 * BLOCK)
+    cache.block_size, cache.enable_prefix_caching = block, caching
+    cache.num_gpu_blocks = cache.num_gpu_blocks_override = pool + 1
+    cache.mamba_block_size = block if caching else config.model_config.max_model_len
+    cache.mamba_cache_mode = "align" if caching else "none"
+    return config
+
+
+class Link:
+    """Stands in for the sidecar."""
+
+    attached = True
+    pulse = Pulse(lease_duration=600)
+
+    def __init__(self, _target, _token, engine, _holdings, residency=None, connect=None):
+        self.engine, self.residency = engine, residency
+        self.reports, self.commands = [], []
+        self.send = self.reports.extend
+
+    def receive(self):
+        while self.commands:
+            yield Received(time.monotonic(), self.commands.pop(0))
+
+    def reported(self, kind):
+        return [getattr(report, kind) for report in self.reports if report.HasField(kind)]
+
+    def close(self):
+        pass
+
+
+class Worker:
+    def __init__(self, config, caches, stage, stages):
+        tensors = cache_plans.allocate(config, caches)
+        self.connector = KvRelayConnector(config, KVConnectorRole.WORKER, caches)
+        shards = SimpleNamespace(rank_in_group=0, world_size=1, broadcast_object=lambda x: x)
+        life = f"life of {id(config)}"
+        line = SimpleNamespace(
+            rank_in_group=stage, world_size=stages, broadcast_object=lambda _: life
+        )
+        with (
+            mock.patch("kvrelay_connector.startup.get_tp_group", lambda: shards),
+            mock.patch("kvrelay_connector.startup.get_pp_group", lambda: line),
+        ):
+            self.connector.register_kv_caches(tensors)
+        self._layers = sorted(
+            (name, index, group.shape, tensors[name].view(torch.int32).numpy())
+            for index, group in enumerate(cache_groups(caches))
+            for name in group.specs
+        )
+
+    def execute(self, metadata, batch):
+        connector = self.connector
+        connector.bind_connector_metadata(metadata)
+        for name, group, shape, cache in self._layers:
+            for tags, tables, start, end in batch:
+                layer_tags = tags ^ (zlib.crc32(name.encode()) >> 1)
+                compute = _recur if shape.recurrent else _attend
+                compute(cache, shape, np.array(tables[group]), layer_tags, start, end)
+            if batch and not shape.recurrent:
+                connector.save_kv_layer(name, None, None)
+        connector.wait_for_save()
+        return KVConnectorOutput(
+            **dataclasses.asdict(connector.get_transfer_results(set())),
+            invalid_block_ids=connector.get_block_ids_with_load_errors(),
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+        )
+
+
+def _attend(cache, shape, table, tags, start, end):
+    seen = np.arange(max(0, start - shape.window + 1) if shape.window else 0, start)
+    blocks, slots = np.divmod(seen, shape.block_size)
+    assert table[blocks].all(), "a token would attend to the null block"
+    assert (cache[table[blocks], :, slots] == tags[seen, None, None]).all(), "wrong KV"
+    blocks, slots = np.divmod(np.arange(start, end), shape.block_size)
+    cache[table[blocks], :, slots] = tags[start:end, None, None]
+
+
+def _recur(cache, shape, table, tags, start, end):
+    if start:
+        assert (cache[table[(start - 1) // shape.block_size]] == tags[start - 1]).all(), (
+            "wrong state"
+        )
+    cache[table[(end - 1) // shape.block_size]] = tags[end - 1]
+
+
+def _tags(tokens):
+    chained = itertools.accumulate(tokens, lambda tag, token: (tag * 31 + token + 1) % 0x7FFFFFFF)
+    return np.fromiter(chained, np.int32)
+
+
+class Engine:
+    def __init__(self, family="full", *, stages=1, edit=lambda config: None, **options):
+        self.config = config = make_config(**options)
+        layers = {f"model.layers.{n}.attn": kind for n, kind in enumerate(FAMILIES[family])}
+        if options.get("speculation") == "draft_model":
+            layers["draft_model.model.layers.0.attn"] = "full"
+        config.parallel_config.pipeline_parallel_size = stages
+        self.caches, shared = cache_plans.plan(config, layers, stages)
+        edit(config)
+        self.workers = [Worker(config, caches, n, stages) for n, caches in enumerate(self.caches)]
+
+        block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(shared, config)
+        kv_cache_utils.init_none_hash(sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256)
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            config, shared, StructuredOutputManager(config), block_size, hash_size
+        )
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        ready = {(n, 0): w.connector.get_handshake_metadata() for n, w in enumerate(self.workers)}
+        with mock.patch("kvrelay_connector.scheduler.half.SidecarLink", Link):
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ready)
+        self.link = self.scheduler.connector._scheduler._link
+        self.description = self.link.engine
+
+        self.computed = {}
+        """By request: the tokens of its prompt that this engine has computed."""
+        self.cached_tokens = {}
+        """By request: what its client would be told."""
+        self._aggregator = KVOutputAggregator(stages)
+        self._in_flight = deque()
+
+    def add(self, name, tokens, max_tokens=1, params=None, **sampling):
+        prompt = [7] * tokens if isinstance(tokens, int) else list(tokens)
+        extra = {"kv_transfer_params": params}
+        settings = SamplingParams(max_tokens=max_tokens, extra_args=extra, **sampling)
+        self.scheduler.add_request(Request(name, prompt, settings, None, block_hasher=self._hasher))
+        self.computed[name] = 0
+        return self.scheduler.requests[name]
+
+    def step(self):
+        """Schedule a step, and return its instructions. With asynchronous scheduling, it is run
+        only once the next has been scheduled."""
+        planned = self.scheduler.schedule()
+        batch, sampled = [], []
+        for name, count in planned.num_scheduled_tokens.items():
+            request = self.scheduler.requests[name]
+            start, end = request.num_computed_tokens - count, request.num_computed_tokens
+            tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+            batch.append((_tags([*request.prompt_token_ids, *[SAMPLED] * end]), tables, start, end))
+            sampled.append([] if request.is_prefill_chunk else [SAMPLED])
+            self.computed[name] += max(0, min(end, request.num_prompt_tokens) - start)
+        self._in_flight.append((planned, batch, sampled))
+        if len(self._in_flight) > self.config.scheduler_config.async_scheduling:
+            self._run(*self._in_flight.popleft())
+        return planned.kv_connector_metadata.instructions
+
+    def settle(self):
+        """Run whatever has been scheduled."""
+        while self._in_flight:
+            self._run(*self._in_flight.popleft())
+
+    def preempt(self, request):
+        self.settle()
+        self.scheduler.running.remove(request)
+        self.scheduler._preempt_request(request, time.monotonic())
+
+    @property
+    def idle(self):
+        return not self.scheduler.has_requests()
+
+    @property
+    def used_blocks(self):
+        return self.description.total_blocks - self.pool.get_num_free_blocks()
+
+    def close(self):
+        for connector in (self.scheduler.connector, *(w.connector for w in self.workers)):
+            connector.shutdown()
+
+    def _run(self, planned, batch, sampled):
+        names = list(planned.num_scheduled_tokens)
+        outputs = [
+            cache_plans.runner_output(
+                names, sampled, worker.execute(planned.kv_connector_metadata, batch)
+            )
+            for worker in self.workers
+        ]
+        answers = self.scheduler.update_from_output(planned, self._aggregator.aggregate(outputs))
+        for answer in (answer for client in answers.values() for answer in client.outputs):
+            if answer.prefill_stats:
+                self.cached_tokens[answer.request_id] = answer.prefill_stats.num_cached_tokens

@@ -1,0 +1,186 @@
+"""What is refused at start-up, and what keeps two engines apart."""
+
+import operator
+from types import SimpleNamespace
+
+import pytest
+
+from kvrelay_core.errors import SetupError
+from kvrelay_core.topology import mismatch
+from tests.connector.families import BLOCK, WINDOW
+from tests.engines.processes import free_port
+
+pytestmark = pytest.mark.slow
+
+LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 16 * BLOCK}
+
+
+def setting(path, value):
+    owner, name = path.rsplit(".", 1)
+    return lambda config: setattr(operator.attrgetter(owner)(config), name, value)
+
+
+def first_layer(name, value):
+    def edit(config):
+        setattr(
+            config.compilation_config.static_forward_context["model.layers.0.attn"], name, value
+        )
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "named"),
+    [
+        ("device_config.device_type", "tpu", "KV caches on tpu devices"),
+        ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
+        ("model_config.enable_sleep_mode", True, "sleep mode"),
+        ("model_config.hf_text_config.index_topk", 2048, "sparse or compressed attention"),
+        ("kv_transfer_config.kv_load_failure_policy", "fail", "kv_load_failure_policy"),
+    ],
+)
+def test_a_setting_that_would_be_served_wrongly_is_refused_by_name(start, path, value, named):
+    with pytest.raises(SetupError, match=f"kvrelay does not support .*{named}"):
+        start(edit=setting(path, value))
+
+
+@pytest.mark.parametrize(
+    ("family", "speculation", "named"),
+    [
+        ("chunked", None, "KV caches of kind ChunkedLocalAttention"),
+        ("int8", None, "--kv-cache-dtype"),
+        ("recurrent", "ngram", "speculative decoding with recurrent layers"),
+    ],
+)
+def test_a_cache_that_would_be_served_wrongly_is_refused_by_name(start, family, speculation, named):
+    with pytest.raises(SetupError, match=f"kvrelay does not support {named}"):
+        start(family, speculation=speculation)
+
+
+def test_multi_module_mtp_is_refused_by_name(start, monkeypatch):
+    def edit(config):
+        monkeypatch.setattr(type(config), "num_prefill_lookahead_tokens", 3)
+
+    with pytest.raises(SetupError, match="multi-module MTP"):
+        start(edit=edit)
+
+
+def test_the_fingerprint_names_what_differs(start, tmp_path):
+    import torch
+
+    (tmp_path / "model.safetensors").write_bytes(b"other weights")
+
+    def differences(edit, base=lambda config: None):
+        ours = start(edit=base).description.fingerprint
+        theirs = start(edit=lambda config: (base(config), edit(config))).description.fingerprint
+        return {name for name, _ in set(ours.items()) ^ set(theirs.items())}
+
+    long_rope = setting("model_config.hf_text_config.rope_parameters", LONG_ROPE)
+    longer = setting("model_config.max_model_len", 17 * BLOCK)
+    assert differences(setting("model_config.model", str(tmp_path))) == {"weights"}
+    assert differences(setting("model_config.dtype", torch.float64)) == {"dtype"}
+    assert differences(setting("cache_config.cache_dtype", "fp8")) == {"kv_cache_dtype"}
+    assert differences(first_layer("_k_scale", torch.tensor(0.5))) == {"kv_scales"}
+    assert differences(first_layer("isa", "amx")) == {"packing"}
+    assert differences(long_rope) == {"model_config"}
+    assert differences(longer) == set()
+    assert differences(longer, base=long_rope) == {"long_rope"}
+
+
+def test_a_plain_model_has_only_the_fields_that_every_release_of_the_connector_knows(start):
+    assert sorted(start(speculation="ngram").description.fingerprint) == [
+        *("attention_backend", "block_shape", "block_size", "dtype", "kv_cache_dtype", "layers"),
+        *("layout", "long_rope", "model_config", "packing", "quantization"),
+        *("tensor_parallel_size", "weights"),
+    ]
+
+
+def test_scales_are_compared_over_all_pipeline_stages(start):
+    import torch
+
+    def scaled(config):
+        layer = config.compilation_config.static_forward_context["model.layers.1.attn"]
+        layer._k_scale = torch.tensor(0.5)
+
+    p = start("fp8", stages=2, edit=scaled).description
+    assert mismatch(p, start("fp8", edit=scaled).description) == ""
+    assert mismatch(p, start("fp8").description).startswith("kv_scales differs")
+
+
+def test_a_draft_model_must_be_on_both_sides(start):
+    why = mismatch(start().description, start(speculation="draft_model").description)
+    assert why.startswith("draft_model differs: None for prefill, draft_model ")
+
+
+def test_a_draft_layer_is_not_published_when_its_attention_first_runs(start):
+    [worker] = start(speculation="draft_model").workers
+    assert list(worker.connector._worker.hooked_layers) == [
+        f"model.layers.{n}.attn" for n in (0, 1)
+    ]
+
+
+def test_admission_is_told_what_each_group_takes(start):
+    def demands(family):
+        return sorted((g.block_size, g.max_blocks) for g in start(family).description.groups)
+
+    assert demands("full") == []
+    assert demands("window") == [(BLOCK, 0), (BLOCK, WINDOW // BLOCK + 2 + 1)]
+    assert demands("recurrent") == [(BLOCK, 0), (BLOCK, 2)]
+
+
+def test_a_data_parallel_rank_listens_past_the_ports_of_those_before_it(start):
+    port = free_port()
+
+    def edit(config):
+        config.parallel_config.data_parallel_rank_local = 3
+        config.kv_transfer_config.kv_connector_extra_config = {"kv_listen": f"127.0.0.1:{port - 3}"}
+
+    [rank] = start(edit=edit).description.ranks
+    assert (rank.dp, rank.address) == (3, f"127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize(
+    ("role", "piecewise"), [("prefill", True), ("both", True), ("decode", False)]
+)
+def test_only_an_engine_that_prefills_gives_up_full_graphs(engine_env, role, piecewise):
+    from kvrelay_connector.connector import KvRelayConnector
+
+    assert KvRelayConnector.requires_piecewise_for_cudagraph({"role": role}) == piecewise
+
+
+def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
+    from kvrelay_connector.connector import KvRelayConnector
+    from kvrelay_connector.vllm_versions import RELEASE
+
+    def access(transport):
+        config = SimpleNamespace(kv_connector_extra_config={"transport": transport})
+        return KvRelayConnector.kv_cache_access(config).name
+
+    asks = hasattr(KvRelayConnector.__mro__[2], "kv_cache_access")
+    assert asks == (RELEASE >= (0, 34))
+    assert not asks or (access("nixl"), access("tcp")) == ("REGISTERS", "IN_PROCESS")
+
+
+@pytest.mark.parametrize("version", ["0.31.2", "0.36.0rc1", "1.32.0", "dev"])
+def test_any_other_release_of_vllm_is_refused(engine_env, version):
+    from kvrelay_connector.vllm_versions import release_of
+
+    assert release_of("0.35.1.dev3+g1234.cu130") == (0, 35)
+    with pytest.raises(SetupError, match=f"works with vLLM 0.32 to 0.35, and this is {version}"):
+        release_of(version)
+
+
+def test_an_adapter_is_known_by_its_weights_and_not_its_name(engine_env, tmp_path):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.request import Request
+
+    from kvrelay_connector.scheduler.requests import prompt_of
+
+    def prompt_with(folder, weights):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "adapter_model.safetensors").write_bytes(weights)
+        adapter = LoRARequest("adapter", 1, str(tmp_path / folder))
+        return prompt_of(Request("r", [7], SamplingParams(), None, lora_request=adapter))
+
+    assert prompt_with("here", b"1") == prompt_with("there", b"1") != prompt_with("newer", b"2")

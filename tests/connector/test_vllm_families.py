@@ -1,0 +1,195 @@
+"""Whole transfers between two stepped engines, for each family of models.
+
+The toy model fails the test if any token reads a wrong byte, so these assert what moved.
+"""
+
+import itertools
+import random
+import time
+
+import pytest
+
+from kvrelay.v1 import connector_pb2 as pb
+from kvrelay_core.engine_config import Ticket
+from kvrelay_core.topology import mismatch
+from tests.connector.families import BLOCK, WINDOW
+
+pytestmark = pytest.mark.slow
+
+REWINDING = ["full", "mla", "fp8"]
+ONE_WAY = ["window", "only windows", "recurrent", "only recurrent"]
+LONG = 9 * BLOCK + 7
+
+_numbers = itertools.count()
+
+
+def fresh(tokens):
+    return random.Random(next(_numbers)).choices(range(100, 1000), k=tokens)
+
+
+def finish(engine, request):
+    while not request.is_finished():
+        engine.step()
+    engine.settle()
+
+
+def warm(engine, prompt):
+    finish(engine, engine.add(f"warm {next(_numbers)}", [*prompt, 5]))
+
+
+class Transfer:
+    """Plays the control plane for one prompt, and gives up once `cut` tokens have arrived."""
+
+    def __init__(self, p, d, prompt, cut=None):
+        assert mismatch(p.description, d.description) == ""
+        self.id, self._p, self._d, self._cut = f"t{next(_numbers)}", p, d, cut
+        self.chunks, self.bytes_pulled, self.most_pins, self.finished = [], 0, 0, None
+        p.add(self.id, prompt, params=Ticket("prefill", self.id, self.id, "secret").to_params())
+        answer = d.add(self.id, prompt, max_tokens=3, params=Ticket("decode", self.id).to_params())
+        deadline = time.monotonic() + 60
+        while not (p.idle and d.idle):
+            assert time.monotonic() < deadline
+            for engine in (p, d):
+                engine.step()
+                while engine.link.reports:
+                    self._relay(engine.link.reports.pop(0))
+            time.sleep(0.0002)  # Lets the transport's threads run.
+        for engine in (p, d):
+            engine.settle()
+            assert engine.used_blocks == 0
+        assert answer.num_output_tokens == 3
+        self.computed_on_decode = d.computed[self.id]
+
+    @property
+    def account(self):
+        finished = self.finished
+        return finished.tokens_cached, finished.tokens_pulled, finished.tokens_recomputed
+
+    def blocks_by_group(self):
+        runs = sorted((run for c in self.chunks for run in c.blocks), key=lambda run: run.group)
+        groups = itertools.groupby(runs, lambda run: run.group)
+        return sorted(sum(len(run.block_ids) for run in group) for _, group in groups)
+
+    def _relay(self, report):
+        match report.WhichOneof("kind"):
+            case "chunk_announced":
+                self._order(report.chunk_announced)
+            case "usage":
+                self.most_pins = max(self.most_pins, report.usage.pinned_blocks)
+            case "chunk_arrived":
+                self.bytes_pulled += report.chunk_arrived.bytes_pulled
+                if report.chunk_arrived.timeline.end_token == self._cut:
+                    abandon = pb.Abandon(transfer_id=self.id)
+                    self._d.link.commands.append(pb.Command(abandon=abandon))
+            case "load_finished":
+                self.finished = report.load_finished
+                self._p.link.commands.append(pb.Command(release=pb.Release(lease_id=self.id)))
+            case "pull_failed" | "lease_ended":
+                pytest.fail(str(report))
+
+    def _order(self, announced):
+        self.chunks.append(announced.chunk)
+        if self._cut is None or announced.chunk.end_token <= self._cut:
+            source = self._p.description
+            order = pb.PullOrder(
+                transfer_id=self.id,
+                attempt=1,
+                lease_id=self.id,
+                read_token="secret",
+                incarnation=source.incarnation,
+                ranks=source.ranks,
+                topology=source.topology,
+                prompt_digest=announced.prompt_digest,
+                chunks=[announced.chunk],
+                checksum=True,
+            )
+            self._d.link.commands.append(pb.Command(pull_order=order))
+
+
+@pytest.mark.parametrize("caching", [True, False], ids=["prefix cache", "no prefix cache"])
+@pytest.mark.parametrize("family", REWINDING + ONE_WAY)
+def test_decode_computes_only_the_last_token_at_every_boundary(engine, family, caching):
+    p, d = engine(family, caching=caching), engine(family, caching=caching)
+    # One of these ends where the last token's window begins in a block that no later token sees.
+    for length in range(5 * BLOCK - 2, 5 * BLOCK + 3):
+        transfer = Transfer(p, d, fresh(length))
+        assert transfer.account == (0, length - (family in ONE_WAY), 0)
+        assert transfer.computed_on_decode == 1
+        assert d.cached_tokens[transfer.id] == 0
+
+
+@pytest.mark.parametrize("family", REWINDING + ONE_WAY)
+def test_a_cached_prefix_on_either_side_is_not_computed_again(engine, family):
+    p, d = engine(family), engine(family)
+    prompt, moved = fresh(LONG), LONG - (family in ONE_WAY)
+    warm(p, prompt[: 8 * BLOCK])
+    warm(d, prompt[: 3 * BLOCK])
+    transfer = Transfer(p, d, prompt)
+    assert transfer.account == (3 * BLOCK, moved - 3 * BLOCK, 0)
+    assert (p.computed[transfer.id], transfer.computed_on_decode) == (moved - 8 * BLOCK, 1)
+    assert d.cached_tokens[transfer.id] == 3 * BLOCK
+
+
+@pytest.mark.parametrize("length", [6 * BLOCK, 6 * BLOCK + 1, LONG])
+@pytest.mark.parametrize("family", ["full", *ONE_WAY])
+def test_what_a_transfer_leaves_in_either_cache_is_right_for_the_next_turn(engine, family, length):
+    p, d = engine(family), engine(family)
+    prompt = fresh(length)
+    Transfer(p, d, prompt)
+    for side in (p, d):
+        finish(side, side.add("next turn", prompt + fresh(BLOCK)))
+        finish(side, side.add("other ending", prompt[:-1] + fresh(BLOCK)))
+    assert p.cached_tokens["next turn"] >= 5 * BLOCK
+
+
+@pytest.mark.parametrize("family", REWINDING + ONE_WAY)
+def test_a_cut_keeps_what_arrived_wherever_that_is_of_use(engine, family):
+    p, d = engine(family), engine(family)
+    prompt, moved = fresh(LONG), LONG - (family in ONE_WAY)
+    warm(d, prompt[: 2 * BLOCK])
+    transfer = Transfer(p, d, prompt, cut=6 * BLOCK)
+    kept = 6 * BLOCK if family in REWINDING else 2 * BLOCK
+    assert transfer.account == (2 * BLOCK, kept - 2 * BLOCK, moved - kept)
+    assert transfer.computed_on_decode == LONG - kept
+    assert d.cached_tokens[transfer.id] == 2 * BLOCK
+
+
+@pytest.mark.parametrize(
+    ("family", "blocks", "size"),
+    [
+        # Two layers in each group. A block of attention has 64 bytes a token, and a state has 96.
+        ("window", [WINDOW // BLOCK + 1, 10], 2 * 13 * 64 * BLOCK),
+        ("recurrent", [1, 10], 2 * (10 * 64 * BLOCK + 96)),
+    ],
+)
+def test_only_what_decode_will_use_is_pinned_and_moved(engine, family, blocks, size):
+    transfer = Transfer(engine(family), engine(family), fresh(LONG))
+    assert transfer.blocks_by_group() == blocks
+    assert (transfer.most_pins, transfer.bytes_pulled) == (sum(blocks), size)
+
+
+@pytest.mark.parametrize("family", ["full", "window"])
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [(None, "ngram"), ("ngram", None), ("draft_model", "draft_model")]
+)
+def test_speculation_moves_no_block_past_the_prompt(engine, family, prefill, decode):
+    p, d = engine(family, speculation=prefill), engine(family, speculation=decode)
+    transfer = Transfer(p, d, fresh(5 * BLOCK))
+    assert max(transfer.blocks_by_group()) == 5
+    assert transfer.computed_on_decode == 1
+
+
+@pytest.mark.parametrize("family", ["full", "window", "recurrent"])
+def test_each_pipeline_stage_supplies_its_own_layers(engine, family):
+    p, d = engine(family, stages=2), engine(family)
+    assert [rank.pp for rank in p.description.ranks] == [0, 1]
+    assert Transfer(p, d, fresh(LONG)).computed_on_decode == 1
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(BLOCK // 2, 3 * BLOCK), (2 * BLOCK, BLOCK // 2)])
+def test_unequal_blocks_are_converted_and_a_cut_keeps_whole_ones(engine, theirs, ours):
+    p, d = engine(block=theirs), engine(block=ours)
+    assert Transfer(p, d, fresh(LONG)).account == (0, LONG, 0)
+    kept = 4 * BLOCK // ours * ours
+    cut = Transfer(p, d, fresh(LONG), cut=4 * BLOCK)
+    assert (cut.account, cut.computed_on_decode) == ((0, kept, LONG - kept), LONG - kept)
