@@ -1,9 +1,10 @@
 """What the two halves tell each other. vLLM carries it, with each step and its output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
-from kvrelay.v1.types_pb2 import Chunk
+from kvrelay.v1.types_pb2 import BlockRun, Chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +25,12 @@ class Revoke:
 
 @dataclass(frozen=True, slots=True)
 class Begin:
-    """A request waits for the part of `block_ids` that lies past its cached prefix."""
+    """A request waits for the part of `blocks` that lies past its cached prefix."""
 
     transfer_id: str
     request_id: str
-    block_ids: list[int]
+    blocks: Sequence[BlockRun]
+    """For each KV cache group, the blocks that it needs filled."""
     cached_tokens: int
     prompt_tokens: int
 

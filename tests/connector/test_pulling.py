@@ -7,7 +7,6 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
-from kvrelay_connector.layout import segments_by_layer
 from kvrelay_connector.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
 from tests.connector.workers import LAYERS, chunk
 from tests.kv_proxy import Cut
@@ -17,7 +16,7 @@ REMOTE, LOCAL = [9, 2, 3, 12], [5, 6, 1, 15]
 
 
 def begin(cached=0):
-    return Begin("t", "r", LOCAL, cached, 14)
+    return Begin("t", "r", [types.BlockRun(block_ids=LOCAL)], cached, 14)
 
 
 def compute(p, *chunks):
@@ -44,9 +43,8 @@ def test_only_the_uncached_blocks_move_over_one_connection(p, d, proxy):
 def test_each_layer_moves_before_the_next_is_computed(p, d):
     d.follow([begin(), p.order(FIRST)])
     p.follow([Grant("l", "secret", FIRST)])
-    for index, layer in enumerate(segments_by_layer(p.memory, REMOTE)):
-        for segment in layer:
-            segment[:] = bytes([index]) * len(segment)
+    for index, layer in enumerate(p.memory):
+        layer[:] = bytes([index]) * len(layer)
         p.publisher.layer_computed(index)
         deadline = time.monotonic() + 30
         while d.contents(LOCAL[:2])[index] != bytes([index]) * 2000:
@@ -152,6 +150,6 @@ def test_more_segments_than_one_call_takes_over_ipv6(worker):
     remote, local = list(range(0, 6000, 2)), list(range(5999, 0, -2))
     whole = chunk(0, 12000, remote)
     compute(p, whole)
-    d.follow([Begin("t", "r", local, 0, 12000), p.order(whole)])
+    d.follow([Begin("t", "r", [types.BlockRun(block_ids=local)], 0, 12000), p.order(whole)])
     assert d.next(Settled).arrived_tokens == 12000
     assert d.contents(local) == p.contents(remote)

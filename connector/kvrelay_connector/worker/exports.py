@@ -1,12 +1,13 @@
 """What a prefill worker lets others read, and when."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.v1.kv_pb2 import Read, Receipt
-from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED, Chunk
-from kvrelay_connector.chunks import tail_of
+from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED, BlockRun, Chunk
 from kvrelay_connector.errors import ReadError
+from kvrelay_connector.layout import CacheMap, Selection, run_of
 from kvrelay_connector.messages import Grant
 from kvrelay_core.credentials import Token
 
@@ -14,7 +15,7 @@ _REMEMBERED_REVOCATIONS = 1024
 
 
 @dataclass(slots=True)
-class _Step:
+class Step:
     """One forward pass. A prefix hit may be a block that another request fills in the same pass,
     so even a cached chunk is readable only as its step advances."""
 
@@ -26,7 +27,7 @@ class _Step:
 @dataclass(frozen=True, slots=True)
 class _Offer:
     chunk: Chunk
-    step: _Step
+    step: Step
 
 
 @dataclass(slots=True)
@@ -43,10 +44,10 @@ class _Export:
 class Reading:
     """One permitted read of one chunk."""
 
-    block_ids: list[int]
+    selection: Selection
     _after_tokens: int
     _export: _Export
-    _step: _Step
+    _step: Step
 
     def is_ready(self, layer: int) -> bool:
         self._check_lease()
@@ -59,11 +60,13 @@ class Reading:
     def confirm(self, now: float) -> Receipt:
         """Vouch for the read, once its last byte is in the reader's memory."""
         self._check_lease()
+        layers = sorted(layer for piece in self.selection.slices for layer in piece.layers)
+        computed = self._step.computed
+        if not computed.keys() >= set(layers):
+            raise _refusal("the read ended before its layers were computed")
         return Receipt(
             compute_start_ago_ms=(now - self._step.started) * 1000,
-            layer_computed_ago_ms=[
-                (now - t) * 1000 for _, t in sorted(self._step.computed.items())
-            ],
+            layer_computed_ago_ms=[(now - computed[layer]) * 1000 for layer in layers],
         )
 
     def _check_lease(self) -> None:
@@ -72,39 +75,49 @@ class Reading:
 
 
 class Exports:
-    def __init__(self, incarnation: str, layers: int, block_size: int) -> None:
+    def __init__(self, incarnation: str, cache: CacheMap) -> None:
         self._incarnation = incarnation
-        self._layers = layers
-        self._block_size = block_size
+        self._cache = cache
         self._by_lease: dict[str, _Export] = {}
         # Only to refuse at once, and not after waiting for a grant that will never come.
         self._revoked: deque[str] = deque(maxlen=_REMEMBERED_REVOCATIONS)
-        self._step: _Step | None = None
+        self.step: Step | None = None
+        """The step that grants join, if this one has had any."""
         self.layers_computed = 0
 
     def grant(self, now: float, grant: Grant) -> None:
-        self._step = self._step or _Step(now)
+        self.step = self.step or Step(now)
         export = self._by_lease.setdefault(grant.lease_id, _Export(Token(grant.read_token)))
-        export.offers.append(_Offer(grant.chunk, self._step))
+        export.offers.append(_Offer(grant.chunk, self.step))
 
     def revoke(self, lease_id: str) -> None:
         self._revoked.append(lease_id)
         if export := self._by_lease.pop(lease_id, None):
             export.revoked = True
 
+    def close_step(self) -> Step | None:
+        """Make later grants open a new step. On a GPU, this one's layers may yet have to run."""
+        step, self.step = self.step, None
+        return step
+
+    def computed(self, now: float, step: Step, layers: Iterable[int]) -> bool:
+        """Publish these layers of a step, and say whether any was new."""
+        new = [layer for layer in layers if layer not in step.computed]
+        step.computed.update(dict.fromkeys(new, now))
+        step.finished = len(step.computed) == len(self._cache)
+        self.layers_computed += len(new)
+        return bool(new)
+
     def layer_computed(self, now: float, layer: int) -> None:
-        self.layers_computed += 1
-        if step := self._step:
-            step.computed.setdefault(layer, now)
-            step.finished = len(step.computed) == self._layers
+        if self.step:
+            self.computed(now, self.step, [layer])
+        else:
+            self.layers_computed += 1
 
     def finish_step(self, now: float) -> bool:
         """Publish the layers whose hooks never fired, and say whether there were any."""
-        left = set(range(self._layers)) - self._step.computed.keys() if self._step else set()
-        for layer in left:
-            self.layer_computed(now, layer)
-        self._step = None
-        return bool(left)
+        step = self.close_step()
+        return step is not None and self.computed(now, step, range(len(self._cache)))
 
     def open(self, read: Read) -> Reading | None:
         """Permit a read, or return None if it has overtaken its grant."""
@@ -122,9 +135,28 @@ class Exports:
         offer = export.offer_reaching(read.chunk.end_token)
         if offer is None:
             return None
-        if read.chunk != tail_of(offer.chunk, read.chunk.start_token, self._block_size):
+        if not _is_tail(read.chunk, offer.chunk):
             raise _refusal("the lease does not cover those blocks")
-        return Reading(list(read.chunk.blocks[0].block_ids), read.after_tokens, export, offer.step)
+        selection = Selection.of(read) if read.slices else self._cache.whole(read.chunk.blocks)
+        try:
+            self._cache.check(selection)
+        except ValueError as error:
+            raise _refusal(f"the lease does not cover that read: {error}") from error
+        return Reading(selection, read.after_tokens, export, offer.step)
+
+
+def _is_tail(asked: Chunk, offered: Chunk) -> bool:
+    """Whether `asked` is `offered`, less some leading tokens and blocks."""
+    return (
+        offered.start_token <= asked.start_token < asked.end_token == offered.end_token
+        and len({run.group for run in asked.blocks}) == len(asked.blocks)
+        and all(_ends(run, run_of(offered.blocks, run.group)) for run in asked.blocks)
+    )
+
+
+def _ends(asked: BlockRun, offered: BlockRun) -> bool:
+    skipped = asked.first_index - offered.first_index
+    return skipped >= 0 and asked.block_ids[:] == offered.block_ids[skipped:]
 
 
 def _refusal(detail: str) -> ReadError:

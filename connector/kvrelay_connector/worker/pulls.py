@@ -3,18 +3,27 @@
 A pull takes one chunk at a time, in token order, so what has arrived is always a prefix: the one
 thing that vLLM can keep after a failure. Each rank tracks its own prefix, and skips whatever a
 later attempt offers again.
+
+A chunk may come from several of the prefill engine's ranks, with a fetch for each. It counts once
+all of them have vouched for it, and nothing else begins until all of those fetches have ended.
 """
 
+import functools
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
 from kvrelay.v1.kv_pb2 import Read
-from kvrelay_connector.chunks import blocks_between, tail_of
+from kvrelay_connector.layout import CacheMap
 from kvrelay_connector.messages import Begin, Order, Progress, Result, Settled
+from kvrelay_connector.routes import Part, Route, topology_of
 from kvrelay_connector.transport.base import Delivery, Fetch
+from kvrelay_connector.worker.arrivals import merge_deliveries
 from kvrelay_core.timing import duration
+
+_REMEMBERED_ROUTES = 256
 
 
 @dataclass(slots=True)
@@ -26,7 +35,10 @@ class _Pull:
     chunks: list[types.Chunk] = field(default_factory=list)
     failed: bool = False
     stopping: bool = False
-    fetch: Fetch | None = None
+    fetches: set[Fetch] = field(default_factory=set)
+    """The current chunk's that are still running."""
+    deliveries: dict[Fetch, Delivery] | None = None
+    """The current chunk's so far, or None once it cannot count."""
 
     @property
     def attempt(self) -> int:
@@ -36,11 +48,21 @@ class _Pull:
     def over(self) -> bool:
         return self.stopping or self.arrived_tokens == self.load.prompt_tokens
 
+    def cancel_fetches(self) -> None:
+        for fetch in self.fetches:
+            fetch.cancel()
+
 
 class Pulls:
-    def __init__(self, tp_rank: int, block_size: int) -> None:
+    def __init__(self, cache: CacheMap, tp_rank: int) -> None:
+        self._cache = cache
         self._tp_rank = tp_rank
-        self._block_size = block_size
+        self._topology = topology_of([cache.description])
+        self._block_sizes = {page.group: page.block_size for page in self._topology.formats}
+        self._states = {
+            page.group for page in self._topology.formats if page.retention == types.RETENTION_STATE
+        }
+        self._route = functools.lru_cache(_REMEMBERED_ROUTES)(self._plan_route)
         self._pulls: dict[str, _Pull] = {}
         self._results: list[Result] = []
 
@@ -53,15 +75,13 @@ class Pulls:
             return
         if order.order.attempt > pull.attempt:
             pull.order, pull.chunks, pull.failed = order, [], False
-            if pull.fetch:
-                pull.fetch.cancel()
+            pull.cancel_fetches()
         pull.chunks += order.order.chunks
 
     def stop(self, transfer_id: str) -> None:
         if pull := self._pulls.get(transfer_id):
             pull.stopping = True
-            if pull.fetch:
-                pull.fetch.cancel()
+            pull.cancel_fetches()
 
     def stop_all(self) -> None:
         for transfer_id in self._pulls:
@@ -70,34 +90,37 @@ class Pulls:
     def start_fetches(self) -> Iterator[Fetch]:
         """The reads that can begin. Each is owed a call of `delivered` or `failed`."""
         for pull in self._pulls.values():
-            if pull.order and not (pull.fetch or pull.failed or pull.over):
-                tails = (tail_of(c, pull.arrived_tokens, self._block_size) for c in pull.chunks)
-                if (chunk := next((tail for tail in tails if tail is not None), None)) is not None:
-                    pull.fetch = self._fetch(pull.load, pull.order, chunk)
-                    yield pull.fetch
+            if pull.order and pull.chunks and not (pull.fetches or pull.failed or pull.over):
+                try:
+                    fetches = self._next_fetches(pull, pull.order)
+                except ValueError as error:
+                    detail = f"the pull order does not fit this engine: {error}"
+                    failure = types.Failure(reason=types.FAILURE_REASON_INTERNAL, detail=detail)
+                    self._fail(pull, failure)
+                else:
+                    pull.fetches, pull.deliveries = set(fetches), {}
+                    yield from fetches
 
     def delivered(self, fetch: Fetch, delivery: Delivery) -> None:
         pull = self._pulls[fetch.transfer_id]
-        pull.fetch, pull.arrived_tokens = None, fetch.read.chunk.end_token
-        pull.chunks = [chunk for chunk in pull.chunks if chunk.end_token > pull.arrived_tokens]
-        arrived = ChunkArrived(
-            transfer_id=fetch.transfer_id,
-            attempt=fetch.attempt,
-            bytes_pulled=delivery.size,
-            timeline=delivery.timeline(fetch.read.chunk, origin=pull.started),
-        )
-        if pull.arrived_tokens == pull.load.prompt_tokens:
-            arrived.exposed_ms = min(delivery.receipt.layer_computed_ago_ms, default=0)
-        self._results.append(arrived)
+        pull.fetches.remove(fetch)
+        if pull.deliveries is None:
+            return
+        pull.deliveries[fetch] = delivery
+        if pull.fetches:
+            return
+        pull.arrived_tokens = fetch.read.chunk.end_token
+        kept_tokens = self._kept_tokens(pull)
+        pull.chunks = [chunk for chunk in pull.chunks if chunk.end_token > kept_tokens]
+        last = pull.arrived_tokens == pull.load.prompt_tokens
+        self._results.append(merge_deliveries(pull.deliveries, self._cache, pull.started, last))
 
     def failed(self, fetch: Fetch, failure: types.Failure) -> None:
         pull = self._pulls[fetch.transfer_id]
-        pull.fetch = None
+        pull.fetches.remove(fetch)
+        pull.deliveries = None
         if not fetch.cancelled:
-            pull.failed = True
-            self._results.append(
-                PullFailed(transfer_id=fetch.transfer_id, attempt=fetch.attempt, failure=failure)
-            )
+            self._fail(pull, failure)
 
     def take_results(self, now: float) -> list[Result]:
         results, self._results = self._results, []
@@ -105,38 +128,79 @@ class Pulls:
             if isinstance(result, ChunkArrived):
                 result.elapsed_ms = (now - self._pulls[result.transfer_id].started) * 1000
         for transfer_id, pull in list(self._pulls.items()):
-            if pull.fetch and pull.fetch.take_progress():
+            if [
+                fetch
+                for fetch in (*pull.fetches, *(pull.deliveries or ()))
+                if fetch.take_progress()
+            ]:
                 results.append(Progress(transfer_id))
             if self._can_settle(pull):
                 results.append(self._settle(pull))
         return results
 
+    def _fail(self, pull: _Pull, failure: types.Failure) -> None:
+        pull.failed = True
+        pull.cancel_fetches()
+        transfer_id = pull.load.transfer_id
+        self._results.append(
+            PullFailed(transfer_id=transfer_id, attempt=pull.attempt, failure=failure)
+        )
+
     def _can_settle(self, pull: _Pull) -> bool:
         # Settling hands the blocks back, and a cancelled fetch may still be writing to them.
-        return pull.over and pull.fetch is None
+        return pull.over and not pull.fetches
 
     def _settle(self, pull: _Pull) -> Settled:
-        load, arrived = pull.load, pull.arrived_tokens
+        load, kept_tokens = pull.load, self._kept_tokens(pull)
         del self._pulls[load.transfer_id]
-        whole = arrived == load.prompt_tokens
-        missing = [] if whole else self._blocks(load, arrived, load.prompt_tokens)
-        return Settled(load.transfer_id, load.request_id, arrived, missing)
+        missing: list[int] = []
+        for run in load.blocks if kept_tokens < load.prompt_tokens else ():
+            filled = kept_tokens // self._block_sizes[run.group] - run.first_index
+            missing += run.block_ids[0 if run.group in self._states else max(filled, 0) :]
+        return Settled(load.transfer_id, load.request_id, kept_tokens, missing)
 
-    def _fetch(self, load: Begin, instruction: Order, chunk: types.Chunk) -> Fetch:
-        order = instruction.order
-        gates = {types.OVERLAP_CHUNK: chunk.end_token, types.OVERLAP_NONE: load.prompt_tokens}
-        read = Read(
-            lease_id=order.lease_id,
-            read_token=order.read_token,
-            incarnation=order.incarnation,
-            chunk=chunk,
-            after_tokens=gates.get(order.overlap, 0),
-            checksum=order.checksum,
-            silence_timeout=duration(instruction.silence_timeout),
-        )
-        address = next((rank.address for rank in order.ranks if rank.tp == self._tp_rank), "")
-        block_ids = self._blocks(load, chunk.start_token, chunk.end_token)
-        return Fetch(order.transfer_id, order.attempt, address, read, block_ids)
+    def _kept_tokens(self, pull: _Pull) -> int:
+        """What has arrived, less any block that a source with smaller ones has only begun."""
+        arrived = pull.arrived_tokens
+        if arrived == pull.load.prompt_tokens:
+            return arrived
+        return max(arrived - arrived % self._topology.block_size, pull.load.cached_tokens)
 
-    def _blocks(self, load: Begin, start_token: int, end_token: int) -> list[int]:
-        return blocks_between(load.block_ids, start_token, end_token, self._block_size)
+    def _next_fetches(self, pull: _Pull, instruction: Order) -> list[Fetch]:
+        order, load = instruction.order, pull.load
+        if not order.topology.layers and any(rank.pp for rank in order.ranks):
+            raise ValueError("it names pipeline stages, and no topology")
+        turn = zlib.crc32(load.transfer_id.encode()) % (order.topology.tp_size or 1)
+        route = self._route(order.topology.SerializeToString(), turn)
+        if pull.arrived_tokens % route.alignment:
+            # An earlier attempt's source cut finer than this one can. Tokens that are about to be
+            # written again must not count in the meantime.
+            pull.arrived_tokens = self._kept_tokens(pull)
+        start = pull.arrived_tokens
+        chunk = next((c for c in pull.chunks if c.start_token <= start < c.end_token), None)
+        if chunk is None:
+            return []
+        parts = route.parts(chunk, start, load.blocks, last=chunk.end_token == load.prompt_tokens)
+        return [_fetch(load, instruction, part) for part in parts]
+
+    def _plan_route(self, topology: bytes, turn: int) -> Route:
+        return Route(types.Topology.FromString(topology), self._topology, self._tp_rank, turn)
+
+
+def _fetch(load: Begin, instruction: Order, part: Part) -> Fetch:
+    order = instruction.order
+    address = next((r.address for r in order.ranks if (r.pp, r.tp) == part.place), None)
+    if address is None:
+        raise ValueError("it has no address for stage {}, rank {}".format(*part.place))
+    gates = {types.OVERLAP_CHUNK: part.chunk.end_token, types.OVERLAP_NONE: load.prompt_tokens}
+    read = Read(
+        lease_id=order.lease_id,
+        read_token=order.read_token,
+        incarnation=order.incarnation,
+        chunk=part.chunk,
+        slices=part.slices,
+        after_tokens=gates.get(order.overlap, 0),
+        checksum=order.checksum,
+        silence_timeout=duration(instruction.silence_timeout),
+    )
+    return Fetch(order.transfer_id, order.attempt, address, read, part.target, order.transport)

@@ -1,0 +1,93 @@
+import pytest
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_core.topology import fingerprint_fields, mismatch
+
+PACKED = {"packing": types.PACKING_HEAD}
+WINDOW = {"retention": types.RETENTION_WINDOW, "window": 256}
+STATE = {"retention": types.RETENTION_STATE, "packing": types.PACKING_RANK}
+
+
+def engine(tp=1, stages=(4,), block=16, kernel=None, dtype="float16", names="a", **page):
+    kernel = kernel or block
+    plain = {"retention": types.RETENTION_FULL, "packing": types.PACKING_TOKEN, "heads": 8}
+    sizes = {"block_size": block, "kernel_block_size": kernel, "rows": kernel, "row_size": 512}
+    topology = types.Topology(
+        block_size=block,
+        tp_size=tp,
+        stage_layers=stages,
+        formats=[plain | sizes | page],
+        layers=[0] * sum(stages),
+        names_digest=names,
+    )
+    fingerprint = {
+        "dtype": dtype,
+        "tensor_parallel_size": str(tp),
+        "block_size": str(block),
+        "block_shape": str((8 // tp, kernel)),
+        "layers": str(stages[0]),
+        "layout": "LBNHC" if page.get("heads_interleaved") else "LBHNC",
+    }
+    return types.Engine(topology=topology, fingerprint=fingerprint | fingerprint_fields(topology))
+
+
+def without_topology(**options):
+    return types.Engine(fingerprint=engine(**options).fingerprint)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [
+        (engine(tp=4), engine()),
+        (engine(), engine(tp=16)),
+        (engine(stages=(1, 3)), engine()),
+        (engine(block=16), engine(block=48, heads_interleaved=True)),
+        (engine(tp=2, block=64, kernel=32, **PACKED), engine(block=32, **PACKED)),
+        (engine(tp=2, **WINDOW), engine(kernel=8, **WINDOW)),
+        (engine(tp=2, stages=(2, 2), **STATE), engine(tp=2, **STATE)),
+        (without_topology(tp=2), engine(tp=2)),
+        (engine(), without_topology()),
+    ],
+)
+def test_engines_that_fit(prefill, decode):
+    assert mismatch(prefill, decode) == ""
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "field", "values"),
+    [
+        (engine(tp=2), engine(dtype="float32"), "dtype", ("float16", "float32")),
+        (engine(block=128, **PACKED), engine(block=64, **PACKED), "block_size", (128, 64)),
+        (engine(kernel=8, **PACKED), engine(**PACKED), "kernel_block_size", (8, 16)),
+        (engine(**PACKED), engine(heads_interleaved=True, **PACKED), "layout", ("HNC", "NHC")),
+        (engine(**WINDOW), engine(block=32, **WINDOW), "block_size", (16, 32)),
+        (engine(**WINDOW), engine(), "retention", ("window", "full")),
+        (engine(tp=2, heads=2, **STATE), engine(heads=1, **STATE), "tensor_parallel_size", (2, 1)),
+        (engine(), engine(**PACKED), "kv_packing", ("token", "head")),
+        (engine(), engine(heads=4), "kv_heads", (8, 4)),
+        (engine(), engine(row_size=256), "row_size", (512, 256)),
+        (engine(), engine(group=1), "kv_cache_group", (0, 1)),
+        (engine(), engine(stages=(5,)), "layers", (4, 5)),
+        (engine(), engine(names="b"), "layer_names", ("a", "b")),
+        (without_topology(tp=2), engine(), "tensor_parallel_size", (2, 1)),
+        (engine(block=32), without_topology(), "block_size", (32, 16)),
+    ],
+)
+def test_engines_that_do_not(prefill, decode, field, values):
+    expected = "{} differs: {} for prefill, {} for decode".format(field, *values)
+    assert mismatch(prefill, decode).startswith(expected)
+
+
+def test_an_engine_without_a_topology_is_called_too_old():
+    assert "too old to convert" in mismatch(engine(tp=2), without_topology())
+
+
+def test_only_prefill_can_have_stages():
+    staged = engine(stages=(2, 2))
+    assert "pipeline_parallel_size is 2 for prefill and 2 for decode" in mismatch(staged, staged)
+
+
+@pytest.mark.parametrize("other", [{"stages": (4, 4)}, WINDOW, STATE])
+def test_a_control_plane_that_only_compares_fingerprints_pairs_like_with_like(other):
+    assert engine(**other).fingerprint != engine().fingerprint
+    assert "topology" not in engine().fingerprint
