@@ -9,6 +9,7 @@ import typer
 
 from kvrelay_cli import instances, policy, transfers
 from kvrelay_cli.control import control
+from kvrelay_cli.ffn import ffn
 from kvrelay_cli.sidecar import sidecar
 from kvrelay_cli.status import status
 from kvrelay_cli.up.command import up
@@ -19,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(up)
 app.command()(control)
 app.command()(sidecar)
+app.command()(ffn)
 app.command()(status)
 app.add_typer(instances.app, name="instances")
 app.add_typer(transfers.app, name="transfers")

@@ -3,16 +3,19 @@
 import math
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
 
 from kvrelay.v1.types_pb2 import Role
+from kvrelay_cli import ffn
+from kvrelay_cli.options import option
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
+from kvrelay_core.experts_config import Split
 from kvrelay_core.telemetry import LogFormat, set_up_logging
 from kvrelay_sidecar.config import DEFAULT_DRAIN_TIMEOUT, DEFAULT_MAX_BODY_BYTES, SidecarConfig
 
@@ -23,15 +26,10 @@ class RoleName(StrEnum):
     BOTH = "both"
 
 
-def _option(name: str, meaning: str, metavar: str | None = None, **limits: Any) -> Any:
-    envvar = f"KVRELAY_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", envvar=envvar, help=meaning, metavar=metavar, **limits)
-
-
 def sidecar(
-    role: Annotated[RoleName, _option("role", "The work that this instance is given.")],
+    role: Annotated[RoleName, option("role", "The work that this instance is given.")],
     control: Annotated[
-        str, _option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
+        str, option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
     ] = "127.0.0.1:7070",
     engine_command: Annotated[
         list[str] | None,
@@ -40,17 +38,17 @@ def sidecar(
         ),
     ] = None,
     engine_url: Annotated[
-        str, _option("engine-url", "Attach to this running engine instead.", "URL")
+        str, option("engine-url", "Attach to this running engine instead.", "URL")
     ] = "",
     instance_id: Annotated[
-        str, _option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
+        str, option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
     ] = "",
     listen: Annotated[
-        str, _option("listen", "Where clients connect.", "HOST:PORT")
+        str, option("listen", "Where clients connect.", "HOST:PORT")
     ] = "127.0.0.1:8000",
     peer_listen: Annotated[
         str,
-        _option(
+        option(
             "peer-listen",
             "Where other sidecars send legs. Default: any free port on --listen's host.",
             "HOST:PORT",
@@ -58,7 +56,7 @@ def sidecar(
     ] = "",
     kv_listen: Annotated[
         str,
-        _option(
+        option(
             "kv-listen",
             "Where other engines read KV. Default: any free port on --listen's host.",
             "HOST:PORT",
@@ -66,7 +64,7 @@ def sidecar(
     ] = "",
     advertise: Annotated[
         str,
-        _option(
+        option(
             "advertise",
             "The host that others use for these three. Default: the bound host, "
             "or for a wildcard this host's own address.",
@@ -74,11 +72,11 @@ def sidecar(
         ),
     ] = "",
     kv_advertise: Annotated[
-        str, _option("kv-advertise", "Where others reach --kv-listen, if elsewhere.", "HOST:PORT")
+        str, option("kv-advertise", "Where others reach --kv-listen, if elsewhere.", "HOST:PORT")
     ] = "",
     connector_listen: Annotated[
         str,
-        _option(
+        option(
             "connector-listen",
             "Where the engine's connector attaches. Default: a private Unix socket, "
             "or 127.0.0.1:7072 with --engine-url.",
@@ -86,26 +84,31 @@ def sidecar(
         ),
     ] = "",
     ranks: Annotated[
-        int | None, _option("ranks", "The workers that DP x TP x PP must come to.", "N", min=1)
+        int | None, option("ranks", "The workers that DP x TP x PP must come to.", "N", min=1)
     ] = None,
     transport: Annotated[
-        Transport, _option("transport", "What carries KV, if the other end has it. Else TCP does.")
+        Transport, option("transport", "What carries KV, if the other end has it. Else TCP does.")
     ] = "tcp",
+    remote_experts: ffn.RemoteExperts = False,
+    micro_batches: ffn.MicroBatches = 1,
+    split_by: ffn.SplitBy = Split.REQUEST,
+    ffn_timeout: ffn.FfnTimeout = ffn.DEFAULTS.timeout,
+    ffn_deadline: ffn.FfnDeadline = ffn.DEFAULTS.deadline,
     engine_log: Annotated[
         Path | None,
-        _option("engine-log", "Append the engine's output here, not to stderr.", "FILE"),
+        option("engine-log", "Append the engine's output here, not to stderr.", "FILE"),
     ] = None,
     drain_timeout: Annotated[
-        float, _option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
+        float, option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
     ] = DEFAULT_DRAIN_TIMEOUT,
     max_body_bytes: Annotated[
-        int, _option("max-body-bytes", "The largest request body.", "N", min=1)
+        int, option("max-body-bytes", "The largest request body.", "N", min=1)
     ] = DEFAULT_MAX_BODY_BYTES,
     insecure: Annotated[
-        bool, _option("insecure", "Listen beyond loopback without credentials.")
+        bool, option("insecure", "Listen beyond loopback without credentials.")
     ] = False,
     log_format: Annotated[
-        LogFormat, _option("log-format", "How log lines are written.")
+        LogFormat, option("log-format", "How log lines are written.")
     ] = LogFormat.TEXT,
 ) -> None:
     """Run an engine as an instance of the cluster, and serve clients.
@@ -137,6 +140,9 @@ def sidecar(
         connector_listen=connector_listen,
         ranks=ranks,
         transport=transport,
+        experts=ffn.experts_config(
+            remote_experts, micro_batches, split_by, ffn_timeout, ffn_deadline
+        ),
         drain_timeout=drain_timeout,
         max_body_bytes=max_body_bytes,
         insecure=insecure,

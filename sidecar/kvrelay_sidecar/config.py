@@ -7,6 +7,7 @@ from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import Transport
+from kvrelay_core.experts_config import ExpertsConfig
 
 DEFAULT_MAX_BODY_BYTES = 64 << 20
 DEFAULT_DRAIN_TIMEOUT = 300.0
@@ -30,6 +31,7 @@ class SidecarConfig:
     connector_listen: str = ""
     ranks: int | None = None
     transport: Transport = "tcp"
+    experts: ExpertsConfig | None = None
     drain_timeout: float = DEFAULT_DRAIN_TIMEOUT
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
     insecure: bool = False

@@ -6,7 +6,7 @@ from kvrelay_core.names import dp_instance_id
 from kvrelay_sidecar.control_link import ControlLink
 from kvrelay_sidecar.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
-from kvrelay_sidecar.engine.relay import ConnectorRelay
+from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.gateway.cluster import Cluster
 
 
@@ -19,16 +19,17 @@ class Membership:
         dp_rank: int,
         control: ControlLink,
         directory: Directory,
-        relay: ConnectorRelay,
+        server: Server,
         engine: EngineClient,
     ) -> None:
         self.control = control
         self._identity = identity
         self._dp_rank = dp_rank
         self._directory = directory
-        self._relay = relay
+        self._relay = server.relays[dp_rank]
+        self._experts = server.experts
         self._engine = engine
-        self._instance = relay.instance
+        self._instance = server.instances[dp_rank]
         self._instance.on_change = self._status_changed
         directory.observe_own(dp_rank, self._instance.status)
 
@@ -51,6 +52,8 @@ class Membership:
             case "directory" if message.directory.complete:
                 self._relay.relay_to(self._report)
                 self._report_usage()
+            case "expert_map" if self._experts and self._dp_rank == 0:
+                self._experts.receive(message.expert_map)
 
     def control_lost(self) -> None:
         self._relay.relay_to(None)
@@ -74,9 +77,9 @@ class GatewayMembership(Membership):
     """Rank 0's stream, which the gateway's requests share."""
 
     def __init__(
-        self, identity: Register, cluster: Cluster, relay: ConnectorRelay, engine: EngineClient
+        self, identity: Register, cluster: Cluster, server: Server, engine: EngineClient
     ) -> None:
-        super().__init__(identity, 0, cluster.control, cluster.directory, relay, engine)
+        super().__init__(identity, 0, cluster.control, cluster.directory, server, engine)
         self._requests = cluster.requests
 
     def registration(self) -> Register:

@@ -24,13 +24,14 @@ from kvrelay_core.telemetry import tracing
 from kvrelay_sidecar import listeners
 from kvrelay_sidecar.chores import Chores
 from kvrelay_sidecar.config import SidecarConfig
+from kvrelay_sidecar.connections import Connections
 from kvrelay_sidecar.control_link import ControlLink
 from kvrelay_sidecar.directory import READY, STARTING, Directory
 from kvrelay_sidecar.drain import Drain
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.command import flag_values, parallelism, plan_launch
+from kvrelay_sidecar.engine.experts import ExpertRelay
 from kvrelay_sidecar.engine.monitor import Monitor
-from kvrelay_sidecar.engine.relay import ConnectorRelay
 from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
 from kvrelay_sidecar.gateway.cluster import Cluster
@@ -38,7 +39,6 @@ from kvrelay_sidecar.gateway.server import Gateway
 from kvrelay_sidecar.membership import GatewayMembership, Membership
 from kvrelay_sidecar.metrics import Metrics
 from kvrelay_sidecar.peers import Engines, PeerServer
-from kvrelay_sidecar.wire import Connections
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,8 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
     """Everything that can be refused is refused before the engine starts to load."""
     listeners.check_exposures(config)
     if asked := parallelism(config.engine_command):
-        asked.check(config.ranks, word(Role.DESCRIPTOR, config.role))
+        role = word(Role.DESCRIPTOR, config.role)
+        asked.check(config.ranks, f"attention ({role})" if config.experts else role)
     token, tls = config.credentials.token, config.credentials.tls
     async with AsyncExitStack() as stack:
         client_socket = stack.enter_context(listen("the gateway", config.listen))
@@ -96,30 +97,30 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         tracer = stack.enter_context(tracing("kvrelay-sidecar", identity.instance_id))
         private_dir = Path(stack.enter_context(TemporaryDirectory(prefix="kvrelay-")))
 
-        server = Server(token, config.ranks)
+        experts = ExpertRelay(config.experts, token) if config.experts else None
+        server = Server(token, config.ranks, experts)
         engine = _engine_client(config, private_dir, tracer, stack)
         cluster = _cluster(config, identity, server, engine, stack)
         api_keys = listeners.client_keys(config)
         gateway = Gateway(cluster, tracer, api_keys, config.max_body_bytes)
         peer_server = PeerServer(
-            cluster.instance,
-            engine,
-            listeners.peer_token(config),
-            config.max_body_bytes,
-            server.instances,
+            server.instances, engine, listeners.peer_token(config), config.max_body_bytes
         )
         _bind_gauges(cluster, engine, gateway)
 
         connector_address = await stack.enter_async_context(
-            listeners.connector_listener(config, private_dir, server)
+            listeners.connector_listener(config, private_dir, server, experts)
         )
+        if experts:
+            experts.listening_at(connector_address)
+            experts.metrics.add_to(cluster.metrics.registry)
         connector = listeners.connector_config(config, connector_address)
         chores = await stack.enter_async_context(Chores())
 
         def enlist(dp_rank: int) -> None:
-            relay = server.relays[dp_rank]
-            monitor = Monitor(relay.instance, engine, connector if config.engine_url else None)
-            membership = _membership(config, identity, dp_rank, relay, cluster, engine)
+            instance = server.instances[dp_rank]
+            monitor = Monitor(instance, engine, connector if config.engine_url else None)
+            membership = _membership(config, identity, dp_rank, server, cluster, engine)
             chores.keep_running(monitor.probe())
             chores.keep_running(monitor.notice_silence())
             chores.keep_running(membership.control.run(membership))
@@ -127,6 +128,7 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         # These stop in reverse: the listeners, then the memberships, and the engine last.
         if config.engine_command:
             launch = plan_launch(config.engine_command, private_dir / ENGINE_SOCKET, connector)
+            launch = experts.opt_in(launch) if experts else launch
             chores.keep_running(
                 supervise(launch, private_dir, config.engine_log, server, cluster.metrics)
             )
@@ -196,26 +198,25 @@ def _cluster(
     connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
     stack.push_async_callback(connections.close)
     directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
-    instance = server.instances[0]
     engines = Engines(
-        directory, instance, engine, connections, listeners.peer_token(config), server.instances
+        directory, server.instances, engine, connections, listeners.peer_token(config)
     )
     control = ControlLink(config.control, credentials)
-    return Cluster(control, directory, instance, engines, Metrics())
+    return Cluster(control, directory, server.instances[0], engines, Metrics())
 
 
 def _membership(
     config: SidecarConfig,
     identity: Register,
     dp_rank: int,
-    relay: ConnectorRelay,
+    server: Server,
     cluster: Cluster,
     engine: EngineClient,
 ) -> Membership:
     if dp_rank == 0:
-        return GatewayMembership(identity, cluster, relay, engine)
+        return GatewayMembership(identity, cluster, server, engine)
     control = ControlLink(config.control, config.credentials)
-    return Membership(identity, dp_rank, control, cluster.directory, relay, engine)
+    return Membership(identity, dp_rank, control, cluster.directory, server, engine)
 
 
 def _bind_gauges(cluster: Cluster, engine: EngineClient, gateway: Gateway) -> None:

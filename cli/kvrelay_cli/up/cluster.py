@@ -84,6 +84,7 @@ class _Cluster:
         self._env = plan.environment(defaults)
         self._control = plan.control_part(options, addresses, state_dir)
         self._sidecars = plan.sidecar_parts(options, addresses, state_dir, defaults)
+        self._workers = plan.ffn_parts(options, addresses, state_dir, defaults)
         self._children: list[Child] = []
         self._instances: dict[str, Instance] = {}
         self._signals: list[int] = []
@@ -93,20 +94,22 @@ class _Cluster:
     def start(self) -> None:
         self._catch_signals()
         options = self._options
+        pool = f", with {options.pool.workers} FFN workers," if self._workers else ""
         _say(
-            f"Starting {options.prefill} prefill and {options.decode} decode instances of "
+            f"Starting {options.prefill} prefill and {options.decode} decode instances{pool} of "
             f"{printable(options.model)}. Logs: {self._state_dir}"
         )
         *others, front = self._sidecars
-        with Progress(self._sidecars) as progress:
+        members = [*self._sidecars, *self._workers]
+        with Progress(members) as progress:
             self._launch([self._control])
             self._wait(progress, lambda: True, _JOIN_SECONDS)
             # The front's /health waits only for the instances that it has heard of.
-            self._launch(others)
+            self._launch([*self._workers, *others])
             self._wait(progress, lambda: self._have_joined(others), _JOIN_SECONDS)
             self._launch([front])
             # No limit: a large model's download takes as long as it takes.
-            self._wait(progress, lambda: len(self._loaded()) == len(self._sidecars), float("inf"))
+            self._wait(progress, lambda: len(self._loaded()) == len(members), float("inf"))
         self._serving = True
         _say(self._welcome(self._instances[front.name]))
 
@@ -116,17 +119,18 @@ class _Cluster:
                 self._children.remove(child)
                 self.lost_a_part = True
                 _say(f"kvrelay: {child.obituary()}\nThe other parts keep running.", error=True)
-            if not self._running_sidecars():
+            if not self._running(self._sidecars):
                 raise SetupError("every instance has stopped")
             time.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:
-        """Sidecars go first: they need the control plane to drain."""
+        """Sidecars go first: they need the FFN workers and the control plane to drain."""
         if self._signals:
             _say("Stopping.")
         if self._serving and self._signals == [signal.SIGTERM]:
-            self._signal(self._running_sidecars(), signal.SIGTERM, _DRAIN_SECONDS)
-        self._signal(self._running_sidecars(), signal.SIGINT, _STOP_SECONDS)
+            self._signal(self._running(self._sidecars), signal.SIGTERM, _DRAIN_SECONDS)
+        self._signal(self._running(self._sidecars), signal.SIGINT, _STOP_SECONDS)
+        self._signal(self._running(self._workers), signal.SIGINT, _STOP_SECONDS)
         self._signal(self._children, signal.SIGINT, _STOP_SECONDS)
         for child in self._children:
             child.kill()
@@ -169,17 +173,17 @@ class _Cluster:
 
     def _loaded(self) -> dict[str, str]:
         """The states of our instances whose engines are up. The store may keep one drained."""
-        ours = (self._instances.get(part.name) for part in self._sidecars)
+        ours = (self._instances.get(part.name) for part in [*self._sidecars, *self._workers])
         return {
             instance.id: word(types_pb2.InstanceState.DESCRIPTOR, instance.state)
             for instance in ours
             if instance
-            and instance.HasField("engine")
+            and (instance.HasField("engine") or instance.role == types_pb2.ROLE_FFN)
             and instance.state != types_pb2.INSTANCE_STATE_STARTING
         }
 
-    def _running_sidecars(self) -> list[Child]:
-        return [c for c in self._children if c.running and c.part is not self._control]
+    def _running(self, parts: Sequence[plan.Part]) -> list[Child]:
+        return [child for child in self._children if child.running and child.part in parts]
 
     def _signal(self, children: Sequence[Child], signum: signal.Signals, seconds: float) -> None:
         """Signal `children` and wait for their end. One more signal to `up` cuts a drain short."""

@@ -8,9 +8,12 @@ import typer
 
 from kvrelay.v1.types_pb2 import Overlap
 from kvrelay_cli.admin import choice_of
+from kvrelay_cli.ffn import MicroBatches, SplitBy
 from kvrelay_cli.up import cluster
 from kvrelay_cli.up.plan import Options
+from kvrelay_cli.up.pool import pool_options
 from kvrelay_core.engine_config import Transport
+from kvrelay_core.experts_config import Split
 from kvrelay_core.names import word
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +36,15 @@ def up(
         int,
         typer.Option(envvar="KVRELAY_DECODE", min=1, max=MAX_INSTANCES, help="Decode instances."),
     ] = 1,
+    ffn: Annotated[
+        int,
+        typer.Option(
+            envvar="KVRELAY_FFN",
+            min=0,
+            max=MAX_INSTANCES,
+            help="FFN workers, which hold a mixture-of-experts model's experts for every engine.",
+        ),
+    ] = 0,
     port: Annotated[
         int,
         typer.Option(envvar="KVRELAY_PORT", min=0, max=65535, help="For clients. 0: any free."),
@@ -71,6 +83,11 @@ def up(
     decode_args: Annotated[
         str, typer.Option(envvar="KVRELAY_DECODE_ARGS", help="Arguments for decode engines.")
     ] = "",
+    ffn_args: Annotated[
+        str, typer.Option(envvar="KVRELAY_FFN_ARGS", help="Arguments for FFN workers.")
+    ] = "",
+    micro_batches: MicroBatches = 1,
+    split_by: SplitBy = Split.REQUEST,
 ) -> None:
     """Run a whole cluster on this host, until Ctrl-C."""
     shared = vllm_args or []
@@ -85,6 +102,7 @@ def up(
         min_remote_tokens=min_remote_tokens,
         prefill_args=(*shared, *_split("--prefill-args", prefill_args)),
         decode_args=(*shared, *_split("--decode-args", decode_args)),
+        pool=pool_options(ffn, shared, _split("--ffn-args", ffn_args), micro_batches, split_by),
     )
     cluster.run(options, state_dir)
 

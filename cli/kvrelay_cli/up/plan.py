@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from kvrelay_cli.up.pool import PoolOptions
 from kvrelay_cli.up.vllm_build import EngineDefaults
 from kvrelay_core.address import Address, listen
 from kvrelay_core.engine_config import Transport
@@ -21,7 +22,7 @@ _WIRING = frozenset(
     for option in (
         *("CONTROL", "PORT", "LISTEN", "HTTP", "STORE", "ID", "ROLE", "RANKS"),
         *("PEER_LISTEN", "KV_LISTEN", "CONNECTOR_LISTEN", "ADVERTISE", "KV_ADVERTISE"),
-        *("ENGINE_URL", "ENGINE_LOG"),
+        *("ENGINE_URL", "ENGINE_LOG", "REMOTE_EXPERTS"),
     )
 )
 
@@ -38,6 +39,7 @@ class Options:
     prefill_args: tuple[str, ...]
     decode_args: tuple[str, ...]
     transport: Transport = "tcp"
+    pool: PoolOptions = field(default_factory=PoolOptions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +99,7 @@ def sidecar_parts(
         arguments = (
             *("sidecar", f"--role={role}", f"--id={name}", f"--control={addresses.control}"),
             *(f"--listen={_HOST}:{port}", f"--engine-log={engine_log}"),
-            f"--transport={options.transport}",
+            *(f"--transport={options.transport}", *options.pool.sidecar_flags),
             *("--", "vllm", "serve", options.model, *defaults.arguments(given)),
         )
         return Part(name, arguments, state_dir / f"{name}.log", engine_log)
@@ -107,6 +109,21 @@ def sidecar_parts(
         *(part("decode", index, options.decode_args) for index in range(1, options.decode)),
         part("decode", 0, options.decode_args, addresses.clients.port),
     ]
+
+
+def ffn_parts(
+    options: Options, addresses: Addresses, state_dir: Path, defaults: EngineDefaults
+) -> list[Part]:
+    pool = options.pool
+
+    def part(name: str) -> Part:
+        arguments = (
+            *("ffn", f"--id={name}", f"--control={addresses.control}", f"--ranks={pool.workers}"),
+            *(options.model, "--", *defaults.arguments(pool.vllm_args)),
+        )
+        return Part(name, arguments, state_dir / f"{name}.log")
+
+    return [part(f"ffn-{index}") for index in range(pool.workers)]
 
 
 def environment(defaults: EngineDefaults) -> Mapping[str, str]:

@@ -15,17 +15,16 @@ log = logging.getLogger(__name__)
 
 
 class Instance:
-    def __init__(self, held_back: Callable[[], str] = str) -> None:
-        """`held_back` says why even a working engine is not ready, if it is not."""
+    def __init__(self, amend: Callable[[InstanceStatus], None] = lambda _: None) -> None:
+        """`amend` adds to each status what is known of the server as a whole."""
         self.pulse = Pulse()
         self.engine: Engine | None = None
-        self.dp_size = 0
         self.has_been_ready = False
         self.draining = False
         self.stopping = False
         self.on_change: Callable[[InstanceStatus], None] = lambda _: None
         self._alarm = asyncio.Event()
-        self._held_back = held_back
+        self._amend = amend
         self._pid = 0
         self._models: Sequence[Model] = ()
         self._problem = "waiting for the engine"
@@ -100,6 +99,7 @@ class Instance:
         if self._reviewed - previous > self.pulse.silence_timeout * 3 / 4:
             self._excuse_silence()  # It was this process that was paused.
         status = self._derive()
+        self._amend(status)
         if status == self.status:
             return
         news = (status.state, status.detail) != (self.status.state, self.status.detail)
@@ -120,12 +120,10 @@ class Instance:
 
     def _derive(self) -> InstanceStatus:
         status = InstanceStatus(models=self._models, engine_pid=self._pid)
-        problem = self._problem or self._held_back()
-        if problem or not self.engine:
-            status.state, status.detail = InstanceState.INSTANCE_STATE_STARTING, problem
+        if self._problem or not self.engine:
+            status.state, status.detail = InstanceState.INSTANCE_STATE_STARTING, self._problem
             return status
         status.engine.CopyFrom(self.engine)
-        status.engine.dp_size = self.dp_size
         if self.seconds_until_silent() <= 0:
             status.state = InstanceState.INSTANCE_STATE_SILENT
             status.detail = "the engine has stopped answering"

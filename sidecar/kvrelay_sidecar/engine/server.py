@@ -8,9 +8,12 @@ from collections.abc import AsyncIterator, Callable
 
 import grpc
 
+from kvrelay.v1.cluster_pb2 import InstanceStatus
 from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceServicer
+from kvrelay.v1.types_pb2 import INSTANCE_STATE_STARTING
 from kvrelay_core.credentials import Token
+from kvrelay_sidecar.engine.experts import ExpertRelay
 from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.engine.relay import ConnectorRelay
 
@@ -18,7 +21,10 @@ MAX_DP_RANKS = 256
 
 
 class Server(ConnectorServiceServicer):
-    def __init__(self, token: Token, declared_ranks: int | None = None) -> None:
+    def __init__(
+        self, token: Token, declared_ranks: int | None = None, experts: ExpertRelay | None = None
+    ) -> None:
+        self.experts = experts
         self.relays: list[ConnectorRelay] = []
         self.instances: dict[int, Instance] = {}
         """Both by data-parallel rank."""
@@ -27,6 +33,8 @@ class Server(ConnectorServiceServicer):
         self._declared_ranks = declared_ranks
         self._pid = 0
         self.expect(1)
+        if experts:
+            experts.on_change = self._review
 
     @property
     def has_been_ready(self) -> bool:
@@ -35,7 +43,7 @@ class Server(ConnectorServiceServicer):
     def expect(self, dp_size: int) -> None:
         """A command names its ranks in advance. Otherwise they are met as they attach."""
         for dp_rank in range(len(self.relays), dp_size):
-            instance = Instance(self._wrong_size)
+            instance = Instance(self._amend)
             if self.relays:
                 instance.draining = self.instances[0].draining
             if self._pid:
@@ -43,8 +51,6 @@ class Server(ConnectorServiceServicer):
             self.instances[dp_rank] = instance
             self.relays.append(ConnectorRelay(instance, self._review))
             self.on_new_rank(dp_rank)
-        for instance in self.instances.values():
-            instance.dp_size = len(self.relays) if len(self.relays) > 1 else 0
 
     def started(self, pid: int) -> None:
         self._pid = pid
@@ -79,9 +85,14 @@ class Server(ConnectorServiceServicer):
         for instance in self.instances.values():
             instance.review()
 
-    def _wrong_size(self) -> str:
+    def _amend(self, status: InstanceStatus) -> None:
         engines = filter(None, (instance.engine for instance in self.instances.values()))
         found = sum(len(engine.ranks) for engine in engines)
-        if self._declared_ranks in (None, found):
-            return ""
-        return f"the engine has {found} ranks, and --ranks says {self._declared_ranks}"
+        if status.HasField("engine") and self._declared_ranks not in (None, found):
+            status.ClearField("engine")
+            status.state = INSTANCE_STATE_STARTING
+            status.detail = f"the engine has {found} ranks, and --ranks says {self._declared_ranks}"
+        if status.HasField("engine") and len(self.instances) > 1:
+            status.engine.dp_size = len(self.instances)
+        if self.experts:
+            self.experts.amend(status)
