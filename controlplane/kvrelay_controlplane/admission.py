@@ -9,14 +9,18 @@ from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.backlog import Backlog, turn
-from kvrelay_controlplane.context import MAX_NAME, Context
+from kvrelay_controlplane.choices import OneEngine, Pair, Unplaced
+from kvrelay_controlplane.context import MAX_DETAIL, MAX_NAME, Context
+from kvrelay_controlplane.costs import Bid
 from kvrelay_controlplane.effects import RequestAnswered
 from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.ledger import Ledger
-from kvrelay_controlplane.pairing import Job, OneEngine, Pair, Pairer, Unplaced
+from kvrelay_controlplane.pairing import Pairer
+from kvrelay_controlplane.pools import Job
+from kvrelay_controlplane.prefixes import MAX_PIECES
 from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.request import Request
-from kvrelay_controlplane.tracker import Tracker, prefill_leg
+from kvrelay_controlplane.tracker import Tracker, fill_prefill_leg
 from kvrelay_controlplane.transfer import Phase, Transfer
 from kvrelay_core.timing import duration
 
@@ -24,6 +28,7 @@ MAX_LOCAL_REASONS = 32
 """The gateways' reasons become metric labels. Any beyond this many count as "other"."""
 _REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _FINISHED_REMEMBERED = 4096
+_ASKED_WHY = 16
 _RETRY_AFTER_LEAST, _RETRY_AFTER_MOST = 1.0, 30.0
 
 
@@ -44,15 +49,18 @@ class Admission:
         self.backlog = Backlog()
 
     def ask(self, gateway: Instance, ask: cluster.PairRequest) -> None:
+        request_id = ask.request_id
         # A question that turned up after its request's end would hold blocks for ever.
-        if not 0 < len(ask.request_id) <= MAX_NAME or ask.request_id in self._finished:
+        if not 0 < len(request_id) <= MAX_NAME or request_id in self._finished:
             return
         requests = self._requests.setdefault(gateway.id, {})
-        earlier = requests.get(ask.request_id)
+        earlier = requests.get(request_id)
         if earlier and self._answer_again(earlier, ask):
             return
-        request = requests[ask.request_id] = Request(
-            id=ask.request_id,
+        prefix = ask.prefix
+        pieces = min(len(prefix.keys), len(prefix.end_tokens), MAX_PIECES)
+        request = requests[request_id] = Request(
+            id=request_id,
             gateway=gateway.id,
             model=ask.model or self._registry.default_model(gateway),
             prompt_tokens=ask.prompt_tokens,
@@ -62,9 +70,12 @@ class Admission:
             client_request_id=ask.client_request_id[:MAX_NAME],
             traceparent=ask.traceparent[:MAX_NAME],
             local_reason=self._bounded(ask.local_reason),
-            avoid={*ask.avoid, *(earlier.avoid if earlier else ())},
+            avoid={*ask.avoid[:], *(earlier.avoid if earlier else ())},
+            keys=prefix.keys[:pieces],
+            end_tokens=prefix.end_tokens[:pieces],
         )
-        self._enqueue(request)
+        if self.backlog.has_line(request.model) or not self._answer(request):
+            self._enqueue(request)
 
     def finish(self, gateway: str, finished: cluster.RequestFinished) -> None:
         self._finished[finished.request_id[:MAX_NAME]] = None
@@ -116,7 +127,7 @@ class Admission:
                 prompt_tokens=found.prompt_tokens,
                 order=next(self._orders),
                 asked=self._context.now,
-                claim=self._ledger.claim(found.decode, found.prompt_tokens),
+                claim=self._ledger.claim(found.decode, found.prompt_tokens, answers=True),
             )
             if found.transfer_id:
                 self._tracker.record_lost(found)
@@ -126,17 +137,23 @@ class Admission:
         full: set[str] = set()
         while heads := [head for head in self.backlog.heads() if head.model not in full]:
             request = min(heads, key=turn)
-            match self._pairer.place(request):
-                case Pair() as pair:
-                    request.transfer_id = self._tracker.open(request, pair).id
-                    self._admit(request, pair.decode.id, request.prompt_tokens)
-                case OneEngine(instance, reason):
-                    request.local_reason = reason
-                    self._admit(request, instance.id, request.prompt_tokens)
-                case Unplaced.NO_INSTANCE:
-                    self._refuse_unserved(request)
-                case Unplaced.NO_ROOM:
-                    full.add(request.model)
+            if not self._answer(request):
+                full.add(request.model)
+
+    def _answer(self, request: Request) -> bool:
+        """Admit the request or refuse it, unless it must wait for room."""
+        match self._pairer.place(request):
+            case Pair() as pair:
+                request.transfer_id = self._tracker.open(request, pair).id
+                self._admit(request, pair.decode, request.prompt_tokens)
+            case OneEngine(bid, reason):
+                request.local_reason = reason
+                self._admit(request, bid, request.prompt_tokens)
+            case Unplaced.NO_INSTANCE:
+                self._refuse_unserved(request)
+            case Unplaced.NO_ROOM:
+                return False
+        return True
 
     def _answer_again(self, request: Request, ask: cluster.PairRequest) -> bool:
         """Deal with a repeated question, or else undo the first answer and return False."""
@@ -147,10 +164,10 @@ class Admission:
         stands = transfer.on_the_loop if transfer else request.local_reason
         instance = self._registry.get(decode)
         if stands and decode not in ask.avoid and instance and instance.working_incarnation:
-            pairing = self._pairing(request, decode)
-            self._context.send(request.gateway, cluster.JoinResponse(pairing=pairing))
+            self._send_pairing(request, decode)
             return True
         request.avoid.update(ask.avoid)
+        self._context.deadlines.clear(request)
         self._ledger.drop(request.claim)
         return transfer is not None and self._fail_over(request, transfer, ask)
 
@@ -162,9 +179,9 @@ class Admission:
             return False
         # A stream that resumes has a longer prompt than the one under the lease.
         same_prompt = ask.prompt_tokens == request.prompt_tokens and not ask.local_reason
-        if same_prompt and self._tracker.rehome(transfer):
+        if same_prompt and (pair := self._tracker.rehome(transfer)):
             request.asked = self._context.now
-            self._admit(request, transfer.load.decode, transfer.prompt_tokens)
+            self._admit(request, pair.decode, transfer.prompt_tokens)
             return True
         self._tracker.end(transfer, types.TRANSFER_STATE_FAILED, transfer.attempt.failure)
         return False
@@ -174,41 +191,49 @@ class Admission:
         late = f"no instance had room for the request within {policy.queue_timeout:g} s"
         self.backlog.add(request)
         self._context.deadlines.set(
-            f"request {request.order}",
+            request,
             self._context.now + policy.queue_timeout,
             lambda: self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, late),
         )
         self.admit_waiting()
-        if len(self.backlog) > policy.max_queued:
+        if self.backlog.size > policy.max_queued:
             full = f"every instance is full, and so is the queue of {policy.max_queued}"
             self._refuse(self.backlog.least_deserving(), cluster.REFUSAL_REASON_OVERLOADED, full)
 
-    def _admit(self, request: Request, decode: str, prompt_tokens: int) -> None:
+    def _admit(self, request: Request, bid: Bid, prompt_tokens: int) -> None:
         self._dequeue(request)
-        request.claim = self._ledger.claim(decode, prompt_tokens)
-        self._pairer.note_turn(Job.DECODE, decode)
-        pairing = self._pairing(request, decode)
-        self._context.send(request.gateway, cluster.JoinResponse(pairing=pairing))
-        self._note(request, pairing)
+        alone = not request.transfer_id
+        claim = self._pairer.assign(request, Job.DECODE, bid, prompt_tokens, computes=alone)
+        request.claim = claim
+        if alone:
+            # Nobody reports on a prompt that runs on one engine, so the forecast has to do.
+            computed = self._context.now + bid.wait + bid.compute
+            self._context.deadlines.set(request, computed, lambda: self._ledger.owe(claim, 0))
+        self._note(request, self._send_pairing(request, bid.instance.id))
 
-    def _pairing(self, request: Request, decode: str) -> cluster.Pairing:
-        pairing = cluster.Pairing(request_id=request.id, decode=decode)
+    def _send_pairing(self, request: Request, decode: str) -> cluster.Pairing:
+        pairing = self._context.message(request.gateway).pairing
+        pairing.request_id, pairing.decode = request.id, decode
         if transfer := self._tracker.live.get(request.transfer_id):
-            pairing.prefill.CopyFrom(prefill_leg(transfer))
+            fill_prefill_leg(pairing.prefill, transfer)
         else:
             pairing.local_reason = request.local_reason
         return pairing
 
     def _refuse_unserved(self, request: Request) -> None:
-        model = request.model[:MAX_NAME]
+        model, serving = request.model[:MAX_NAME], self._registry.serving(request.model)
         # Until some engine has come up, nobody can say that a model does not exist.
-        models_known = any(instance.models for instance in self._registry)
-        if model and models_known and not self._registry.serving(request.model):
+        if model and self._registry.knows_models and not serving:
             detail = f"The model `{model}` does not exist."
             self._refuse(request, cluster.REFUSAL_REASON_UNKNOWN_MODEL, detail)
-        else:
-            detail = f"no instance is ready to serve {f'`{model}`' if model else 'the request'}"
-            self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, detail)
+            return
+        detail = f"no instance is ready to serve {f'`{model}`' if model else 'the request'}"
+        for instance in itertools.islice(serving, _ASKED_WHY):
+            status = instance.status
+            if status.HasField("expert_need") and instance.state == types.INSTANCE_STATE_STARTING:
+                detail += f" ({instance.id}: {status.detail[:MAX_DETAIL]})"
+                break
+        self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, detail)
 
     def _refuse(
         self, request: Request, reason: cluster.RefusalReason.ValueType, detail: str
@@ -230,8 +255,9 @@ class Admission:
         self._context.emit(RequestAnswered(answer, model, request.traceparent, waited))
 
     def _dequeue(self, request: Request) -> None:
-        self.backlog.discard(request)
-        self._context.deadlines.clear(f"request {request.order}")
+        if self.backlog.size:
+            self.backlog.discard(request)
+        self._context.deadlines.clear(request)
 
     def _forget(self, request: Request) -> None:
         self._dequeue(request)
@@ -240,6 +266,6 @@ class Admission:
             self._ledger.drop(request.claim)
 
     def _bounded(self, reason: str) -> str:
-        if _REASON.fullmatch(reason) and len(self._local_reasons) < MAX_LOCAL_REASONS:
+        if reason and _REASON.fullmatch(reason) and len(self._local_reasons) < MAX_LOCAL_REASONS:
             self._local_reasons.add(reason)
         return reason if not reason or reason in self._local_reasons else "other"

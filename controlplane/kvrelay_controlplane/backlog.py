@@ -12,18 +12,21 @@ def turn(request: Request) -> tuple[int, int]:
 class Backlog:
     def __init__(self) -> None:
         self._lines: dict[str, list[Request]] = {}
+        self.size = 0
 
-    def __len__(self) -> int:
-        return sum(map(len, self._lines.values()))
+    def has_line(self, model: str) -> bool:
+        return model in self._lines
 
     def add(self, request: Request) -> None:
         bisect.insort(self._lines.setdefault(request.model, []), request, key=turn)
+        self.size += 1
 
     def discard(self, request: Request) -> None:
         line = self._lines.get(request.model, [])
         place = bisect.bisect_left(line, turn(request), key=turn)
         if place < len(line) and line[place] is request:
             del line[place]
+            self.size -= 1
             if not line:
                 del self._lines[request.model]
 

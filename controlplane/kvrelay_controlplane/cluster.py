@@ -9,40 +9,36 @@ drives the very code that runs in production. The caller owes three things:
 - Once `join` has accepted a stream, nothing from that instance's earlier stream is passed on.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Register
-from kvrelay.v1.connector_pb2 import Report
+from kvrelay.v1.connector_pb2 import PoolUsage, Report
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.admission import Admission
-from kvrelay_controlplane.context import MAX_NAME, Context
-from kvrelay_controlplane.effects import Disconnect, Effect, Send
-from kvrelay_controlplane.instance import ROLES, Decision, Instance
+from kvrelay_controlplane.caches import Caches
+from kvrelay_controlplane.context import Context
+from kvrelay_controlplane.effects import Effect
+from kvrelay_controlplane.experts.pools import Pools as ExpertPools
+from kvrelay_controlplane.instance import Decision, Instance
 from kvrelay_controlplane.ledger import Ledger
 from kvrelay_controlplane.links import Links
-from kvrelay_controlplane.pairing import Pairer, Scorer, least_loaded
+from kvrelay_controlplane.membership import IdTaken, JoinRefused, Membership, WrongProtocol
+from kvrelay_controlplane.pairing import Pairer, Scorer, load_for
 from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.pools import Pools
+from kvrelay_controlplane.prefixes import PrefixIndex
+from kvrelay_controlplane.rebalancing import Rebalancer
 from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.reports import Reports
+from kvrelay_controlplane.speeds import Speeds
 from kvrelay_controlplane.tracker import Tracker
 from kvrelay_controlplane.view import View
+from kvrelay_controlplane.warming import Warming
 
-SILENCES_BEFORE_DROP = 3
-"""How many further silence timeouts a silent sidecar stays listed."""
+__all__ = ["Cluster", "IdTaken", "JoinRefused", "WrongProtocol"]
 
-
-class JoinRefused(Exception):
-    """A Register that is malformed. Like its subclasses, it leaves the cluster as it was."""
-
-
-class WrongProtocol(JoinRefused):
-    pass
-
-
-class IdTaken(JoinRefused):
-    pass
+_HEARTBEAT = JoinResponse(heartbeat=Heartbeat())
 
 
 class Cluster:
@@ -53,75 +49,80 @@ class Cluster:
         *,
         decisions: Mapping[str, Decision] | None = None,
         wall_time: Callable[[float], float] = float,
-        score: Scorer = least_loaded,
+        score: Scorer | None = None,
     ) -> None:
         """`new_id` makes ids and read tokens. `wall_time` turns a `now` into seconds since 1970."""
         self._context = context = Context(policy, new_id, wall_time)
-        self._decisions = dict(decisions or {})
-        self._ledger = ledger = Ledger()
-        self._links = links = Links(context)
-        self._registry = registry = Registry(context, ledger)
-        self._pairer = pairer = Pairer(context, registry, ledger, links, score)
-        self._tracker = tracker = Tracker(context, ledger, links, pairer)
-        self._reports = Reports(context, tracker)
-        self._admission = Admission(context, registry, ledger, pairer, tracker)
-        self.view = View(context, registry, ledger, links, pairer, tracker, self._admission)
-        self._old_pulse_until = 0.0
+        self._pools = pools = Pools(load_for(policy.strategy))
+        self._ledger = ledger = Ledger(on_change=pools.note_change)
+        self._registry = registry = Registry(context, ledger, pools)
+        self._speeds = speeds = Speeds(context)
+        index, links = PrefixIndex(), Links(context)
+        self._caches = caches = Caches(context, registry, index)
+        pairer = Pairer(context, ledger, pools, index, links, speeds, score)
+        self._tracker = tracker = Tracker(context, registry, ledger, links, pairer)
+        self._reports = Reports(context, ledger, tracker, speeds)
+        self._admission = admission = Admission(context, registry, ledger, pairer, tracker)
+        self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
+        warming, experts = Warming(context, registry, pools), ExpertPools(context, registry.is_busy)
+        self._members = Membership(
+            context, registry, admission, tracker, links, caches, speeds, warming, experts,
+            dict(decisions or {}),
+        )  # fmt: skip
+        self.view = View(
+            context, registry, ledger, links, tracker, admission, index, caches, rebalancer, experts
+        )
 
     # Sidecars.
 
     def join(self, now: float, register: Register) -> list[Effect]:
         """Accept a new stream in place of any that the instance has, or raise JoinRefused."""
-        self._check(register)
+        self._members.check(register)
         self._begin(now)
-        name = register.instance_id
-        earlier = self._registry.get(name)
-        returning = earlier and earlier.sidecar_incarnation == register.sidecar_incarnation
-        instance = self._registry.add(register, self.decision(name))
-        self._admission.restore(name, register.requests)
-        if earlier and returning and earlier.incarnation == instance.working_incarnation:
-            self._interrupt_transfers(name)
-        elif earlier:
-            self._lose_engine(name, "restarted")
-        self._expect_word(instance)
-        self._keep_pulse()
+        self._members.join(register)
+        if len(self._registry) == 1:
+            self._keep_pulse()
         return self._settle(reconsider=True)
 
     def receive(self, now: float, instance_id: str, message: JoinRequest) -> list[Effect]:
+        return self.receive_all(now, instance_id, (message,))
+
+    def receive_all(
+        self, now: float, instance_id: str, messages: Iterable[JoinRequest]
+    ) -> list[Effect]:
+        """Messages that came together, in their order."""
         instance = self._registry.get(instance_id)
         if instance is None:
             return []
         self._begin(now)
-        self._expect_word(instance)
-        woke, instance.silent = instance.silent, False
-        if woke:
-            self._review(instance)
-        waiting = len(self._admission.backlog)
-        match message.WhichOneof("kind"):
-            case "heartbeat":
-                instance.active_legs = message.heartbeat.active_legs
-                self._context.send(instance_id, JoinResponse(heartbeat=Heartbeat()))
-                self._review_drain(instance_id)
-            case "status":
-                was = instance.working_incarnation
-                self._registry.set_status(instance, message.status)
-                self._review(instance, was)
-            case "report":
-                self._take_report(instance, message.report)
-            case "pair":
-                self._admission.ask(instance, message.pair)
-            case "prefill_finished":
-                self._reports.prefill_finished(instance_id, message.prefill_finished)
-            case "request_finished":
-                self._admission.finish(instance_id, message.request_finished)
-        line_moved = len(self._admission.backlog) < waiting
-        return self._settle(reconsider=woke or line_moved or message.HasField("status"))
+        reconsider, backlog = instance.silent, self._admission.backlog
+        self._members.hear(instance)
+        for message in messages:
+            match message.WhichOneof("kind"):
+                case "report":
+                    self._take_report(instance, message.report)
+                case "pair":
+                    self._admission.ask(instance, message.pair)
+                case "prefill_finished":
+                    self._reports.prefill_finished(instance_id, message.prefill_finished)
+                case "request_finished":
+                    waiting = backlog.size
+                    self._admission.finish(instance_id, message.request_finished)
+                    reconsider |= backlog.size < waiting
+                case "heartbeat":
+                    instance.active_legs = message.heartbeat.active_legs
+                    self._context.send(instance_id, _HEARTBEAT)
+                    self._members.review_drain(instance)
+                case "status":
+                    self._members.take_status(instance, message.status)
+                    reconsider = True
+        return self._settle(reconsider=reconsider)
 
     def leave(self, now: float, instance_id: str) -> list[Effect]:
         """The instance's stream has ended."""
         self._begin(now)
         if instance := self._registry.get(instance_id):
-            self._remove(instance, "left the cluster")
+            self._members.remove(instance, "left the cluster")
         return self._settle(reconsider=True)
 
     # Time.
@@ -143,13 +144,11 @@ class Cluster:
     def set_policy(self, now: float, policy: Policy) -> list[Effect]:
         """Waits that have begun keep their deadlines, and attempts their overlap and checksum."""
         self._begin(now)
-        # Sidecars beat at the old rate until they have heard of the new one.
-        self._old_pulse_until = max(self._old_pulse_until, now + self.policy.silence_timeout)
-        self._context.policy = policy
-        self._registry.broadcast(JoinResponse(settings=policy.settings()))
-        for instance in self._registry:
-            if not instance.silent:
-                self._expect_word(instance)
+        old, self._context.policy = self.policy, policy
+        everyone = tuple(instance.id for instance in self._registry)
+        self._context.broadcast(everyone, JoinResponse(settings=policy.settings()))
+        self._members.follow_policy(old.silence_timeout)
+        self._pools.order_by(load_for(policy.strategy))
         self._keep_pulse()
         self._tracker.history.trim(policy.history_size)
         return self._settle(reconsider=True)
@@ -159,15 +158,13 @@ class Cluster:
         self._context.transfers_watched = watched
 
     def decision(self, instance_id: str) -> Decision:
-        return self._decisions.get(instance_id, Decision())
+        return self._members.decisions.get(instance_id, Decision())
 
     def decide(self, now: float, instance_id: str, decision: Decision) -> list[Effect]:
-        """Drain, evict, resume or change a role. It holds for whoever has the id, now or later."""
+        """Drain, evict, resume or change a role. It holds for whoever has the id, now or later,
+        and for that sidecar's other data-parallel ranks."""
         self._begin(now)
-        self._decisions[instance_id] = decision
-        if instance := self._registry.get(instance_id):
-            instance.decision = decision
-            self._review(instance)
+        self._members.decide(instance_id, decision)
         return self._settle(reconsider=True)
 
     def cancel(self, now: float, transfer_id: str) -> list[Effect]:
@@ -182,107 +179,51 @@ class Cluster:
     # Around every event.
 
     def _begin(self, now: float) -> None:
-        self._context.now = now
-        due = self.next_deadline()
-        if due is not None and now - due > self.policy.pulse.heartbeat_interval:
+        context = self._context
+        context.now = now
+        due = context.deadlines.earliest()
+        if due is not None and now > due and now - due > context.policy.pulse.heartbeat_interval:
             # The silence was ours. What the others said meanwhile is still in our sockets.
-            self._context.deadlines.postpone(now - due)
+            context.deadlines.postpone(now - due)
+
+    def _settle(self, *, reconsider: bool = False) -> list[Effect]:
+        context, relieved = self._context, self._ledger.relieved
+        if (relieved or reconsider) and self._admission.backlog.size:
+            self._admission.admit_waiting()
+        while relieved:
+            if instance := self._registry.get(relieved.popitem()[0]):
+                self._members.review_drain(instance)
+        effects, context.effects = context.effects, []
+        return effects
 
     def _keep_pulse(self) -> None:
         """Keep a deadline near at all times, since it is by missing one that a pause shows."""
         if len(self._registry):
             due = self._context.now + self.policy.pulse.heartbeat_interval
-            self._context.deadlines.set("pulse", due, self._keep_pulse)
+            self._context.deadlines.set("pulse", due, self._beat)
 
-    def _settle(self, *, reconsider: bool = False) -> list[Effect]:
-        relieved = self._ledger.take_relieved()
-        if relieved or reconsider:
-            self._admission.admit_waiting()
-        for instance_id in relieved:
-            self._review_drain(instance_id)
-        effects, self._context.effects = self._context.effects, []
-        return [e for e in effects if not isinstance(e, Send) or self._registry.get(e.instance_id)]
-
-    # Instances.
-
-    def _check(self, register: Register) -> None:
-        name = register.instance_id
-        if register.protocol_version != PROTOCOL_VERSION:
-            raise WrongProtocol(
-                f"the sidecar speaks protocol {register.protocol_version} "
-                f"and the control plane {PROTOCOL_VERSION}"
-            )
-        if not (0 < len(name) <= MAX_NAME and name.isprintable()):
-            raise JoinRefused(f"an instance id must be 1 to {MAX_NAME} printable characters")
-        if register.role not in ROLES:
-            raise JoinRefused("the role must be prefill, decode or both")
-        if not register.sidecar_incarnation:
-            raise JoinRefused("sidecar_incarnation is empty")
-        holder = self._registry.get(name)
-        namesake = holder and holder.sidecar_incarnation != register.sidecar_incarnation
-        if holder and namesake and not holder.silent:
-            raise IdTaken(f"the live sidecar at {holder.url[:MAX_NAME]} has the id {name!r}")
+    def _beat(self) -> None:
+        """All that looks at every instance happens here, and never for a request."""
+        for instance in self._speeds.review(self._registry):
+            self._pools.note_change(instance.id)
+        for instance in self._rebalancer.review(self._registry):
+            self._members.review(instance)
+        self._keep_pulse()
 
     def _take_report(self, instance: Instance, report: Report) -> None:
-        self._reports.receive(instance.id, report)
-        if report.HasField("usage") or report.HasField("holdings"):
-            instance.usage = report.usage if report.HasField("usage") else report.holdings.usage
-            self._review_drain(instance.id)
+        match kind := report.WhichOneof("kind"):
+            case "cache":
+                self._caches.update(instance, report.cache)
+            case "usage":
+                self._take_usage(instance, report.usage)
+            case "holdings":
+                holdings = report.holdings
+                self._reports.holdings(instance.id, holdings)
+                self._caches.check(instance, holdings.cache_sequence)
+                self._take_usage(instance, holdings.usage)
+            case _:
+                self._reports.receive(instance.id, kind, report)
 
-    def _expect_word(self, instance: Instance) -> None:
-        due = max(self._context.now + self.policy.silence_timeout, self._old_pulse_until)
-        self._context.deadlines.set(f"instance {instance.id}", due, lambda: self._hush(instance))
-
-    def _hush(self, instance: Instance) -> None:
-        def drop() -> None:
-            self._context.emit(Disconnect(instance.id, "the sidecar was silent for too long"))
-            self._remove(instance, "fell silent")
-
-        instance.silent = True
-        self._admission.lose_gateway(instance.id, "fell silent")
-        self._review(instance)
-        due = self._context.now + SILENCES_BEFORE_DROP * self.policy.silence_timeout
-        self._context.deadlines.set(f"instance {instance.id}", due, drop)
-
-    def _remove(self, instance: Instance, why: str) -> None:
-        self._context.deadlines.clear(f"instance {instance.id}")
-        self._admission.lose_gateway(instance.id, why)
-        self._registry.remove(instance)
-        self._lose_engine(instance.id, why)
-        self._pairer.forget(instance.id)
-
-    def _review(self, instance: Instance, was: str | None = None) -> None:
-        """Publish a change, and move the work of an engine that it has put out of action."""
-        was = instance.working_incarnation if was is None else was
-        self._registry.publish(instance)
-        if was and was != instance.working_incarnation:
-            why = {
-                types.INSTANCE_STATE_SILENT: "fell silent",
-                types.INSTANCE_STATE_EVICTED: "was evicted",
-            }
-            self._lose_engine(instance.id, why.get(instance.state, "lost its engine"))
-
-    def _review_drain(self, instance_id: str) -> None:
-        instance = self._registry.get(instance_id)
-        if instance and instance.judge(self._ledger[instance_id]) != instance.state:
-            self._registry.publish(instance)
-
-    def _lose_engine(self, instance_id: str, why: str) -> None:
-        detail = f"{instance_id} {why}"
-        for transfer in list(self._tracker.live.values()):
-            if transfer.load.decode == instance_id:
-                failure = Failure(reason=types.FAILURE_REASON_DECODE_LOST, detail=detail)
-                self._tracker.lose_decode(transfer, failure)
-        for transfer in list(self._tracker.by_lease.values()):
-            if transfer.lease.prefill == instance_id:
-                failure = Failure(reason=types.FAILURE_REASON_PREFILL_LOST, detail=detail)
-                self._tracker.fail_attempt(transfer, failure)
-        self._links.forget(instance_id)
-
-    def _interrupt_transfers(self, instance_id: str) -> None:
-        """The engine lives, but reports and orders may have been lost with its old stream."""
-        detail = f"{instance_id} lost touch with the control plane"
-        failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
-        for transfer in list(self._tracker.by_lease.values()):
-            if instance_id in transfer.attempt.link:
-                self._tracker.give_up(transfer, failure)
+    def _take_usage(self, instance: Instance, usage: PoolUsage) -> None:
+        instance.pinned_blocks, instance.free_blocks = usage.pinned_blocks, usage.free_blocks
+        self._members.review_drain(instance)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvrelay.v1.cluster_pb2 import JoinResponse
-from kvrelay.v1.connector_pb2 import Abandon, Command, Release
+from kvrelay.v1.connector_pb2 import Command
 from kvrelay_controlplane.deadlines import Deadlines
-from kvrelay_controlplane.effects import Effect, Send
+from kvrelay_controlplane.effects import Broadcast, Effect, Send
 from kvrelay_controlplane.policy import Policy
 
 MAX_NAME = 256
@@ -29,13 +29,23 @@ class Context:
         self.effects.append(effect)
 
     def send(self, instance_id: str, message: JoinResponse) -> None:
-        self.emit(Send(instance_id, message))
+        self.effects.append(Send(instance_id, message))
 
-    def command(self, instance_id: str, command: Command) -> None:
-        self.send(instance_id, JoinResponse(command=command))
+    def broadcast(self, instance_ids: tuple[str, ...], message: JoinResponse) -> None:
+        if instance_ids:
+            self.effects.append(Broadcast(instance_ids, message))
+
+    def message(self, instance_id: str) -> JoinResponse:
+        """Send a blank, for the caller to fill in. Protobuf would copy a part made beforehand."""
+        message = JoinResponse()
+        self.effects.append(Send(instance_id, message))
+        return message
+
+    def command(self, instance_id: str) -> Command:
+        return self.message(instance_id).command
 
     def release(self, prefill: str, lease_id: str) -> None:
-        self.command(prefill, Command(release=Release(lease_id=lease_id)))
+        self.message(prefill).command.release.lease_id = lease_id
 
     def abandon(self, decode: str, transfer_id: str) -> None:
-        self.command(decode, Command(abandon=Abandon(transfer_id=transfer_id)))
+        self.message(decode).command.abandon.transfer_id = transfer_id

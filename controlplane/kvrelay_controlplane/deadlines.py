@@ -2,45 +2,70 @@
 
 import heapq
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 
-@dataclass(order=True, slots=True)
+@dataclass(eq=False, slots=True)
 class _Deadline:
+    name: Hashable
     at: float
     order: int
-    name: str = field(compare=False)
-    expire: Callable[[], None] = field(compare=False)
+    expire: Callable[[], None] | None
+    """None once it is cleared."""
 
 
 class Deadlines:
-    """Setting a name again replaces its deadline. The old entry stays in the heap, dead."""
+    """Setting a name again replaces its deadline.
+
+    Nearly every message puts some deadline off, so that leaves the heap alone: an entry may be
+    filed too early, and is moved when it comes to the top.
+    """
 
     def __init__(self) -> None:
-        self._live: dict[str, _Deadline] = {}
-        self._heap: list[_Deadline] = []
+        self._live: dict[Hashable, _Deadline] = {}
+        self._heap: list[tuple[float, int, _Deadline]] = []
         self._order = itertools.count()
 
-    def set(self, name: str, at: float, expire: Callable[[], None]) -> None:
-        self._live[name] = _Deadline(at, next(self._order), name, expire)
-        heapq.heappush(self._heap, self._live[name])
+    def set(self, name: Hashable, at: float, expire: Callable[[], None]) -> None:
+        order, deadline = next(self._order), self._live.get(name)
+        if deadline and deadline.at <= at:
+            deadline.at, deadline.order, deadline.expire = at, order, expire
+            return
+        if deadline:
+            deadline.expire = None
+        deadline = self._live[name] = _Deadline(name, at, order, expire)
+        heapq.heappush(self._heap, (at, order, deadline))
         if len(self._heap) > 2 * len(self._live) + 64:
-            self._heap = sorted(self._live.values())
+            self._refile()
 
-    def clear(self, name: str) -> None:
-        self._live.pop(name, None)
+    def clear(self, name: Hashable) -> None:
+        if deadline := self._live.pop(name, None):
+            deadline.expire = None
 
     def earliest(self) -> float | None:
-        while self._heap and self._live.get(self._heap[0].name) is not self._heap[0]:
-            heapq.heappop(self._heap)
-        return self._heap[0].at if self._heap else None
+        heap = self._heap
+        while heap:
+            at, order, deadline = heap[0]
+            if deadline.expire is None:
+                heapq.heappop(heap)
+            elif order != deadline.order:
+                heapq.heapreplace(heap, (deadline.at, deadline.order, deadline))
+            else:
+                return at
+        return None
 
     def expire(self, now: float) -> None:
         while (at := self.earliest()) is not None and at <= now:
-            self._live.pop(heapq.heappop(self._heap).name).expire()
+            deadline = self._live.pop(heapq.heappop(self._heap)[2].name)
+            if deadline.expire:
+                deadline.expire()
 
     def postpone(self, delay: float) -> None:
-        for deadline in self._heap:
+        for deadline in self._live.values():
             deadline.at += delay
-        heapq.heapify(self._heap)  # Rounding can make a tie of two times that differed.
+        self._refile()
+
+    def _refile(self) -> None:
+        self._heap = [(deadline.at, deadline.order, deadline) for deadline in self._live.values()]
+        heapq.heapify(self._heap)

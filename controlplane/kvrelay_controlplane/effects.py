@@ -6,7 +6,7 @@ from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.cluster_pb2 import JoinResponse, Pairing, Refusal
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Send:
     """Put this on an instance's stream."""
 
@@ -14,7 +14,7 @@ class Send:
     message: JoinResponse
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Broadcast:
     """Put this on several instances' streams, where they still have one."""
 
@@ -22,7 +22,7 @@ class Broadcast:
     message: JoinResponse
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Disconnect:
     """End an instance's stream. The cluster has already dropped the instance."""
 
@@ -30,13 +30,13 @@ class Disconnect:
     why: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class InstanceChanged:
     instance: admin.Instance
     removed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RequestAnswered:
     """A gateway was told where a request runs, or that it cannot."""
 
@@ -46,14 +46,14 @@ class RequestAnswered:
     waited: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TransferChanged:
     """A live transfer began, changed state or began another attempt."""
 
     transfer: admin.Transfer
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TransferFinished:
     """A transfer's final record, with its timelines."""
 
@@ -61,14 +61,14 @@ class TransferFinished:
     traceparent: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class AttemptFailed:
     transfer_id: str
     trace_id: str
     attempt: admin.Attempt
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LinkChanged:
     prefill: str
     decode: str

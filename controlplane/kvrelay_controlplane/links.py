@@ -1,5 +1,6 @@
 """A circuit breaker for each path from a prefill to a decode instance."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,36 +35,41 @@ class Links:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._troubles: dict[Link, _Trouble] = {}
+        self._troubles: dict[str, dict[str, _Trouble]] = {}
+        """By decode instance, then by prefill instance."""
 
     def is_down(self, link: Link) -> bool:
-        trouble = self._troubles.get(link)
+        trouble = self._trouble(link)
         return bool(trouble and trouble.failures >= self._context.policy.link_failure_threshold)
+
+    def awaiting_probe(self, decode: str) -> Iterator[str]:
+        """The prefill instances whose links to this one have rested long enough."""
+        return (p for p in self._troubles.get(decode, ()) if self.wants_probe(Link(p, decode)))
 
     def wants_probe(self, link: Link) -> bool:
         if not self.is_down(link):
             return False
-        trouble = self._troubles[link]
+        trouble = self._troubles[link.decode][link.prefill]
         rested = self._context.now - trouble.last_failed
         return not trouble.probe and rested >= self._context.policy.link_probe_interval
 
     def is_usable(self, link: Link) -> bool:
-        return not self.is_down(link) or self.wants_probe(link)
+        return link.decode not in self._troubles or not self.is_down(link) or self.wants_probe(link)
 
     def attempt_began(self, link: Link, transfer_id: str) -> None:
         if self.is_down(link):
-            self._troubles[link].probe = transfer_id
+            self._troubles[link.decode][link.prefill].probe = transfer_id
 
     def attempt_ended(self, link: Link, transfer_id: str) -> None:
         """However it ended. A probe that proved nothing leaves its turn to the next transfer."""
-        if (trouble := self._troubles.get(link)) and trouble.probe == transfer_id:
+        if (trouble := self._trouble(link)) and trouble.probe == transfer_id:
             trouble.probe = ""
 
     def attempt_failed(self, link: Link, reason: types.FailureReason.ValueType) -> None:
         if reason not in _LINK_FAULTS:
             return
         was_down = self.is_down(link)
-        trouble = self._troubles.setdefault(link, _Trouble())
+        trouble = self._troubles.setdefault(link.decode, {}).setdefault(link.prefill, _Trouble())
         trouble.failures += 1
         trouble.last_reason = word(types.FailureReason.DESCRIPTOR, reason)
         trouble.last_failed = self._context.now
@@ -74,15 +80,22 @@ class Links:
         """A transfer that moved bytes over the link has completed."""
         if self.is_down(link):
             self._context.emit(LinkChanged(*link, in_use=True))
-        self._troubles.pop(link, None)
+        self._troubles.get(link.decode, {}).pop(link.prefill, None)
 
     def forget(self, instance_id: str) -> None:
-        self._troubles = {k: v for k, v in self._troubles.items() if instance_id not in k}
+        self._troubles.pop(instance_id, None)
+        for troubles in self._troubles.values():
+            troubles.pop(instance_id, None)
 
     def down(self) -> dict[Link, str]:
         """The links that are out of use, and why."""
         return {
             link: f"{trouble.failures} failures in a row, the last {trouble.last_reason}"
-            for link, trouble in self._troubles.items()
-            if self.is_down(link)
+            for decode, troubles in self._troubles.items()
+            for prefill, trouble in troubles.items()
+            if self.is_down(link := Link(prefill, decode))
         }
+
+    def _trouble(self, link: Link) -> _Trouble | None:
+        troubles = self._troubles.get(link.decode)
+        return troubles.get(link.prefill) if troubles else None

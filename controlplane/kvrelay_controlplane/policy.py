@@ -27,7 +27,7 @@ _RANGES = {
     "link_probe_interval": (0.1, _DAY),
     "history_size": (0, 100_000),
     "rebalance_interval": (1, _DAY),
-    "min_prefill": (0, 100_000),
+    "min_prefill": (1, 100_000),
     "min_decode": (1, 100_000),
 }
 _CHOICES = {

@@ -7,7 +7,9 @@ from typing import Self
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_controlplane.transfer import LIFE, Attempt, Transfer
+from kvrelay.v1.cluster_pb2 import RunningRequest
+from kvrelay_controlplane.context import MAX_NAME
+from kvrelay_controlplane.transfer import LIFE, Arrival, Attempt, Transfer
 
 MAX_HISTORY_BYTES = 64 << 20
 """Long prompts have long timelines, so a count alone would not bound the history."""
@@ -55,10 +57,29 @@ def describe_attempt(
         prefill=attempt.lease.prefill,
         decode=attempt.load.decode,
         choice=attempt.choice,
+        forecast=attempt.forecast,
         start_ms=(attempt.began - transfer.began) * 1000,
         failure=attempt.failure,
         chunks=[_shifted(timeline, offset_ms) for _, timeline in arrivals],
     )
+
+
+def describe_lost(running: RunningRequest, start_time: float) -> admin.Transfer:
+    prefill, decode = running.prefill[:MAX_NAME], running.decode[:MAX_NAME]
+    detail = "an earlier control plane began it, and its times and counts were lost with that"
+    failure = types.Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
+    record = admin.Transfer(
+        id=running.transfer_id[:MAX_NAME],
+        state=types.TRANSFER_STATE_RECOMPUTED,
+        model=running.model[:MAX_NAME],
+        prefill=prefill,
+        decode=decode,
+        prompt_tokens=running.prompt_tokens,
+        attempts=[admin.Attempt(number=1, prefill=prefill, decode=decode, failure=failure)],
+        failure=failure,
+    )
+    record.start_time.FromNanoseconds(round(start_time * 1e9))
+    return record
 
 
 def without_timelines(record: admin.Transfer) -> admin.Transfer:
@@ -69,7 +90,7 @@ def without_timelines(record: admin.Transfer) -> admin.Transfer:
     return brief
 
 
-def _shifted(timeline: types.ChunkTimeline, offset_ms: float) -> types.ChunkTimeline:
+def _shifted(timeline: Arrival, offset_ms: float) -> types.ChunkTimeline:
     return types.ChunkTimeline(
         start_token=timeline.start_token,
         end_token=timeline.end_token,

@@ -1,20 +1,34 @@
 """Who is in the cluster, and telling everyone."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Directory, InstanceStatus, JoinResponse, Register
 from kvrelay_controlplane.context import Context
 from kvrelay_controlplane.effects import InstanceChanged
 from kvrelay_controlplane.instance import Decision, Instance
+from kvrelay_controlplane.kinds import Kinds
 from kvrelay_controlplane.ledger import Ledger
+from kvrelay_controlplane.pools import Pools
+from kvrelay_core.names import sidecar_id
+
+_AT_WORK = (types.INSTANCE_STATE_READY, types.INSTANCE_STATE_DRAINING)
 
 
 class Registry:
-    def __init__(self, context: Context, ledger: Ledger) -> None:
+    def __init__(self, context: Context, ledger: Ledger, pools: Pools) -> None:
         self._context = context
         self._ledger = ledger
+        self._pools = pools
+        self._kinds = Kinds()
         self._instances: dict[str, Instance] = {}
+        self._peers: dict[str, Instance] = {}
+        """Those in the directory. FFN workers are not: a gateway might send one a request."""
         self._by_model: dict[str, dict[str, Instance]] = {}
+        self._base_models: Counter[str] = Counter()
+        self._by_sidecar: dict[str, dict[str, Instance]] = {}
+        self.get = self._instances.get
 
     def __iter__(self) -> Iterator[Instance]:
         return iter(self._instances.values())
@@ -22,19 +36,27 @@ class Registry:
     def __len__(self) -> int:
         return len(self._instances)
 
-    def get(self, instance_id: str) -> Instance | None:
-        return self._instances.get(instance_id)
+    @property
+    def knows_models(self) -> bool:
+        return bool(self._by_model)
 
     def serving(self, model: str) -> Iterable[Instance]:
         """The instances, in any state, that answer to this name."""
         return self._by_model.get(model, {}).values()
 
+    def other_ranks(self, instance_id: str) -> list[Instance]:
+        """The further data-parallel ranks of the sidecar with this id."""
+        return [i for i in self._by_sidecar.get(instance_id, {}).values() if i.id != instance_id]
+
+    def is_busy(self, instance_id: str) -> bool:
+        instance = self.get(instance_id)
+        return bool(instance and instance.is_busy(self._ledger[instance_id]))
+
     def default_model(self, gateway: Instance) -> str:
         """The gateway's own, or while that is unknown the cluster's only one."""
-        if gateway.model:
-            return gateway.model
-        models = {instance.model for instance in self if instance.model}
-        return models.pop() if len(models) == 1 else ""
+        return gateway.model or (
+            next(iter(self._base_models)) if len(self._base_models) == 1 else ""
+        )
 
     def add(self, register: Register, decision: Decision) -> Instance:
         """Enrol a sidecar in place of any namesake, so that nobody sees a gap between the two."""
@@ -46,49 +68,95 @@ class Registry:
             peer_url=register.peer_url,
             decision=decision,
         )
-        if namesake := self._instances.pop(instance.id, None):
-            instance.models = namesake.models
-        self.set_status(instance, register.status)
-        self.publish(instance)
+        if namesake := self.get(instance.id):
+            self._delist(namesake)
+            if namesake.is_ffn == instance.is_ffn:
+                instance.models, instance.dp_rank = namesake.models, namesake.dp_rank
+            elif instance.is_ffn:
+                self._tell_peers(Directory(removed=[instance.id]))
+            if namesake.started_as == instance.started_as:
+                instance.rebalanced_to = namesake.rebalanced_to
+        self._take_status(instance, register.status)
         self._instances[instance.id] = instance
-        everyone = Directory(complete=True, peers=[member.published for member in self])
+        self._by_sidecar.setdefault(sidecar_id(instance.id), {})[instance.id] = instance
         self._context.send(instance.id, JoinResponse(settings=self._context.policy.settings()))
-        self._context.send(instance.id, JoinResponse(directory=everyone))
+        self.publish(instance)
+        directory = self._context.message(instance.id).directory
+        directory.complete = True
+        if not instance.is_ffn:
+            self._peers[instance.id] = instance
+            directory.peers.extend([peer.published for peer in self._peers.values()])
         return instance
 
     def remove(self, instance: Instance) -> None:
         self._context.emit(
             InstanceChanged(instance.to_proto(self._ledger[instance.id]), removed=True)
         )
-        del self._instances[instance.id]
-        self._unlist(instance)
+        self._delist(instance)
         self._ledger.set_engine(instance.id, None)
-        self.broadcast(JoinResponse(directory=Directory(removed=[instance.id])))
+        if not instance.is_ffn:
+            self._tell_peers(Directory(removed=[instance.id]))
+        self._review_first_rank(instance)
 
     def set_status(self, instance: Instance, status: InstanceStatus) -> None:
-        self._unlist(instance)
-        instance.take_status(status)
-        for model in instance.models:
-            self._by_model.setdefault(model.name, {})[instance.id] = instance
-        self._ledger.set_engine(instance.id, instance.engine)
+        """`publish` must follow."""
+        self._unlist_models(instance)
+        self._take_status(instance, status)
+
+    def judge(self, instance: Instance) -> types.InstanceState.ValueType:
+        """Whoever waits for a sidecar's drain is about to stop all of its ranks."""
+        state = instance.judge(self._ledger[instance.id])
+        drained = state == types.INSTANCE_STATE_DRAINED
+        if drained and any(rank.state in _AT_WORK for rank in self.other_ranks(instance.id)):
+            return types.INSTANCE_STATE_DRAINING
+        return state
 
     def publish(self, instance: Instance) -> None:
         """Work out the instance's state, and tell the others if anything they know has changed."""
-        account = self._ledger[instance.id]
-        instance.state = instance.judge(account)
+        instance.state = self.judge(instance)
+        self.enrol(instance)
         peer = instance.to_peer()
         if peer != instance.published:
             instance.published = peer
-            self.broadcast(JoinResponse(directory=Directory(peers=[peer])))
-            self._context.emit(InstanceChanged(instance.to_proto(account)))
+            if not instance.is_ffn:
+                self._tell_peers(Directory(peers=[peer]))
+            self._context.emit(InstanceChanged(instance.to_proto(self._ledger[instance.id])))
+            self._review_first_rank(instance)
 
-    def broadcast(self, message: JoinResponse) -> None:
-        for instance_id in self._instances:
-            self._context.send(instance_id, message)
+    def enrol(self, instance: Instance) -> None:
+        if self.get(instance.id) is instance:
+            self._pools.enrol(instance, self._ledger[instance.id])
 
-    def _unlist(self, instance: Instance) -> None:
-        for name in {model.name for model in instance.models}:
-            serving = self._by_model.get(name, {})
-            serving.pop(instance.id, None)
-            if not serving:
-                self._by_model.pop(name, None)
+    def _tell_peers(self, change: Directory) -> None:
+        self._context.broadcast(tuple(self._peers), JoinResponse(directory=change))
+
+    def _review_first_rank(self, instance: Instance) -> None:
+        first = self.get(sidecar_id(instance.id))
+        if first and first.id != instance.id and first.is_draining:
+            self.publish(first)
+
+    def _take_status(self, instance: Instance, status: InstanceStatus) -> None:
+        instance.take_status(status, self._kinds)
+        for model in instance.models:
+            self._by_model.setdefault(model.name, {})[instance.id] = instance
+        self._base_models += Counter(model.name for model in instance.models[:1])
+        self._ledger.set_engine(instance.id, instance.engine)
+
+    def _delist(self, instance: Instance) -> None:
+        del self._instances[instance.id]
+        self._peers.pop(instance.id, None)
+        self._pools.withdraw(instance.id)
+        self._unlist_models(instance)
+        _discard(self._by_sidecar, sidecar_id(instance.id), instance)
+
+    def _unlist_models(self, instance: Instance) -> None:
+        self._base_models -= Counter(model.name for model in instance.models[:1])
+        for model in instance.models:
+            _discard(self._by_model, model.name, instance)
+
+
+def _discard(groups: dict[str, dict[str, Instance]], name: str, instance: Instance) -> None:
+    group = groups.get(name, {})
+    group.pop(instance.id, None)
+    if not group:
+        groups.pop(name, None)

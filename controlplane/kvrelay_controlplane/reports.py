@@ -4,6 +4,7 @@ Any message may be late, repeated or wrong. One counts only if its sender holds 
 load that it speaks of. Whoever holds something that is no longer wanted is told to let go.
 """
 
+import math
 from http import HTTPStatus
 
 from kvrelay.v1 import connector_pb2 as connector
@@ -11,24 +12,28 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import PrefillFinished
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.context import MAX_DETAIL, Context
+from kvrelay_controlplane.ledger import Ledger
+from kvrelay_controlplane.speeds import Speeds, wire_ms
 from kvrelay_controlplane.tracker import Tracker
-from kvrelay_controlplane.transfer import Phase, Transfer
+from kvrelay_controlplane.transfer import Arrival, Attempt, Lease, Phase, Transfer
 
 _MAX_LAYERS = 1024
-_MAX_MS = 1e10
+_MAX_MS = 1e11
 _MAX_BYTES = 2**63
+_FULL_STEP = 256
+_LEAST_MS = 0.01
 _WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class Reports:
-    def __init__(self, context: Context, tracker: Tracker) -> None:
+    def __init__(self, context: Context, ledger: Ledger, tracker: Tracker, speeds: Speeds) -> None:
         self._context = context
+        self._ledger = ledger
         self._tracker = tracker
+        self._speeds = speeds
 
-    def receive(self, sender: str, report: connector.Report) -> None:
-        match report.WhichOneof("kind"):
-            case "holdings":
-                self._holdings(sender, report.holdings)
+    def receive(self, sender: str, kind: str | None, report: connector.Report) -> None:
+        match kind:
             case "chunk_announced":
                 self._chunk_announced(sender, report.chunk_announced)
             case "lease_ended":
@@ -51,6 +56,7 @@ class Reports:
         lease, status = transfer.lease, finished.status
         lease.leg_over = True
         if lease.is_whole:
+            self._note_computed(lease, lease.prompt_tokens)
             return  # The pins outlive the leg. If the engine is gone too, the pull will say so.
         if status == HTTPStatus.OK:
             self._tracker.expect_announcements(transfer)
@@ -64,22 +70,25 @@ class Reports:
         else:
             self._tracker.fail_attempt(transfer, failure)
 
-    def _holdings(self, sender: str, holdings: connector.Holdings) -> None:
-        renewal = connector.Renewal()
-        for lease_id in holdings.lease_ids:
+    def holdings(self, sender: str, holdings: connector.Holdings) -> None:
+        lease_ids, transfer_ids = [], []
+        for lease_id in holdings.lease_ids[:]:
             if self._leased(sender, lease_id):
-                renewal.lease_ids.append(lease_id)
+                lease_ids.append(lease_id)
             else:
                 self._context.release(sender, lease_id)
-        for transfer_id, progress in sorted(holdings.load_progress.items()):
+        progresses = holdings.load_progress
+        for transfer_id in sorted(progresses):
             if transfer := self._wanted_load(sender, transfer_id):
-                renewal.transfer_ids.append(transfer_id)
-                load = transfer.load
+                transfer_ids.append(transfer_id)
+                load, progress = transfer.load, progresses[transfer_id]
                 grew = progress > load.progress
                 load.waiting, load.progress = True, max(progress, load.progress)
                 self._tracker.advance(transfer, progress=grew)
-        if renewal.lease_ids or renewal.transfer_ids:
-            self._context.command(sender, connector.Command(renewal=renewal))
+        if lease_ids or transfer_ids:
+            renewal = self._context.command(sender).renewal
+            renewal.lease_ids.extend(lease_ids)
+            renewal.transfer_ids.extend(transfer_ids)
 
     def _chunk_announced(self, sender: str, announced: connector.ChunkAnnounced) -> None:
         transfer = self._leased(sender, announced.lease_id)
@@ -87,6 +96,7 @@ class Reports:
             self._context.release(sender, announced.lease_id)
         elif transfer.lease.add(announced):
             self._tracker.learn_length(transfer, transfer.lease.prompt_tokens)
+            self._note_computed(transfer.lease, transfer.lease.computed)
             # An announcement says nothing for a pull that is stuck on an earlier chunk.
             self._tracker.advance(transfer, progress=transfer.phase is Phase.PAIRED)
 
@@ -120,11 +130,14 @@ class Reports:
             return
         # A chunk that arrived under an attempt which has since failed is kept, so it counts.
         attempt, load = transfer.attempts[arrived.attempt - 1], transfer.load
-        start, end = arrived.timeline.start_token, arrived.timeline.end_token
+        arrival = Arrival.of(arrived)
+        start, end = arrival.start_token, arrival.end_token
         is_new = attempt.load is load and start not in attempt.arrivals
-        if not (is_new and start < end <= attempt.ordered and _is_plausible(arrived)):
+        if not (is_new and start < end <= attempt.ordered and _is_plausible(arrived, arrival)):
             return
-        attempt.arrivals[start] = arrived.timeline
+        attempt.arrivals[start] = arrival
+        self._note_computed(attempt.lease, end)
+        self._measure(attempt, arrival, arrived.bytes_pulled)
         load.reserved, load.held = True, max(load.held, end)
         load.tokens_pulled = min(load.tokens_pulled + end - start, load.held)
         load.began = min(load.began, self._context.now - arrived.elapsed_ms / 1000)
@@ -157,6 +170,23 @@ class Reports:
         else:
             self._tracker.end(transfer, types.TRANSFER_STATE_COMPLETED)
 
+    def _note_computed(self, lease: Lease, tokens: int) -> None:
+        lease.computed = max(lease.computed, tokens)
+        self._ledger.owe(lease.claim, lease.prompt_tokens - lease.computed)
+
+    def _measure(self, attempt: Attempt, arrival: Arrival, size: int) -> None:
+        lease, computed, end = attempt.lease, arrival.layer_computed_ms, arrival.end_token
+        if not computed:
+            return
+        # A step that had little to do shows the engine's overhead, and not its speed.
+        tokens, step_ms = lease.step_tokens.get(end, 0), max(computed) - arrival.compute_start_ms
+        if step_ms > _LEAST_MS and tokens >= (_FULL_STEP if end == lease.prompt_tokens else 1):
+            self._speeds.computed(lease.instance, tokens, step_ms / 1000)
+        if size:
+            ms = max(_LEAST_MS, wire_ms(arrival.pull_start_ms, computed, arrival.layer_pulled_ms))
+            model, moved = lease.instance.model, end - arrival.start_token
+            self._speeds.carried(model, attempt.link, moved, size, ms / 1000)
+
     def _leased(self, sender: str, lease_id: str) -> Transfer | None:
         transfer = self._tracker.by_lease.get(lease_id)
         return transfer if transfer and transfer.lease.prefill == sender else None
@@ -183,9 +213,13 @@ def _checked(failure: Failure) -> Failure:
     return Failure(reason=reason, detail=failure.detail[:MAX_DETAIL])
 
 
-def _is_plausible(arrived: connector.ChunkArrived) -> bool:
-    timeline = arrived.timeline
-    layers = [*timeline.layer_computed_ms, *timeline.layer_pulled_ms]
-    moments = [arrived.elapsed_ms, arrived.exposed_ms]
-    moments += [timeline.compute_start_ms, timeline.pull_start_ms]
-    return len(layers) <= 2 * _MAX_LAYERS and all(abs(ms) < _MAX_MS for ms in moments + layers)
+def _is_plausible(arrived: connector.ChunkArrived, arrival: Arrival) -> bool:
+    layers = arrival.layer_computed_ms + arrival.layer_pulled_ms
+    moments = (
+        arrived.elapsed_ms,
+        arrived.exposed_ms,
+        arrival.compute_start_ms,
+        arrival.pull_start_ms,
+    )
+    # One call bounds them all, and is false for a NaN too.
+    return len(layers) <= 2 * _MAX_LAYERS and math.hypot(*moments, *layers) < _MAX_MS

@@ -23,6 +23,9 @@ class Request:
     traceparent: str = ""
     local_reason: str = ""
     avoid: set[str] = field(default_factory=set)
+    keys: list[int] = field(default_factory=list)
+    end_tokens: list[int] = field(default_factory=list)
+    """With `keys`, its `Prefix`."""
     claim: Claim | None = None
     """On the instance that answers it. None while it is queued."""
     transfer_id: str = ""

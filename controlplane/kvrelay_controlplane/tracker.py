@@ -4,32 +4,33 @@ import itertools
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.cluster_pb2 import JoinResponse, PrefillLeg, RunningRequest, TransferEnded
-from kvrelay.v1.connector_pb2 import Command, PullOrder
+from kvrelay.v1.cluster_pb2 import PrefillLeg, RunningRequest
 from kvrelay.v1.types_pb2 import Failure
+from kvrelay_controlplane.choices import Pair
 from kvrelay_controlplane.context import MAX_NAME, Context
 from kvrelay_controlplane.effects import AttemptFailed, TransferChanged, TransferFinished
 from kvrelay_controlplane.ledger import Ledger
-from kvrelay_controlplane.links import Links
-from kvrelay_controlplane.pairing import Job, Pair, Pairer, common_transport
-from kvrelay_controlplane.records import History, describe, describe_attempt
+from kvrelay_controlplane.links import Link, Links
+from kvrelay_controlplane.pairing import Pairer
+from kvrelay_controlplane.pools import Job
+from kvrelay_controlplane.records import History, describe, describe_attempt, describe_lost
+from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.request import Request
 from kvrelay_controlplane.transfer import LIFE, Attempt, Event, Lease, Load, Phase, Transfer
 
 
-def prefill_leg(transfer: Transfer) -> PrefillLeg:
-    return PrefillLeg(
-        request_id=transfer.request.id,
-        transfer_id=transfer.id,
-        prefill=transfer.lease.prefill,
-        lease_id=transfer.lease.id,
-        read_token=transfer.lease.read_token,
-    )
+def fill_prefill_leg(leg: PrefillLeg, transfer: Transfer) -> None:
+    lease = transfer.lease
+    leg.request_id, leg.transfer_id = transfer.request.id, transfer.id
+    leg.prefill, leg.lease_id, leg.read_token = lease.prefill, lease.id, lease.read_token
 
 
 class Tracker:
-    def __init__(self, context: Context, ledger: Ledger, links: Links, pairer: Pairer) -> None:
+    def __init__(
+        self, context: Context, registry: Registry, ledger: Ledger, links: Links, pairer: Pairer
+    ) -> None:
         self._context = context
+        self._registry = registry
         self._ledger = ledger
         self._links = links
         self._pairer = pairer
@@ -53,7 +54,8 @@ class Tracker:
             prompt_tokens=request.prompt_tokens,
         )
         self.live[transfer.id] = transfer
-        self._begin_attempt(transfer, pair, self._grant(transfer, pair), Load(pair.decode.id))
+        load = Load(pair.decode.instance.id)
+        self._begin_attempt(transfer, pair, self._grant(transfer, pair), load)
         return transfer
 
     def advance(self, transfer: Transfer, *, progress: bool = False) -> None:
@@ -70,7 +72,7 @@ class Tracker:
 
     def learn_length(self, transfer: Transfer, prompt_tokens: int) -> None:
         """An engine has counted the prompt, of which admission had only an estimate."""
-        if prompt_tokens:
+        if prompt_tokens and prompt_tokens != transfer.prompt_tokens:
             transfer.prompt_tokens = prompt_tokens
             self._ledger.correct(transfer.lease.claim, prompt_tokens)
             if transfer.request.claim:
@@ -90,7 +92,7 @@ class Tracker:
                 self.fail_attempt(transfer, failure)
 
         due = self._context.now + self._context.policy.silence_timeout
-        self._context.deadlines.set(f"lease {lease.id}", due, check)
+        self._context.deadlines.set(lease, due, check)
 
     # Failures.
 
@@ -107,8 +109,7 @@ class Tracker:
             self._release(transfer.lease)
             transfer.move(Event.RETRIED)
             self._begin_attempt(transfer, pair, self._grant(transfer, pair), transfer.load)
-            leg = JoinResponse(prefill_leg=prefill_leg(transfer))
-            self._context.send(transfer.request.gateway, leg)
+            fill_prefill_leg(self._context.message(transfer.request.gateway).prefill_leg, transfer)
         elif self._context.policy.on_failure == admin.ON_FAILURE_FAIL:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure, fail_request=True)
         else:
@@ -136,13 +137,13 @@ class Tracker:
         else:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
 
-    def rehome(self, transfer: Transfer) -> bool:
+    def rehome(self, transfer: Transfer) -> Pair | None:
         """Give an orphan's lease to another decode instance, if one is fit."""
         pair = self._replacement(transfer, Job.DECODE)
         if pair:
             transfer.move(Event.RETRIED)
-            self._begin_attempt(transfer, pair, transfer.lease, Load(pair.decode.id))
-        return pair is not None
+            self._begin_attempt(transfer, pair, transfer.lease, Load(pair.decode.instance.id))
+        return pair
 
     # Endings.
 
@@ -173,7 +174,7 @@ class Tracker:
             record.failure.CopyFrom(failure)
         transfer.move(Event.ENDED)
         del self.live[transfer.id]
-        self._context.deadlines.clear(f"transfer {transfer.id}")
+        self._context.deadlines.clear(transfer)
         self._file(record, transfer.order, transfer.request.traceparent)
 
     def record_lost(self, running: RunningRequest) -> None:
@@ -181,20 +182,7 @@ class Tracker:
         transfer_id = running.transfer_id[:MAX_NAME]
         if transfer_id in self.live or self.history.get(transfer_id):
             return
-        prefill, decode = running.prefill[:MAX_NAME], running.decode[:MAX_NAME]
-        detail = "an earlier control plane began it, and its times and counts were lost with that"
-        failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
-        record = admin.Transfer(
-            id=transfer_id,
-            state=types.TRANSFER_STATE_RECOMPUTED,
-            model=running.model[:MAX_NAME],
-            prefill=prefill,
-            decode=decode,
-            prompt_tokens=running.prompt_tokens,
-            attempts=[admin.Attempt(number=1, prefill=prefill, decode=decode, failure=failure)],
-            failure=failure,
-        )
-        record.start_time.FromNanoseconds(round(self._context.wall_time(self._context.now) * 1e9))
+        record = describe_lost(running, self._context.wall_time(self._context.now))
         self._file(record, next(self._orders), traceparent="")
 
     def _expire(self, transfer: Transfer) -> None:
@@ -237,24 +225,26 @@ class Tracker:
             partner, tried = transfer.load.decode, [link.prefill for link in links]
         else:
             partner, tried = transfer.lease.prefill, [link.decode for link in links]
-        return self._pairer.replace(transfer.request, job, partner, tried)
+        return self._pairer.replace(transfer.request, job, self._registry.get(partner), tried)
 
     def _grant(self, transfer: Transfer, pair: Pair) -> Lease:
+        bid, request, tokens = pair.prefill, transfer.request, transfer.prompt_tokens
         lease = Lease(
             id=self._context.new_id(),
             read_token=self._context.new_id(),
-            prefill=pair.prefill.id,
-            engine=pair.prefill.status.engine,
-            claim=self._ledger.claim(pair.prefill.id, transfer.prompt_tokens),
+            prefill=bid.instance.id,
+            instance=bid.instance,
+            source=bid.instance.source,
+            claim=self._pairer.assign(request, Job.PREFILL, bid, tokens, computes=True),
+            expected_cached=bid.cached,
         )
         self.by_lease[lease.id] = transfer
-        self._pairer.note_turn(Job.PREFILL, lease.prefill)
         return lease
 
     def _release(self, lease: Lease) -> None:
         if self.by_lease.pop(lease.id, None):
             self._context.release(lease.prefill, lease.id)
-            self._context.deadlines.clear(f"lease {lease.id}")
+            self._context.deadlines.clear(lease)
             self._ledger.drop(lease.claim)
 
     def _begin_attempt(self, transfer: Transfer, pair: Pair, lease: Lease, load: Load) -> None:
@@ -262,13 +252,15 @@ class Tracker:
             number=len(transfer.attempts) + 1,
             lease=lease,
             load=load,
+            link=Link(lease.prefill, load.decode),
             choice=pair.choice,
+            forecast=pair.forecast,
             began=self._context.now,
             overlap=self._context.policy.overlap,
             checksum=self._context.policy.checksum,
-            transport=common_transport(pair.prefill, pair.decode),
+            transport=pair.transport,
         )
-        transfer.attempts.append(attempt)
+        transfer.begin(attempt)
         self._links.attempt_began(attempt.link, transfer.id)
         transfer.pass_paid_phases()
         self._enter_phase(transfer)
@@ -286,22 +278,15 @@ class Tracker:
         attempt, lease = transfer.attempt, transfer.lease
         if not transfer.load.waiting or attempt.ordered == lease.announced:
             return
-        order = PullOrder(
-            transfer_id=transfer.id,
-            attempt=attempt.number,
-            lease_id=lease.id,
-            read_token=lease.read_token,
-            incarnation=lease.engine.incarnation,
-            ranks=lease.engine.ranks,
-            prompt_digest=lease.digest,
-            overlap=attempt.overlap,
-            checksum=attempt.checksum,
-            transport=attempt.transport,
-        )
+        order = self._context.command(transfer.load.decode).pull_order
+        order.MergeFromString(lease.source)
+        order.transfer_id, order.attempt = transfer.id, attempt.number
+        order.lease_id, order.read_token = lease.id, lease.read_token
+        order.prompt_digest, order.transport = lease.digest, attempt.transport
+        order.overlap, order.checksum = attempt.overlap, attempt.checksum
         while attempt.ordered < lease.announced:
-            order.chunks.append(lease.chunks[attempt.ordered])
-            attempt.ordered = order.chunks[-1].end_token
-        self._context.command(transfer.load.decode, Command(pull_order=order))
+            order.chunks.append(chunk := lease.chunks[attempt.ordered])
+            attempt.ordered = chunk.end_token
 
     def _enter_phase(self, transfer: Transfer) -> None:
         self._start_deadline(transfer)
@@ -310,7 +295,7 @@ class Tracker:
 
     def _start_deadline(self, transfer: Transfer) -> None:
         due = self._context.now + LIFE[transfer.phase].patience(self._context.policy)
-        self._context.deadlines.set(f"transfer {transfer.id}", due, lambda: self._expire(transfer))
+        self._context.deadlines.set(transfer, due, lambda: self._expire(transfer))
 
     def _tell_gateway(
         self,
@@ -323,16 +308,13 @@ class Tracker:
         # A leg whose prompt has all been pulled is a moment from its end. Cutting it
         # off would only cost a connection.
         finishing = state == types.TRANSFER_STATE_COMPLETED and transfer.lease.is_whole
-        ended = TransferEnded(
-            request_id=transfer.request.id,
-            transfer_id=transfer.id,
-            state=state,
-            failure=failure,
-            fail_request=fail_request,
-            stop_prefill=not (transfer.lease.leg_over or finishing),
-        )
+        ended = self._context.message(transfer.request.gateway).transfer_ended
+        ended.request_id, ended.transfer_id, ended.state = transfer.request.id, transfer.id, state
+        ended.fail_request = fail_request
+        ended.stop_prefill = not (transfer.lease.leg_over or finishing)
+        if failure:
+            ended.failure.CopyFrom(failure)
         transfer.gateway_told = True
-        self._context.send(transfer.request.gateway, JoinResponse(transfer_ended=ended))
 
     def _file(self, record: admin.Transfer, order: int, traceparent: str) -> None:
         self.history.add(record, order)

@@ -19,10 +19,13 @@ that stays keeps what it has: the `Lease` its chunks, or the `Load` the tokens t
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
+from typing import Self
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.connector_pb2 import ChunkAnnounced
+from kvrelay.v1.admin_pb2 import Forecast
+from kvrelay.v1.connector_pb2 import ChunkAnnounced, ChunkArrived
+from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.ledger import Claim
 from kvrelay_controlplane.links import Link
 from kvrelay_controlplane.policy import Policy
@@ -32,7 +35,7 @@ ORPHAN_GRACE = 0.5
 """Seconds. Short enough that a crashed decode instance frees its pins within one."""
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     PAIRED = auto()
     ANNOUNCED = auto()
     PULLING = auto()
@@ -41,7 +44,7 @@ class Phase(Enum):
     OVER = auto()
 
 
-class Event(Enum):
+class Event(IntEnum):
     PAID = auto()
     RETRIED = auto()
     DECODE_LOST = auto()
@@ -57,6 +60,7 @@ class Rule:
     is_paid: Callable[["Transfer"], bool] = lambda _: False
 
 
+_THE_LOOP = (Phase.PAIRED, Phase.ANNOUNCED, Phase.PULLING)
 _OFF_THE_LOOP = {
     Event.RETRIED: Phase.PAIRED,
     Event.DECODE_LOST: Phase.ORPHANED,
@@ -103,14 +107,20 @@ class Lease:
     id: str
     read_token: str = field(repr=False)
     prefill: str
-    engine: types.Engine
+    instance: Instance
+    source: bytes
+    """The instance's at the time."""
     claim: Claim
+    expected_cached: int
     prompt_tokens: int = 0
     digest: bytes = b""
     chunks: dict[int, types.Chunk] = field(default_factory=dict)
     """By first token."""
+    step_tokens: dict[int, int] = field(default_factory=dict)
+    """What each chunk's step computes, by the chunk's end."""
     announced: int = 0
     """The tokens that the chunks cover without a gap."""
+    computed: int = 0
     leg_over: bool = False
 
     @property
@@ -120,11 +130,13 @@ class Lease:
     def add(self, announcement: ChunkAnnounced) -> bool:
         """Keep a chunk, unless it is a repeat or does not fit the prompt."""
         chunk, length = announcement.chunk, self.prompt_tokens or announcement.prompt_tokens
-        is_new = chunk.start_token >= self.announced and chunk.start_token not in self.chunks
-        if not (is_new and chunk.start_token < chunk.end_token <= length):
+        start, end = chunk.start_token, chunk.end_token
+        if not (self.announced <= start < end <= length and start not in self.chunks):
             return False
         self.prompt_tokens, self.digest = length, self.digest or announcement.prompt_digest
-        self.chunks[chunk.start_token] = chunk
+        self.chunks[start] = chunk
+        self.computed = max(self.computed, start, min(self.expected_cached, end))
+        self.step_tokens[end] = announcement.step_tokens or end - max(start, self.expected_cached)
         while self.announced in self.chunks:
             self.announced = self.chunks[self.announced].end_token
         return True
@@ -147,25 +159,47 @@ class Load:
     """The origin of its timelines on our clock, from the report that was least delayed."""
 
 
+@dataclass(slots=True)
+class Arrival:
+    """A `ChunkTimeline`, read out of its message once."""
+
+    start_token: int
+    end_token: int
+    compute_start_ms: float
+    layer_computed_ms: list[float]
+    pull_start_ms: float
+    layer_pulled_ms: list[float]
+
+    @classmethod
+    def of(cls, arrived: ChunkArrived) -> Self:
+        timeline = arrived.timeline
+        return cls(
+            timeline.start_token,
+            timeline.end_token,
+            timeline.compute_start_ms,
+            timeline.layer_computed_ms[:],
+            timeline.pull_start_ms,
+            timeline.layer_pulled_ms[:],
+        )
+
+
 @dataclass(eq=False, slots=True)
 class Attempt:
     number: int
     lease: Lease
     load: Load
+    link: Link
     choice: str
+    forecast: Forecast | None
     began: float
     overlap: types.Overlap.ValueType
     checksum: bool
     transport: str
     ordered: int = 0
     """The tokens that its pull orders have covered."""
-    arrivals: dict[int, types.ChunkTimeline] = field(default_factory=dict)
+    arrivals: dict[int, Arrival] = field(default_factory=dict)
     """By first token."""
     failure: types.Failure | None = None
-
-    @property
-    def link(self) -> Link:
-        return Link(self.lease.prefill, self.load.decode)
 
     @property
     def can_pull(self) -> bool:
@@ -195,21 +229,18 @@ class Transfer:
     exposed_ms: float = 0.0
     gateway_told: bool = False
 
-    @property
-    def attempt(self) -> Attempt:
-        return self.attempts[-1]
+    # The latest attempt, and its ends.
+    attempt: Attempt = field(init=False)
+    lease: Lease = field(init=False)
+    load: Load = field(init=False)
 
-    @property
-    def lease(self) -> Lease:
-        return self.attempt.lease
-
-    @property
-    def load(self) -> Load:
-        return self.attempt.load
+    def begin(self, attempt: Attempt) -> None:
+        self.attempts.append(attempt)
+        self.attempt, self.lease, self.load = attempt, attempt.lease, attempt.load
 
     @property
     def on_the_loop(self) -> bool:
-        return self.phase in (Phase.PAIRED, Phase.ANNOUNCED, Phase.PULLING)
+        return self.phase in _THE_LOOP
 
     def move(self, event: Event) -> None:
         self.phase = LIFE[self.phase].moves[event]

@@ -4,16 +4,36 @@ import heapq
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1.cluster_pb2 import Prefix
+from kvrelay.v1.experts_pb2 import ExpertPool
 from kvrelay_controlplane.admission import Admission
+from kvrelay_controlplane.caches import Caches
 from kvrelay_controlplane.context import Context
+from kvrelay_controlplane.experts.pools import Pools as ExpertPools
+from kvrelay_controlplane.instance import Instance
+from kvrelay_controlplane.kinds import Kind
 from kvrelay_controlplane.ledger import Ledger
 from kvrelay_controlplane.links import Links
-from kvrelay_controlplane.pairing import Pairer
+from kvrelay_controlplane.pools import Job
+from kvrelay_controlplane.prefixes import PrefixIndex, tokens_held
+from kvrelay_controlplane.rebalancing import Rebalancer
 from kvrelay_controlplane.records import Entry, describe
 from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.tracker import Tracker
+
+
+class Gauges(NamedTuple):
+    """The numbers in `admin.Instance`, at a fraction of its cost."""
+
+    id: str
+    role: int
+    state: int
+    pinned_blocks: int
+    free_blocks: int
+    active_requests: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +42,12 @@ class View:
     _registry: Registry
     _ledger: Ledger
     _links: Links
-    _pairer: Pairer
     _tracker: Tracker
     _admission: Admission
+    _index: PrefixIndex
+    _caches: Caches
+    _rebalancer: Rebalancer
+    _experts: ExpertPools
 
     @property
     def live_transfers(self) -> int:
@@ -32,17 +55,58 @@ class View:
 
     @property
     def queued_requests(self) -> int:
-        return len(self._admission.backlog)
+        return self._admission.backlog.size
 
     @property
     def links_down(self) -> int:
         return len(self._links.down())
 
+    @property
+    def cached_keys(self) -> int:
+        return len(self._index)
+
+    @property
+    def resyncs(self) -> int:
+        return self._caches.resyncs
+
+    @property
+    def role_changes(self) -> int:
+        return self._rebalancer.role_changes
+
+    def tokens_cached(self, instance_id: str, prefix: Prefix) -> int:
+        """How much of a prompt pairing would expect to find on an instance."""
+        instance = self._registry.get(instance_id)
+        hits = self._index.find(prefix.keys, prefix.end_tokens)
+        return tokens_held(hits, instance.bit) if instance else 0
+
     def blocked_pairs(self) -> Iterator[admin.BlockedPair]:
-        return self._pairer.blocked()
+        for link, why in self._links.down().items():
+            yield admin.BlockedPair(prefill=link.prefill, decode=link.decode, detail=why)
+        alike: dict[tuple[str, Kind], list[Instance]] = {}
+        for instance in self._registry:
+            if instance.kind:
+                alike.setdefault((instance.model, instance.kind), []).append(instance)
+        for ours, theirs in itertools.product(alike, repeat=2):
+            if ours[0] == theirs[0] and (why := ours[1].feeding(theirs[1]).obstacle):
+                prefills = [i for i in alike[ours] if Job.PREFILL.suits(i.role)]
+                decodes = [i for i in alike[theirs] if Job.DECODE.suits(i.role)]
+                for p, d in itertools.product(prefills, decodes):
+                    if p is not d:
+                        yield admin.BlockedPair(prefill=p.id, decode=d.id, detail=why)
 
     def recommendations(self) -> list[admin.Recommendation]:
-        return []
+        return list(self._rebalancer.recommendations(self._registry))
+
+    def expert_pools(self) -> list[ExpertPool]:
+        return list(self._experts.describe())
+
+    def instance_ids(self) -> list[str]:
+        return sorted(instance.id for instance in self._registry)
+
+    def gauges(self) -> Iterator[Gauges]:
+        for i in self._registry:
+            active = len(self._ledger[i.id].claims)
+            yield Gauges(i.id, i.role, i.state, i.pinned_blocks, i.free_blocks, active)
 
     def instance(self, instance_id: str) -> admin.Instance | None:
         found = self._registry.get(instance_id)

@@ -1,6 +1,7 @@
 """Drives a Cluster by hand, and writes down what it says, one line per message.
 
-Transfers are t1, t2, ... and leases l1, l2, ... in the order in which they first come up.
+Transfers are t1, t2, ... and leases l1, l2, ... in the order in which they first come up. Commands
+that belong to no transfer get no line: see `commands`.
 """
 
 import itertools
@@ -8,7 +9,7 @@ import itertools
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import Disconnect, Send
+from kvrelay_controlplane.effects import Broadcast, Disconnect, Send
 from kvrelay_controlplane.instance import Decision
 from kvrelay_controlplane.policy import Policy
 from kvrelay_core.names import word
@@ -99,14 +100,26 @@ class Scenario:
         return [getattr(send.message, kind) for send in sends if send.message.HasField(kind)]
 
     def hear(self, effects):
-        self.effects += effects
         lines = []
-        for effect in effects:
+        for effect in self._delivered(effects):
+            self.effects.append(effect)
             if isinstance(effect, Disconnect):
                 lines.append(f"{effect.instance_id}: disconnect")
             elif isinstance(effect, Send) and (line := self._line(effect.message)):
                 lines.append(f"{effect.instance_id}: {line}")
         return lines
+
+    def commands(self, kind, to):
+        return [getattr(c, kind) for c in self.sent("command", to) if c.HasField(kind)]
+
+    def _delivered(self, effects):
+        """As the shell does it: a message reaches only those who have a stream."""
+        members = set(self.cluster.view.instance_ids())
+        for effect in effects:
+            if isinstance(effect, Broadcast):
+                yield from (Send(to, effect.message) for to in effect.instance_ids if to in members)
+            elif not isinstance(effect, Send) or effect.instance_id in members:
+                yield effect
 
     def _line(self, message):
         kind = message.WhichOneof("kind")
@@ -138,9 +151,12 @@ class Scenario:
                 names = [self._name("l", lease) for lease in command.renewal.lease_ids]
                 names += [self._name("t", load) for load in command.renewal.transfer_ids]
                 return f"renew {' '.join(names)}"
-        order = command.pull_order
-        chunks = " ".join(f"{chunk.start_token}-{chunk.end_token}" for chunk in order.chunks)
-        return f"pull {chunks} of {self._name('l', order.lease_id)}, attempt {order.attempt}"
+            case "pull_order":
+                order = command.pull_order
+                chunks = " ".join(f"{c.start_token}-{c.end_token}" for c in order.chunks)
+                lease = self._name("l", order.lease_id)
+                return f"pull {chunks} of {lease}, attempt {order.attempt}"
+        return None
 
     def _leg(self, leg):
         self.legs[leg.request_id] = leg

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
 from kvrelay.v1.types_pb2 import ROLE_DECODE
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
@@ -24,7 +25,7 @@ def test_ties_go_round(names):
 
 
 def test_the_least_loaded_win_and_a_newcomer_gets_work():
-    s = Scenario("g", "p0", "p1", "d0")
+    s = Scenario("g", "p0", "p1", "d0", strategy=STRATEGY_LEAST_LOADED)
     s.pair("long", tokens=5000)
     assert [s.pair(name).prefill for name in ("r1", "r2")] == ["p1", "p1"]
     s.join("d1")
@@ -80,8 +81,8 @@ def test_the_gateways_reasons_are_bounded():
 @pytest.mark.parametrize(
     ("difference", "detail"),
     [
-        ({"dtype": "bf16"}, "dtype differs: bf16 on p0, f32 on d0"),
-        ({"over": ["nixl"]}, "no common transport: nixl on p0, tcp on d0"),
+        ({"dtype": "bf16"}, "dtype differs: bf16 for prefill, f32 for decode"),
+        ({"over": ["nixl"]}, "no common transport: nixl for prefill, tcp for decode"),
     ],
 )
 def test_engines_that_do_not_fit_are_never_paired(difference, detail):

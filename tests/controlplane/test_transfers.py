@@ -32,7 +32,7 @@ def test_a_transfer_from_start_to_end():
     record = s.record(leg)
     assert (record.prompt_tokens, record.tokens_pulled, record.bytes_pulled) == (1000, 1000, 10**6)
     assert (record.exposed_ms, record.trace_id, record.request_id) == (7, m.TRACE_ID, "client-r1")
-    order = s.sent("command", "d0")[0].pull_order
+    order = s.commands("pull_order", "d0")[0]
     assert (order.read_token, order.incarnation) == (leg.read_token, "p0-engine-1")
     assert (order.ranks[0].address, order.prompt_digest) == ("p0:9000", b"digest")
     assert (order.overlap, order.checksum, order.transport) == (OVERLAP_LAYER, True, "tcp")

@@ -1,7 +1,7 @@
 """The real control plane's logic, behind streams that are worse than gRPC's."""
 
 from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import Disconnect, Send, TransferFinished
+from kvrelay_controlplane.effects import Broadcast, Disconnect, Send, TransferFinished
 from tests.simulation.loop import Host
 
 
@@ -93,11 +93,18 @@ class Control:
             if due and due <= self.host.now:
                 self._perform(self.cluster.tick(self.host.now))
 
+    def _send(self, instance_id, message):
+        if stream := self.streams.get(instance_id):
+            stream.down(message)
+
     def _perform(self, effects):
         for effect in effects:
             match effect:
                 case Send():
-                    self.streams[effect.instance_id].down(effect.message)
+                    self._send(effect.instance_id, effect.message)
+                case Broadcast():
+                    for instance_id in effect.instance_ids:
+                        self._send(instance_id, effect.message)
                 case Disconnect():
                     self.streams.pop(effect.instance_id).close()
                 case TransferFinished():

@@ -50,15 +50,18 @@ def _read(world, reader, job, fetch):
         return loop.random.uniform(2, 10) if stuck else loop.random.uniform(0, 0.05)
 
     reading = yield from wait(lambda: source.exports.open(fetch.read))
+    # A block is one byte here, so its offset is its id.
+    theirs = source.cache.locate(reading.selection)[0].ranges.starts
+    ours = reader.cache.locate(fetch.target)[0].ranges.starts
     for layer in range(world.layers):
         yield from wait(lambda layer=layer: reading.is_ready(layer))
         yield lag()
-        tags = [source.memory.get((block, layer)) for block in reading.block_ids]
+        tags = [source.memory.get((block, layer)) for block in theirs]
         yield lag()
         check()
         require(job.loading, "2: a read wrote to blocks that had been given back")
-        reader.memory.update({(b, layer): t for b, t in zip(fetch.block_ids, tags, strict=True)})
+        reader.memory.update({(b, layer): t for b, t in zip(ours, tags, strict=True)})
         arrived.append(reader.host.now)
         fetch.note_progress()
     receipt = yield from wait(lambda: reading.confirm(source.host.now))
-    return Delivery(len(fetch.block_ids), began, arrived, reader.host.now, receipt)
+    return Delivery(len(ours), began, arrived, reader.host.now, receipt)

@@ -11,6 +11,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from kvrelay.v1 import experts_pb2 as _experts_pb2
 from kvrelay.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -626,6 +627,7 @@ class GetStatusResponse(_message.Message):
     LOCAL_REQUESTS_FIELD_NUMBER: _builtins.int
     BLOCKED_PAIRS_FIELD_NUMBER: _builtins.int
     RECOMMENDATIONS_FIELD_NUMBER: _builtins.int
+    EXPERT_POOLS_FIELD_NUMBER: _builtins.int
     leader: _builtins.str
     """The address of the control plane that is in charge."""
     version: _builtins.str
@@ -658,6 +660,10 @@ class GetStatusResponse(_message.Message):
     def recommendations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recommendation]:
         """For an autoscaler, by model."""
 
+    @_builtins.property
+    def expert_pools(self) -> _containers.RepeatedCompositeFieldContainer[_experts_pb2.ExpertPool]:
+        """The pools of FFN workers."""
+
     def __init__(
         self,
         *,
@@ -672,10 +678,11 @@ class GetStatusResponse(_message.Message):
         local_requests: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         blocked_pairs: _abc.Iterable[Global___BlockedPair] | None = ...,
         recommendations: _abc.Iterable[Global___Recommendation] | None = ...,
+        expert_pools: _abc.Iterable[_experts_pb2.ExpertPool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["uptime", b"uptime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_pairs", b"blocked_pairs", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "recommendations", b"recommendations", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_pairs", b"blocked_pairs", "expert_pools", b"expert_pools", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "recommendations", b"recommendations", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

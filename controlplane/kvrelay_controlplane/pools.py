@@ -1,0 +1,202 @@
+"""The ready instances, kept in order of load, so that a choice never has to look at them all."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_controlplane.instance import Instance
+from kvrelay_controlplane.kinds import Kind
+from kvrelay_controlplane.ledger import Account
+from kvrelay_controlplane.prefixes import Hits, bits
+
+SMALL_POOL = 8
+"""Up to this size, every member is on the shortlist."""
+_LIGHTEST, _HOLDERS, _PATIENCE = 3, 8, 16
+
+
+class Job(IntEnum):
+    PREFILL = types.ROLE_PREFILL
+    DECODE = types.ROLE_DECODE
+
+    @property
+    def role(self) -> types.Role.ValueType:
+        return types.Role.ValueType(self.value)
+
+    @property
+    def other(self) -> "Job":
+        return Job.DECODE if self is Job.PREFILL else Job.PREFILL
+
+    def suits(self, role: types.Role.ValueType) -> bool:
+        return role in (self, types.ROLE_BOTH)
+
+
+Load = Callable[[Job, Instance, Account], float]
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """An instance's place in one pool. The entries end in it, and never tie before that."""
+
+    instance: Instance
+    account: Account
+    bit: int
+    turn: int
+    """Those who have waited longest for work go first among equals."""
+    by_load: "tuple[float, int, Member] | None" = None
+    by_room: "tuple[int, int, Member] | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class Pool:
+    """The instances of one kind that do one job under one model name."""
+
+    job: Job
+    kind: Kind
+    load: Load
+    members: dict[str, Member] = field(default_factory=dict)
+    changed: set[Member] = field(default_factory=set)
+    """Those whose entries are out of date. They move when the order is next needed."""
+    _by_load: list[tuple[float, int, Member]] = field(default_factory=list)
+    _by_room: list[tuple[int, int, Member]] = field(default_factory=list)
+    _misfiled: set[Member] = field(default_factory=set)
+    """The same for the order by room, which only a crowded pool needs."""
+    _by_bit: dict[int, Member] = field(default_factory=dict)
+    _mask: int = 0
+
+    def add(self, member: Member) -> None:
+        self.members[member.instance.id] = member
+        self.changed.add(member)
+        if member.bit:
+            self._by_bit[member.bit] = member
+            self._mask |= member.bit
+
+    def remove(self, member: Member) -> None:
+        del self.members[member.instance.id]
+        self.changed.discard(member)
+        self._misfiled.discard(member)
+        self._by_bit.pop(member.bit, None)
+        self._mask &= ~member.bit
+        if member.by_load:
+            del self._by_load[bisect.bisect_left(self._by_load, member.by_load)]
+        if member.by_room:
+            del self._by_room[bisect.bisect_left(self._by_room, member.by_room)]
+
+    def has_others_than(self, avoid: Collection[str]) -> bool:
+        return any(name not in avoid for name in self.members)
+
+    def shortlist(self, tokens: int, hits: Hits, avoid: Collection[str], draw: int) -> list[Member]:
+        """The least loaded with room for the prompt, and some that hold more of it than they do.
+
+        `draw` varies which holders are tried where there are many.
+        """
+
+        def fits(member: Member) -> bool:
+            return member.account.has_room(tokens) and member.instance.id not in avoid
+
+        if len(self.members) <= SMALL_POOL:
+            return list(filter(fits, self.members.values()))
+        self._order_by_load()
+        lightest = (entry[2] for entry in self._by_load[:_PATIENCE])
+        chosen = list(itertools.islice(filter(fits, lightest), _LIGHTEST))
+        chosen = chosen or list(itertools.islice(self.with_room(tokens, avoid), _LIGHTEST))
+        listed, wanted = sum([member.bit for member in chosen]), _HOLDERS
+        for _, holders in hits:
+            if holders & listed or not wanted:
+                break
+            if ours := holders & self._mask:
+                drawn = list(itertools.islice(bits(ours, draw % ours.bit_length()), wanted))
+                chosen += filter(fits, map(self._by_bit.__getitem__, drawn))
+                wanted -= len(drawn)
+        return chosen
+
+    def with_room(self, tokens: int, avoid: Collection[str]) -> Iterator[Member]:
+        """All that have room for the prompt, the roomiest first."""
+        self._order_by_load()
+        order = self._by_room
+        while self._misfiled:
+            member = self._misfiled.pop()
+            if member.by_room:
+                del order[bisect.bisect_left(order, member.by_room)]
+            account = member.account
+            room = account.pool - account.blocks if account.blocks else 1 << 32
+            member.by_room = (-room, member.turn, member)
+            bisect.insort(order, member.by_room)
+        for _, _, member in order:
+            if not member.account.has_room(tokens):
+                return
+            if member.instance.id not in avoid:
+                yield member
+
+    def _order_by_load(self) -> None:
+        order = self._by_load
+        for member in self.changed:
+            if member.by_load:
+                del order[bisect.bisect_left(order, member.by_load)]
+            load = self.load(self.job, member.instance, member.account)
+            member.by_load = (load, member.turn, member)
+            bisect.insort(order, member.by_load)
+        self._misfiled |= self.changed
+        self.changed.clear()
+
+
+class Pools:
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._pools: dict[tuple[str, Job], list[Pool]] = {}
+        self._places: dict[str, list[tuple[str, Pool, Member]]] = {}
+        # Newcomers go before all that have had a turn, and in the order in which they came.
+        self._arrivals = itertools.count(-(1 << 62))
+        self._turns = itertools.count()
+
+    def doing(self, job: Job, model: str) -> list[Pool]:
+        return self._pools.get((model, job), [])
+
+    def enrol(self, instance: Instance, account: Account) -> None:
+        """Put an instance in the pools where it now belongs, and in no others."""
+        self.withdraw(instance.id)
+        if instance.state != types.INSTANCE_STATE_READY or instance.kind is None:
+            return
+        places = self._places[instance.id] = []
+        names = dict.fromkeys(model.name for model in instance.models)
+        for name, job in itertools.product(names, Job):
+            if job.suits(instance.role):
+                pool = self._pool(name, job, instance.kind)
+                member = Member(instance, account, instance.bit, next(self._arrivals))
+                pool.add(member)
+                places.append((name, pool, member))
+
+    def withdraw(self, instance_id: str) -> None:
+        for name, pool, member in self._places.pop(instance_id, ()):
+            pool.remove(member)
+            if not pool.members:
+                self._pools[name, pool.job].remove(pool)
+                if not self._pools[name, pool.job]:
+                    del self._pools[name, pool.job]
+
+    def note_change(self, instance_id: str) -> None:
+        for _, pool, member in self._places.get(instance_id, ()):
+            pool.changed.add(member)
+
+    def note_turn(self, job: Job, instance_id: str) -> None:
+        """Send an instance to the back among its equals, so that ties go round."""
+        for _, pool, member in self._places.get(instance_id, ()):
+            if pool.job is job:
+                member.turn = next(self._turns)
+                pool.changed.add(member)
+
+    def order_by(self, load: Load) -> None:
+        self._load = load
+        for pool in itertools.chain.from_iterable(self._pools.values()):
+            pool.load = load
+            pool.changed.update(pool.members.values())
+
+    def _pool(self, name: str, job: Job, kind: Kind) -> Pool:
+        pools = self._pools.setdefault((name, job), [])
+        for pool in pools:
+            if pool.kind is kind:
+                return pool
+        pools.append(Pool(job, kind, self._load))
+        return pools[-1]
