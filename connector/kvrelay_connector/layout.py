@@ -10,9 +10,10 @@ one into offsets. Offsets serve a socket, a one-sided read and a gather on a GPU
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.kv_pb2 import Read
@@ -29,6 +30,11 @@ class Selection:
     def of(cls, read: Read) -> Self:
         """What a read takes from its source."""
         return cls(read.chunk.blocks, read.slices)
+
+    @property
+    def layers(self) -> list[int]:
+        """The layers that it names, in the model's order."""
+        return sorted(itertools.chain.from_iterable(piece.layers[:] for piece in self.slices))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +55,16 @@ class Ranges:
             joined.append(slice(first, previous_stop))
         return joined
 
+    @functools.cached_property
+    def cut(self) -> Callable[[memoryview], Sequence[memoryview]]:
+        """Takes the joined ranges out of a buffer. This runs for every layer, and so loops in C."""
+        if len(joined := self.joined) > 1:
+            return operator.itemgetter(*joined)
+        return lambda data: [data[span] for span in joined]
 
-class LayerRanges(NamedTuple):
+
+@dataclass(slots=True)
+class LayerRanges:
     """One layer's part of a selection. Layers that are laid out alike share their `ranges`."""
 
     layer: int
@@ -64,8 +78,7 @@ class LayerRanges(NamedTuple):
         return len(self.ranges.starts) * self.ranges.length
 
     def views(self, memory: Sequence[memoryview]) -> list[memoryview]:
-        data = memory[self.allocation][self.offset :]
-        return [data[span] for span in self.ranges.joined]
+        return list(self.ranges.cut(memory[self.allocation][self.offset :]))
 
 
 def pair(source: Ranges, reader: Ranges) -> list[tuple[int, int, int]]:
@@ -91,7 +104,10 @@ def heads_per_rank(page: types.PageFormat, tp_size: int) -> int:
 
 def run_of(runs: Sequence[types.BlockRun], group: int) -> types.BlockRun:
     """A group's run, which is empty if there is none."""
-    return next((run for run in runs if run.group == group), types.BlockRun(group=group))
+    for run in runs:
+        if run.group == group:
+            return run
+    return types.BlockRun(group=group)
 
 
 def tokens_of(run: types.BlockRun, block_size: int) -> range:
@@ -104,55 +120,60 @@ class CacheMap:
 
     def __init__(self, description: types.RankCache) -> None:
         self.description = description
-        layouts: dict[tuple[bytes, int, int, int], _Layout] = {}
-        self._layouts: list[_Layout] = []
-        for layer in description.layers:
+        alike: dict[tuple[bytes, int, int, int], _Layout] = {}
+        self._layouts: dict[_Layout, set[int]] = {}
+        for index, layer in enumerate(description.layers):
             strides = layer.kernel_block_stride, layer.head_stride, layer.row_stride
-            layout = _Layout(layer.format, description.tp_size, *strides)
-            key = layer.format.SerializeToString(), *strides
-            self._layouts.append(layouts.setdefault(key, layout))
-        self._origins = [(layer.allocation, layer.offset) for layer in description.layers]
+            layout = alike.setdefault(
+                (layer.format.SerializeToString(), *strides),
+                _Layout(layer.format, description.tp_size, *strides),
+            )
+            self._layouts.setdefault(layout, set()).add(index)
         # No hook says when a recurrent layer is done, so the others must not wait behind one.
-        self._order = sorted(range(len(self)), key=lambda layer: self._layouts[layer].is_state)
+        order = sorted(
+            enumerate(description.layers),
+            key=lambda item: item[1].format.retention == types.RETENTION_STATE,
+        )
+        self._origins = [(index, layer.allocation, layer.offset) for index, layer in order]
 
     def __len__(self) -> int:
-        return len(self._layouts)
+        return len(self._origins)
 
     def whole(self, blocks: Sequence[types.BlockRun]) -> Selection:
         """All that this rank holds of these blocks."""
-        slices = {layout: layout.whole(blocks) for layout in dict.fromkeys(self._layouts)}
-        for layer, layout in enumerate(self._layouts):
-            slices[layout].layers.append(layer)
-        return Selection(blocks, list(slices.values()))
+        slices = [layout.whole(sorted(layers), blocks) for layout, layers in self._layouts.items()]
+        return Selection(blocks, slices)
 
     def check(self, selection: Selection) -> None:
         """Raise ValueError unless every byte of a peer's selection lies in its blocks."""
-        named = [layer for piece in selection.slices for layer in piece.layers]
-        if not named or len(set(named)) < len(named) or max(named) >= len(self):
+        named = selection.layers
+        if not named or len(set(named)) < len(named) or named[-1] >= len(self):
             raise ValueError(f"its slices must name some of {len(self)} layers, each once")
         for piece in selection.slices:
-            for layout in set(map(self._layouts.__getitem__, piece.layers)):
+            for layout, _ in self._by_layout(piece):
                 layout.check(piece, selection.blocks)
 
     def layers_of(self, selection: Selection) -> list[int]:
         """The selected layers, in the order in which they travel."""
-        selected = {layer for piece in selection.slices for layer in piece.layers}
-        return [layer for layer in self._order if layer in selected]
+        selected = set(selection.layers)
+        return [layer for layer, _, _ in self._origins if layer in selected]
 
     def locate(self, selection: Selection) -> list[LayerRanges]:
         """The selected bytes, in the order in which they travel."""
         ranges: dict[int, Ranges] = {}
         for piece in selection.slices:
-            shared: dict[_Layout, Ranges] = {}
-            for layer in piece.layers:
-                if (layout := self._layouts[layer]) not in shared:
-                    shared[layout] = layout.ranges(piece, selection.blocks)
-                ranges[layer] = shared[layout]
+            for layout, layers in self._by_layout(piece):
+                ranges |= dict.fromkeys(layers, layout.ranges(piece, selection.blocks))
         return [
-            LayerRanges(layer, *self._origins[layer], ranges[layer])
-            for layer in self._order
+            LayerRanges(layer, allocation, offset, ranges[layer])
+            for layer, allocation, offset in self._origins
             if layer in ranges
         ]
+
+    def _by_layout(self, piece: types.Slice) -> list[tuple["_Layout", set[int]]]:
+        named = piece.layers[:]
+        pairs = ((layout, layers.intersection(named)) for layout, layers in self._layouts.items())
+        return [(layout, layers) for layout, layers in pairs if layers]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -165,13 +186,10 @@ class _Layout:
     head_stride: int
     row_stride: int
 
-    @property
-    def is_state(self) -> bool:
-        return self.page.retention == types.RETENTION_STATE
-
-    def whole(self, blocks: Sequence[types.BlockRun]) -> types.Slice:
+    def whole(self, layers: list[int], blocks: Sequence[types.BlockRun]) -> types.Slice:
         tokens = tokens_of(run_of(blocks, self.page.group), self.page.block_size)
         return types.Slice(
+            layers=layers,
             heads=heads_per_rank(self.page, self.tp_size),
             start_token=tokens.start,
             end_token=tokens.stop,
@@ -193,31 +211,38 @@ class _Layout:
             raise ValueError(f"tokens {start} to {end} are not in group {page.group}'s blocks")
 
     def ranges(self, piece: types.Slice, blocks: Sequence[types.BlockRun]) -> Ranges:
-        page, tile = self.page, piece.tile_size
-        if piece.start_token == piece.end_token:
+        start, end, tile = piece.start_token, piece.end_token, piece.tile_size
+        if start == end:
             return Ranges([], 0)
-        rows = page.rows * tile // page.kernel_block_size
-        kernel_blocks = page.block_size // page.kernel_block_size
-        tiles = [
-            (self.kernel_block_stride, kernel_blocks),
-            (rows * self.row_stride, page.rows // rows),
-        ]
-        axes = [(self.head_stride, piece.heads), (self.row_stride, rows)]
-        if piece.heads_interleaved:
-            axes.reverse()
-        length = page.row_size
-        while axes and (axes[-1][0] == length or axes[-1][1] == 1):
-            length *= axes.pop()[1]
-        steps = [[stride * index for index in range(count)] for stride, count in tiles + axes]
-        offsets = list(map(sum, itertools.product([piece.first_head * self.head_stride], *steps)))
+        size, run = self.page.block_size, run_of(blocks, self.page.group)
+        first, stop = start // size - run.first_index, -(-end // size) - run.first_index
+        stride = self.kernel_block_stride * (size // self.page.kernel_block_size)
+        block = _block_ranges(self, piece.first_head, piece.heads, tile, piece.heads_interleaved)
+        starts = [n * stride + offset for n in run.block_ids[first:stop] for offset in block.starts]
+        # The first and the last block may be wanted only in part.
+        per_block = len(block.starts)
+        skipped, taken = start % size * per_block // size, (end - start) * per_block // size
+        return Ranges(starts[skipped : skipped + taken], block.length)
 
-        run = run_of(blocks, page.group)
-        first, skipped_tokens = divmod(piece.start_token, page.block_size)
-        last = (piece.end_token - 1) // page.block_size
-        block_ids = run.block_ids[first - run.first_index : last + 1 - run.first_index]
-        stride = self.kernel_block_stride * kernel_blocks
-        starts = [block_id * stride + offset for block_id in block_ids for offset in offsets]
-        per_tile = math.prod(count for _, count in axes)
-        skipped = skipped_tokens // tile * per_tile
-        taken = (piece.end_token - piece.start_token) // tile * per_tile
-        return Ranges(starts[skipped : skipped + taken], length)
+
+@functools.lru_cache(maxsize=256)
+def _block_ranges(
+    layout: _Layout, first_head: int, heads: int, tile_size: int, heads_interleaved: bool
+) -> Ranges:
+    """Some heads of block 0, tile after tile. An axis is a stride and a count."""
+    page = layout.page
+    rows = page.rows * tile_size // page.kernel_block_size
+    tiles = [
+        (layout.kernel_block_stride, page.block_size // page.kernel_block_size),
+        (rows * layout.row_stride, page.rows // rows),
+    ]
+    axes = [(layout.head_stride, heads), (layout.row_stride, rows)]
+    if heads_interleaved:
+        axes.reverse()
+    # An innermost axis without gaps makes each range longer, and not the ranges more.
+    length = page.row_size
+    while axes and (axes[-1][0] == length or axes[-1][1] == 1):
+        length *= axes.pop()[1]
+    steps = [[stride * index for index in range(count)] for stride, count in tiles + axes]
+    starts = map(sum, itertools.product([first_head * layout.head_stride], *steps))
+    return Ranges(list(starts), length)

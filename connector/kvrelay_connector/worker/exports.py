@@ -60,8 +60,7 @@ class Reading:
     def confirm(self, now: float) -> Receipt:
         """Vouch for the read, once its last byte is in the reader's memory."""
         self._check_lease()
-        layers = sorted(layer for piece in self.selection.slices for layer in piece.layers)
-        computed = self._step.computed
+        layers, computed = self.selection.layers, self._step.computed
         if not computed.keys() >= set(layers):
             raise _refusal("the read ended before its layers were computed")
         return Receipt(
