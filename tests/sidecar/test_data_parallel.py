@@ -17,6 +17,7 @@ async def second_rank(rig, node):
     node.stack.push_async_callback(connector.close)
     peers = rig.control.peers
     await until(lambda: "d/dp1" in peers and peers["d"].state == peers["d/dp1"].state == READY)
+    await until(lambda: rig.control.got("report", "d/dp1"))
     return connector
 
 
