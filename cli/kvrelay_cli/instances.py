@@ -9,7 +9,7 @@ import typer
 
 from kvrelay.client import Client
 from kvrelay.v1 import types_pb2
-from kvrelay.v1.admin_pb2 import Instance, InstanceFilter
+from kvrelay.v1.admin_pb2 import Instance, InstanceFilter, RoleSource
 from kvrelay.v1.types_pb2 import InstanceState, Role
 from kvrelay_cli import output
 from kvrelay_cli.admin import (
@@ -23,7 +23,7 @@ from kvrelay_cli.admin import (
     connected,
     fail,
 )
-from kvrelay_core.names import word
+from kvrelay_core.names import word, words
 
 app = typer.Typer(help="Inspect, drain and reassign instances.", no_args_is_help=True)
 
@@ -40,6 +40,8 @@ StateFilter = Annotated[
 ]
 
 _DRAIN_POLL_SECONDS = 0.2
+# An FFN worker is another program, so that role is neither given nor taken.
+_SETTABLE = {k: v for k, v in words(Role.DESCRIPTOR).items() if v != types_pb2.ROLE_FFN}
 
 
 @app.command("list")
@@ -77,7 +79,9 @@ def get(id: Id, control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
     fields: dict[str, output.Cell] = dict(
         zip(("id", "role", "state"), _headline(instance), strict=True)
     )
+    source = instance.role_source
     fields |= {
+        "role set by": word(RoleSource.DESCRIPTOR, source) if source else "",
         "detail": instance.detail,
         "model": instance.model,
         "url": instance.url,
@@ -154,11 +158,23 @@ def evict(id: Id, control: Control = DEFAULT_CONTROL, json: Json = False) -> Non
         _print(client.evict(id), json)
 
 
+def _settable_role(text: str) -> int:
+    if text not in _SETTABLE:
+        raise typer.BadParameter(f"{text!r} is not one of {', '.join(_SETTABLE)}")
+    return _SETTABLE[text]
+
+
 @app.command()
 def set_role(
     id: Id,
     role: Annotated[
-        Role.ValueType, typer.Argument(help="Its new role.", **choice_of(Role.DESCRIPTOR))
+        Role.ValueType,
+        typer.Argument(
+            help="Its new role.",
+            parser=_settable_role,
+            autocompletion=lambda: list(_SETTABLE),
+            metavar="|".join(_SETTABLE),
+        ),
     ],
     control: Control = DEFAULT_CONTROL,
     json: Json = False,
@@ -166,6 +182,13 @@ def set_role(
     """Change the work that an instance is given. Its model stays loaded."""
     with connected(control) as client:
         _print(client.set_role(id, role), json)
+
+
+@app.command()
+def clear_role(id: Id, control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
+    """Undo set-role: the instance has the role that it started with, and may be rebalanced."""
+    with connected(control) as client:
+        _print(client.clear_role(id), json)
 
 
 def _filter(

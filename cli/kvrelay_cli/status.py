@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from datetime import timedelta
 
+from kvrelay.v1.admin_pb2 import Recommendation
+from kvrelay.v1.experts_pb2 import ExpertPool
 from kvrelay_cli import output
 from kvrelay_cli.admin import DEFAULT_CONTROL, Control, Json, connected
 
@@ -26,10 +28,28 @@ def status(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
             "local requests": _counts(cluster.local_requests),
         }
     )
+    if cluster.recommendations:
+        print("\nInstances by role, and how many the recent work calls for:")
+        headings = ("MODEL", "PREFILL", "WANTED", "DECODE", "WANTED", "BOTH")
+        output.print_table(headings, map(_roles, cluster.recommendations))
+    if cluster.expert_pools:
+        print("\nPools of FFN workers:")
+        headings = ("MODEL", "SHARDS READY", "WORKERS", "ENGINES", "GAP")
+        output.print_table(headings, map(_pool, cluster.expert_pools))
     if cluster.blocked_pairs:
         print("\nPairs that are not in use:")
         rows = [(pair.prefill, pair.decode, pair.detail) for pair in cluster.blocked_pairs]
         output.print_table(("PREFILL", "DECODE", "WHY"), rows)
+
+
+def _roles(r: Recommendation) -> tuple[output.Cell, ...]:
+    return r.model, r.ready_prefill, r.prefill, r.ready_decode, r.decode, r.ready_both
+
+
+def _pool(pool: ExpertPool) -> tuple[output.Cell, ...]:
+    ready = sum(bool(shard.ready) for shard in pool.shards)
+    workers = sum(len(shard.ready) + len(shard.loading) for shard in pool.shards)
+    return pool.model, f"{ready} of {len(pool.shards)}", workers, len(pool.attention), pool.gap
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.filesize import decimal
 
-from kvrelay.v1.admin_pb2 import Attempt, Transfer, TransferFilter
+from kvrelay.v1.admin_pb2 import Attempt, Forecast, Transfer, TransferFilter
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_UNSPECIFIED, Failure, FailureReason, TransferState
 from kvrelay_cli import output, timeline
 from kvrelay_cli.admin import (
@@ -167,9 +167,21 @@ def _print_attempt(attempt: Attempt) -> None:
         {
             f"attempt {attempt.number}": f"{_route(attempt)}, at {milliseconds(attempt.start_ms)}",
             "choice": attempt.choice,
+            "forecast": _forecast(attempt.forecast) if attempt.HasField("forecast") else "",
             "waited": waited,
             "failure": _failure(attempt.failure),
         }
+    )
+
+
+def _forecast(forecast: Forecast) -> str:
+    bandwidth = round(forecast.link_bytes_per_second)
+    link = f"at {decimal(bandwidth)}/s" if bandwidth else "on a link not yet measured"
+    return (
+        f"{milliseconds(forecast.wait_ms)} behind other prompts, "
+        f"{milliseconds(forecast.prefill_ms)} of prefill at "
+        f"{forecast.prefill_tokens_per_second:,.0f} tokens/s, "
+        f"{milliseconds(forecast.exposed_ms)} exposed {link}"
     )
 
 

@@ -1,5 +1,7 @@
 """Short ways to say what sidecars and connectors say."""
 
+from itertools import accumulate
+
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import connector_pb2 as connector
@@ -13,7 +15,9 @@ TRACEPARENT = f"00-{TRACE_ID}-{PARENT_SPAN_ID}-01"
 ROLE_BY_INITIAL = {"p": types.ROLE_PREFILL, "d": types.ROLE_DECODE, "b": types.ROLE_BOTH}
 
 
-def status(name, state="ready", *, life=1, blocks=100, models=("m",), dtype="f32", over=("tcp",)):
+def status(
+    name, state="ready", *, life=1, blocks=100, models=("m",), dtype="f32", over=("tcp",), **more
+):
     result = cluster.InstanceStatus(state=words(types.InstanceState.DESCRIPTOR)[state])
     if state != "starting":
         engine = types.Engine(
@@ -24,6 +28,7 @@ def status(name, state="ready", *, life=1, blocks=100, models=("m",), dtype="f32
             total_blocks=blocks,
             transports=over,
         )
+        engine.MergeFrom(types.Engine(**more))
         result.engine.CopyFrom(engine)
         result.models.extend(cluster.Model(name=model) for model in models)
     return result
@@ -52,6 +57,17 @@ def ask(request_id, tokens=1000, **fields):
     return cluster.PairRequest(request_id=request_id, prompt_tokens=tokens, **fields)
 
 
+def prefix(text, tokens=1000):
+    """The keys of the first `tokens` of a text, which a number stands for: one for each block."""
+    ends = range(BLOCK, tokens + 1, BLOCK)
+    return cluster.Prefix(keys=[(text << 32) + end // BLOCK for end in ends], end_tokens=ends)
+
+
+def cache(sequence, stored=None, evicted=None, complete=False):
+    keys = {"stored": stored and stored.keys, "evicted": evicted and evicted.keys}
+    return connector.CacheUpdate(sequence=sequence, complete=complete, **keys)
+
+
 def done(request_id, answered=True):
     return cluster.RequestFinished(request_id=request_id, answered=answered)
 
@@ -62,7 +78,7 @@ def leg_ended(leg, http_status):
     )
 
 
-def announced(leg, start, end, of=1000):
+def announced(leg, start, end, of=1000, **fields):
     blocks = types.BlockRun(block_ids=range(start // BLOCK, -(-end // BLOCK)))
     return connector.ChunkAnnounced(
         transfer_id=leg.transfer_id,
@@ -70,6 +86,7 @@ def announced(leg, start, end, of=1000):
         prompt_tokens=of,
         prompt_digest=b"digest",
         chunk=types.Chunk(start_token=start, end_token=end, blocks=[blocks]),
+        **fields,
     )
 
 
@@ -87,16 +104,17 @@ def reserved(leg, cached=0):
     return connector.LoadReserved(transfer_id=leg.transfer_id, tokens_cached=cached)
 
 
-def arrived(leg, start, end, *, attempt=1, at=0, layers=2, **fields):
-    """A chunk whose layers took 10 ms each from `at`, and were each pulled 5 ms later."""
-    computed = [at + 10 * (layer + 1) for layer in range(layers)]
+def arrived(leg, start, end, *, attempt=1, at=0, layers=2, compute=10, wire=5, **fields):
+    """A chunk whose layers took `compute` ms each from `at`, and `wire` ms each to pull."""
+    computed = [at + compute * (layer + 1) for layer in range(layers)]
+    pulled = accumulate(computed, lambda free, ready: max(free, ready) + wire, initial=at)
     timeline = types.ChunkTimeline(
         start_token=start,
         end_token=end,
         compute_start_ms=at,
         layer_computed_ms=computed,
         pull_start_ms=computed[0],
-        layer_pulled_ms=[time + 5 for time in computed],
+        layer_pulled_ms=list(pulled)[1:],
     )
     return connector.ChunkArrived(
         transfer_id=leg.transfer_id,

@@ -14,6 +14,7 @@ from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 
 NAMES = ["g", "p0", "p1", "b0", "d0", "d1"]
+A = m.prefix(1)
 ODD_VALUES = {
     FieldDescriptor.CPPTYPE_STRING: ["", "x" * 5000, "\0\n", *NAMES],
     FieldDescriptor.CPPTYPE_UINT32: [0, 1, 512, 2**32 - 1],
@@ -41,6 +42,8 @@ def something_to_say(s, rng, requests):
     choices = [
         ("g", m.ask(request, avoid=[name])),
         (name, m.status(name, rng.choice(["ready"] * 6 + ["silent", "starting", "draining"]))),
+        ("g", m.ask(request, prefix={"keys": A.keys, "end_tokens": [2**32 - 1, 0, 5]})),
+        (name, m.cache(rng.randrange(9), A, rng.choice([A, None]), complete=rng.random() < 0.3)),
         (name, JoinRequest()),
         (name, m.register(name)),
     ]

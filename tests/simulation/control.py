@@ -1,7 +1,14 @@
 """The real control plane's logic, behind streams that are worse than gRPC's."""
 
 from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import Broadcast, Disconnect, Send, TransferFinished
+from kvrelay_controlplane.effects import (
+    Broadcast,
+    Disconnect,
+    InstanceChanged,
+    RequestAnswered,
+    Send,
+    TransferFinished,
+)
 from tests.simulation.loop import Host
 
 
@@ -46,15 +53,17 @@ class Stream:
 
 
 class Control:
-    def __init__(self, world, policy):
-        self.world, self.policy = world, policy
+    def __init__(self, world, policy, decisions):
+        self.world, self.policy, self.decisions = world, policy, decisions
         self.host = Host(world.loop)
         self.streams = {}
         self.start()
         world.loop.spawn(self.host, self._tick())
 
     def start(self):
-        self.cluster = Cluster(self.policy, self.world.new_id, wall_time=abs)
+        self.cluster = Cluster(
+            self.policy, self.world.new_id, decisions=self.decisions, wall_time=abs
+        )
 
     def crash(self):
         if self.cluster:
@@ -107,5 +116,9 @@ class Control:
                         self._send(instance_id, effect.message)
                 case Disconnect():
                     self.streams.pop(effect.instance_id).close()
+                case InstanceChanged():
+                    self.world.changed(effect.instance)
+                case RequestAnswered() if getattr(effect.answer, "local_reason", ""):
+                    self.world.outcomes[effect.answer.local_reason] += 1
                 case TransferFinished():
                     self.world.finished(effect.transfer)

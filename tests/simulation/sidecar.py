@@ -7,6 +7,7 @@ from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
+from tests.simulation.cache import Cache
 from tests.simulation.engine import BLOCK, Engine, Job
 from tests.simulation.loop import Host
 
@@ -15,6 +16,7 @@ from tests.simulation.loop import Host
 class Request:
     id: str
     prompt: Prompt
+    prefix: pb.Prefix
     avoid: list = field(default_factory=list)
     pairing: bool = False
     decode: str = ""
@@ -33,6 +35,7 @@ class Sidecar:
         self.loop.spawn(self.host, self._keep_joined())
 
     def start_engine(self):
+        self.cache = Cache(self._relay)
         self.engine = Engine(self.world, self.host, self.id, self._relay)
         self._send(status=self._status())
 
@@ -55,7 +58,9 @@ class Sidecar:
     def receive(self, message):
         kind = message.WhichOneof("kind")
         body = getattr(message, kind)
-        if kind == "command" and self.engine:
+        if kind == "command" and self.engine and body.HasField("resync"):
+            self.cache.report(complete=True)
+        elif kind == "command" and self.engine:
             self.engine.inbox.append((self.host.now, body))
         request = self.requests.get(getattr(body, "request_id", None))
         if request is None:
@@ -92,7 +97,11 @@ class Sidecar:
         request.pairing, request.decode = True, ""
         estimate = request.prompt.tokens * 3 // 4
         ask = pb.PairRequest(
-            request_id=request.id, model="m", prompt_tokens=estimate, avoid=request.avoid
+            request_id=request.id,
+            model="m",
+            prompt_tokens=estimate,
+            avoid=request.avoid,
+            prefix=request.prefix,
         )
         self._send(pair=ask)
 
@@ -105,7 +114,7 @@ class Sidecar:
                 self._pair(request)
 
         request.pairing, request.decode = False, instance
-        request.stop_decode = self._leg(instance, request.prompt, ticket, 3, ended)
+        request.stop_decode = self._leg(instance, request, ticket, 3, ended)
 
     def _run_prefill(self, request, leg):
         def ended(answered):
@@ -118,9 +127,9 @@ class Sidecar:
             request.stop_prefill()
             request.lease_id = leg.lease_id
             ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
-            request.stop_prefill = self._leg(leg.prefill, request.prompt, ticket, 1, ended)
+            request.stop_prefill = self._leg(leg.prefill, request, ticket, 1, ended)
 
-    def _leg(self, instance, prompt, ticket, outputs, ended):
+    def _leg(self, instance, request, ticket, outputs, ended):
         """Send a leg, and return the function that hangs up on it."""
         loop, peer, wanted = self.loop, self.world.sidecars[instance], [True]
 
@@ -128,8 +137,11 @@ class Sidecar:
             loop.after(self.world.delay(), self.host, lambda: wanted and ended(answered))
 
         def arrive():
-            if wanted:
-                peer.engine.add(job) if peer.engine else on_end(False)
+            if wanted and peer.engine:
+                peer.engine.add(job)
+                peer.cache.use(request.prefix)
+            elif wanted:
+                on_end(False)
 
         def hang_up():
             wanted.clear()
@@ -137,6 +149,7 @@ class Sidecar:
                 self.world.delay(), peer.host, lambda: peer.engine and peer.engine.abort(job)
             )
 
+        prompt = request.prompt
         if self.world.chaos and loop.chance(0.03):
             prompt = Prompt(prompt.tokens, b"another chat template")
         cached = loop.random.randrange(0, prompt.tokens, BLOCK) if loop.chance(0.3) else 0
@@ -173,6 +186,8 @@ class Sidecar:
         )
 
     def _relay(self, report):
+        if report.HasField("holdings"):
+            report.holdings.cache_sequence = self.cache.residency.sequence
         self._send(report=report)
 
     def _send(self, **kind):

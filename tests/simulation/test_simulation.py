@@ -6,6 +6,7 @@ from kvrelay.v1.kv_pb2 import Receipt
 from kvrelay_connector.scheduler.loads import Loads
 from kvrelay_connector.worker.exports import Reading
 from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_controlplane.caches import Caches
 from tests.simulation.loop import Violation
 from tests.simulation.world import World
 
@@ -28,7 +29,8 @@ def run_all():
 def test_the_invariants_hold_through_every_kind_of_ending():
     totals = run_all()
     assert totals["answered"] + totals["refused or left"] == 12 * len(SEEDS)
-    for outcome in ("completed", "recomputed", "failed", "cancelled", "retried"):
+    endings = ("completed", "recomputed", "failed", "cancelled", "retried")
+    for outcome in (*endings, "cached_on_decode", "rebalanced"):
         assert totals[outcome] >= 10, totals
 
 
@@ -60,8 +62,14 @@ def match_without_an_order(self, request_id, cached_tokens, match=Loads.match):
         (Reading, "confirm", confirm_without_looking, "1: a token came from the wrong KV"),
         (Pulls, "_can_settle", settle_without_waiting, "2: a read wrote to blocks"),
         (Loads, "match", match_without_an_order, "6: decode reserved blocks before prefill"),
+        (Caches, "check", lambda *_: None, "the index never learnt"),
     ],
-    ids=["no lease check after the read", "freeing before I/O stops", "reserving on decode first"],
+    ids=[
+        "no lease check after the read",
+        "freeing before I/O stops",
+        "reserving on decode first",
+        "missing the last cache update",
+    ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, caught_as):
     monkeypatch.setattr(owner, name, bug)

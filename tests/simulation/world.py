@@ -5,9 +5,12 @@ from collections import Counter
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.cluster_pb2 import Prefix
 from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_controlplane.instance import Decision
 from kvrelay_controlplane.policy import Policy
 from kvrelay_core.names import word
+from tests.simulation.cache import FAMILIES, KEYS, prefix_of
 from tests.simulation.control import Control
 from tests.simulation.engine import LAYERS, POOL
 from tests.simulation.loop import Loop, require
@@ -18,10 +21,12 @@ CHAOS_SECONDS = 12
 HANG_SECONDS = 400
 # A lease's duration, and the longest that a freeze, a late renewal and a step can add.
 RELEASE_SECONDS = 5 + 8 + 6 + 2
+# The waits between Resyncs double, for as long as faults have kept them from being answered.
+RESYNC_SECONDS = 40
 
 P, D, BOTH = types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH
 OVERLAPS = [types.OVERLAP_LAYER, types.OVERLAP_LAYER, types.OVERLAP_CHUNK, types.OVERLAP_NONE]
-SHAPES = [[P, D], [P, P, D], [P, D, D], [P, P, D, D], [BOTH, BOTH], [P, BOTH, D]]
+SHAPES = [[P, D], [P, P, D], [P, D, D], [P, P, D, D], [BOTH, BOTH], [P, BOTH, D], [P, D, D, D]]
 
 
 class World:
@@ -34,18 +39,21 @@ class World:
         self.loss = loop.random.choice([0, 0.01, 0.05])
         self.outcomes = Counter()
         self.admitted, self.recomputed, self._completed = set(), set(), set()
-        self._ended = {}
+        self._ended, self._idle_since = {}, None
         policy = Policy(
             overlap=loop.random.choice(OVERLAPS),
             on_failure=admin.ON_FAILURE_FAIL if loop.chance(0.1) else admin.ON_FAILURE_RECOMPUTE,
-            min_remote_tokens=0,
+            min_remote_tokens=loop.random.choice([0, 0, 4]),
             queue_timeout=10,
             stall_timeout=3,
             max_queued=6,
+            rebalance=loop.chance(0.5),
+            rebalance_interval=1,
         )
-        self.control = Control(self, policy)
-        self.sidecars = {}
-        for n, role in enumerate(loop.random.choice(SHAPES)):
+        shape = loop.random.choice(SHAPES)
+        self.control = Control(self, policy, decisions={"i1": Decision(role=shape[1])})
+        self.sidecars, self._roles = {}, {}
+        for n, role in enumerate(shape):
             self.sidecars[f"i{n}"] = Sidecar(self, f"i{n}", role)
         for _ in range(12):
             loop.spawn(None, self._client(), loop.random.uniform(1, CHAOS_SECONDS - 1))
@@ -77,11 +85,24 @@ class World:
         else:
             require(transfer.failure.reason, "7: a transfer fell short and gives no reason")
 
+    def changed(self, instance):
+        was, self._roles[instance.id] = self._roles.get(instance.id), instance.role
+        if decision := self.control.decisions.get(instance.id):
+            require(instance.role == decision.role, "an operator's role was overridden")
+        if instance.role != was and instance.role_source == admin.ROLE_SOURCE_REBALANCING:
+            self.outcomes["rebalanced"] += 1
+            ready = types.INSTANCE_STATE_READY
+            left = {i.role for i in self.control.cluster.view.instances() if i.state == ready}
+            require(self.control.policy.rebalance, "a role changed without rebalancing")
+            require(left & {was, BOTH}, "rebalancing took a role's last instance")
+
     def _client(self):
         loop = self.loop
         gateway = loop.random.choice(list(self.sidecars.values()))
         name = self.new_id()
-        request = Request(name, Prompt(loop.random.randint(1, 24), name.encode()))
+        tokens = loop.random.randint(1, 24)
+        prefix = prefix_of(loop.random.randrange(FAMILIES), tokens)
+        request = Request(name, Prompt(tokens, name.encode()), prefix)
         loop.after(0, gateway.host, gateway.accept, request)
         if loop.chance(0.2):
             yield loop.random.uniform(0, 2)
@@ -129,4 +150,14 @@ class World:
             and not (instance.active_requests or instance.pinned_blocks)
             for instance in cluster.view.instances()
         ]
-        return sum(idle) == len(sidecars) and not cluster.view.live_transfers
+        if sum(idle) < len(sidecars) or cluster.view.live_transfers:
+            return False
+        wrong = next((s.id for s in sidecars if self._believed(s.id) != s.cache.held.keys()), None)
+        self._idle_since = self._idle_since or self.loop.now
+        late = self.loop.now - self._idle_since > RESYNC_SECONDS
+        require(not (wrong and late), f"the index never learnt what {wrong} holds")
+        return not wrong
+
+    def _believed(self, name):
+        held = self.control.cluster.view.tokens_cached
+        return {key for key in KEYS if held(name, Prefix(keys=[key], end_tokens=[1]))}

@@ -1,0 +1,118 @@
+"""Recommended counts, and instances that change role."""
+
+from dataclasses import replace
+
+import pytest
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1.connector_pb2 import PoolUsage
+from kvrelay.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
+from kvrelay_controlplane.rebalancing import Side, moves
+from tests.controlplane import messages as m
+from tests.controlplane.scenario import Scenario
+
+
+@pytest.mark.parametrize(
+    ("giver", "taker", "count"),
+    [
+        (Side(0.2, 3, 1), Side(1.0, 1, 1), 1),
+        (Side(0.2, 3, 1), Side(0.6, 1, 1), 0),
+        (Side(1.6, 3, 1), Side(1.0, 1, 1), 0),
+        (Side(0.0, 3, 3), Side(1.0, 1, 1), 0),
+        (Side(2.9, 3, 1), Side(0.0, 0, 1), 1),
+        (Side(0.0, 1, 1, shared=1), Side(2.0, 1, 1, shared=1), 1),
+        (Side(5.0, 50, 1), Side(50, 50, 1), 10),
+    ],
+    ids=["idle", "coping", "no better", "minimum", "none left", "both counts", "large fleet"],
+)
+def test_moves(giver, taker, count):
+    assert moves(giver, taker) == count
+
+
+def test_no_move_calls_for_its_own_undoing():
+    sides = [Side(tenths / 10, own, 1) for own in (1, 2, 3, 30) for tenths in range(0, 300, 7)]
+    moved = [(g, t, count) for g in sides for t in sides if (count := moves(g, t))]
+    assert moved
+    for giver, taker, count in moved:
+        assert not moves(
+            replace(taker, own=taker.own + count), replace(giver, own=giver.own - count)
+        )
+
+
+def busy_prefill(**policy):
+    s = Scenario("g", "p0", "d0", "d1", "d2", rebalance_interval=10, queue_timeout=999, **policy)
+    s.pair()
+    return s
+
+
+def with_role(s, role):
+    return [instance.id for instance in s.cluster.view.instances() if instance.role == role]
+
+
+def recommended(s):
+    (counts,) = s.cluster.view.recommendations()
+    return counts.prefill, counts.decode
+
+
+def test_counts_are_recommended_without_rebalancing_but_no_fewer_at_first():
+    s = busy_prefill()
+    s.wait(5)
+    assert recommended(s) == (2, 3)
+    s.wait(30)
+    assert recommended(s) == (2, 1)
+    assert with_role(s, ROLE_PREFILL) == ["p0"]
+
+
+def test_an_idle_decode_instance_moves_once_the_strain_has_lasted_and_later_returns():
+    s = busy_prefill(rebalance=True)
+    s.wait(10)
+    assert with_role(s, ROLE_PREFILL) == ["p0"]
+    s.wait(60)
+    assert with_role(s, ROLE_PREFILL) == ["d1", "p0"]
+    assert s.cluster.view.instance("d1").role_source == admin.ROLE_SOURCE_REBALANCING
+    assert s.sent("directory", "g")[-1].peers[0].role == ROLE_PREFILL
+    assert s.pair("r2").prefill == "d1"
+
+    s.say("g", m.done("r1", answered=False), m.done("r2", answered=False))
+    for name in ("d0", "d2"):
+        s.say(name, PoolUsage(free_blocks=5))
+    s.wait(60)
+    assert with_role(s, ROLE_PREFILL) == ["p0"]
+    assert s.cluster.view.role_changes == 2
+
+
+def test_a_spike_moves_nobody():
+    s = busy_prefill(rebalance=True)
+    s.wait(5)
+    s.say("g", m.done("r1", answered=False))
+    s.wait(60)
+    assert s.cluster.view.role_changes == 0
+
+
+def test_an_operators_role_stands_until_it_is_cleared():
+    s = busy_prefill(rebalance=True)
+    for name in ("d0", "d1", "d2"):
+        s.decide(name, role=ROLE_DECODE)
+    s.wait(30)
+    assert with_role(s, ROLE_PREFILL) == ["p0"]
+    s.decide("d2")
+    s.wait(11)
+    assert with_role(s, ROLE_PREFILL) == ["d2", "p0"]
+
+
+def test_an_instance_that_could_not_be_paired_is_not_moved():
+    s = Scenario("g", "d0", "d1", rebalance=True, rebalance_interval=1)
+    s.join("d0", dtype="bf16")
+    s.wait(5)
+    assert with_role(s, ROLE_PREFILL) == []
+    s.join("d2")
+    s.wait(5)
+    assert with_role(s, ROLE_PREFILL) == ["d1"]
+
+
+def test_turning_it_off_restores_the_roles():
+    s = busy_prefill(rebalance=True)
+    s.wait(12)
+    assert len(with_role(s, ROLE_PREFILL)) == 2
+    s.cluster.set_policy(s.now, replace(s.cluster.policy, rebalance=False))
+    assert with_role(s, ROLE_PREFILL) == ["p0"]
