@@ -12,7 +12,6 @@ from vllm.v1.outputs import ModelRunnerOutput
 from kvrelay_connector.vllm_versions import RELEASE, cache_groups
 from tests.connector.families import WINDOW
 
-NEEDS_TRITON = RELEASE > (0, 32)
 LAYOUT = KVCacheLayout.LBHNC
 
 

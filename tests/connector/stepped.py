@@ -22,6 +22,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.outputs import KVConnectorOutput
@@ -45,8 +46,12 @@ def _config(speculation):
     transfer = KVTransferConfig(**json.loads(ConnectorConfig().kv_transfer_config()))
     draft = {"model": tiny_model()} if speculation == "draft_model" else {"prompt_lookup_max": 3}
     speculative = {"method": speculation, "num_speculative_tokens": 3, **draft}
+    check = current_platform.check_and_update_config
     # The makers' CPU platform insists on Triton, which no scheduler needs.
-    with mock.patch("vllm.triton_utils.HAS_TRITON", cache_plans.NEEDS_TRITON):
+    lenient = mock.patch("vllm.triton_utils.HAS_TRITON", True)(check)
+    with mock.patch.object(
+        type(current_platform), "check_and_update_config", staticmethod(lenient)
+    ):
         return EngineArgs(
             model=tiny_model(),
             skip_tokenizer_init=True,

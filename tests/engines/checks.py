@@ -17,7 +17,7 @@ def assert_pulled(transfer, prompt_tokens, cached=0, block=BLOCK, spared=0):
 
     The last `spared` tokens are no part of the transfer, for a model that cannot rewind.
     """
-    prompt_tokens -= spared
+    prompt_tokens = max(1, prompt_tokens - spared)
     missing = prompt_tokens - cached
     pulled = missing if missing > block else 0
     assert transfer.state == types.TRANSFER_STATE_COMPLETED, transfer
@@ -47,7 +47,8 @@ def check_batch(fleet, plain, bodies, cached=0, block=BLOCK, spared=0):
         counted = decode_counters(fleet) - before
         assert counted[TRANSFERRED] == sum(t.tokens_pulled for t in transfers)
         unpulled = [t.prompt_tokens - t.tokens_cached - t.tokens_pulled for t in transfers]
-        assert counted[COMPUTED] == sum(unpulled) + spared * len(transfers)
+        spared_tokens = sum(a.usage[0] for a in answers) - sum(t.prompt_tokens for t in transfers)
+        assert counted[COMPUTED] == sum(unpulled) + spared_tokens
         assert max(unpulled) <= block
 
     eventually(counters_agree, timeout=20)

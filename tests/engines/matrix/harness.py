@@ -5,7 +5,8 @@ share its pair: make it in a fixture of that scope.
 """
 
 import contextlib
-import itertools
+import os
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import types_pb2 as types
@@ -15,12 +16,14 @@ from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import BLOCK, TINY_CHUNK
 from tests.kv_proxy import Cut
 
-_seeds = itertools.count()
+_prompts_by_test = Counter()
 
 
 def fresh_prompt(tokens):
-    """A prompt that no engine has cached."""
-    return token_ids(tokens, f"matrix {next(_seeds)}")
+    """A prompt that no engine has cached, and the same whichever other tests have run."""
+    test = os.environ.get("PYTEST_CURRENT_TEST")
+    _prompts_by_test[test] += 1
+    return token_ids(tokens, f"{test} {_prompts_by_test[test]}")
 
 
 @dataclass
