@@ -2,10 +2,11 @@
 
 import math
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from kvrelay_cli.options import option
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
@@ -16,18 +17,12 @@ from kvrelay_sidecar.config import DEFAULT_DRAIN_TIMEOUT
 
 DEFAULTS = ExpertsConfig()
 
-
-def _option(name: str, meaning: str, metavar: str | None = None, **limits: Any) -> Any:
-    envvar = f"KVRELAY_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", envvar=envvar, help=meaning, metavar=metavar, **limits)
-
-
 RemoteExperts = Annotated[
-    bool, _option("remote-experts", "Load no experts, and call a pool of FFN workers for them.")
+    bool, option("remote-experts", "Load no experts, and call a pool of FFN workers for them.")
 ]
 MicroBatches = Annotated[
     int,
-    _option(
+    option(
         "micro-batches",
         "With remote experts: the calls that a batch is cut into, in flight together.",
         "N",
@@ -35,14 +30,14 @@ MicroBatches = Annotated[
         max=MAX_MICRO_BATCHES,
     ),
 ]
-SplitBy = Annotated[Split, _option("split-by", "Where a batch may be cut into micro-batches.")]
+SplitBy = Annotated[Split, option("split-by", "Where a batch may be cut into micro-batches.")]
 FfnTimeout = Annotated[
     float,
-    _option("ffn-timeout", "A call moves to a replica after this much silence.", "SECONDS"),
+    option("ffn-timeout", "A call moves to a replica after this much silence.", "SECONDS"),
 ]
 FfnDeadline = Annotated[
     float,
-    _option("ffn-deadline", "Requests fail when no FFN worker answers for this long.", "SECONDS"),
+    option("ffn-deadline", "Requests fail when no FFN worker answers for this long.", "SECONDS"),
 ]
 
 
@@ -74,17 +69,17 @@ def ffn(
         ),
     ] = None,
     control: Annotated[
-        str, _option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
+        str, option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
     ] = "127.0.0.1:7070",
     instance_id: Annotated[
-        str, _option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
+        str, option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
     ] = "",
     listen: Annotated[
-        str, _option("listen", "Where attention engines call. Port 0: any free.", "HOST:PORT")
+        str, option("listen", "Where attention engines call. Port 0: any free.", "HOST:PORT")
     ] = "127.0.0.1:0",
     advertise: Annotated[
         str,
-        _option(
+        option(
             "advertise",
             "The host that others use. Default: the bound host, or for a wildcard its address.",
             "HOST",
@@ -92,7 +87,7 @@ def ffn(
     ] = "",
     http: Annotated[
         str,
-        _option(
+        option(
             "http",
             "For /metrics and /health. Default: any free port on --listen's host.",
             "HOST:PORT",
@@ -100,16 +95,16 @@ def ffn(
     ] = "",
     ranks: Annotated[
         int | None,
-        _option("ranks", "The pool's workers, which must equal DP x TP x PP.", "N", min=1),
+        option("ranks", "The pool's workers, which must equal DP x TP x PP.", "N", min=1),
     ] = None,
     drain_timeout: Annotated[
-        float, _option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
+        float, option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
     ] = DEFAULT_DRAIN_TIMEOUT,
     insecure: Annotated[
-        bool, _option("insecure", "Listen beyond loopback without credentials.")
+        bool, option("insecure", "Listen beyond loopback without credentials.")
     ] = False,
     log_format: Annotated[
-        LogFormat, _option("log-format", "How log lines are written.")
+        LogFormat, option("log-format", "How log lines are written.")
     ] = LogFormat.TEXT,
 ) -> None:
     """Serve a share of a model's experts to the engines that have --remote-experts.

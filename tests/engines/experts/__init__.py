@@ -1,0 +1,1 @@
+"""Attention engines and FFN workers, as real processes."""

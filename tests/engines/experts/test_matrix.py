@@ -1,0 +1,100 @@
+"""Other shapes of engines and pools, other models, and what is refused."""
+
+import contextlib
+
+import pytest
+
+from tests.engines.answers import greedy, token_ids
+from tests.engines.experts.pool import (
+    GRANITE,
+    GRANITE_LAYERS,
+    TOKENS,
+    PooledFleet,
+    check_alone,
+    check_disaggregated,
+)
+from tests.engines.fleet import START_SECONDS, Engine, metrics
+from tests.engines.models import TINY_LAYERS, engine_args, tiny_args, tiny_model
+
+pytestmark = [pytest.mark.engine, pytest.mark.matrix]
+
+BY_TOKEN = ["--micro-batches", 2, "--split-by", "token"]
+BY_REQUEST = ["--micro-batches", 2, "--split-by", "request"]
+
+
+@contextlib.contextmanager
+def beside_plain(folder, model, args):
+    with (
+        contextlib.closing(Engine(folder / "plain.log", model, args)) as plain,
+        contextlib.closing(PooledFleet(folder)) as fleet,
+    ):
+        yield fleet, plain
+        fleet.assert_clean()
+
+
+def check_every_way(fleet, plain, make_bodies, calls_per_token):
+    fleet.wait_ready()
+    plain.wait_ready()
+    growth = check_disaggregated(fleet, plain, make_bodies("together"), calls_per_token)
+    assert all(worker[TOKENS] for worker in growth)
+    for name, instance in fleet.instances.items():
+        check_alone(fleet, plain, instance, make_bodies(name), calls_per_token)
+
+
+def random_prompts(seed):
+    return [greedy(token_ids(length, seed), 12) for length in (131, 257, 500)]
+
+
+def test_attention_with_tp_2_on_a_pool_of_four_shards(tmp_path):
+    model, tp2 = tiny_model("moe"), [*tiny_args(), "-tp", 2]
+    with beside_plain(tmp_path, model, tiny_args()) as (fleet, plain):
+        fleet.add_workers(4, model, [*tiny_args(), "-tp", 2, "-pp", 2])
+        fleet.attend("prefill-0", model, tp2, "--ranks", 2, *BY_TOKEN)
+        fleet.attend("decode-0", model, tp2, "--ranks", 2, *BY_REQUEST)
+        # The ranks share a step's rows between them, and each row goes to both slices.
+        check_every_way(fleet, plain, random_prompts, 2 * TINY_LAYERS)
+        # Eight experts of three 128 x 128 matrices, in float32.
+        whole = TINY_LAYERS * 8 * 3 * 128 * 128 * 4
+        for worker in fleet.workers:
+            assert metrics(worker.http)["kvrelay_ffn_weight_bytes"] == whole / 4
+
+
+def test_shared_experts_and_dense_layers_stay_local(tmp_path):
+    model, args = tiny_model("shared-experts"), tiny_args(max_len=1024, chunk=1024)
+    with beside_plain(tmp_path, model, args) as (fleet, plain):
+        fleet.add_workers(1, model, args)
+        fleet.attend("both-0", model, args, *BY_REQUEST)
+        fleet.wait_ready()
+        plain.wait_ready()
+        check_alone(fleet, plain, fleet["both-0"], random_prompts("shared"), TINY_LAYERS - 1)
+
+
+def test_granite(tmp_path):
+    args = engine_args(chunk=256, blocks=32, max_len=1024)
+
+    def stories(seed):
+        topics = ("a lighthouse keeper", "the last train of the night", "a city under the sea")
+        return [
+            greedy(f"{seed}, {topic}. " + f"This is a story about {topic}. " * 20, 12)
+            for topic in topics
+        ]
+
+    with beside_plain(tmp_path, GRANITE, args) as (fleet, plain):
+        fleet.add_workers(2, GRANITE, [*args, "-pp", 2])
+        fleet.attend("prefill-0", GRANITE, args, *BY_TOKEN)
+        fleet.attend("decode-0", GRANITE, args, *BY_REQUEST)
+        check_every_way(fleet, plain, stories, GRANITE_LAYERS)
+
+
+def test_what_cannot_be_served_is_refused_at_start_up(tmp_path):
+    with contextlib.closing(PooledFleet(tmp_path)) as fleet:
+        fleet.add_workers(1, tiny_model(), tiny_args())
+        dense = fleet.attend("decode-0", tiny_model(), tiny_args())
+        lora = fleet.attend("decode-1", tiny_model("moe"), [*tiny_args(), "--enable-lora"])
+        for process, cause in (
+            (fleet.workers[0], "LlamaForCausalLM has no layer of routed experts"),
+            (dense, "LlamaForCausalLM has no layer of routed experts"),
+            (lora, "remote experts do not support LoRA"),
+        ):
+            assert process.popen.wait(START_SECONDS) == 1
+            assert cause in process.log.read_text()
