@@ -193,7 +193,7 @@ class _Connection(asyncio.Protocol):
     async def ask(self, head: bytes, body: bytes) -> Reply:
         self.status, self.headers, self._complete = 0, CIMultiDict(), False
         try:
-            if self.is_open:
+            if not self._transport.is_closing():
                 self._transport.writelines((head, body))
             while not self.status:
                 await self._wait()

@@ -43,9 +43,8 @@ class PeerServer:
         engine: EngineClient,
         token: Token,
         max_body_bytes: int,
-        old: Mapping[int, Instance] | None = None,
     ) -> None:
-        self._ranks = old or ranks
+        self._ranks = ranks
         self._engine = engine
         self._token = token
         self._max_body_bytes = max_body_bytes + _LEG_ALLOWANCE_BYTES
@@ -138,11 +137,10 @@ class Engines:
         own: EngineClient,
         connections: Connections,
         token: Token,
-        old: Mapping[int, Instance] | None = None,
     ) -> None:
         self._directory = directory
-        self._ranks = old or ranks
-        self._instance = self._ranks[0]
+        self._ranks = ranks
+        self._instance = ranks[0]
         self._own = own
         self._connections = connections
         self._authorization = dict(token.metadata)

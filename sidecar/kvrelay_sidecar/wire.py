@@ -55,11 +55,3 @@ class Answer(msgspec.Struct, frozen=True):
     status: int
     headers: CIMultiDict[str]
     body: bytes
-
-
-def __getattr__(name: str) -> object:
-    if name != "Connections":
-        raise AttributeError(name)
-    from kvrelay_sidecar.connections import Connections
-
-    return Connections

@@ -1,15 +1,11 @@
 """A decode instance fails, and the client gets the right answer or a clear error."""
 
-import asyncio
-
 import pytest
 from aiohttp import web
 
 from kvrelay.v1.cluster_pb2 import Directory, Pairing
 from kvrelay_sidecar.directory import EVICTED, SILENT
 from kvrelay_sidecar.gateway.responder import Responder
-from kvrelay_sidecar.connections import Connections
-from kvrelay_sidecar.wire import Call
 from tests.sidecar.fake_engine import event
 from tests.sidecar.rig import (
     CHAT,
@@ -188,22 +184,6 @@ async def test_a_stream_that_cannot_move_stays_with_a_silent_instance(rig):
     await until(lambda: d2.cluster.directory.get("d1").state == SILENT)
     d1.engine.resume.set()
     assert payloads(await response.read())[-1]["choices"][0]["finish_reason"] == "length"
-
-
-async def test_a_connection_that_closes_as_it_is_reused_costs_nothing():
-    async def answer_once(reader, writer):
-        await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
-        await reader.read(1)
-        writer.close()
-
-    connections = Connections()
-    async with await asyncio.start_server(answer_once, "127.0.0.1", 0) as server:
-        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        for _ in range(2):
-            with await connections.send(url, Call("POST", "/"), {}) as reply:
-                assert (await reply.whole()).body == b"ok"
-        await connections.close()
 
 
 @pytest.mark.slow

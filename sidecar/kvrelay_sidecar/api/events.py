@@ -31,6 +31,7 @@ _UNCONVERTED = b"for ChatCompletionStreamResponse"
 # An engine that is told to shut down ends its requests like this.
 _ABORTED = b'"finish_reason":"abort"'
 _ERROR_STARTS = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
+_LATER_ERROR = re.compile(rb"\n\n(?:%s)" % b"|".join(map(re.escape, _ERROR_STARTS)))
 
 
 class EventBuffer:
@@ -71,12 +72,17 @@ def payload_of(event: bytes) -> bytes | None:
     return event[len(b"data: ") :] if event.startswith(b"data: {") else None
 
 
+def payloads_of(events: bytes) -> list[bytes]:
+    """As `payload_of`, for all of these events that have one."""
+    return [event[len(b"data: ") :] for event in events.split(_END) if event.startswith(b"data: {")]
+
+
 def is_error(event: bytes) -> bool:
     return event.startswith(_ERROR_STARTS)
 
 
 def has_error(events: bytes) -> bool:
-    return any(map(is_error, events.split(_END)))
+    return is_error(events) or _LATER_ERROR.search(events) is not None
 
 
 def only_open(events: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,30 @@ _TOKEN_IDS = re.compile(rb'token_ids":\[[\d,]*\]')
 _ONLY_IDS = b'"delta":{},"logprobs":null,"finish_reason":null'
 _FOLD_BYTES = 64 << 10
 _TAIL_CHARACTERS = 64
+_UNKNOWN_FORM = "an event of an unknown form"
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    tokens: Sequence[str] = ()
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str = ""
+    delta: Chunk | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    """The part of an event that a transcript keeps. The rest is skipped, unparsed."""
+
+    choices: list[_Choice]
+    prompt_token_ids: list[int] | None = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
 
 
 class Inexact(Exception):
@@ -91,13 +116,11 @@ class Transcript:
     def catch_up(self) -> None:
         unread, self._unread = bytes(self._unread), bytearray()
         try:
-            for event in events.split_events(unread):
-                if payload := events.payload_of(event):
-                    self._read(msgspec.json.decode(payload))
+            self._read(events.payloads_of(unread))
         except Inexact as inexact:
             self.obstacle = str(inexact)
-        except (msgspec.DecodeError, LookupError, TypeError):
-            self.obstacle = "an event of an unknown form"
+        except (msgspec.DecodeError, LookupError, TypeError, ValueError):
+            self.obstacle = _UNKNOWN_FORM
 
     @cached_property
     def stops(self) -> list[str]:
@@ -114,9 +137,7 @@ class Transcript:
     def text_of(self, choice: Chunk) -> str:
         if self.route is COMPLETIONS:
             return str(choice["text"])
-        if any(value for key, value in choice["delta"].items() if key not in ("role", "content")):
-            raise Inexact("a reasoning or tool parser")
-        return choice["delta"].get("content") or ""
+        return _content_of(choice["delta"])
 
     def usage(self) -> Chunk:
         return {
@@ -132,22 +153,35 @@ class Transcript:
             return events.DONE
         return events.encode_event(self.head | {"choices": [], "usage": self.usage()}) + events.DONE
 
-    def _read(self, chunk: Chunk) -> None:
-        if not self.head:
-            self.head = {name: chunk[name] for name in ("id", "object", "created", "model")}
-        if not chunk["choices"]:
-            self.usage_sent = True
-            return
-        (choice,) = chunk["choices"]
-        if prompt := chunk.get("prompt_token_ids") or choice.get("prompt_token_ids"):
-            self.prompt = array("I", prompt)
-        if is_opening(choice):
-            return
-        self.add_text(self.text_of(choice))
-        self.tokens.extend(choice["token_ids"])
-        self.finished = choice["finish_reason"] is not None
-        if self.route is COMPLETIONS and choice["logprobs"]:
-            self.next_text_offset += sum(map(len, choice["logprobs"]["tokens"]))
+    def _read(self, payloads: list[bytes]) -> None:
+        if payloads and not self.head:
+            first = msgspec.json.decode(payloads[0])
+            self.head = {name: first[name] for name in ("id", "object", "created", "model")}
+        texts = []
+        for event in map(_EVENT.decode, payloads):
+            if not event.choices:
+                self.usage_sent = True
+                continue
+            (choice,) = event.choices
+            if prompt := event.prompt_token_ids or choice.prompt_token_ids:
+                self.prompt = array("I", prompt)
+            if choice.delta and "role" in choice.delta and not choice.token_ids:
+                continue
+            texts.append(choice.text if choice.delta is None else _content_of(choice.delta))
+            if choice.token_ids is None:
+                raise Inexact(_UNKNOWN_FORM)
+            self.tokens.fromlist(choice.token_ids)
+            self.finished = choice.finish_reason is not None
+            if choice.logprobs:
+                self.next_text_offset += sum(map(len, choice.logprobs.tokens))
+        if texts:
+            self.add_text("".join(texts))
+
+
+def _content_of(delta: Chunk) -> str:
+    if any(value for key, value in delta.items() if key not in ("role", "content")):
+        raise Inexact("a reasoning or tool parser")
+    return delta.get("content") or ""
 
 
 def is_opening(choice: Chunk) -> bool:
