@@ -16,7 +16,7 @@ from kvrelay_controlplane.effects import RequestAnswered
 from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.ledger import Ledger
 from kvrelay_controlplane.pairing import Pairer
-from kvrelay_controlplane.pools import Job
+from kvrelay_controlplane.pools import DECODE
 from kvrelay_controlplane.prefixes import MAX_PIECES
 from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.request import Request
@@ -203,7 +203,7 @@ class Admission:
     def _admit(self, request: Request, bid: Bid, prompt_tokens: int) -> None:
         self._dequeue(request)
         alone = not request.transfer_id
-        claim = self._pairer.assign(request, Job.DECODE, bid, prompt_tokens, computes=alone)
+        claim = self._pairer.assign(request, DECODE, bid, prompt_tokens, computes=alone)
         request.claim = claim
         if alone:
             # Nobody reports on a prompt that runs on one engine, so the forecast has to do.

@@ -5,12 +5,14 @@ from enum import Enum, auto
 
 from kvrelay.v1.admin_pb2 import Forecast
 from kvrelay_controlplane.costs import Bid
+from kvrelay_controlplane.links import Link
 
 
 @dataclass(slots=True)
 class Pair:
     prefill: Bid
     decode: Bid
+    link: Link
     transport: str
     cost: float
     exposed: float = 0.0

@@ -16,6 +16,7 @@ from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Registe
 from kvrelay.v1.connector_pb2 import PoolUsage, Report
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.admission import Admission
+from kvrelay_controlplane.auction import Scorer
 from kvrelay_controlplane.caches import Caches
 from kvrelay_controlplane.context import Context
 from kvrelay_controlplane.effects import Effect
@@ -24,7 +25,7 @@ from kvrelay_controlplane.instance import Decision, Instance
 from kvrelay_controlplane.ledger import Ledger
 from kvrelay_controlplane.links import Links
 from kvrelay_controlplane.membership import IdTaken, JoinRefused, Membership, WrongProtocol
-from kvrelay_controlplane.pairing import Pairer, Scorer, load_for
+from kvrelay_controlplane.pairing import Pairer, load_for
 from kvrelay_controlplane.policy import Policy
 from kvrelay_controlplane.pools import Pools
 from kvrelay_controlplane.prefixes import PrefixIndex

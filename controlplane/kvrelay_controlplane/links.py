@@ -1,6 +1,5 @@
 """A circuit breaker for each path from a prefill to a decode instance."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,9 +41,10 @@ class Links:
         trouble = self._trouble(link)
         return bool(trouble and trouble.failures >= self._context.policy.link_failure_threshold)
 
-    def awaiting_probe(self, decode: str) -> Iterator[str]:
+    def awaiting_probe(self, decode: str) -> list[str]:
         """The prefill instances whose links to this one have rested long enough."""
-        return (p for p in self._troubles.get(decode, ()) if self.wants_probe(Link(p, decode)))
+        troubled = self._troubles.get(decode)
+        return [p for p in troubled if self.wants_probe(Link(p, decode))] if troubled else []
 
     def wants_probe(self, link: Link) -> bool:
         if not self.is_down(link):
@@ -57,7 +57,7 @@ class Links:
         return link.decode not in self._troubles or not self.is_down(link) or self.wants_probe(link)
 
     def attempt_began(self, link: Link, transfer_id: str) -> None:
-        if self.is_down(link):
+        if link.decode in self._troubles and self.is_down(link):
             self._troubles[link.decode][link.prefill].probe = transfer_id
 
     def attempt_ended(self, link: Link, transfer_id: str) -> None:
@@ -78,9 +78,10 @@ class Links:
 
     def carried(self, link: Link) -> None:
         """A transfer that moved bytes over the link has completed."""
-        if self.is_down(link):
-            self._context.emit(LinkChanged(*link, in_use=True))
-        self._troubles.get(link.decode, {}).pop(link.prefill, None)
+        if self._trouble(link):
+            if self.is_down(link):
+                self._context.emit(LinkChanged(*link, in_use=True))
+            del self._troubles[link.decode][link.prefill]
 
     def forget(self, instance_id: str) -> None:
         self._troubles.pop(instance_id, None)

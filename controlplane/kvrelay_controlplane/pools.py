@@ -2,9 +2,10 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from operator import itemgetter
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_controlplane.instance import Instance
@@ -14,7 +15,10 @@ from kvrelay_controlplane.prefixes import Hits, bits
 
 SMALL_POOL = 8
 """Up to this size, every member is on the shortlist."""
-_LIGHTEST, _HOLDERS, _PATIENCE = 3, 8, 16
+_LIGHTEST, _HOLDERS, _PATIENCE = 2, 8, 16
+"""In a larger pool: how many are listed for their load, how many for their prefix, and how far
+down the order of load it is worth looking for room."""
+_MEMBER = itemgetter(2)
 
 
 class Job(IntEnum):
@@ -33,6 +37,7 @@ class Job(IntEnum):
         return role in (self, types.ROLE_BOTH)
 
 
+PREFILL, DECODE = Job.PREFILL, Job.DECODE
 Load = Callable[[Job, Instance, Account], float]
 
 
@@ -84,31 +89,25 @@ class Pool:
         if member.by_room:
             del self._by_room[bisect.bisect_left(self._by_room, member.by_room)]
 
-    def has_others_than(self, avoid: Collection[str]) -> bool:
-        return any(name not in avoid for name in self.members)
-
     def shortlist(self, tokens: int, hits: Hits, avoid: Collection[str], draw: int) -> list[Member]:
         """The least loaded with room for the prompt, and some that hold more of it than they do.
 
         `draw` varies which holders are tried where there are many.
         """
-
-        def fits(member: Member) -> bool:
-            return member.account.has_room(tokens) and member.instance.id not in avoid
-
         if len(self.members) <= SMALL_POOL:
-            return list(filter(fits, self.members.values()))
+            return _fitting(self.members.values(), tokens, avoid)
         self._order_by_load()
-        lightest = (entry[2] for entry in self._by_load[:_PATIENCE])
-        chosen = list(itertools.islice(filter(fits, lightest), _LIGHTEST))
+        chosen = _fitting(map(_MEMBER, self._by_load[:_PATIENCE]), tokens, avoid, _LIGHTEST)
         chosen = chosen or list(itertools.islice(self.with_room(tokens, avoid), _LIGHTEST))
-        listed, wanted = sum([member.bit for member in chosen]), _HOLDERS
+        listed, wanted = 0, _HOLDERS
+        for member in chosen:
+            listed |= member.bit
         for _, holders in hits:
             if holders & listed or not wanted:
                 break
             if ours := holders & self._mask:
                 drawn = list(itertools.islice(bits(ours, draw % ours.bit_length()), wanted))
-                chosen += filter(fits, map(self._by_bit.__getitem__, drawn))
+                chosen += _fitting(map(self._by_bit.__getitem__, drawn), tokens, avoid)
                 wanted -= len(drawn)
         return chosen
 
@@ -142,6 +141,18 @@ class Pool:
         self.changed.clear()
 
 
+def _fitting(
+    members: Iterable[Member], tokens: int, avoid: Collection[str], most: int = -1
+) -> list[Member]:
+    found = []
+    for member in members:
+        if member.account.has_room(tokens) and member.instance.id not in avoid:
+            found.append(member)
+            if len(found) == most:
+                break
+    return found
+
+
 class Pools:
     def __init__(self, load: Load) -> None:
         self._load = load
@@ -151,8 +162,10 @@ class Pools:
         self._arrivals = itertools.count(-(1 << 62))
         self._turns = itertools.count()
 
-    def doing(self, job: Job, model: str) -> list[Pool]:
-        return self._pools.get((model, job), [])
+    def doing(self, job: Job, model: str, avoid: Collection[str] = ()) -> list[Pool]:
+        """The pools that have somebody besides those to `avoid`."""
+        pools = self._pools.get((model, job), [])
+        return [p for p in pools if any(m not in avoid for m in p.members)] if avoid else pools
 
     def enrol(self, instance: Instance, account: Account) -> None:
         """Put an instance in the pools where it now belongs, and in no others."""

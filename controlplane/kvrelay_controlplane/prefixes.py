@@ -19,6 +19,7 @@ MAX_PIECES = 1024
 """Of one prompt. Any further ones are ignored."""
 
 _SHARDS = 256
+_LAST_SHARD = _SHARDS - 1
 # Keys are written and withdrawn for every request, and a burst needs no fine grain.
 _PROMISE_STRIDE = 4
 
@@ -90,7 +91,7 @@ class PrefixIndex:
         shards, capacity = self._shards, self._shard_capacity
         before, after = 0, bit
         for key in keys:
-            shard = shards[key % _SHARDS]
+            shard = shards[key & _LAST_SHARD]
             if (holders := shard.pop(key, 0)) != before:
                 before, after = holders, holders | bit
             shard[key] = after
@@ -103,7 +104,7 @@ class PrefixIndex:
         shards, others = self._shards, self._live & ~bit
         before = after = 0
         for key in keys:
-            shard = shards[key % _SHARDS]
+            shard = shards[key & _LAST_SHARD]
             if (holders := shard.pop(key, 0)) != before:
                 before, after = holders, holders & others
             if after:
@@ -124,7 +125,7 @@ class PrefixIndex:
         hits, unseen, last = [], self._live, 0
         for piece in range(len(keys) - 1, -1, -1):
             key = keys[piece]
-            shard = shards[key % _SHARDS]
+            shard = shards[key & _LAST_SHARD]
             holders = shard.get(key, 0)
             if key in promised:
                 holders |= promised[key]

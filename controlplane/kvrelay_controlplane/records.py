@@ -9,7 +9,7 @@ from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import RunningRequest
 from kvrelay_controlplane.context import MAX_NAME
-from kvrelay_controlplane.transfer import LIFE, Arrival, Attempt, Transfer
+from kvrelay_controlplane.transfer import LIFE, Attempt, Transfer
 
 MAX_HISTORY_BYTES = 64 << 20
 """Long prompts have long timelines, so a count alone would not bound the history."""
@@ -36,7 +36,6 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
         tokens_recomputed=load.tokens_recomputed,
         bytes_pulled=transfer.bytes_pulled,
         exposed_ms=transfer.exposed_ms,
-        attempts=[describe_attempt(transfer, a, timelines=timelines) for a in transfer.attempts],
         failure=transfer.attempt.failure,
         trace_id=request.trace_id,
         request_id=request.client_request_id,
@@ -44,15 +43,15 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
         queued_ms=transfer.queued * 1000,
     )
     record.start_time.FromNanoseconds(round(transfer.start_time * 1e9))
+    for attempt in transfer.attempts:
+        record.attempts.append(describe_attempt(transfer, attempt, timelines=timelines))
     return record
 
 
 def describe_attempt(
     transfer: Transfer, attempt: Attempt, *, timelines: bool = False
 ) -> admin.Attempt:
-    offset_ms = (attempt.load.began - transfer.began) * 1000
-    arrivals = sorted(attempt.arrivals.items()) if timelines else []
-    return admin.Attempt(
+    described = admin.Attempt(
         number=attempt.number,
         prefill=attempt.lease.prefill,
         decode=attempt.load.decode,
@@ -60,8 +59,19 @@ def describe_attempt(
         forecast=attempt.forecast,
         start_ms=(attempt.began - transfer.began) * 1000,
         failure=attempt.failure,
-        chunks=[_shifted(timeline, offset_ms) for _, timeline in arrivals],
     )
+    offset_ms = (attempt.load.began - transfer.began) * 1000
+    for start in sorted(attempt.arrivals) if timelines else ():
+        arrival = attempt.arrivals[start]
+        described.chunks.add(
+            start_token=start,
+            end_token=arrival.end_token,
+            compute_start_ms=arrival.compute_start_ms + offset_ms,
+            layer_computed_ms=[time + offset_ms for time in arrival.layer_computed_ms],
+            pull_start_ms=arrival.pull_start_ms + offset_ms,
+            layer_pulled_ms=[time + offset_ms for time in arrival.layer_pulled_ms],
+        )
+    return described
 
 
 def describe_lost(running: RunningRequest, start_time: float) -> admin.Transfer:
@@ -90,18 +100,7 @@ def without_timelines(record: admin.Transfer) -> admin.Transfer:
     return brief
 
 
-def _shifted(timeline: Arrival, offset_ms: float) -> types.ChunkTimeline:
-    return types.ChunkTimeline(
-        start_token=timeline.start_token,
-        end_token=timeline.end_token,
-        compute_start_ms=timeline.compute_start_ms + offset_ms,
-        layer_computed_ms=[time + offset_ms for time in timeline.layer_computed_ms],
-        pull_start_ms=timeline.pull_start_ms + offset_ms,
-        layer_pulled_ms=[time + offset_ms for time in timeline.layer_pulled_ms],
-    )
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     """A record in its wire form, which is several times smaller, beside what filters look at."""
 
@@ -113,10 +112,10 @@ class Entry:
     encoded: bytes
 
     @classmethod
-    def of(cls, record: admin.Transfer, order: int = 0) -> Self:
-        ends = {end for attempt in record.attempts for end in (attempt.prefill, attempt.decode)}
+    def of(cls, record: admin.Transfer, order: int = 0, ends: tuple[str, ...] = ()) -> Self:
+        ends = ends or tuple(end for a in record.attempts for end in (a.prefill, a.decode))
         encoded = record.SerializeToString()
-        return cls(order, record.state, record.model, record.request_id, tuple(ends), encoded)
+        return cls(order, record.state, record.model, record.request_id, ends, encoded)
 
     def record(self) -> admin.Transfer:
         return admin.Transfer.FromString(self.encoded)
@@ -143,8 +142,8 @@ class History:
     def get(self, transfer_id: str) -> Entry | None:
         return self._entries.get(transfer_id)
 
-    def add(self, record: admin.Transfer, order: int) -> None:
-        self._entries[record.id] = entry = Entry.of(record, order)
+    def add(self, record: admin.Transfer, order: int, ends: tuple[str, ...]) -> None:
+        self._entries[record.id] = entry = Entry.of(record, order, ends)
         self._bytes += len(entry.encoded)
 
     def trim(self, size: int) -> None:

@@ -73,12 +73,12 @@ class Speeds:
         typical = self._models.get(model)
         return (typical and typical.tokens_per_second) or UNMEASURED_TOKENS_PER_SECOND
 
-    def wire(self, prefill: Instance, decode: Instance, tokens: int) -> tuple[float, float]:
+    def wire(self, model: str, link: Link, tokens: int) -> tuple[float, float]:
         """The seconds that these tokens' KV would take, and the bandwidth. 0 if unmeasured."""
-        typical = self._models.get(prefill.model)
+        typical = self._models.get(model)
         if not (typical and (bandwidth := typical.bandwidth.value)):
             return 0.0, 0.0
-        if own := self._links.get(Link(prefill.id, decode.id)):
+        if own := self._links.get(link):
             bandwidth = own.beside(self._context.now, bandwidth)
         return tokens * typical.bytes_per_token.value / bandwidth, bandwidth
 
@@ -92,7 +92,8 @@ class Speeds:
         now, typical = self._context.now, self._typical(model)
         typical.bandwidth.add(now, size, seconds)
         typical.bytes_per_token.add(now, size, tokens)
-        rate = self._links[link] = self._links.pop(link, None) or Rate()
+        rate = self._links[link] = self._links.get(link) or Rate()
+        self._links.move_to_end(link)
         rate.add(now, size, seconds)
         if len(self._links) > MAX_LINKS:
             self._links.popitem(last=False)

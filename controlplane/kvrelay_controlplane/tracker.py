@@ -10,9 +10,9 @@ from kvrelay_controlplane.choices import Pair
 from kvrelay_controlplane.context import MAX_NAME, Context
 from kvrelay_controlplane.effects import AttemptFailed, TransferChanged, TransferFinished
 from kvrelay_controlplane.ledger import Ledger
-from kvrelay_controlplane.links import Link, Links
+from kvrelay_controlplane.links import Links
 from kvrelay_controlplane.pairing import Pairer
-from kvrelay_controlplane.pools import Job
+from kvrelay_controlplane.pools import DECODE, PREFILL, Job
 from kvrelay_controlplane.records import History, describe, describe_attempt, describe_lost
 from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.request import Request
@@ -104,7 +104,7 @@ class Tracker:
             self.close(transfer)
         elif failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
             self.give_up(transfer, failure)
-        elif retry and (pair := self._replacement(transfer, Job.PREFILL)):
+        elif retry and (pair := self._replacement(transfer, PREFILL)):
             self._end_attempt(transfer, failure)
             self._release(transfer.lease)
             transfer.move(Event.RETRIED)
@@ -130,7 +130,7 @@ class Tracker:
         if transfer.phase is Phase.ORPHANED:
             return
         self._context.abandon(transfer.load.decode, transfer.id)
-        if transfer.on_the_loop and self._replacement(transfer, Job.DECODE):
+        if transfer.on_the_loop and self._replacement(transfer, DECODE):
             self._end_attempt(transfer, failure)
             transfer.move(Event.DECODE_LOST)
             self._enter_phase(transfer)
@@ -139,7 +139,7 @@ class Tracker:
 
     def rehome(self, transfer: Transfer) -> Pair | None:
         """Give an orphan's lease to another decode instance, if one is fit."""
-        pair = self._replacement(transfer, Job.DECODE)
+        pair = self._replacement(transfer, DECODE)
         if pair:
             transfer.move(Event.RETRIED)
             self._begin_attempt(transfer, pair, transfer.lease, Load(pair.decode.instance.id))
@@ -169,13 +169,15 @@ class Tracker:
             self._tell_gateway(transfer, state, failure, fail_request=fail_request)
         record = describe(transfer, self._context.now, timelines=True)
         record.state = state
-        record.ClearField("failure")
         if failure:
             record.failure.CopyFrom(failure)
+        elif transfer.attempt.failure:
+            record.ClearField("failure")
         transfer.move(Event.ENDED)
         del self.live[transfer.id]
         self._context.deadlines.clear(transfer)
-        self._file(record, transfer.order, transfer.request.traceparent)
+        ends = tuple(end for attempt in transfer.attempts for end in attempt.link)
+        self._file(record, transfer.order, ends, transfer.request.traceparent)
 
     def record_lost(self, running: RunningRequest) -> None:
         """Note a transfer that an earlier control plane began, so that it does not vanish."""
@@ -183,7 +185,7 @@ class Tracker:
         if transfer_id in self.live or self.history.get(transfer_id):
             return
         record = describe_lost(running, self._context.wall_time(self._context.now))
-        self._file(record, next(self._orders), traceparent="")
+        self._file(record, next(self._orders), (record.prefill, record.decode), traceparent="")
 
     def _expire(self, transfer: Transfer) -> None:
         prefill, decode = transfer.attempt.link
@@ -221,7 +223,7 @@ class Tracker:
         if len(transfer.attempts) >= self._context.policy.max_attempts:
             return None
         links = [attempt.link for attempt in transfer.attempts]
-        if job is Job.PREFILL:
+        if job is PREFILL:
             partner, tried = transfer.load.decode, [link.prefill for link in links]
         else:
             partner, tried = transfer.lease.prefill, [link.decode for link in links]
@@ -235,7 +237,7 @@ class Tracker:
             prefill=bid.instance.id,
             instance=bid.instance,
             source=bid.instance.source,
-            claim=self._pairer.assign(request, Job.PREFILL, bid, tokens, computes=True),
+            claim=self._pairer.assign(request, PREFILL, bid, tokens, computes=True),
             expected_cached=bid.cached,
         )
         self.by_lease[lease.id] = transfer
@@ -252,7 +254,7 @@ class Tracker:
             number=len(transfer.attempts) + 1,
             lease=lease,
             load=load,
-            link=Link(lease.prefill, load.decode),
+            link=pair.link,
             choice=pair.choice,
             forecast=pair.forecast,
             began=self._context.now,
@@ -316,7 +318,9 @@ class Tracker:
             ended.failure.CopyFrom(failure)
         transfer.gateway_told = True
 
-    def _file(self, record: admin.Transfer, order: int, traceparent: str) -> None:
-        self.history.add(record, order)
+    def _file(
+        self, record: admin.Transfer, order: int, ends: tuple[str, ...], traceparent: str
+    ) -> None:
+        self.history.add(record, order, ends)
         self.history.trim(self._context.policy.history_size)
         self._context.emit(TransferFinished(record, traceparent))
