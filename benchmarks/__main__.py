@@ -1,51 +1,82 @@
-"""Run the benchmarks, print their figures and write them as JSON. A missed target is an error."""
+"""Run the benchmarks, print their figures, and write them as JSON and as plots.
+
+It fails if a benchmark does, or misses a target that this machine allows.
+"""
 
 import argparse
-import dataclasses
-import importlib
-import json
+import multiprocessing
 import sys
 import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
+from rich.markdown import Markdown
 
-BENCHMARKS = ["transport", "overlap", "recovery", "idle", "tracing"]
+from benchmarks.results import FOLDER, measure, read_all
+from benchmarks.tables import markdown, summary, verdict
+
+BENCHMARKS = [
+    "first_token",
+    "first_token_avx2",
+    "overlap",
+    "token_gaps",
+    "projection",
+    "transport",
+    "gateway",
+    "control_plane",
+    "prefix_hits",
+    "experts",
+    "recovery",
+    "idle",
+    "tracing",
+]
 
 
-def show(name, figures):
-    table = Table(name, "median", "range", "n", "target", box=None)
-    for figure in figures:
-        table.add_row(
-            figure.name,
-            f"{figure.median:.4g} {figure.unit}",
-            f"{min(figure.samples):.4g} to {max(figure.samples):.4g}",
-            str(len(figure.samples)),
-            figure.target and f"{figure.target}: {'met' if figure.met else 'MISSED'}",
-        )
-    Console(width=130).print(table, "")
+def run(name, path, console):
+    """In a process of its own, so that neither a crash nor a setting reaches the next one."""
+    logs = Path(tempfile.mkdtemp(prefix=f"kvrelay-{name}-"))
+    console.print(f"Running {name}, with logs in {logs}")
+    path.unlink(missing_ok=True)
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            result = process.submit(measure, name, logs).result()
+    except Exception:
+        traceback.print_exc()
+        return None
+    result.write(path)
+    console.print(Markdown(markdown(result.figures)), f"{name} took {result.seconds:.0f} s\n")
+    return result
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--out", type=Path, default=FOLDER)
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
+    try:
+        from benchmarks.plots import draw
+    except ModuleNotFoundError as error:
+        parser.error(f"{error.name} is missing: `make bench` installs it")
 
     args.out.mkdir(parents=True, exist_ok=True)
-    met = True
-    for name in args.names or BENCHMARKS:
-        logs = Path(tempfile.mkdtemp(prefix=f"kvrelay-{name}-"))
-        print(f"Running {name}, with logs in {logs}", flush=True)
-        figures = importlib.import_module(f"benchmarks.{name}").run(logs)
-        show(name, figures)
-        records = [dataclasses.asdict(figure) | {"met": figure.met} for figure in figures]
-        (args.out / f"{name}.json").write_text(json.dumps(records, indent=1))
-        met &= all(figure.met for figure in figures)
-    sys.exit(not met)
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    results = {n: run(n, args.out / f"{n}.json", console) for n in args.names or BENCHMARKS}
+    draw(read_all(args.out), args.out)
+
+    failed = False
+    for name, result in results.items():
+        if result is None:
+            console.print(f"{name} FAILED")
+            failed = True
+            continue
+        for figure in (figure for figure in result.figures if not figure.met):
+            console.print(Markdown(f"{name}, {figure.name}: {summary(figure)}; {verdict(figure)}"))
+            failed |= figure.within_reach
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,10 @@ class Figure:
     at_least: float | None = None
     every_sample: bool = False
     """Whether the target binds the worst sample, and not the median."""
+    floor: float | None = None
+    """The least that physics allows on this machine, whatever the software."""
+    table: str = ""
+    """Figures that share a table are named `row: column`, and are printed as a grid."""
 
     @property
     def median(self):
@@ -31,8 +36,19 @@ class Figure:
         too_low = self.at_least is not None and min(judged) < self.at_least
         return not (too_high or too_low)
 
+    @property
+    def within_reach(self):
+        return self.floor is None or self.at_most is None or self.floor <= self.at_most
 
-def percent(name, ours, theirs, **target):
+
+def percent(name, ours, theirs, **options):
     """Each round's sample as a share of the same round's other sample."""
     shares = [100 * a / b for a, b in zip(ours, theirs, strict=True)]
-    return Figure(name, "%", shares, **target)
+    return Figure(name, "%", shares, **options)
+
+
+def noise(*series):
+    """By how many percent one measurement typically differs from the same one a round before."""
+    return statistics.median(
+        100 * abs(later / earlier - 1) for samples in series for earlier, later in pairwise(samples)
+    )

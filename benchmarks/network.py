@@ -8,6 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from ctypes import CDLL, get_errno
 from pathlib import Path
 
+import psutil
+
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 
 
@@ -21,6 +23,15 @@ def in_private_network(function, *args):
 def limit_loopback(rate):
     """Only ever called inside `in_private_network`."""
     _run(f"tc qdisc replace dev lo root tbf rate {rate} burst 256kb latency 20ms")
+
+
+def free_loopback():
+    """Only ever called inside `in_private_network`."""
+    _run("tc qdisc replace dev lo root noqueue")
+
+
+def loopback_bytes():
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
 
 def _enter():

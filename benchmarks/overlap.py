@@ -1,64 +1,50 @@
-"""How much of a transfer each --overlap setting leaves exposed, on real engines."""
+"""How much of a transfer each --overlap setting and each transport leaves exposed."""
 
-import contextlib
-import os
-import time
 from collections import defaultdict
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.figures import Figure, percent
-from benchmarks.network import in_private_network, limit_loopback
-from tests.engines.answers import ask, greedy, token_ids
-from tests.engines.checks import assert_pulled
-from tests.engines.fleet import Fleet
-from tests.engines.models import SMOLLM, engine_args
+from benchmarks.network import in_private_network
+from benchmarks.systems import AVX2, Relay, Testbed, smollm
+from tests.engines.answers import token_ids
 
+ROUNDS, PROMPT = 3, 1000
 MODES = ("layer", "chunk", "none")
-PROMPT, CHUNK = 1000, 512
+# The most that `layer` may leave of what `none` leaves, in percent, by transport and link.
+TARGETS = {"tcp": {"200 Mbit/s": 3, "unshaped": None}, "nixl": {"200 Mbit/s": 5}}
 
 
 def run(logs):
-    model = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    return in_private_network(measure, logs, model)
-
-
-def measure(logs, model):
-    with contextlib.closing(Fleet(logs, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})) as fleet:
-        for name in ("prefill-0", "decode-0"):
-            fleet.serve(name, model, engine_args(CHUNK), proxied=False)
-        fleet.wait_ready()
-        for instance, core in zip(fleet.instances.values(), os.sched_getaffinity(0), strict=False):
-            instance.pin_engine(core)
-        one_request(fleet, "layer", "warm-up")
-
-        figures = rounds(fleet, "loopback", 3)
-        limit_loopback("200mbit")
-        figures += rounds(fleet, "200 Mbit/s", 5, at_most=3)
-        fleet.assert_clean()
-        return figures
-
-
-def rounds(fleet, link, count, **target):
-    exposed, first_token = defaultdict(list), defaultdict(list)
-    for n in range(count):
-        for mode in MODES:
-            transfer, seconds = one_request(fleet, mode, f"{link} {n}")
-            exposed[mode].append(transfer.exposed_ms)
-            first_token[mode].append(seconds)
+    model = smollm()
     return [
-        *(Figure(f"{link}: exposed, {mode}", "ms", exposed[mode]) for mode in MODES),
-        percent(f"{link}: exposed, chunk / none", exposed["chunk"], exposed["none"]),
-        percent(f"{link}: exposed, layer / none", exposed["layer"], exposed["none"], **target),
-        *(Figure(f"{link}: first token, {mode}", "s", first_token[mode]) for mode in MODES),
+        figure
+        for transport in TARGETS
+        for figure in in_private_network(measure, logs, model, transport)
     ]
 
 
-def one_request(fleet, mode, seed):
-    with fleet.policy(overlap=f"OVERLAP_{mode.upper()}"):
-        start = time.perf_counter()
-        answer = ask(fleet["decode-0"].http, greedy(token_ids(PROMPT, f"{mode} {seed}"), 1))
-        seconds = time.perf_counter() - start
-    transfer = fleet.transfer(answer)
-    assert_pulled(transfer, PROMPT)
-    return transfer, seconds
+def measure(logs, model, transport):
+    with Testbed(logs, model, AVX2) as bed:
+        ours = Relay(bed, transport)
+        bed.wait_ready()
+        ours.time(token_ids(PROMPT, "warm-up"), "unshaped")
+        figures = [
+            figure
+            for link, target in TARGETS[transport].items()
+            for figure in rounds(ours, f"{transport}, {link}", link, target)
+        ]
+        ours.fleet.assert_clean()
+        return figures
+
+
+def rounds(ours, row, link, target):
+    exposed, table = defaultdict(list), "Exposed transfer, by --overlap"
+    for n in range(ROUNDS):
+        for mode in MODES:
+            with ours.fleet.policy(overlap=f"OVERLAP_{mode.upper()}"):
+                timing = ours.time(token_ids(PROMPT, f"{link} {mode} {n}"), link)
+            exposed[mode].append(timing.exposed)
+    layer, none = exposed["layer"], exposed["none"]
+    return [
+        *(Figure(f"{row}: {mode}", "ms", exposed[mode], table=table) for mode in MODES),
+        percent(f"{row}: layer / none", layer, none, at_most=target, table=table),
+    ]

@@ -7,7 +7,7 @@ from tests.engines.processes import Process, eventually, free_port
 
 
 class Router(Process):
-    """Start it once its engines answer. It logs only warnings, since a line a request slows it."""
+    """Start it once its engines answer. It logs only errors, since a line a request slows it."""
 
     def __init__(self, log, args, env=None):
         port = free_port()
@@ -15,7 +15,7 @@ class Router(Process):
         self.http = http(self.url)
         command = ["vllm_router.launch_router", "--host", "127.0.0.1", "--port", port]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        command += ["--policy", "round_robin", "--log-level", "warning"]
+        command += ["--policy", "round_robin", "--log-level", "error"]
         # An engine that a benchmark has stopped for a while must not be taken for dead.
         command += ["--worker-startup-check-interval", 1, "--health-check-interval-secs", 86400]
         super().__init__([*command, *args], log, env or {})

@@ -1,0 +1,71 @@
+"""Figures, their verdicts, and their way into JSON and the docs."""
+
+import pytest
+
+from benchmarks.figures import Figure, noise, percent
+from benchmarks.results import Result
+from benchmarks.tables import fill, markdown, number, verdict
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ({}, ""),
+        ({"at_most": 2}, "at most 2: met"),
+        ({"at_most": 2, "every_sample": True}, "at most 2: **missed**"),
+        ({"at_least": 2.5}, "at least 2.5: **missed**"),
+        ({"at_most": 1, "floor": 1}, "at most 1: **missed**"),
+        ({"at_most": 1, "floor": 1.5}, "at most 1: **missed**, and the floor is 1.5 ms"),
+    ],
+)
+def test_verdicts(target, expected):
+    assert verdict(Figure("time", "ms", [1, 2, 9], **target)) == expected
+
+
+def test_a_ratio_compares_each_round_with_itself():
+    assert percent("share", [1, 30, 8], [10, 60, 8]).samples == [10, 50, 100]
+
+
+def test_noise_compares_neighbours_within_a_series_and_ignores_an_outlier():
+    assert noise([100, 102, 102], [1000, 990, 990 * 1.03, 5000]) == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(0.01234, "0.0123"), (24.06, "24.1"), (99.97, "100"), (1894.2, "1,894")]
+)
+def test_numbers_have_three_digits_and_no_exponent(value, text):
+    assert number(value) == text
+
+
+def test_figures_of_one_table_make_a_grid_and_the_others_a_list():
+    figures = [
+        Figure("slow: ours", "ms", [1, 2, 4], table="Times"),
+        Figure("slow: ratio", "%", [50], at_most=60, table="Times"),
+        Figure("fast: ratio", "%", [70], table="Times"),
+        Figure("memory: peak", "MiB", [3, 3]),
+    ]
+    assert markdown(figures).splitlines() == [
+        "| Times | ours | ratio |",
+        "| --- | --- | --- |",
+        "| slow | 2 ms (1 to 4) | 50%; at most 60: met |",
+        "| fast |  | 70% |",
+        "",
+        "|  | median (range) | samples | target |",
+        "| --- | --- | --- | --- |",
+        "| memory: peak | 3 MiB | 2 |  |",
+    ]
+
+
+def test_filling_a_page_changes_only_the_slots_with_results():
+    page = "a\n<!-- figures: x -->\nold\n<!-- end -->\nb\n<!-- figures: y -->\nkept\n<!-- end -->\n"
+    filled = fill(page, {"x": "new\n"})
+    assert filled == page.replace("old\n", "\nnew\n\n") == fill(filled, {"x": "new\n"})
+    with pytest.raises(ValueError, match="for z"):
+        fill(page, {"z": ""})
+
+
+def test_a_result_survives_json_and_names_its_machine(tmp_path):
+    result = Result.of_this_machine([Figure("a: b", "ms", [1, 2], 3, floor=1, table="T")], 7)
+    result.write(tmp_path / "result.json")
+    assert Result.read(tmp_path / "result.json") == result
+    assert result.machine["cores"] > 0 and {"python", "kvrelay"} <= result.versions.keys()
