@@ -17,15 +17,15 @@ TARGET_HITS, TARGET_SHARE = 25.0, 0.95
 
 
 def compare(prompts):
-    total, pool = trace.sum_of(prompts), Cache(ENGINES * BLOCKS)
+    total, pool = sum(len(prompt.blocks) for prompt in prompts), Cache(ENGINES * BLOCKS)
     pooled = 100 * sum(pool.use(prompt)[0] for prompt in prompts) / total
     ours = PairedFleet().replay(prompts)
     by_load = PairedFleet(strategy=STRATEGY_LEAST_LOADED).replay(prompts)
     in_turn = Fleet().replay(prompts)
 
     def hits(name, fleet, **target):
-        share = 100 * sum(engine.hit for engine in fleet.engines.values()) / total
-        return Figure(f"prompt tokens found cached, {name}", "%", [share], **target)
+        share = 100 * sum(engine.found for engine in fleet.engines.values()) / total
+        return Figure(f"prompt blocks found cached, {name}", "%", [share], **target)
 
     def skew(what, amounts):
         name = f"{what} of the busiest instance, beside the mean"
@@ -48,7 +48,7 @@ def compare(prompts):
         ),
         hits("least loaded", by_load),
         hits("round robin", in_turn),
-        Figure("prompt tokens found cached, one pooled cache", "%", [pooled]),
+        Figure("prompt blocks found cached, one pooled cache", "%", [pooled]),
         skew("tokens computed", [engine.computed for engine in ours.engines.values()]),
         skew("requests", [engine.requests for engine in ours.engines.values()]),
         wait("lowest cost", ours, at_most=to_beat.median),

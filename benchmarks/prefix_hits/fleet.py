@@ -23,13 +23,13 @@ class Cache:
         self._capacity, self._blocks = capacity, OrderedDict()
 
     def use(self, prompt):
-        """Cache a prompt. Return its tokens that were there, and the blocks that made room."""
+        """Cache a prompt. Return how many of its blocks were there, and those that made room."""
         found = sum(1 for _ in itertools.takewhile(self._blocks.__contains__, prompt.blocks))
         for block in reversed(prompt.blocks):
             self._blocks[block] = self._blocks.pop(block, None)
         surplus = range(len(self._blocks) - self._capacity)
         evicted = [self._blocks.popitem(last=False)[0] for _ in surplus]
-        return min(found * BLOCK, prompt.tokens - 1), evicted
+        return found, evicted
 
 
 class Engine:
@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(self, name):
         self.name, self.cache, self.queue = name, Cache(BLOCKS), deque()
-        self.hit = self.computed = self.requests = 0
+        self.found = self.computed = self.requests = 0
 
 
 class Fleet:
@@ -81,8 +81,9 @@ class Fleet:
 
     def _begin(self, engine):
         prompt = engine.queue[0]
-        hit, evicted = engine.cache.use(prompt)
-        engine.hit += hit
+        found, evicted = engine.cache.use(prompt)
+        hit = min(found * BLOCK, prompt.tokens - 1)
+        engine.found += found
         engine.computed += prompt.tokens - hit
         engine.requests += 1
         self.cached(engine, prompt, evicted)

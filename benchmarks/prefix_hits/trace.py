@@ -33,7 +33,7 @@ def read(path):
 def synthesize(seconds=3600, tokens_per_second=40_000, seed=0):
     """Chats that start at random under one system prompt, each turn adding to the last."""
     rng, ids, prompts = random.Random(seed), itertools.count(1), []
-    while sum_of(prompts) < seconds * tokens_per_second:
+    while sum(prompt.tokens for prompt in prompts) < seconds * tokens_per_second:
         for _ in range(20):
             time, blocks = rng.uniform(0, seconds), [0]
             tokens = BLOCK + 1 + min(int(rng.lognormvariate(8.7, 1.0)), 100_000)
@@ -45,7 +45,3 @@ def synthesize(seconds=3600, tokens_per_second=40_000, seed=0):
                 blocks = blocks[: tokens // BLOCK]
                 time, tokens = time + rng.expovariate(1 / 150), tokens + rng.randint(200, 1500)
     return sorted(prompts, key=lambda prompt: prompt.time)
-
-
-def sum_of(prompts):
-    return sum(prompt.tokens for prompt in prompts)

@@ -34,8 +34,8 @@ def status(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
         output.print_table(headings, map(_roles, cluster.recommendations))
     if cluster.expert_pools:
         print("\nPools of FFN workers:")
-        headings = ("MODEL", "SHARDS READY", "WORKERS", "ENGINES", "GAP")
-        output.print_table(headings, map(_pool, cluster.expert_pools))
+        columns = ("MODEL", "SHARDS READY", "WORKERS", "ENGINES", "GAP")
+        output.print_table(columns, map(_pool, cluster.expert_pools))
     if cluster.blocked_pairs:
         print("\nPairs that are not in use:")
         rows = [(pair.prefill, pair.decode, pair.detail) for pair in cluster.blocked_pairs]

@@ -1,0 +1,31 @@
+"""What the CLI shows of pairing and roles."""
+
+from kvrelay.v1 import admin_pb2 as pb
+from kvrelay_cli.admin import Exit
+from tests.cli.test_admin_commands import admin, kvrelay
+
+__all__ = ["admin"]
+
+
+def test_status_has_the_counts_by_role_and_the_ffn_pools(admin):
+    admin.status.recommendations.add(
+        model="m", ready_prefill=1, prefill=3, ready_decode=4, decode=2
+    )
+    shards = [{"ready": ["f0"]}, {"loading": ["f1"]}]
+    admin.status.expert_pools.add(model="moe", shards=shards, attention=["d"], gap="why")
+    rows = {" ".join(line.split()) for line in kvrelay("status").splitlines()}
+    assert {"m 1 3 4 2 0", "moe 1 of 2 2 1 why"} <= rows
+
+
+def test_a_transfer_shows_its_forecast(admin):
+    forecast = admin.transfers[0].attempts[0].forecast
+    forecast.prefill_ms, forecast.prefill_tokens_per_second = 976, 2000
+    forecast.link_bytes_per_second = 1e7
+    shown = " ".join(kvrelay("transfers get t-0").split())
+    assert "976 ms of prefill at 2,000 tokens/s, 0.0 ms exposed at 10.0 MB/s" in shown
+
+
+def test_a_role_can_be_cleared_and_never_set_to_ffn(admin):
+    kvrelay("instances clear-role decode-1")
+    assert admin.requests[-1] == pb.SetInstanceRoleRequest(id="decode-1", clear=True)
+    assert "'ffn' is not one of" in kvrelay("instances set-role decode-1 ffn", Exit.INVALID)
