@@ -1,9 +1,8 @@
-# NOT USABLE YET. The connector supports only KV caches in host memory, and refuses an engine on a
-# GPU at start-up. This override has been validated as a file only.
-#
-# It gives each instance the makers' `vllm` and an NVIDIA GPU:
+# Gives each instance the makers' `vllm` and an NVIDIA GPU:
 #
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
+#
+# It has been validated as a file, and has not run on a GPU. docs/gpus.md has the rest.
 #
 # Docker gives every replica the host's first GPU, so each engine takes a fifth of its memory.
 # For a GPU each, define one service per GPU with `device_ids` in place of `count`.
@@ -19,6 +18,9 @@ x-gpu-instance: &gpu-instance
     VLLM_TARGET_DEVICE: !reset null
     VLLM_CPU_KVCACHE_SPACE: !reset null
     VLLM_CPU_OMP_THREADS_BIND: !reset null
+  # The staging buffers are pinned, and so is whatever RDMA registers.
+  ulimits:
+    memlock: -1
   deploy:
     resources:
       reservations:

@@ -17,7 +17,10 @@ class Cut(ConnectionError):
 
 @dataclass
 class Passing:
-    """One layer on its way to the reader. A rule may change `data`, block, or raise Cut."""
+    """One layer on its way to the reader. A rule may change `data`, block, or raise Cut.
+
+    In a one-sided read only the word that the layer is ready comes this way, and `data` is empty.
+    """
 
     read: Read
     index: int
@@ -28,6 +31,8 @@ class KvProxy:
     def __init__(self, target, port=0):
         self.rule = None
         self.connections = 0
+        self.open_connections = set()
+        self.waiting = threading.Event()
         self._target = target
         self._listener = socket.create_server(("127.0.0.1", port))
         self.address = Address(*self._listener.getsockname())
@@ -49,9 +54,11 @@ class KvProxy:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             read = Read()
             _spawn(self._upstream, reader, source, read)
+            self.open_connections.add(reader)
             try:
                 self._downstream(source, reader, read)
             finally:
+                self.open_connections.remove(reader)
                 reader.shutdown(socket.SHUT_RDWR)
 
     def _upstream(self, reader, source, read):
@@ -67,7 +74,10 @@ class KvProxy:
     def _downstream(self, source, reader, read):
         while True:
             raw, frame = _frame(source, SourceFrame)
-            layer = Passing(read, frame.layer.index, _exactly(source, frame.layer.size))
+            if frame.HasField("waiting"):
+                self.waiting.set()
+            size = 0 if read.one_sided else frame.layer.size
+            layer = Passing(read, frame.layer.index, _exactly(source, size))
             try:
                 if frame.HasField("layer") and (rule := self.rule):
                     rule(layer)

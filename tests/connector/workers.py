@@ -8,10 +8,11 @@ import torch
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.caches import KvCache
-from kvrelay_connector.messages import Order
+from kvrelay_connector.messages import Begin, Grant, Order
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.engine_config import ConnectorConfig
 from tests.connector.dense import dense_map
 
 BLOCK_SIZE = 4
@@ -23,25 +24,49 @@ def chunk(start, end, block_ids):
     return types.Chunk(start_token=start, end_token=end, blocks=[run])
 
 
+def load(block_ids, transfer_id="t"):
+    """A request that waits for these blocks, all of them full."""
+    tokens = len(block_ids) * BLOCK_SIZE
+    return Begin(transfer_id, "r", chunk(0, tokens, block_ids).blocks, 0, tokens)
+
+
 class Worker(WorkerHalf):
-    def __init__(self, credentials=None, host="127.0.0.1", blocks=16, block_bytes=1000):
+    """`staged` makes a Memory of its allocations, which are first moved to `device`."""
+
+    def __init__(
+        self,
+        credentials=None,
+        host="127.0.0.1",
+        blocks=16,
+        block_bytes=1000,
+        transport="tcp",
+        device="cpu",
+        staged=lambda allocations: None,
+    ):
         self.memory = [bytearray(os.urandom(blocks * block_bytes)) for _ in range(LAYERS)]
-        self._block_bytes = block_bytes
-        allocations = [torch.frombuffer(layer, dtype=torch.uint8) for layer in self.memory]
+        tensors = [torch.frombuffer(layer, dtype=torch.uint8).to(device) for layer in self.memory]
+        self.blocks = [tensor.view(blocks, block_bytes) for tensor in tensors]
         listener = listen("the test", Address(host, 0))
         self.address = Address(host, listener.getsockname()[1])
         self._results = []
         super().__init__(
-            KvCache(dense_map(LAYERS, BLOCK_SIZE, block_bytes), allocations, {}),
+            KvCache(dense_map(LAYERS, BLOCK_SIZE, block_bytes), tensors, {}),
             listener,
             credentials or ClusterCredentials(),
             incarnation="life",
             tp_rank=0,
+            config=ConnectorConfig(transport=transport),
+            memory=staged(tensors),
         )
 
     def contents(self, block_ids):
-        spans = [slice(b * self._block_bytes, (b + 1) * self._block_bytes) for b in block_ids]
-        return [b"".join(layer[span] for span in spans) for layer in self.memory]
+        return [layer[list(block_ids)].cpu().numpy().tobytes() for layer in self.blocks]
+
+    def compute(self, *chunks):
+        """A step for each chunk, under the lease that `order` names."""
+        for piece in chunks:
+            self.follow([Grant("l", "secret", piece)])
+            self.publisher.finish_step()
 
     def order(self, *chunks, via=None, silence_timeout=30, **fields):
         """An order to read from this worker."""
