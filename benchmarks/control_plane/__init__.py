@@ -19,8 +19,8 @@ from benchmarks.control_plane.traffic import Traffic
 from benchmarks.figures import Figure
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
-from kvrelay_controlplane.shell.process import allow_many_sockets, let_threads_finish
 from kvrelay_core.address import Address
+from kvrelay_core.process import allow_many_sockets, let_threads_finish
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from tests.engines.processes import Process, cpu_seconds, free_port
 

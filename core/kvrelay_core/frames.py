@@ -13,8 +13,9 @@ from google.protobuf.message import Message
 
 Envelope = TypeVar("Envelope", bound=Message)
 
-BATCH_BYTES = 1 << 20
-"""A batch takes no further message that would make it larger than this."""
+BATCH_BYTES = 32 << 10
+"""A batch takes no further message that would make it larger than this.
+A frame is copied on its way, and each of a thousand slow readers may have one in flight."""
 
 
 def unpack(frame: Envelope) -> Sequence[Envelope]:

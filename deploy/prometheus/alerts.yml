@@ -9,7 +9,7 @@ groups:
           summary: No control plane answers. Every request runs on one engine.
 
       - alert: KvrelayNoReadyInstance
-        expr: sum(kvrelay_instances{state="ready"}) == 0
+        expr: sum(kvrelay_instances{state="ready", role!="ffn"}) == 0
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -29,6 +29,21 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: KV bytes were damaged on their way. The control plane's log names the link.
+
+      - alert: KvrelayExpertShardUncovered
+        expr: kvrelay_expert_shard_replicas == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            No FFN worker is ready for shard {{ $labels.shard }} of {{ $labels.model }}, so its
+            engines take no work. See `kvrelay status`.
+
+      - alert: KvrelayExpertOutage
+        expr: increase(kvrelay_sidecar_expert_outages_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Requests on {{ $labels.instance }} failed, since no FFN worker answered in time."
 
       - alert: KvrelayInstanceSilent
         expr: sum(kvrelay_instances{state="silent"}) > 0
@@ -86,3 +101,17 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance_id }} pins blocks for no request."
+
+      - alert: KvrelayTooFewInstances
+        expr: sum(kvrelay_recommended_instances) > sum(kvrelay_instances{state="ready", role!="ffn"})
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: The work calls for more instances than are ready. See `kvrelay status`.
+
+      - alert: KvrelayControlPlaneBusy
+        expr: rate(process_cpu_seconds_total{job="kvrelay-control"}[5m]) > 0.8
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The control plane is near the limit of one core, and pairing will slow down.

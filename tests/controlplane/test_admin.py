@@ -33,6 +33,28 @@ async def test_status_sums_up_the_cluster(plane):
     assert [(pair.prefill, pair.decode) for pair in status.blocked_pairs] == [("p1", "d0")]
 
 
+async def test_status_has_recommendations_and_expert_pools(plane):
+    await plane.join_expert_pool()
+    status = await plane.admin.GetStatus(pb.GetStatusRequest())
+    assert [(r.model, r.ready_prefill) for r in status.recommendations] == [("m", 1)]
+    assert [list(shard.ready) for shard in status.expert_pools[0].shards] == [["f0"], []]
+
+
+async def test_a_role_can_be_withdrawn_and_ffn_is_neither_given_nor_taken(plane):
+    def set_role(name, **fields):
+        return plane.admin.SetInstanceRole(pb.SetInstanceRoleRequest(id=name, **fields))
+
+    await plane.join_expert_pool()
+    assert (await set_role("d0", role=types.ROLE_BOTH)).instance.role == types.ROLE_BOTH
+    for name, fields, code in [
+        ("d0", {"role": types.ROLE_PREFILL, "clear": True}, StatusCode.INVALID_ARGUMENT),
+        ("d0", {"role": types.ROLE_FFN}, StatusCode.INVALID_ARGUMENT),
+        ("f0", {"role": types.ROLE_DECODE}, StatusCode.FAILED_PRECONDITION),
+    ]:
+        assert await code_of(set_role(name, **fields)) is code
+    assert (await set_role("d0", clear=True)).instance.role == types.ROLE_DECODE
+
+
 async def test_instances_are_paged_and_filtered(plane):
     await plane.join("d1", "starting")
     await plane.join("b0", models=["other", "alias"])

@@ -1,10 +1,12 @@
 """Sidecars' streams, over real gRPC."""
 
+import asyncio
+
 from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.cluster_pb2 import Heartbeat, Model
-from kvrelay_controlplane.shell import mailbox
+from kvrelay_controlplane.shell import join, mailbox
 from tests.controlplane import messages as m
 from tests.controlplane.wire import control_plane
 
@@ -49,6 +51,20 @@ async def test_a_reconnection_ends_the_old_stream_and_not_the_membership(plane):
     new = await plane.join("d0")
     assert await old.end() is StatusCode.ABORTED
     assert (await new.pair("r1")).prefill == "p0"
+
+
+async def test_a_sidecar_that_must_wait_to_join_hears_heartbeats(tmp_path, monkeypatch):
+    turn = asyncio.Lock()
+    await turn.acquire()
+    monkeypatch.setattr(
+        join.ClusterService, "_turn", property(lambda _: turn, lambda *_: None), False
+    )
+    async with control_plane(tmp_path, policy={"silence_timeout": 0.2}) as plane:
+        sidecar = await plane.open(m.register("d0"))
+        assert (await sidecar.stream.read()).HasField("heartbeat")
+        assert await members(plane) == []
+        turn.release()
+        assert (await sidecar.hear("directory")).complete
 
 
 async def test_deadlines_run_without_any_message(tmp_path):

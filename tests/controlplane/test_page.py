@@ -59,16 +59,19 @@ async def test_the_page_draws_the_cluster_and_keeps_markup_as_text(tmp_path):
         for name in ("p0", "d0"):
             await plane.join(name, models=[MARKUP])
         await plane.join("d1", "starting")
+        await plane.join_expert_pool()
         chosen = await plane.transfer("r1", model=MARKUP, client_request_id=MARKUP)
         failed = await plane.transfer("r2", model=MARKUP, recomputed=True)
         live = (await plane.sidecars["d0"].pair("r3", model=MARKUP)).transfer_id
         page = await browse(f"{plane.url.replace('://', '://me:sesame@')}/#{chosen}", tmp_path)
 
-    assert {"live", "2 of 3", "starting", "paired", "link_failed", chosen} <= set(page.texts)
+    assert {"live", "3 of 4", "starting", "paired", "link_failed", chosen} <= set(page.texts)
     assert [e["href"] for e in page.elements if e["tag"] == "a"] == [
         f"#{transfer}" for transfer in (live, failed, chosen)
     ]
-    assert page.texts.count(MARKUP) == 2
+    assert {"Recommended instances", "Predicted first token"} <= set(page.texts)
+    assert {"Experts", "layers.0.mlp to layers.1.mlp", "none"} <= set(page.texts)
+    assert page.texts.count(MARKUP) == 3
     assert f"model {MARKUP} · request {MARKUP}" in page.texts
     assert not [e for e in page.elements if e["tag"] == "blink" or "onerror" in e]
 
@@ -84,6 +87,16 @@ async def test_an_empty_cluster_and_an_unknown_transfer_are_explained(tmp_path):
         page = await browse(f"{plane.url}/#%3Cb%3Egone", tmp_path)
     assert "No sidecar has joined." in page.texts
     assert "No transfer <b>gone is live or remembered." in page.texts
+
+
+async def test_of_too_many_instances_those_that_are_not_ready_are_listed_first(plane):
+    await plane.join("p1", "starting")
+    async with aiohttp.ClientSession(plane.url) as session:
+        for query, ids in [({}, ["d0", "p0", "p1"]), ({"instances": 2}, ["p1", "d0"])]:
+            async with session.get("/overview", params=query) as response:
+                assert [each["id"] for each in (await response.json())["instances"]] == ids
+        async with session.get("/overview", params={"instances": "-1"}) as response:
+            assert response.status == 400
 
 
 async def test_the_page_may_load_nothing_from_outside_and_changes_nothing(plane):

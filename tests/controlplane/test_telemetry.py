@@ -14,10 +14,17 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
+from prometheus_client.openmetrics.parser import (
+    text_string_to_metric_families as openmetrics_families,
+)
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrelay.v1.connector_pb2 import CacheUpdate
 from kvrelay_controlplane.shell import logs
 from kvrelay_controlplane.shell.metrics import Metrics
+from kvrelay_core.credentials import Token
+from kvrelay_core.experts_config import ExpertsConfig
+from kvrelay_sidecar.engine.experts import ExpertRelay
 from kvrelay_sidecar.metrics import Metrics as SidecarMetrics
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
@@ -29,14 +36,18 @@ DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
 METRIC = re.compile(r"\bkvrelay_[a-z_]+")
 
 
+async def scrape(plane, accept="", parse=text_string_to_metric_families):
+    async with aiohttp.request("GET", f"{plane.url}/metrics", headers={"Accept": accept}) as reply:
+        text = await reply.text()
+    samples = (sample for family in parse(text) for sample in family.samples)
+    return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+
+
 async def test_metrics_count_what_happened(plane):
     await plane.transfer("r1")
     await plane.transfer("r2", recomputed=True)
     await plane.sidecars["d0"].say(m.ask("r3", 5), m.ask("r4", model="a client's words"))
-    async with aiohttp.request("GET", f"{plane.url}/metrics") as response:
-        text = await response.text()
-    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
-    values = {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
+    values = await scrape(plane)
     expected = {
         "kvrelay_transfers_total none completed": 1,
         "kvrelay_transfers_total link_failed recomputed": 1,
@@ -54,7 +65,39 @@ async def test_metrics_count_what_happened(plane):
         "kvrelay_live_transfers": 0,
     }
     assert {name: values.get(name) for name in expected} == expected
-    assert "a client's words" not in text
+    assert not [name for name in values if "a client's words" in name]
+
+
+async def test_metrics_show_caches_forecasts_recommendations_and_shards(plane):
+    await plane.join_expert_pool()
+    await plane.sidecars["p0"].say(CacheUpdate(sequence=1, complete=True, stored=[7, 8]))
+    await plane.transfer("r1", prefix={"keys": [7, 9], "end_tokens": [384, 896]})
+    values = await scrape(plane)
+    expected = {
+        "kvrelay_cached_keys": 2,
+        "kvrelay_resyncs_total": 2,
+        "kvrelay_tokens_prompt_total": 1000,
+        "kvrelay_tokens_reused_total": 384,
+        "kvrelay_forecast_ratio_count": 1,
+        "kvrelay_recommended_instances m prefill": 1,
+        "kvrelay_recommended_instances m decode": 1,
+        "kvrelay_instances ffn ready": 1,
+        "kvrelay_expert_shard_replicas moe 0": 1,
+        "kvrelay_expert_shard_replicas moe 1": 0,
+    }
+    assert {name: values.get(name) for name in expected} == expected
+    ratio = values["kvrelay_transfer_seconds_sum"] / values["kvrelay_forecast_seconds_sum"]
+    assert values["kvrelay_forecast_ratio_sum"] == pytest.approx(ratio)
+
+
+@pytest.mark.parametrize(
+    ("accept", "parse"),
+    [("", text_string_to_metric_families), ("application/openmetrics-text", openmetrics_families)],
+)
+async def test_an_odd_instance_id_is_escaped_in_either_format(plane, accept, parse):
+    odd = 'd "\\n} é'
+    await plane.join(odd, blocks=77)
+    assert (await scrape(plane, accept, parse))[f"kvrelay_free_blocks {odd}"] == 77
 
 
 async def spans_of(folder, traceparent=m.TRACEPARENT, policy=None, **transfer):
@@ -135,8 +178,11 @@ async def test_completed_transfers_past_a_rate_share_a_line(plane, caplog, monke
 
 def exported(*histogram_suffixes):
     suffixes = {"counter": ["_total"], "gauge": [""], "histogram": histogram_suffixes}
-    registries = Metrics(Scenario().cluster.view).registry, SidecarMetrics().registry
-    families = [family for registry in registries for family in registry.collect()]
+    sidecar = SidecarMetrics().registry
+    ExpertRelay(ExpertsConfig(), Token()).metrics.add_to(sidecar)
+    text, _ = Metrics(Scenario().cluster.view).scrape()
+    families = [*text_string_to_metric_families(text.decode()), *sidecar.collect()]
+    families = [family for family in families if not family.name.endswith("_created")]
     names = {family.name + suffix for family in families for suffix in suffixes[family.type]}
     return set(filter(METRIC.match, names))
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import grpc
 from opentelemetry.trace import NoOpTracer
 
+from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
 from kvrelay.v1.cluster_pb2 import Heartbeat
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
+from kvrelay.v1.experts_pb2 import ExpertShard, FfnStatus
 from kvrelay_controlplane.shell.server import Config, serving
 from kvrelay_controlplane.shell.store import SqliteStore
 from kvrelay_core.address import Address
@@ -81,6 +83,16 @@ class Plane:
         )
         await sidecar.say()
         return sidecar
+
+    async def join_expert_pool(self):
+        """Of the pool's two shards, f0 has loaded the first, and nobody has the second."""
+        register = m.register("f0", "starting")
+        register.role, register.status.state = types.ROLE_FFN, types.INSTANCE_STATE_READY
+        ffn = register.status.ffn
+        ffn.MergeFrom(FfnStatus(model="moe", stages=2, slices=1, address="f0:1", loaded=True))
+        ffn.shard.MergeFrom(ExpertShard(layers=["layers.0.mlp", "layers.1.mlp"], slices=1))
+        self.sidecars["f0"] = await self.open(register)
+        await self.sidecars["f0"].say()
 
     async def transfer(self, request_id, *, recomputed=False, **fields):
         """Take a request from d0 through a whole transfer from p0. Returns the transfer's id."""

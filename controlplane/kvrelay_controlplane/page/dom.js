@@ -16,6 +16,10 @@ export function badge(state) {
   return element("span", `badge ${word(state)}`, word(state));
 }
 
+export function note(text) {
+  return text ? element("span", "note muted", text) : "";
+}
+
 export function count(number) {
   return Number(number).toLocaleString("en");
 }

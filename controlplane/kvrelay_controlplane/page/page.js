@@ -1,12 +1,15 @@
-import { badge, count, element, explain, figures, table, time, word } from "./dom.js";
+import { badge, count, element, explain, figures, note, table, time, word } from "./dom.js";
+import { expertPool, sizes } from "./fleet.js";
 import { waterfall } from "./waterfall.js";
 
 const REFRESH_MS = 1000;
 const TIMEOUT_MS = 5000;
+const MOST_INSTANCES = 100;
+const ROLE_SOURCES = { ROLE_SOURCE_REBALANCING: "rebalanced", ROLE_SOURCE_OPERATOR: "set by hand" };
 
 const INSTANCE_COLUMNS = [
   { title: "Instance", cell: (i) => element("b", "", i.id) },
-  { title: "Role", cell: (i) => word(i.role) },
+  { title: "Role", cell: role },
   { title: "State", cell: (i) => element("span", "", badge(i.state), note(i.detail)) },
   { title: "Model", cell: (i) => i.model },
   { title: "Requests", number: true, cell: (i) => count(i.activeRequests) },
@@ -29,8 +32,8 @@ const TRANSFER_COLUMNS = [
   { title: "Exposed", number: true, cell: exposed },
 ];
 
-function note(text) {
-  return text ? element("span", "note muted", text) : "";
+function role({ role, roleSource }) {
+  return element("span", "", word(role), note(ROLE_SOURCES[roleSource]));
 }
 
 function exposed(transfer) {
@@ -79,6 +82,7 @@ function detail(transfer) {
   if (!transfer) {
     return [element("p", "empty muted", `No transfer ${selectedId()} is live or remembered.`)];
   }
+  const { forecast } = transfer.attempts.at(-1) ?? {};
   const facts = figures({
     Prompt: `${count(transfer.promptTokens)} tokens`,
     Cached: count(transfer.tokensCached),
@@ -88,6 +92,10 @@ function detail(transfer) {
     Queued: time(transfer.queuedMs),
     Took: time(transfer.durationMs),
     Exposed: exposed(transfer),
+    ...(forecast && {
+      "Predicted first token": time(forecast.firstTokenMs),
+      "Known on prefill": count(forecast.prefillTokensCached),
+    }),
   });
   const ids = { model: transfer.model, request: transfer.requestId, trace: transfer.traceId };
   const known = Object.entries(ids).filter(([, value]) => value);
@@ -108,6 +116,12 @@ function show(id, ...children) {
   if (!fresh.isEqualNode(node)) node.replaceChildren(...fresh.childNodes);
 }
 
+/** A section that has nothing to say is not shown. */
+function showIfAny(id, children) {
+  show(id, ...children);
+  document.getElementById(id).hidden = !children.length;
+}
+
 function render({ status, instances, transfers, selected }) {
   const uptime = time(parseFloat(status.uptime) * 1000);
   const blocked = status.blockedPairs.map((pair) =>
@@ -116,10 +130,17 @@ function render({ status, instances, transfers, selected }) {
   show("about", `${status.leader} · version ${status.version} · up ${uptime}`);
   show("totals", ...totals(status));
   show("blocked", ...blocked);
-  show("instances", table(INSTANCE_COLUMNS, instances, "No sidecar has joined."));
+  const unlisted = status.instances - instances.length;
+  const more = `${count(unlisted)} more are not shown. Those that are not ready come first.`;
+  show(
+    "instances",
+    table(INSTANCE_COLUMNS, instances, "No sidecar has joined."),
+    unlisted > 0 ? element("p", "empty muted", more) : "",
+  );
+  showIfAny("sizes", sizes(status.recommendations));
+  showIfAny("pools", status.expertPools.flatMap(expertPool));
   show("transfers", table(TRANSFER_COLUMNS, transfers, "No request has been disaggregated yet."));
-  show("transfer", ...detail(selected));
-  document.getElementById("transfer").hidden = !selectedId();
+  showIfAny("transfer", selectedId() ? detail(selected) : []);
 }
 
 async function refresh() {
@@ -127,6 +148,7 @@ async function refresh() {
   // Built from the origin, since fetch refuses a relative URL on a page opened with a password.
   const url = new URL("overview", location.origin + location.pathname);
   url.searchParams.set("transfer", wanted);
+  url.searchParams.set("instances", MOST_INSTANCES);
   try {
     const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (!response.ok) throw new Error(`HTTP ${response.status}`);

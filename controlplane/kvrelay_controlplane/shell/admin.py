@@ -52,7 +52,7 @@ class AdminService:
         self._cluster.watch_transfers(False)
 
     def status(self) -> pb.GetStatusResponse:
-        instances = self._view.instances()
+        instances = list(self._view.gauges())
         return pb.GetStatusResponse(
             leader=self._address,
             version=self._version,
@@ -65,6 +65,7 @@ class AdminService:
             local_requests=self._metrics.local_by_reason(),
             blocked_pairs=itertools.islice(self._view.blocked_pairs(), MAX_BLOCKED_PAIRS),
             recommendations=self._view.recommendations(),
+            expert_pools=self._view.expert_pools(),
         )
 
     async def GetStatus(self, _: pb.GetStatusRequest, __: Context) -> pb.GetStatusResponse:
@@ -78,11 +79,14 @@ class AdminService:
         await _check_filter(request.filter, context)
         if request.page_token and not request.page_token.startswith(_AFTER):
             await context.abort(StatusCode.INVALID_ARGUMENT, "page_token is not from this call")
-        found = [i for i in self._view.instances() if self._selects(request.filter, i)]
-        start = bisect.bisect(found, request.page_token.removeprefix(_AFTER), key=lambda i: i.id)
-        end = start + _page_size(request.page_size)
-        token = _AFTER + found[end - 1].id if end < len(found) else ""
-        return pb.ListInstancesResponse(instances=found[start:end], next_page_token=token)
+        ids, size = self._view.instance_ids(), _page_size(request.page_size)
+        rest = ids[bisect.bisect(ids, request.page_token.removeprefix(_AFTER)) :]
+        selected = (
+            i for i in map(self._view.instance, rest) if i and self._selects(request.filter, i)
+        )
+        found = list(itertools.islice(selected, size + 1))
+        token = _AFTER + found[size - 1].id if len(found) > size else ""
+        return pb.ListInstancesResponse(instances=found[:size], next_page_token=token)
 
     async def GetInstance(
         self, request: pb.GetInstanceRequest, context: Context
@@ -134,6 +138,9 @@ class AdminService:
             await context.abort(StatusCode.INVALID_ARGUMENT, "give either role or clear, not both")
         if not request.clear and request.role not in ROLES:
             await context.abort(StatusCode.INVALID_ARGUMENT, "role must be prefill, decode or both")
+        if (await self._instance(request.id, context)).role == types.ROLE_FFN:
+            problem = f"{request.id} is an FFN worker, and has no engine to take another role"
+            await context.abort(StatusCode.FAILED_PRECONDITION, problem)
         instance = await self._decide(request.id, context, lambda d: replace(d, role=request.role))
         return pb.SetInstanceRoleResponse(instance=instance)
 

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator
 import grpc
 from google.protobuf.message import DecodeError
 
-from kvrelay.v1.cluster_pb2 import JoinRequest, JoinResponse, Register
+from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Register
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceServicer
 from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.streams import Stream
 from kvrelay_core.frames import unpack
+from kvrelay_core.timing import Pulse
 
 log = logging.getLogger(__name__)
 
@@ -29,23 +30,22 @@ _CODES: dict[type[JoinRefused], grpc.StatusCode] = {
 class ClusterService(ClusterServiceServicer):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._turn = asyncio.Lock()
 
     async def Join(  # type: ignore[override]  # The stubs know only of handlers that yield.
-        self, messages: AsyncIterator[JoinRequest], context: Context
+        self, _: AsyncIterator[JoinRequest], context: Context
     ) -> None:
         runtime = self._runtime
         try:
-            register = await _registration(messages)
-            effects = runtime.cluster.join(now(), register)
+            register = await _registration(context)
+            await self._await_turn(context)
+            stream = self._admit(register)
         except JoinRefused as refusal:
             log.warning("refused the sidecar at %s: %s", context.peer(), refusal)
             await context.abort(_CODES[type(refusal)], str(refusal))
         name = register.instance_id
-        stream = runtime.streams.open(name, batching=register.reads_batches)
-        runtime.streams.pace(runtime.cluster.policy.pulse)
-        reader = asyncio.create_task(self._read(name, stream, messages))
+        reader = asyncio.create_task(self._read(name, stream, context))
         try:
-            runtime.perform(effects)
             status = await stream.deliver(context.write)
         finally:
             reader.cancel()
@@ -55,14 +55,41 @@ class ClusterService(ClusterServiceServicer):
         context.set_code(status.code)
         context.set_details(status.details)
 
-    async def _read(self, name: str, stream: Stream, frames: AsyncIterator[JoinRequest]) -> None:
+    async def _await_turn(self, context: Context) -> None:
+        """After a restart everyone joins at once, and each join is news to all who came before.
+
+        Taken as they come, a thousand would stall the loop until the last had given up and
+        begun again. So they go one by one, and those who wait hear that we are alive.
+        """
+        while True:
+            beat = self._runtime.cluster.policy.pulse.heartbeat_interval
+            try:
+                # A sidecar that has yet to hear our settings goes by the default ones.
+                async with asyncio.timeout(min(beat, Pulse().heartbeat_interval)):
+                    await self._turn.acquire()
+                return
+            except TimeoutError:
+                await context.write(JoinResponse(heartbeat=Heartbeat()))
+
+    def _admit(self, register: Register) -> Stream:
+        """The next turn comes once everything else has had the loop for as long as this took."""
+        runtime, began = self._runtime, now()
+        try:
+            effects = runtime.cluster.join(began, register)
+            stream = runtime.streams.open(register.instance_id, batching=register.reads_batches)
+            runtime.streams.pace(runtime.cluster.policy.pulse)
+            runtime.perform(effects)
+            return stream
+        finally:
+            asyncio.get_running_loop().call_later(now() - began, self._turn.release)
+
+    async def _read(self, name: str, stream: Stream, context: Context) -> None:
         runtime = self._runtime
         try:
-            async for frame in frames:
+            while isinstance(frame := await context.read(), JoinRequest):
                 if not runtime.streams.is_current(name, stream):
                     break
-                for message in unpack(frame):
-                    runtime.perform(runtime.cluster.receive(now(), name, message))
+                runtime.perform(runtime.cluster.receive_all(now(), name, unpack(frame)))
         except DecodeError:
             log.warning("%s sent a message that cannot be decoded", name)
             stream.close(grpc.StatusCode.INVALID_ARGUMENT, "a message is not a JoinRequest")
@@ -73,12 +100,12 @@ class ClusterService(ClusterServiceServicer):
         stream.close(grpc.StatusCode.OK)
 
 
-async def _registration(messages: AsyncIterator[JoinRequest]) -> Register:
+async def _registration(context: Context) -> Register:
     try:
         async with asyncio.timeout(REGISTER_TIMEOUT):
-            first = await anext(aiter(messages), JoinRequest())
+            first = await context.read()
     except TimeoutError:
         raise JoinRefused(f"no Register came within {REGISTER_TIMEOUT:g} s") from None
-    if not first.HasField("register"):
+    if not (isinstance(first, JoinRequest) and first.HasField("register")):
         raise JoinRefused("the first message must be Register")
     return first.register

@@ -1,19 +1,17 @@
-"""Prometheus metrics. Every label comes from a fixed set, apart from instance ids on gauges."""
+"""Prometheus metrics. Every label comes from a fixed set, or from a member, never a client."""
 
 import collections
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client.exposition import choose_encoder
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Pairing, Refusal, RefusalReason
 from kvrelay_controlplane.effects import AttemptFailed, Effect, RequestAnswered, TransferFinished
-from kvrelay_controlplane.instance import ROLES
 from kvrelay_controlplane.records import FINAL_STATES
+from kvrelay_controlplane.shell.gauges import ClusterGauges, per_instance_text
 from kvrelay_controlplane.view import View
 from kvrelay_core.names import word, words
 
@@ -27,9 +25,10 @@ _LOCAL_REASONS = (
 
 class Metrics:
     def __init__(self, view: View) -> None:
-        self.registry = registry = CollectorRegistry()
+        self._view = view
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Gauges(view))
+        registry.register(ClusterGauges(view))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"kvrelay_{name}", meaning, labels, registry=registry)
@@ -62,6 +61,11 @@ class Metrics:
             self._count_answer(effect.answer, effect.waited)
         elif isinstance(effect, AttemptFailed):
             self._failures.labels(_reason(effect.attempt.failure)).inc()
+
+    def scrape(self, accept: str = "") -> tuple[bytes, str]:
+        """The body, and its content type."""
+        encode, content_type = choose_encoder(accept)
+        return per_instance_text(self._view).encode() + encode(self._registry), content_type
 
     def finished_by_state(self) -> dict[str, int]:
         return _totals(self._transfers, "state")
@@ -110,37 +114,6 @@ class Metrics:
             self._failures.labels(reason)
             for state in others:
                 self._transfers.labels(state, reason)
-
-
-class _Gauges(Collector):
-    """Read at each scrape, so an instance's series end when it leaves."""
-
-    def __init__(self, view: View) -> None:
-        self._view = view
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        view, instances = self._view, self._view.instances()
-        yield GaugeMetricFamily("kvrelay_live_transfers", "Not yet over.", view.live_transfers)
-        yield GaugeMetricFamily("kvrelay_queued_requests", "Not admitted.", view.queued_requests)
-        yield GaugeMetricFamily("kvrelay_blocked_links", "Out of use.", view.links_down)
-
-        census = GaugeMetricFamily("kvrelay_instances", "Members.", labels=["role", "state"])
-        counts = collections.Counter((instance.role, instance.state) for instance in instances)
-        for role, state in itertools.product(ROLES, types.InstanceState.values()[1:]):
-            labels = word(types.Role.DESCRIPTOR, role), word(types.InstanceState.DESCRIPTOR, state)
-            census.add_metric(labels, counts[role, state])
-        yield census
-
-        for field, meaning in (
-            ("pinned_blocks", "Blocks that leases pin."),
-            ("free_blocks", "Blocks that nothing holds."),
-            ("active_requests", "Requests being prefilled or answered."),
-        ):
-            # Not "instance", which is Prometheus's own label for the target.
-            gauge = GaugeMetricFamily(f"kvrelay_{field}", meaning, labels=["instance_id"])
-            for instance in instances:
-                gauge.add_metric([instance.id], getattr(instance, field))
-            yield gauge
 
 
 def _reason(failure: types.Failure) -> str:

@@ -46,15 +46,14 @@ class Runtime:
     def perform(self, effects: list[Effect]) -> None:
         news = []
         for effect in effects:
-            match effect:
-                case Send(instance_id, message):
-                    self.streams.send(instance_id, message)
-                case Broadcast(instance_ids, message):
-                    self.streams.broadcast(instance_ids, message)
-                case Disconnect(instance_id, why):
-                    self.streams.close(instance_id, grpc.StatusCode.UNAVAILABLE, why)
-                case _:
-                    news.append(effect)
+            if isinstance(effect, Send):
+                self.streams.send(effect.instance_id, effect.message)
+            elif isinstance(effect, Broadcast):
+                self.streams.broadcast(effect.instance_ids, effect.message)
+            elif isinstance(effect, Disconnect):
+                self.streams.close(effect.instance_id, grpc.StatusCode.UNAVAILABLE, effect.why)
+            else:
+                news.append(effect)
         self._set_timer()
         for effect in news:
             for observer in self._observers:

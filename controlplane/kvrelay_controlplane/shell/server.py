@@ -21,7 +21,6 @@ from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.cluster_pb2_grpc import add_ClusterServiceServicer_to_server
 from kvrelay_controlplane.cluster import Cluster
 from kvrelay_controlplane.policy import Policy, PolicyChanges, PolicyError
-from kvrelay_controlplane.shell import process
 from kvrelay_controlplane.shell.admin import AdminService
 from kvrelay_controlplane.shell.auth import Guard
 from kvrelay_controlplane.shell.join import ClusterService
@@ -31,6 +30,7 @@ from kvrelay_controlplane.shell.runtime import Runtime, wall_time
 from kvrelay_controlplane.shell.spans import Spans
 from kvrelay_controlplane.shell.store import Store
 from kvrelay_controlplane.shell.web import web_app
+from kvrelay_core import process
 from kvrelay_core.address import Address, check_exposure, listen
 from kvrelay_core.credentials import ADMIN_TOKEN, CLUSTER_TOKEN, ClusterCredentials, Token
 from kvrelay_core.errors import SetupError

@@ -1,6 +1,8 @@
 """The HTTP listener: the status page with its data, /metrics and /health. It changes nothing."""
 
+import asyncio
 import base64
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from typing import Any
 
@@ -8,9 +10,9 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
-from prometheus_client.exposition import choose_encoder
 
-from kvrelay.v1.admin_pb2 import TransferFilter
+from kvrelay.v1.admin_pb2 import Instance, TransferFilter
+from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
 from kvrelay_controlplane.records import without_timelines
 from kvrelay_controlplane.shell.admin import AdminService
 from kvrelay_controlplane.shell.metrics import Metrics
@@ -26,6 +28,7 @@ _ASSETS = {
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
     "/dom.js": ("dom.js", "text/javascript"),
+    "/fleet.js": ("fleet.js", "text/javascript"),
     "/waterfall.js": ("waterfall.js", "text/javascript"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
@@ -57,8 +60,8 @@ def web_app(view: View, admin: AdminService, metrics: Metrics, token: Token) -> 
         return web.Response(text="ok\n")
 
     async def scrape(request: web.Request) -> web.Response:
-        encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
-        return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+        body, content_type = metrics.scrape(request.headers.get(hdrs.ACCEPT, ""))
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def asset(request: web.Request) -> web.Response:
         name, content_type = _ASSETS[request.path]
@@ -66,14 +69,19 @@ def web_app(view: View, admin: AdminService, metrics: Metrics, token: Token) -> 
         return web.Response(text=text, content_type=content_type)
 
     async def overview(request: web.Request) -> web.Response:
+        most = request.query.get("instances", "")
+        if most and not (most.isdecimal() and len(most) < 10):
+            raise web.HTTPBadRequest(text="instances must be the most to list, as a number.\n")
+        instances = await _in_turns(_instances(view, int(most) if most else None))
         live = view.transfers(now(), TransferFilter(live=True), TRANSFERS_SHOWN)
         recent = view.recent(TRANSFERS_SHOWN)
         selected = view.transfer(now(), request.query.get("transfer", ""))
+        transfers = await _in_turns(without_timelines(entry.record()) for entry in live + recent)
         return web.json_response(
             {
                 "status": _json(admin.status()),
-                "instances": [_json(instance) for instance in view.instances()],
-                "transfers": [_json(without_timelines(e.record())) for e in live + recent],
+                "instances": instances,
+                "transfers": transfers,
                 "selected": _json(selected) if selected else None,
             }
         )
@@ -93,6 +101,23 @@ def _admits(token: Token, request: web.Request) -> bool:
         return token.admits(base64.b64decode(encoded).decode().partition(":")[2])
     except ValueError:
         return False
+
+
+def _instances(view: View, most: int | None) -> Iterator[Instance]:
+    """By id, except that if some must be left out, those that are not ready come first."""
+    listed = sorted(view.gauges())
+    if most is not None and most < len(listed):
+        listed = sorted(listed, key=lambda gauges: gauges.state == INSTANCE_STATE_READY)[:most]
+    return filter(None, (view.instance(gauges.id) for gauges in listed))
+
+
+async def _in_turns(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """JSON is slow to make, and an open page must not hold up pairing."""
+    made = []
+    for message in messages:
+        made.append(_json(message))
+        await asyncio.sleep(0)
+    return made
 
 
 def _json(message: Message) -> dict[str, Any]:

@@ -147,7 +147,9 @@ class JoinResponse(_message.Message):
 
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat:
-        """The answer to a heartbeat, so that a sidecar notices a frozen control plane."""
+        """The answer to a heartbeat, so that a sidecar notices a frozen control plane.
+        Also sent while a Register waits for its turn.
+        """
 
     @_builtins.property
     def directory(self) -> Global___Directory:

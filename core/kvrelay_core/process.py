@@ -1,4 +1,4 @@
-"""What a process with a thousand streams must ask of the interpreter and the system."""
+"""What a busy server must ask of the interpreter and the system."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ _YOUNG_OBJECTS = 10_000
 
 
 def allow_many_sockets() -> None:
-    """Each instance takes one, and the usual soft limit is 1,024."""
+    """The usual soft limit is 1,024, and each instance or client takes one."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -30,7 +30,7 @@ def let_threads_finish() -> None:
 
 
 def collect_garbage_seldom() -> None:
-    """Nearly all that a transfer allocates is freed by its count, so a collection finds nothing."""
+    """Nearly all that a request allocates is freed by its count, so a collection finds nothing."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
