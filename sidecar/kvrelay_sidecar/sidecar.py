@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import uvloop
 from opentelemetry.trace import Tracer
@@ -20,6 +21,7 @@ from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import Token
 from kvrelay_core.names import word
+from kvrelay_core.process import allow_many_sockets, collect_garbage_seldom, let_threads_finish
 from kvrelay_core.telemetry import tracing
 from kvrelay_sidecar import listeners
 from kvrelay_sidecar.chores import Chores
@@ -54,6 +56,9 @@ class Sidecar:
 
 
 def run(config: SidecarConfig) -> None:
+    allow_many_sockets()
+    if not config.engine_command:  # An engine would inherit it, and its transfers would wait.
+        let_threads_finish()
     uvloop.run(_run_until_signalled(config))
 
 
@@ -65,16 +70,19 @@ async def _run_until_signalled(config: SidecarConfig) -> None:
         signal.SIGTERM, lambda: (stop_now if drain_now.is_set() else drain_now).set()
     )
     async with started(config) as sidecar:
+        collect_garbage_seldom()
 
         async def drain_when_told() -> None:
             await drain_now.wait()
             await sidecar.drain.run(config.drain_timeout)
 
-        endings = [asyncio.create_task(drain_when_told()), asyncio.create_task(stop_now.wait())]
+        endings: list[asyncio.Future[Any]] = [
+            asyncio.create_task(drain_when_told()),
+            asyncio.create_task(stop_now.wait()),
+            sidecar.chores.failure,
+        ]
         try:
-            done, _ = await asyncio.wait(
-                [*endings, sidecar.chores.failure], return_when=asyncio.FIRST_COMPLETED
-            )
+            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for ending in endings:
                 ending.cancel()

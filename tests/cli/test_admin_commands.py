@@ -56,6 +56,7 @@ def test_json_has_every_field_even_at_its_default(admin):
         "active_requests": 0,
         "free_blocks": 0,
         "engine": None,
+        "role_source": "unspecified",
     }
 
 
