@@ -30,6 +30,7 @@ def plan(config, layers, stages):
     memory = [1 << 30] * stages
     if RELEASE < (0, 35):
         managers.register_all_kvcache_specs(config)
+    if RELEASE < (0, 33):
         plans = kv_cache_utils.get_kv_cache_configs(config, by_stage, memory)
     else:
         from vllm.v1.core import kv_cache_planning as planning

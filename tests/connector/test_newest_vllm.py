@@ -21,9 +21,10 @@ def test_the_contract_holds_for_the_newest_release(engine_env):
     assert NEWEST.is_dir(), "`make setup` unpacks it"
     contracts = sorted(Path(__file__).parent.glob("test_vllm_*.py"))
     assert contracts
+    # In a shared cache, each release would keep replacing what the other knows of a model.
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, *contracts],
-        env=os.environ | {"PYTHONPATH": str(NEWEST)},
+        env=os.environ | {"PYTHONPATH": str(NEWEST), "VLLM_CACHE_ROOT": f"{NEWEST}-cache"},
         capture_output=True,
         text=True,
     )
