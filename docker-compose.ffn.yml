@@ -32,5 +32,6 @@ services:
       --listen 0.0.0.0:7080 --http 0.0.0.0:8000 --
       --dtype float32 --max-num-batched-tokens 512 --max-model-len 4096
       --pipeline-parallel-size 2
+    secrets: !override [cluster_token]
     healthcheck:
       test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://localhost:8000/health"]

@@ -12,7 +12,7 @@ from kvrelay_core.errors import SetupError
 META = torch.device("meta")
 
 
-class PooledExperts(RoutedExperts):
+class PooledExperts(RoutedExperts):  # type: ignore[misc]
     """vLLM's expert layer, built on a chosen device. On the meta device it takes no memory, and
     yet has every parameter that the model's loader may look for."""
 

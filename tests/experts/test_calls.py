@@ -147,7 +147,7 @@ def test_a_call_to_a_frozen_worker_times_out(rig, threads, tokens, monkeypatch):
     frozen = rig.enter_context(socket.create_server(("127.0.0.1", 0)))
 
     def welcome_and_freeze():
-        for _ in range(2):
+        while True:
             connection = rig.enter_context(closing(wrap(frozen.accept()[0])))
             connection.send(WorkerFrame(welcome=ExpertWelcome()))
 
@@ -156,6 +156,7 @@ def test_a_call_to_a_frozen_worker_times_out(rig, threads, tokens, monkeypatch):
     entry, healthy = ExpertReplica(id="frozen", address=address, shard=WHOLE), rig.worker()
     healthy.experts.max_tokens = tokens
     pool, batch = rig.pool(entry, healthy.entry, micro_batches=2, timeout=0.5), routed(tokens)
+    frozen.shutdown(socket.SHUT_RDWR)
     assert exchange(pool, batch, 2).equal(expected(batch))
     assert set(pool.take_usage().retries) == {"timeout"}
 

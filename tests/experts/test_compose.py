@@ -12,7 +12,7 @@ def test_the_override_adds_a_whole_pool_of_the_engines_own_model():
     assert ffn["deploy"]["replicas"] == Parallelism.of(pool_args).ranks
     assert ffn["healthcheck"]["test"][-1].endswith("/health")
     secrets = {secret["target"] for secret in ffn["secrets"]}
-    assert ffn["environment"]["KVRELAY_CLUSTER_TOKEN_FILE"] in secrets
+    assert ffn["environment"]["KVRELAY_CLUSTER_TOKEN_FILE"] in secrets and len(secrets) == 1
     for name in ("prefill", "decode"):
         command = services[name]["command"]
         assert "--remote-experts" in command

@@ -105,17 +105,19 @@ class Pools:
     def _move_spares(self) -> None:
         for pool in self._pools.values():
             while move := pool.next_move():
-                spare, spare.shard = move
+                spare, shard = move
+                spare.shard = shard
         self._review()
 
     def _assign(self, pool: Pool, worker: Worker) -> None:
-        if worker.shard is None and (misfit := pool.misfit(worker)):
-            assignment = FfnAssignment(refusal=misfit)
+        misfit = pool.misfit(worker)
+        if worker.shard is None and not misfit:
+            pool.place(worker)
+        if worker.shard is None:
+            assignment = FfnAssignment(refusal=misfit or "a worker that is leaving gets no shard")
         else:
-            if worker.shard is None:
-                pool.place(worker)
             assignment = FfnAssignment(shard=worker.shard)
-        if assignment.WhichOneof("kind") and assignment != worker.told:
+        if assignment != worker.told:
             worker.told = assignment
             self._context.send(worker.id, JoinResponse(ffn_assignment=assignment))
 

@@ -20,6 +20,8 @@ from kvrelay_experts.wire import Batch
 
 
 class RemoteExperts(PooledExperts):
+    quant_method: FusedMoEMethodBase
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(META, *args, **kwargs)
         # Whatever padding a kernel wants is the worker's affair.
@@ -34,7 +36,7 @@ class RemoteExperts(PooledExperts):
         self.quant_method = RemoteMethod(self.moe_config, pool, config)
 
 
-class RemoteMethod(FusedMoEMethodBase):
+class RemoteMethod(FusedMoEMethodBase):  # type: ignore[misc]
     supports_internal_mk = True
     """Data-parallel ranks need not gather each other's tokens."""
     mk_can_overlap_shared_experts = True
@@ -84,6 +86,6 @@ def _request_starts() -> list[int]:
     if "kvrelay_request_starts" not in context.additional_kwargs:
         layers = context.attn_metadata.values() if isinstance(context.attn_metadata, dict) else ()
         found = (getattr(metadata, "query_start_loc", None) for metadata in layers)
-        starts = next((starts.tolist() for starts in found if starts is not None), [])
+        starts: list[int] = next((rows.tolist() for rows in found if rows is not None), [])
         context.additional_kwargs["kvrelay_request_starts"] = starts
     return list(context.additional_kwargs["kvrelay_request_starts"])

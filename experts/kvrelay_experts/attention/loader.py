@@ -26,7 +26,7 @@ from kvrelay_experts.wire import MAX_CALL_TOKENS
 logger = logging.getLogger("vllm.kvrelay")
 
 
-class AttentionLoader(DefaultModelLoader):
+class AttentionLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: LoadConfig) -> None:
         super().__init__(dataclasses.replace(load_config, load_format="auto"))
 

@@ -47,7 +47,7 @@ class Line:
             pass
         if frame.HasField("refusal"):
             raise Refused(frame.refusal)
-        if not frame.HasField(kind):
+        if frame.WhichOneof("kind") != kind:
             raise ProtocolError(f"expected {kind}, not {frame.WhichOneof('kind')}")
         return frame
 

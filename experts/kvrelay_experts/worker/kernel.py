@@ -29,7 +29,7 @@ class Refusal(Exception):
 class Experts(Protocol):
     """A shard in memory."""
 
-    shapes: Mapping[str, LayerShape]
+    shapes: dict[str, LayerShape]
     max_tokens: int
     weight_bytes: int
 

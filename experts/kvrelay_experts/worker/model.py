@@ -11,7 +11,7 @@ import logging
 import tempfile
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -86,7 +86,10 @@ class Model:
     def __init__(self, name: str, arguments: Sequence[str], stages: int, slices: int) -> None:
         self._config = _configure(name, arguments)
         self._stages, self._slices = stages, slices
-        _start_runtime(self._config)
+        # vLLM has resolved both by now, though their types still allow "auto".
+        self._dtype = cast(torch.dtype, self._config.model_config.dtype)
+        self._device = cast(torch.device, self._config.device_config.device)
+        _start_runtime(self._config, self._device)
         layers = expert_layers(self._build(ExpertShard(slices=slices)), ShardExperts)
         if stages > len(layers):
             raise SetupError(
@@ -109,7 +112,7 @@ class Model:
         model = self._build(shard)
         layers = expert_layers(model, ShardExperts)
         held = {name: layers[name] for name in shard.layers}
-        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        with set_current_vllm_config(config), set_default_torch_dtype(self._dtype):
             get_model_loader(config.load_config).load_weights(model, config.model_config)
             for layer in held.values():
                 layer.quant_method.process_weights_after_loading(layer)
@@ -122,26 +125,34 @@ class Model:
         config.compilation_config.static_forward_context.clear()
         config.compilation_config.static_all_moe_layers.clear()
         gc.collect()
-        _building.set((shard, torch.device(config.device_config.device)))
-        with set_default_torch_dtype(config.model_config.dtype), META:
-            return initialize_model(config)
+        _building.set((shard, self._device))
+        with set_default_torch_dtype(self._dtype), META:
+            return cast(nn.Module, initialize_model(config))
+
+
+class _Parser(FlexibleArgumentParser):
+    """Reads an engine's arguments in all of vLLM's spellings, and passes over its API server's."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        parsed, unknown = super().parse_known_args(args, namespace)  # type: ignore[no-untyped-call]
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("--")]:
+            log.warning("ignoring %s, which a worker has no use for", ", ".join(flags))
+        return parsed, []
 
 
 def _configure(name: str, arguments: Sequence[str]) -> VllmConfig:
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="kvrelay ffn MODEL --"))
-    parsed, unknown = parser.parse_known_args(arguments)
-    if flags := [word.partition("=")[0] for word in unknown if word.startswith("--")]:
-        log.warning("ignoring %s, which no engine takes", ", ".join(flags))
+    parser = _Parser(prog="kvrelay ffn MODEL --")  # type: ignore[no-untyped-call]
+    parsed = AsyncEngineArgs.add_cli_args(parser).parse_args(list(arguments))
     # The sizes describe the pool. This process is one rank of it, and talks to no other.
     alone = {f"{kind}_parallel_size": 1 for kind in ("data", "tensor", "pipeline")}
     vars(parsed).update(alone, model=name, enforce_eager=True, enable_expert_parallel=False)
     try:
-        return AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
+        return cast(VllmConfig, AsyncEngineArgs.from_cli_args(parsed).create_engine_config())
     except (OSError, ValueError) as error:
         raise SetupError(f"vLLM cannot configure {name}: {error}") from error
 
 
-def _start_runtime(config: VllmConfig) -> None:
+def _start_runtime(config: VllmConfig, device: torch.device) -> None:
     """What vLLM's own worker sets up before it builds a model."""
     config.kernel_config.ir_op_priority.set_default()
     ir.set_default_torch_wrap(config.compilation_config.ir_enable_torch_wrap)
@@ -149,7 +160,7 @@ def _start_runtime(config: VllmConfig) -> None:
         init_distributed_environment(1, 0, f"file://{folder}/ranks", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
     if not current_platform.is_cpu():
-        init_workspace_manager(torch.device(config.device_config.device))
+        init_workspace_manager(device)
     RoutedExperts.register_oot(ShardExperts, name=RoutedExperts.__name__)
 
 

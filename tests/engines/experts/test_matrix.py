@@ -1,10 +1,12 @@
 """Other shapes of engines and pools, other models, and what is refused."""
 
 import contextlib
+import signal
 
 import pytest
 
-from tests.engines.answers import greedy, token_ids
+import kvrelay.client
+from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
 from tests.engines.experts.pool import (
     GRANITE,
     GRANITE_LAYERS,
@@ -13,8 +15,9 @@ from tests.engines.experts.pool import (
     check_alone,
     check_disaggregated,
 )
-from tests.engines.fleet import START_SECONDS, Engine, metrics
-from tests.engines.models import TINY_LAYERS, engine_args, tiny_args, tiny_model
+from tests.engines.fleet import START_SECONDS, Engine, http, metrics
+from tests.engines.models import ENGINE_ENV, TINY_LAYERS, engine_args, tiny_args, tiny_model
+from tests.engines.processes import Process, eventually, free_port
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]
 
@@ -59,14 +62,30 @@ def test_attention_with_tp_2_on_a_pool_of_four_shards(tmp_path):
             assert metrics(worker.http)["kvrelay_ffn_weight_bytes"] == whole / 4
 
 
-def test_shared_experts_and_dense_layers_stay_local(tmp_path):
+def test_kvrelay_up_serves_a_model_whose_shared_experts_and_dense_layer_stay_local(tmp_path):
     model, args = tiny_model("shared-experts"), tiny_args(max_len=1024, chunk=1024)
-    with beside_plain(tmp_path, model, args) as (fleet, plain):
-        fleet.add_workers(1, model, args)
-        fleet.attend("both-0", model, args, *BY_REQUEST)
-        fleet.wait_ready()
+    port, control = free_port(), free_port(2)
+    command = ["kvrelay_cli", "up", "--model", model, "--prefill", 0, "--ffn", 1, *BY_REQUEST]
+    command += ["--port", port, "--control-port", control, "--state-dir", tmp_path / "state"]
+    with (
+        contextlib.closing(Engine(tmp_path / "plain.log", model, args)) as plain,
+        contextlib.closing(Process([*command, "--", *args], tmp_path / "up.log", ENGINE_ENV)) as up,
+        contextlib.closing(kvrelay.client.connect(f"127.0.0.1:{control}")) as admin,
+    ):
+
+        def serving():
+            up.check_running()
+            assert "Serving at" in up.log.read_text()
+
+        eventually(serving, START_SECONDS, interval=0.3)
         plain.wait_ready()
-        check_alone(fleet, plain, fleet["both-0"], random_prompts("shared"), TINY_LAYERS - 1)
+        bodies = random_prompts("up")
+        answers = ask_all([http(f"http://127.0.0.1:{port}")], bodies)
+        for body, answer in zip(bodies, answers, strict=True):
+            assert_equal(answer, ask(plain.http, body))
+        computed = sum(sum(answer.usage) - 1 for answer in answers)
+        assert metrics(http(admin.instance("ffn-0").url))[TOKENS] == computed * (TINY_LAYERS - 1)
+        assert up.signal(signal.SIGTERM) == 0
 
 
 def test_granite(tmp_path):

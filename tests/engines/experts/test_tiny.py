@@ -101,7 +101,7 @@ def test_where_a_prompt_is_cut(fleet, plain, name, calls):
 
 
 def test_request_mode_cuts_between_requests(fleet):
-    steps = 30
+    steps = 150
     body = greedy([token_ids(20, f"between {n}") for n in range(4)], steps, logprobs=None)
     with fleet.counting() as growth, fleet["decode-0"].engine_http() as engine:
         assert engine.post("/v1/completions", json=body).status_code == 200
