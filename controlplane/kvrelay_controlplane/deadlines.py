@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 
 @dataclass(eq=False, slots=True)
-class _Deadline:
+class Deadline:
     name: Hashable
     at: float
+    """Whoever set it may put it off by raising this."""
     order: int
     expire: Callable[[], None] | None
     """None once it is cleared."""
@@ -23,21 +24,22 @@ class Deadlines:
     """
 
     def __init__(self) -> None:
-        self._live: dict[Hashable, _Deadline] = {}
-        self._heap: list[tuple[float, int, _Deadline]] = []
+        self._live: dict[Hashable, Deadline] = {}
+        self._heap: list[tuple[float, int, Deadline]] = []
         self._order = itertools.count()
 
-    def set(self, name: Hashable, at: float, expire: Callable[[], None]) -> None:
-        order, deadline = next(self._order), self._live.get(name)
+    def set(self, name: Hashable, at: float, expire: Callable[[], None]) -> Deadline:
+        deadline = self._live.get(name)
         if deadline and deadline.at <= at:
-            deadline.at, deadline.order, deadline.expire = at, order, expire
-            return
+            deadline.at, deadline.expire = at, expire
+            return deadline
         if deadline:
             deadline.expire = None
-        deadline = self._live[name] = _Deadline(name, at, order, expire)
-        heapq.heappush(self._heap, (at, order, deadline))
+        deadline = self._live[name] = Deadline(name, at, next(self._order), expire)
+        heapq.heappush(self._heap, (at, deadline.order, deadline))
         if len(self._heap) > 2 * len(self._live) + 64:
             self._refile()
+        return deadline
 
     def clear(self, name: Hashable) -> None:
         if deadline := self._live.pop(name, None):
@@ -49,8 +51,8 @@ class Deadlines:
             at, order, deadline = heap[0]
             if deadline.expire is None:
                 heapq.heappop(heap)
-            elif order != deadline.order:
-                heapq.heapreplace(heap, (deadline.at, deadline.order, deadline))
+            elif at < deadline.at:
+                heapq.heapreplace(heap, (deadline.at, order, deadline))
             else:
                 return at
         return None

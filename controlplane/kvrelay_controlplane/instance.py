@@ -8,6 +8,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
 from kvrelay.v1.connector_pb2 import PullOrder
 from kvrelay_controlplane.context import MAX_DETAIL
+from kvrelay_controlplane.deadlines import Deadline
 from kvrelay_controlplane.kinds import Kind, Kinds
 from kvrelay_controlplane.ledger import Account
 
@@ -53,8 +54,10 @@ class Instance:
     active_legs: int | None = None
     """From the last heartbeat. It covers legs that no control plane has placed."""
     silent: bool = False
+    must_speak: Deadline = field(init=False)
     state: types.InstanceState.ValueType = types.INSTANCE_STATE_STARTING
-    published: Peer = field(default_factory=Peer)
+    published: bytes = b""
+    """The Directory that last told the others of it."""
     rebalanced_to: types.Role.ValueType = types.ROLE_UNSPECIFIED
     bit: int = 0
     """Its engine's in the prefix index, or 0 while its cache is unknown."""

@@ -89,10 +89,14 @@ class Membership:
         self._expect_word(instance)
 
     def hear(self, instance: Instance) -> None:
-        self._expect_word(instance)
         if instance.silent:
             instance.silent = False
+            self._expect_word(instance)
             self.review(instance)
+            return
+        due = self._context.now + self._context.policy.silence_timeout
+        if due > instance.must_speak.at:
+            instance.must_speak.at = due
 
     def take_status(self, instance: Instance, status: InstanceStatus) -> None:
         was = instance.working_incarnation
@@ -154,7 +158,7 @@ class Membership:
     def _expect_word(self, instance: Instance) -> None:
         context = self._context
         due = max(context.now + context.policy.silence_timeout, self._old_pulse_until)
-        context.deadlines.set(instance, due, lambda: self._hush(instance))
+        instance.must_speak = context.deadlines.set(instance, due, lambda: self._hush(instance))
 
     def _hush(self, instance: Instance) -> None:
         def drop() -> None:

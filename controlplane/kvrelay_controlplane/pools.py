@@ -1,24 +1,22 @@
 """The ready instances, kept in order of load, so that a choice never has to look at them all."""
 
-import bisect
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
-from operator import itemgetter
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.kinds import Kind
 from kvrelay_controlplane.ledger import Account
-from kvrelay_controlplane.prefixes import Hits, bits
+from kvrelay_controlplane.prefixes import Hits, positions
+from kvrelay_controlplane.ranking import MAX_MEASURE, TURN_BITS, Ranking
 
 SMALL_POOL = 8
 """Up to this size, every member is on the shortlist."""
-_LIGHTEST, _HOLDERS, _PATIENCE = 2, 8, 16
+_LIGHTEST, _HOLDERS, _PATIENCE = 2, 3, 16
 """In a larger pool: how many are listed for their load, how many for their prefix, and how far
 down the order of load it is worth looking for room."""
-_MEMBER = itemgetter(2)
 
 
 class Job(IntEnum):
@@ -43,51 +41,43 @@ Load = Callable[[Job, Instance, Account], float]
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """An instance's place in one pool. The entries end in it, and never tie before that."""
+    """An instance's place in one pool."""
 
     instance: Instance
     account: Account
     bit: int
     turn: int
     """Those who have waited longest for work go first among equals."""
-    by_load: "tuple[float, int, Member] | None" = None
-    by_room: "tuple[int, int, Member] | None" = None
 
 
-@dataclass(eq=False, slots=True)
 class Pool:
     """The instances of one kind that do one job under one model name."""
 
-    job: Job
-    kind: Kind
-    load: Load
-    members: dict[str, Member] = field(default_factory=dict)
-    changed: set[Member] = field(default_factory=set)
-    """Those whose entries are out of date. They move when the order is next needed."""
-    _by_load: list[tuple[float, int, Member]] = field(default_factory=list)
-    _by_room: list[tuple[int, int, Member]] = field(default_factory=list)
-    _misfiled: set[Member] = field(default_factory=set)
-    """The same for the order by room, which only a crowded pool needs."""
-    _by_bit: dict[int, Member] = field(default_factory=dict)
-    _mask: int = 0
+    def __init__(self, job: Job, kind: Kind, load: Load) -> None:
+        self.job, self.kind, self.load = job, kind, load
+        self.members: dict[str, Member] = {}
+        self._by_load = Ranking(self._place_by_load)
+        self._by_room = Ranking(_place_by_room)
+        self._by_position: dict[int, Member] = {}
+        self._mask = 0
 
     def add(self, member: Member) -> None:
         self.members[member.instance.id] = member
-        self.changed.add(member)
+        self.note_change(member)
         if member.bit:
-            self._by_bit[member.bit] = member
+            self._by_position[member.bit.bit_length() - 1] = member
             self._mask |= member.bit
 
     def remove(self, member: Member) -> None:
         del self.members[member.instance.id]
-        self.changed.discard(member)
-        self._misfiled.discard(member)
-        self._by_bit.pop(member.bit, None)
+        self._by_load.remove(member)
+        self._by_room.remove(member)
+        self._by_position.pop(member.bit.bit_length() - 1, None)
         self._mask &= ~member.bit
-        if member.by_load:
-            del self._by_load[bisect.bisect_left(self._by_load, member.by_load)]
-        if member.by_room:
-            del self._by_room[bisect.bisect_left(self._by_room, member.by_room)]
+
+    def note_change(self, member: Member) -> None:
+        self._by_load.changed.add(member)
+        self._by_room.changed.add(member)
 
     def shortlist(self, tokens: int, hits: Hits, avoid: Collection[str], draw: int) -> list[Member]:
         """The least loaded with room for the prompt, and some that hold more of it than they do.
@@ -96,8 +86,8 @@ class Pool:
         """
         if len(self.members) <= SMALL_POOL:
             return _fitting(self.members.values(), tokens, avoid)
-        self._order_by_load()
-        chosen = _fitting(map(_MEMBER, self._by_load[:_PATIENCE]), tokens, avoid, _LIGHTEST)
+        lightest = itertools.islice(self._by_load.in_order(), _PATIENCE)
+        chosen = _fitting(lightest, tokens, avoid, _LIGHTEST)
         chosen = chosen or list(itertools.islice(self.with_room(tokens, avoid), _LIGHTEST))
         listed, wanted = 0, _HOLDERS
         for member in chosen:
@@ -106,39 +96,28 @@ class Pool:
             if holders & listed or not wanted:
                 break
             if ours := holders & self._mask:
-                drawn = list(itertools.islice(bits(ours, draw % ours.bit_length()), wanted))
-                chosen += _fitting(map(self._by_bit.__getitem__, drawn), tokens, avoid)
+                drawn = list(itertools.islice(positions(ours, draw % ours.bit_length()), wanted))
+                chosen += _fitting(map(self._by_position.__getitem__, drawn), tokens, avoid)
                 wanted -= len(drawn)
         return chosen
 
     def with_room(self, tokens: int, avoid: Collection[str]) -> Iterator[Member]:
         """All that have room for the prompt, the roomiest first."""
-        self._order_by_load()
-        order = self._by_room
-        while self._misfiled:
-            member = self._misfiled.pop()
-            if member.by_room:
-                del order[bisect.bisect_left(order, member.by_room)]
-            account = member.account
-            room = account.pool - account.blocks if account.blocks else 1 << 32
-            member.by_room = (-room, member.turn, member)
-            bisect.insort(order, member.by_room)
-        for _, _, member in order:
+        for member in self._by_room.in_order():
             if not member.account.has_room(tokens):
                 return
             if member.instance.id not in avoid:
                 yield member
 
-    def _order_by_load(self) -> None:
-        order = self._by_load
-        for member in self.changed:
-            if member.by_load:
-                del order[bisect.bisect_left(order, member.by_load)]
-            load = self.load(self.job, member.instance, member.account)
-            member.by_load = (load, member.turn, member)
-            bisect.insort(order, member.by_load)
-        self._misfiled |= self.changed
-        self.changed.clear()
+    def _place_by_load(self, member: Member) -> tuple[float, int]:
+        return self.load(self.job, member.instance, member.account), member.turn
+
+
+def _place_by_room(member: Member) -> tuple[float, int]:
+    """An empty pool has room for any one prompt."""
+    account = member.account
+    room = min(account.pool - account.blocks, MAX_MEASURE - 1)
+    return MAX_MEASURE - room if account.blocks else 0, member.turn
 
 
 def _fitting(
@@ -159,8 +138,8 @@ class Pools:
         self._pools: dict[tuple[str, Job], list[Pool]] = {}
         self._places: dict[str, list[tuple[str, Pool, Member]]] = {}
         # Newcomers go before all that have had a turn, and in the order in which they came.
-        self._arrivals = itertools.count(-(1 << 62))
-        self._turns = itertools.count()
+        self._arrivals = itertools.count()
+        self._turns = itertools.count(1 << (TURN_BITS - 8))
 
     def doing(self, job: Job, model: str, avoid: Collection[str] = ()) -> list[Pool]:
         """The pools that have somebody besides those to `avoid`."""
@@ -191,20 +170,21 @@ class Pools:
 
     def note_change(self, instance_id: str) -> None:
         for _, pool, member in self._places.get(instance_id, ()):
-            pool.changed.add(member)
+            pool.note_change(member)
 
     def note_turn(self, job: Job, instance_id: str) -> None:
         """Send an instance to the back among its equals, so that ties go round."""
         for _, pool, member in self._places.get(instance_id, ()):
             if pool.job is job:
                 member.turn = next(self._turns)
-                pool.changed.add(member)
+                pool.note_change(member)
 
     def order_by(self, load: Load) -> None:
         self._load = load
         for pool in itertools.chain.from_iterable(self._pools.values()):
             pool.load = load
-            pool.changed.update(pool.members.values())
+            for member in pool.members.values():
+                pool.note_change(member)
 
     def _pool(self, name: str, job: Job, kind: Kind) -> Pool:
         pools = self._pools.setdefault((name, job), [])

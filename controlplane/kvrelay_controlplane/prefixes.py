@@ -34,13 +34,13 @@ def tokens_held(hits: Hits, bit: int) -> int:
     return 0
 
 
-def bits(mask: int, start: int = 0) -> Iterator[int]:
-    """The bits of `mask`, upwards from position `start` and round again."""
-    upper = mask >> start << start
-    for rest in (upper, mask ^ upper):
+def positions(mask: int, start: int = 0) -> Iterator[int]:
+    """Where `mask` has its bits, downwards from just below `start` and round again."""
+    lower = mask & ((1 << start) - 1)
+    for rest in (lower, mask ^ lower):
         while rest:
-            yield (bit := rest & -rest)
-            rest ^= bit
+            yield (position := rest.bit_length() - 1)
+            rest ^= 1 << position
 
 
 @dataclass(slots=True)

@@ -85,7 +85,7 @@ class Registry:
         directory.complete = True
         if not instance.is_ffn:
             self._peers[instance.id] = instance
-            directory.peers.extend([peer.published for peer in self._peers.values()])
+            directory.MergeFromString(b"".join([peer.published for peer in self._peers.values()]))
         return instance
 
     def remove(self, instance: Instance) -> None:
@@ -115,11 +115,11 @@ class Registry:
         """Work out the instance's state, and tell the others if anything they know has changed."""
         instance.state = self.judge(instance)
         self.enrol(instance)
-        peer = instance.to_peer()
-        if peer != instance.published:
-            instance.published = peer
+        change = Directory(peers=[instance.to_peer()])
+        if (encoded := change.SerializeToString()) != instance.published:
+            instance.published = encoded
             if not instance.is_ffn:
-                self._tell_peers(Directory(peers=[peer]))
+                self._tell_peers(change)
             self._context.emit(InstanceChanged(instance.to_proto(self._ledger[instance.id])))
             self._review_first_rank(instance)
 

@@ -227,6 +227,14 @@ def test_in_a_large_fleet_the_one_holder_is_found_and_so_is_the_last_room():
         assert where(s, f"fits{n}", 2000, local_reason="echo") == ("echo", "d11")
 
 
+def test_in_a_large_fleet_the_one_link_that_works_is_found():
+    s = fleet(*(f"p{n}" for n in range(10)), "d0", link_failure_threshold=1, max_attempts=1)
+    for n in range(9):
+        leg = s.pulling(f"cut{n}")
+        s.say("d0", m.pull_failed(leg), m.loaded(leg, 0, recomputed=1000))
+    assert [where(s, name)[0] for name in ("r1", "r2")] == ["p9", "p9"]
+
+
 def test_choosing_takes_no_more_calls_in_a_larger_fleet_that_all_holds_one_prefix():
     def calls(size):
         s, events = large_fleet(size, lambda names: dict.fromkeys(names, 1024)), Counter()

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvrelay.v1.connector_pb2 import Holdings
-from kvrelay_controlplane.prefixes import PrefixIndex, bits, tokens_held
+from kvrelay_controlplane.prefixes import PrefixIndex, positions, tokens_held
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 
@@ -46,9 +46,9 @@ def test_a_full_index_forgets_what_nobody_has_asked_for():
     assert index.find([1], [64]) == []
 
 
-@pytest.mark.parametrize(("start", "order"), [(0, [1, 4, 32]), (2, [4, 32, 1]), (3, [32, 1, 4])])
-def test_bits_go_round(start, order):
-    assert list(bits(0b100101, start)) == order
+@pytest.mark.parametrize(("start", "order"), [(0, [5, 2, 0]), (2, [0, 5, 2]), (3, [2, 0, 5])])
+def test_positions_go_round(start, order):
+    assert list(positions(0b100101, start)) == order
 
 
 def held(s, name="p0"):
