@@ -4,10 +4,9 @@ import contextlib
 import statistics
 import time
 from collections import defaultdict
-from types import SimpleNamespace
 
 from benchmarks.figures import Figure, percent
-from tests.engines.fleet import Fleet
+from benchmarks.gateway import assert_completed, instant_fleet
 from tests.engines.processes import Process, cpu_seconds, family, free_port, frozen
 
 ROUNDS, REQUESTS = 7, 400
@@ -16,13 +15,7 @@ BODY = {"prompt": list(range(512)), "max_tokens": 1}
 
 def start(stack, folder, env):
     folder.mkdir()
-    fleet = stack.enter_context(contextlib.closing(Fleet(folder, env)))
-    for name in ("prefill-0", "decode-0"):
-        port, connector = free_port(), f"127.0.0.1:{free_port()}"
-        sidecar = fleet.attach(name, SimpleNamespace(url=f"http://127.0.0.1:{port}"), connector)
-        engine = Process(["benchmarks.instant_engine", port, connector], sidecar.log, {})
-        stack.callback(engine.close)
-    fleet.wait_ready()
+    fleet, _ = instant_fleet(stack, folder, env)
     return fleet
 
 
@@ -60,7 +53,7 @@ def run(logs):
                     for samples, value in zip((latency, cpu), one_round(fleet), strict=True):
                         samples[name].append(value)
         for fleet in fleets.values():
-            assert fleet.admin.status().finished_transfers["completed"] == ROUNDS * REQUESTS
+            assert_completed(fleet, ROUNDS * REQUESTS)
     return [
         *(Figure(f"latency, {name}", "ms", samples) for name, samples in latency.items()),
         *(Figure(f"CPU per request, {name}", "ms", samples) for name, samples in cpu.items()),

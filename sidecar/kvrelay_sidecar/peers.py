@@ -65,7 +65,7 @@ class PeerServer:
     async def _status(self, request: web.Request) -> web.Response:
         if instance := self._ranks.get(_dp_rank(request) or 0):
             return web.Response(body=instance.status.SerializeToString())
-        return _failure(503, "its engine is down")
+        return _failure(503, "its engine has no such data-parallel rank")
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         dp_rank = _dp_rank(request)

@@ -104,6 +104,17 @@ async def test_a_transfer_can_fail_its_request(rig, reason, status):
     await rig.idle()
 
 
+async def test_a_prefill_leg_that_outlasts_the_answer_is_stopped(rig):
+    p, d = await rig.start("p", "d")
+    p.engine.fail("hang")
+    d.engine.fail("hang")
+    answer = d.begin(PROMPT)
+    await until(lambda: p.engine.running)
+    d.engine.resume.set()
+    assert (await answer).text == OPENING
+    await until(lambda: p.engine.seen[0].cancelled)
+
+
 async def test_a_lost_prefill_leg_is_reported_and_the_answer_still_comes(rig):
     p, d = await rig.start("p", "d")
     p.engine.fail("cut")

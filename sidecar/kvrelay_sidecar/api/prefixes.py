@@ -135,7 +135,7 @@ def _message(message: Any) -> Iterator[str]:
         yield _canonical(rest)
 
 
-def _content(content: object) -> Iterator[str]:
+def _content(content: Any) -> Iterator[str]:
     for part in content if isinstance(content, list) else [content]:
         kind = str(part.get("type")) if isinstance(part, dict) else ""
         text = part.get("text") if kind in _TEXT_PARTS else part
@@ -144,7 +144,7 @@ def _content(content: object) -> Iterator[str]:
             yield "" if text.startswith(_BILLING_HEADER) else text
         elif _MEDIA_PARTS.match(kind):
             # Its size says nothing of its tokens, and the estimate leaves it out too.
-            yield hashlib.sha256(_canonical(part).encode()).hexdigest()[:16]
+            yield hashlib.sha256(_ENCODER.encode(_rendered(part))).hexdigest()[:16]
         else:
             yield "" if part is None else _canonical(part)
 

@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 
 NO_CONTROL_PLANE = "no_control_plane"
 
+_PREFILL_GRACE_SECONDS = 0.02
+
 
 class Placement:
     def __init__(
@@ -82,7 +84,11 @@ class Placement:
 
     def __exit__(self, *_: object) -> None:
         del self._cluster.requests[self._request.request_id]
-        self._stop_prefill()
+        if self.answered and self._prefill and not self._prefill.done():
+            # A short answer can overtake the prefill leg's, and an abort costs a connection.
+            self._prefill.get_loop().call_later(_PREFILL_GRACE_SECONDS, self._stop_prefill)
+        else:
+            self._stop_prefill()
         finished = RequestFinished(request_id=self._request.request_id, answered=self.answered)
         self._cluster.control.send(JoinRequest(request_finished=finished))
 

@@ -58,6 +58,15 @@ def test_cached_tokens_are_real_hits_and_never_pulled_ones(fleet, plain, path, s
     assert f'_tokens":{cached}' in response.text.replace(" ", "")
 
 
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
+def test_prefix_keys_show_in_no_answer_from_one_engine(fleet, plain, path):
+    with fleet.policy(min_remote_tokens=1_000_000):
+        for fields in ({}, cases.STREAM, {"temperature": "hot"}):
+            response, _ = compare(fleet, plain, path, request(path, **fields))
+            assert response.headers["x-kvrelay-mode"] == "local"
+            assert "kvrelay" not in response.text
+
+
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
 def test_the_comparison_tells_two_answers_apart(plain, path, stream):
