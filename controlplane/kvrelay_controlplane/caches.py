@@ -50,7 +50,11 @@ class Caches:
 
     def update(self, instance: Instance, update: CacheUpdate) -> None:
         feed, sequence = self._feeds.get(instance.id), update.sequence
-        if feed is None or sequence <= feed.sequence:
+        if feed is None:
+            return
+        if sequence <= feed.sequence and (feed.in_step or not update.complete):
+            # Either this one or the last is out of place, and there is no telling which.
+            self._fall_behind(instance, feed)
             return
         if update.complete:
             if instance.bit:
@@ -67,7 +71,7 @@ class Caches:
 
     def check(self, instance: Instance, last_sent: int) -> None:
         feed = self._feeds.get(instance.id)
-        if feed and (not feed.in_step or last_sent > feed.sequence):
+        if feed and (not feed.in_step or last_sent != feed.sequence):
             self._fall_behind(instance, feed)
 
     def _fall_behind(self, instance: Instance, feed: _Feed) -> None:

@@ -1,5 +1,6 @@
 """How fast engines prefill and links carry, measured on the chunks that arrive."""
 
+import math
 import statistics
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,18 +28,20 @@ class Rate:
     amount: float = 0.0
     per: float = 0.0
     value: float = 0.0
-    measured: float = 0.0
+    measured: float = -math.inf
+
+    def is_fresh(self, now: float) -> bool:
+        return now - self.measured < FRESH_SECONDS
 
     def add(self, now: float, amount: float, per: float) -> None:
-        kept = _KEPT if now - self.measured < FRESH_SECONDS else 0.0
+        kept = _KEPT if self.is_fresh(now) else 0.0
         self.amount = self.amount * kept + amount
         self.per = self.per * kept + per
         self.value, self.measured = self.amount / self.per, now
 
     def beside(self, now: float, typical: float) -> float:
-        fresh = now - self.measured < FRESH_SECONDS
         unusual = not typical / TOLERANCE <= self.value <= typical * TOLERANCE
-        return self.value if fresh and unusual else typical
+        return self.value if unusual and self.is_fresh(now) else typical
 
 
 def wire_ms(first_byte: float, computed: Sequence[float], pulled: Sequence[float]) -> float:
@@ -75,11 +78,12 @@ class Speeds:
 
     def wire(self, model: str, link: Link, tokens: int) -> tuple[float, float]:
         """The seconds that these tokens' KV would take, and the bandwidth. 0 if unmeasured."""
-        typical = self._models.get(model)
-        if not (typical and (bandwidth := typical.bandwidth.value)):
+        now, typical = self._context.now, self._models.get(model)
+        if not (typical and typical.bandwidth.is_fresh(now)):
             return 0.0, 0.0
+        bandwidth = typical.bandwidth.value
         if own := self._links.get(link):
-            bandwidth = own.beside(self._context.now, bandwidth)
+            bandwidth = own.beside(now, bandwidth)
         return tokens * typical.bytes_per_token.value / bandwidth, bandwidth
 
     def computed(self, prefill: Instance, tokens: int, seconds: float) -> None:
@@ -109,7 +113,7 @@ class Speeds:
         self._models = {model: self._typical(model) for model in by_model}
         for model, peers in by_model.items():
             rates = [self._engines.get(instance.id) for instance in peers]
-            if fresh := [r.value for r in rates if r and now - r.measured < FRESH_SECONDS]:
+            if fresh := [r.value for r in rates if r and r.is_fresh(now)]:
                 self._models[model].tokens_per_second = statistics.median(fresh)
             typical = self.tokens_per_second(model)
             for instance, rate in zip(peers, rates, strict=True):

@@ -205,6 +205,9 @@ def test_a_link_far_slower_than_prefill_is_not_worth_using():
     s = fleet("p0", "d0")
     measure(s, "p0", "d0", compute=10, wire=100)
     assert where(s) == ("faster_alone", "d0")
+    s.say("g", m.done("r"))
+    s.wait(120)
+    assert where(s, "another try") == ("p0", "d0")
 
 
 def test_a_decode_instance_without_free_blocks_is_passed_over():

@@ -66,12 +66,14 @@ def test_an_engine_is_asked_for_its_cache_and_then_followed():
     assert (held(s), held(s, "p1")) == ([896, 896, 0], [0, 0, 0])
     tail = m.prefix(1)
     del tail.keys[:2]
-    s.say("p0", m.cache(4, evicted=tail), m.cache(2, A, complete=True), Holdings(cache_sequence=4))
+    s.say("p0", m.cache(4, evicted=tail), Holdings(cache_sequence=4))
     assert (held(s), resyncs(s)) == ([256, 896, 0], 1)
 
 
-@pytest.mark.parametrize("clue", [m.cache(3, B), Holdings(cache_sequence=2)])
-def test_a_missed_update_is_made_good(clue):
+@pytest.mark.parametrize(
+    "clue", [m.cache(3, B), m.cache(1, B), m.cache(99, B), Holdings(cache_sequence=2), Holdings()]
+)
+def test_a_missed_or_stray_update_is_made_good(clue):
     s = Scenario("p0")
     s.say("p0", m.cache(1, A, complete=True), clue, clue)
     assert (held(s)[0], resyncs(s)) == (896, 2)
