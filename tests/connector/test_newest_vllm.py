@@ -21,10 +21,15 @@ def test_the_contract_holds_for_the_newest_release(engine_env):
     assert NEWEST.is_dir(), "`make setup` unpacks it"
     contracts = sorted(Path(__file__).parent.glob("test_vllm_*.py"))
     assert contracts
-    # In a shared cache, each release would keep replacing what the other knows of a model.
+    env = {
+        "PYTHONPATH": str(NEWEST),
+        "PYTHONDONTWRITEBYTECODE": "",  # Nothing has compiled these files.
+        # In a shared cache, each release would keep replacing what the other knows of a model.
+        "VLLM_CACHE_ROOT": f"{NEWEST}-cache",
+    }
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, *contracts],
-        env=os.environ | {"PYTHONPATH": str(NEWEST), "VLLM_CACHE_ROOT": f"{NEWEST}-cache"},
+        env=os.environ | env,
         capture_output=True,
         text=True,
     )

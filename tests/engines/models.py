@@ -25,6 +25,10 @@ ENGINE_ENV = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 
+# The CPU's RoPE kernel mixes up tokens if heads have an axis of their own, as in MLA and LFM2.
+# Plain vLLM's answers then depend on the batch, and there is nothing to be equal to.
+TORCH_ROPE = ["--compilation-config", json.dumps({"custom_ops": ["all", "-rotary_embedding"]})]
+
 BLOCK = 128
 TINY_CHUNK = 256
 TINY_LAYERS = 4

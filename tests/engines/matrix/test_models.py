@@ -1,6 +1,7 @@
 """Each family of models on real engines."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -10,7 +11,15 @@ from tests.engines.answers import greedy
 from tests.engines.checks import decode_counters
 from tests.engines.fleet import Engine
 from tests.engines.matrix.harness import fresh_prompt, pair
-from tests.engines.models import BLOCK, TINY_LAYERS, WINDOW, tiny_args, tiny_model
+from tests.engines.models import (
+    BLOCK,
+    ENGINE_ENV,
+    TINY_LAYERS,
+    TORCH_ROPE,
+    WINDOW,
+    tiny_args,
+    tiny_model,
+)
 from tests.engines.processes import eventually
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]
@@ -23,10 +32,10 @@ LAYER_BLOCK_BYTES = BLOCK * 2 * 2 * 32 * 4  # Keys and values, heads, head size,
 def test_mla(tmp_path):
     # On a CPU, vLLM gives MLA blocks of 16 tokens, and neither chunked prefill nor a prefix cache.
     args = [*tiny_args(blocks=1024, max_len=2048, chunk=2048), "--attention-backend", "CPU_MLA"]
-    with pair(tmp_path, tiny_model("mla"), args, shape={"block": 16}) as engines:
+    with pair(tmp_path, tiny_model("mla"), [*args, *TORCH_ROPE], shape={"block": 16}) as engines:
         transfers = engines.assert_equal([16, 17, 255, 256, 257, 1000])
-        assert transfers[3].bytes_pulled == 256 * TINY_LAYERS * (512 + 64) * 4
         engines.assert_survives_cut(at=0)
+        assert transfers[3].bytes_pulled == 256 * TINY_LAYERS * (512 + 64) * 4
 
 
 def test_sliding_window(tmp_path):
@@ -43,16 +52,28 @@ def test_sliding_window(tmp_path):
 
 
 def test_recurrent_hybrid(tmp_path):
-    with pair(tmp_path, tiny_model("recurrent"), tiny_args(), shape={"spared": 1}) as engines:
+    args = [*tiny_args(), *TORCH_ROPE]
+    with pair(tmp_path, tiny_model("recurrent"), args, shape={"spared": 1}) as engines:
         engines.assert_equal([1, 2, BLOCK + 1, *LENGTHS])
+        for role in ("prefill", "decode"):
+            engines.assert_pulls_only_the_rest(role)
+        engines.assert_survives_cut(kept=0)
 
         [transfer] = engines.assert_equal([8 * BLOCK + 1])
         state = 2 * 128 * 4  # The convolution's last two inputs.
         assert transfer.bytes_pulled == TINY_LAYERS // 2 * (8 * LAYER_BLOCK_BYTES + state)
 
-        for role in ("prefill", "decode"):
-            engines.assert_pulls_only_the_rest(role)
-        engines.assert_survives_cut(kept=0)
+
+def test_mla_and_recurrent_cases_need_torch_rope_since_the_cpu_kernel_is_wrong():
+    asked = """
+import torch, vllm._custom_ops as ops
+by_head, angles = torch.ones(5, 4, 32), torch.linspace(0, 1, 256).view(8, 32)
+flat = by_head.flatten(1).clone()
+for queries in (by_head, flat):
+    ops.rotary_embedding(torch.arange(5), queries, queries.clone(), 32, angles, True)
+print(torch.allclose(by_head.flatten(1), flat))
+"""
+    assert _answer_of(asked) == "False"
 
 
 def test_ngram_speculation_on_decode_alone(tmp_path):
@@ -78,7 +99,7 @@ def test_ngram_speculation_on_decode_alone(tmp_path):
 
 def test_fp8_cache(tmp_path):
     args = [*tiny_args(), "--kv-cache-dtype", "fp8"]
-    if not _has_avx512():
+    if _answer_of("import torch; print(torch.cpu._is_avx512_supported())") != "True":
         plain = Engine(tmp_path / "plain.log", tiny_model(), args)
         with pytest.raises(RuntimeError, match="has exited"):
             plain.wait_ready()
@@ -94,6 +115,6 @@ def test_fp8_cache(tmp_path):
         engines.assert_survives_cut()
 
 
-def _has_avx512():
-    asked = "import torch; print(torch.cpu._is_avx512_supported())"
-    return subprocess.check_output([sys.executable, "-c", asked], text=True).strip() == "True"
+def _answer_of(program):
+    command = [sys.executable, "-c", program]
+    return subprocess.check_output(command, env=os.environ | ENGINE_ENV, text=True).split()[-1]
