@@ -96,7 +96,9 @@ class Pool:
             if holders & listed or not wanted:
                 break
             if ours := holders & self._mask:
-                drawn = list(itertools.islice(positions(ours, draw % ours.bit_length()), wanted))
+                # The better of two drawn at random spreads load nearly as well as the best of all.
+                candidates = positions(ours, draw % ours.bit_length())
+                drawn = list(itertools.islice(candidates, min(2, wanted)))
                 chosen += _fitting(map(self._by_position.__getitem__, drawn), tokens, avoid)
                 wanted -= len(drawn)
         return chosen

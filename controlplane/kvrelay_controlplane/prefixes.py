@@ -6,6 +6,9 @@ per piece however many engines hold it, and a long prefix's keys all share one m
 Nothing lists an engine's keys, which would double the memory. To forget an engine, its bit is
 *retired*: lookups ignore it at once, and each retirement wipes all retired bits from one shard,
 in turn. A bit that has seen as many retirements as there are shards is clean, and is used again.
+
+A fleet may hold more keys than fit. The index then closes half of its shards and gives the others
+their room. Keys are hashes, so it still knows every long prefix, only less exactly where it ends.
 """
 
 import itertools
@@ -14,12 +17,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 MAX_KEYS = 1 << 20
-"""About 130 MiB. Beyond this, those that were stored or found longest ago are forgotten."""
+"""About 130 MiB."""
 MAX_PIECES = 1024
 """Of one prompt. Any further ones are ignored."""
 
 _SHARDS = 256
 _LAST_SHARD = _SHARDS - 1
+_FEWEST_OPEN = _SHARDS // 4
+"""With these full too, the keys that were stored or found longest ago are forgotten."""
 # Keys are written and withdrawn for every request, and a burst needs no fine grain.
 _PROMISE_STRIDE = 4
 
@@ -61,7 +66,7 @@ class Promise:
 class PrefixIndex:
     def __init__(self, capacity: int = MAX_KEYS) -> None:
         self._shards: list[dict[int, int]] = [{} for _ in range(_SHARDS)]
-        self._shard_capacity = capacity // _SHARDS
+        self._open, self._shard_capacity = _SHARDS, capacity // _SHARDS
         self._promised: dict[int, int] = {}
         self._live = 0
         self._positions = itertools.count()
@@ -88,17 +93,16 @@ class PrefixIndex:
                 del shard[key]
 
     def store(self, bit: int, keys: Iterable[int]) -> None:
-        shards, capacity = self._shards, self._shard_capacity
         before, after = 0, bit
         for key in keys:
-            shard = shards[key & _LAST_SHARD]
+            if (number := key & _LAST_SHARD) >= self._open:
+                continue
+            shard = self._shards[number]
             if (holders := shard.pop(key, 0)) != before:
                 before, after = holders, holders | bit
             shard[key] = after
-            if not holders and len(shard) > capacity:
-                # In batches, since a dict is slow to find its first key after many have gone.
-                for oldest in list(itertools.islice(shard, capacity // 32 + 1)):
-                    del shard[oldest]
+            if len(shard) > self._shard_capacity:
+                self._make_room(shard)
 
     def evict(self, bit: int, keys: Iterable[int]) -> None:
         shards, others = self._shards, self._live & ~bit
@@ -137,3 +141,14 @@ class PrefixIndex:
                     if key in shard:
                         shard[key] = shard.pop(key)
         return hits
+
+    def _make_room(self, shard: dict[int, int]) -> None:
+        if self._open > _FEWEST_OPEN:
+            self._open //= 2
+            self._shard_capacity *= 2
+            for closed in self._shards[self._open :]:
+                closed.clear()
+            return
+        # In batches, since a dict is slow to find its first key after many have gone.
+        for oldest in list(itertools.islice(shard, len(shard) // 32 + 1)):
+            del shard[oldest]

@@ -35,6 +35,17 @@ def test_the_index_agrees_with_plain_sets_while_its_bits_are_reused():
     assert len(ever) <= 5 + 257
 
 
+def test_a_crowded_index_still_finds_most_of_every_prompt():
+    rng, index = random.Random(0), PrefixIndex(capacity=16_384)
+    bit = index.new_bit()
+    prompts = [[rng.getrandbits(63) for _ in range(50)] for _ in range(700)]
+    for keys in prompts:
+        index.store(bit, keys)
+    found = [tokens_held(index.find(keys, range(1, 51)), bit) for keys in prompts]
+    assert len(index) <= 16_384
+    assert min(found) > 15 and sum(found) > 46 * len(prompts)
+
+
 def test_a_full_index_forgets_what_nobody_has_asked_for():
     index = PrefixIndex(capacity=2048)
     bit = index.new_bit()
