@@ -77,7 +77,7 @@ async def test_an_outage_takes_the_engine_out_until_it_is_over(rig, node):
     usage = {"calls": 3, "retries": {"link": 2, "made up": 1}}
     await stream.write(FollowRequest(outage="nobody answers", usage=usage))
     await until(lambda: node.status.detail == "nobody answers")
-    assert not node.status.HasField("engine")
+    assert not node.status.HasField("engine") and node.status.expert_need.outage
     await stream.write(FollowRequest())
     await until(lambda: node.status.state == READY)
     assert (node.metric("expert_outages_total"), node.metric("expert_calls_total")) == (1, 3)

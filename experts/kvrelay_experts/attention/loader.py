@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import socket
 from contextlib import ExitStack
+from typing import cast
 
 from torch import nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, get_current_vllm_config
@@ -35,10 +36,7 @@ class AttentionLoader(DefaultModelLoader):  # type: ignore[misc]
     ) -> nn.Module:
         check_supported(vllm_config)
         RoutedExperts.register_oot(RemoteExperts, name=RoutedExperts.__name__)
-        model: nn.Module = super().load_model(vllm_config, model_config, prefix)
-        size = sum(weight.nbytes for weight in model.parameters())
-        logger.info("The experts are remote. This rank holds %d bytes of weights.", size)
-        return model
+        return cast(nn.Module, super().load_model(vllm_config, model_config, prefix))
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         layers = expert_layers(model, RemoteExperts)
@@ -50,6 +48,7 @@ class AttentionLoader(DefaultModelLoader):  # type: ignore[misc]
         pool = _connect(config, need)
         for layer in layers.values():
             layer.use(pool, config)
+        logger.info("The experts of %d layers are left to FFN workers", len(layers))
 
 
 def check_supported(config: VllmConfig) -> None:

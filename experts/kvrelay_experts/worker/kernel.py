@@ -141,7 +141,8 @@ class Kernel:
         metrics.batches.inc()
         metrics.calls.inc(len(calls))
         metrics.tokens.inc(sum(sizes))
-        for call, rows in zip(calls, output.split(sizes), strict=True):
+        answers = output.split(sizes) if len(calls) > 1 else [output]
+        for call, rows in zip(calls, answers, strict=True):
             metrics.queued.observe(began - call.arrived)
             call.answer.set_result(rows)
 

@@ -19,7 +19,7 @@ from vllm import ir
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
@@ -55,7 +55,8 @@ class LoadedShard:
     """Only one thread may compute: the CPU kernel has one scratch buffer per process."""
 
     def __init__(self, config: VllmConfig, layers: dict[str, ShardExperts]) -> None:
-        self._config = config
+        self._context = create_forward_context(None, config)
+        self._device = config.device_config.device
         self._layers = layers
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
         self.shapes = {name: _shape(layer) for name, layer in layers.items()}
@@ -66,18 +67,16 @@ class LoadedShard:
             if not weight.is_meta
         )
 
-    @torch.inference_mode()
     def compute(self, name: str, batch: Batch) -> torch.Tensor:
-        layer, device = self._layers[name], self._config.device_config.device
+        layer, device = self._layers[name], self._device
         hidden, width = batch.hidden.to(device), batch.hidden.shape[1]
         if padding := layer.moe_config.hidden_dim - width:  # Some quantized kernels round up.
             hidden = nn.functional.pad(hidden, (0, padding))
         ids = batch.ids.to(device, layer.quant_method.topk_indices_dtype)
-        with set_forward_context(None, self._config):
+        with override_forward_context(self._context):
             output = layer.forward_modular(hidden, batch.weights.to(device), ids)
         assert isinstance(output, torch.Tensor)
-        # A GPU kernel's output lies in a workspace that the next call writes over.
-        return output[:, :width].cpu().contiguous()
+        return (output[:, :width].contiguous() if padding else output).cpu()
 
 
 class Model:

@@ -507,6 +507,7 @@ class Peer(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     DP_RANK_FIELD_NUMBER: _builtins.int
+    EXPERT_OUTAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     peer_url: _builtins.str
@@ -519,6 +520,8 @@ class Peer(_message.Message):
     """Its engine's incarnation. Empty while it is starting."""
     dp_rank: _builtins.int
     """Set if its server has several data-parallel ranks: the one that it stands for."""
+    expert_outage: _builtins.str
+    """Its ExpertNeed.outage, which the clients whose requests it fails are told."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """What it serves, or served last."""
@@ -533,10 +536,11 @@ class Peer(_message.Message):
         incarnation: _builtins.str = ...,
         models: _abc.Iterable[Global___Model] | None = ...,
         dp_rank: _builtins.int | None = ...,
+        expert_outage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "id", b"id", "incarnation", b"incarnation", "models", b"models", "peer_url", b"peer_url", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "expert_outage", b"expert_outage", "id", b"id", "incarnation", b"incarnation", "models", b"models", "peer_url", b"peer_url", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
     _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/experts.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\"m\n\rFollowRequest\x12$\n\x04need\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.ExpertNeed\x12\x0e\n\x06outage\x18\x02 \x01(\t\x12&\n\x05usage\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.ExpertUsage\"4\n\x0e\x46ollowResponse\x12\"\n\x03map\x18\x01 \x01(\x0b\x32\x15.kvrelay.v1.ExpertMap\"\xa9\x01\n\x0b\x45xpertUsage\x12\r\n\x05\x63\x61lls\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x35\n\x07retries\x18\x03 \x03(\x0b\x32$.kvrelay.v1.ExpertUsage.RetriesEntry\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\x1a.\n\x0cRetriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x9f\x01\n\nExpertNeed\x12<\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32\'.kvrelay.v1.ExpertNeed.FingerprintEntry\x12\x0e\n\x06layers\x18\x02 \x03(\t\x12\x0f\n\x07\x63overed\x18\x03 \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"E\n\tExpertMap\x12+\n\x08replicas\x18\x01 \x03(\x0b\x32\x19.kvrelay.v1.ExpertReplica\x12\x0b\n\x03gap\x18\x02 \x01(\t\"T\n\rExpertReplica\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12&\n\x05shard\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\"K\n\x0b\x45xpertShard\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x03(\t\x12\r\n\x05slice\x18\x03 \x01(\r\x12\x0e\n\x06slices\x18\x04 \x01(\r\"\xf4\x01\n\tFfnStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12;\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32&.kvrelay.v1.FfnStatus.FingerprintEntry\x12\x0e\n\x06stages\x18\x03 \x01(\r\x12\x0e\n\x06slices\x18\x04 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12&\n\x05shard\x18\x06 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\x12\x0e\n\x06loaded\x18\x07 \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\rFfnAssignment\x12\x0f\n\x05shard\x18\x01 \x01(\rH\x00\x12\x11\n\x07refusal\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xda\x01\n\nExpertPool\x12\r\n\x05model\x18\x01 \x01(\t\x12<\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32\'.kvrelay.v1.ExpertPool.FingerprintEntry\x12+\n\x06shards\x18\x03 \x03(\x0b\x32\x1b.kvrelay.v1.ExpertPoolShard\x12\x11\n\tattention\x18\x04 \x03(\t\x12\x0b\n\x03gap\x18\x05 \x01(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Y\n\x0f\x45xpertPoolShard\x12&\n\x05shard\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\x12\r\n\x05ready\x18\x02 \x03(\t\x12\x0f\n\x07loading\x18\x03 \x03(\t\"g\n\x0b\x43\x61llerFrame\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.ExpertHelloH\x00\x12&\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.ExpertCallH\x00\x42\x06\n\x04kind\"\xb0\x01\n\x0bWorkerFrame\x12,\n\x07welcome\x18\x01 \x01(\x0b\x32\x19.kvrelay.v1.ExpertWelcomeH\x00\x12,\n\x07working\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.ExpertWorkingH\x00\x12*\n\x06result\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.ExpertResultH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\x8d\x02\n\x0b\x45xpertHello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x15\n\rcluster_token\x18\x02 \x01(\t\x12=\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32(.kvrelay.v1.ExpertHello.FingerprintEntry\x12&\n\x05shard\x18\x04 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\x12\x32\n\x0fsilence_timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x0f\n\rExpertWelcome\"\x0f\n\rExpertWorking\"d\n\nExpertCall\x12\r\n\x05layer\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"\x1c\n\x0c\x45xpertResult\x12\x0c\n\x04size\x18\x01 \x01(\x04\x32T\n\rExpertService\x12\x43\n\x06\x46ollow\x12\x19.kvrelay.v1.FollowRequest\x1a\x1a.kvrelay.v1.FollowResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/experts.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\"m\n\rFollowRequest\x12$\n\x04need\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.ExpertNeed\x12\x0e\n\x06outage\x18\x02 \x01(\t\x12&\n\x05usage\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.ExpertUsage\"4\n\x0e\x46ollowResponse\x12\"\n\x03map\x18\x01 \x01(\x0b\x32\x15.kvrelay.v1.ExpertMap\"\xa9\x01\n\x0b\x45xpertUsage\x12\r\n\x05\x63\x61lls\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x35\n\x07retries\x18\x03 \x03(\x0b\x32$.kvrelay.v1.ExpertUsage.RetriesEntry\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\x1a.\n\x0cRetriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xaf\x01\n\nExpertNeed\x12<\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32\'.kvrelay.v1.ExpertNeed.FingerprintEntry\x12\x0e\n\x06layers\x18\x02 \x03(\t\x12\x0f\n\x07\x63overed\x18\x03 \x01(\x08\x12\x0e\n\x06outage\x18\x04 \x01(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"E\n\tExpertMap\x12+\n\x08replicas\x18\x01 \x03(\x0b\x32\x19.kvrelay.v1.ExpertReplica\x12\x0b\n\x03gap\x18\x02 \x01(\t\"T\n\rExpertReplica\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12&\n\x05shard\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\"K\n\x0b\x45xpertShard\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x03(\t\x12\r\n\x05slice\x18\x03 \x01(\r\x12\x0e\n\x06slices\x18\x04 \x01(\r\"\xf4\x01\n\tFfnStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12;\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32&.kvrelay.v1.FfnStatus.FingerprintEntry\x12\x0e\n\x06stages\x18\x03 \x01(\r\x12\x0e\n\x06slices\x18\x04 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12&\n\x05shard\x18\x06 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\x12\x0e\n\x06loaded\x18\x07 \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\rFfnAssignment\x12\x0f\n\x05shard\x18\x01 \x01(\rH\x00\x12\x11\n\x07refusal\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xda\x01\n\nExpertPool\x12\r\n\x05model\x18\x01 \x01(\t\x12<\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32\'.kvrelay.v1.ExpertPool.FingerprintEntry\x12+\n\x06shards\x18\x03 \x03(\x0b\x32\x1b.kvrelay.v1.ExpertPoolShard\x12\x11\n\tattention\x18\x04 \x03(\t\x12\x0b\n\x03gap\x18\x05 \x01(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Y\n\x0f\x45xpertPoolShard\x12&\n\x05shard\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\x12\r\n\x05ready\x18\x02 \x03(\t\x12\x0f\n\x07loading\x18\x03 \x03(\t\"g\n\x0b\x43\x61llerFrame\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.ExpertHelloH\x00\x12&\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.ExpertCallH\x00\x42\x06\n\x04kind\"\xb0\x01\n\x0bWorkerFrame\x12,\n\x07welcome\x18\x01 \x01(\x0b\x32\x19.kvrelay.v1.ExpertWelcomeH\x00\x12,\n\x07working\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.ExpertWorkingH\x00\x12*\n\x06result\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.ExpertResultH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\x8d\x02\n\x0b\x45xpertHello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x15\n\rcluster_token\x18\x02 \x01(\t\x12=\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32(.kvrelay.v1.ExpertHello.FingerprintEntry\x12&\n\x05shard\x18\x04 \x01(\x0b\x32\x17.kvrelay.v1.ExpertShard\x12\x32\n\x0fsilence_timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x0f\n\rExpertWelcome\"\x0f\n\rExpertWorking\"d\n\nExpertCall\x12\r\n\x05layer\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"\x1c\n\x0c\x45xpertResult\x12\x0c\n\x04size\x18\x01 \x01(\x04\x32T\n\rExpertService\x12\x43\n\x06\x46ollow\x12\x19.kvrelay.v1.FollowRequest\x1a\x1a.kvrelay.v1.FollowResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,43 +51,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXPERTUSAGE_RETRIESENTRY']._serialized_start=361
   _globals['_EXPERTUSAGE_RETRIESENTRY']._serialized_end=407
   _globals['_EXPERTNEED']._serialized_start=410
-  _globals['_EXPERTNEED']._serialized_end=569
-  _globals['_EXPERTNEED_FINGERPRINTENTRY']._serialized_start=519
-  _globals['_EXPERTNEED_FINGERPRINTENTRY']._serialized_end=569
-  _globals['_EXPERTMAP']._serialized_start=571
-  _globals['_EXPERTMAP']._serialized_end=640
-  _globals['_EXPERTREPLICA']._serialized_start=642
-  _globals['_EXPERTREPLICA']._serialized_end=726
-  _globals['_EXPERTSHARD']._serialized_start=728
-  _globals['_EXPERTSHARD']._serialized_end=803
-  _globals['_FFNSTATUS']._serialized_start=806
-  _globals['_FFNSTATUS']._serialized_end=1050
-  _globals['_FFNSTATUS_FINGERPRINTENTRY']._serialized_start=519
-  _globals['_FFNSTATUS_FINGERPRINTENTRY']._serialized_end=569
-  _globals['_FFNASSIGNMENT']._serialized_start=1052
-  _globals['_FFNASSIGNMENT']._serialized_end=1111
-  _globals['_EXPERTPOOL']._serialized_start=1114
-  _globals['_EXPERTPOOL']._serialized_end=1332
-  _globals['_EXPERTPOOL_FINGERPRINTENTRY']._serialized_start=519
-  _globals['_EXPERTPOOL_FINGERPRINTENTRY']._serialized_end=569
-  _globals['_EXPERTPOOLSHARD']._serialized_start=1334
-  _globals['_EXPERTPOOLSHARD']._serialized_end=1423
-  _globals['_CALLERFRAME']._serialized_start=1425
-  _globals['_CALLERFRAME']._serialized_end=1528
-  _globals['_WORKERFRAME']._serialized_start=1531
-  _globals['_WORKERFRAME']._serialized_end=1707
-  _globals['_EXPERTHELLO']._serialized_start=1710
-  _globals['_EXPERTHELLO']._serialized_end=1979
-  _globals['_EXPERTHELLO_FINGERPRINTENTRY']._serialized_start=519
-  _globals['_EXPERTHELLO_FINGERPRINTENTRY']._serialized_end=569
-  _globals['_EXPERTWELCOME']._serialized_start=1981
-  _globals['_EXPERTWELCOME']._serialized_end=1996
-  _globals['_EXPERTWORKING']._serialized_start=1998
-  _globals['_EXPERTWORKING']._serialized_end=2013
-  _globals['_EXPERTCALL']._serialized_start=2015
-  _globals['_EXPERTCALL']._serialized_end=2115
-  _globals['_EXPERTRESULT']._serialized_start=2117
-  _globals['_EXPERTRESULT']._serialized_end=2145
-  _globals['_EXPERTSERVICE']._serialized_start=2147
-  _globals['_EXPERTSERVICE']._serialized_end=2231
+  _globals['_EXPERTNEED']._serialized_end=585
+  _globals['_EXPERTNEED_FINGERPRINTENTRY']._serialized_start=535
+  _globals['_EXPERTNEED_FINGERPRINTENTRY']._serialized_end=585
+  _globals['_EXPERTMAP']._serialized_start=587
+  _globals['_EXPERTMAP']._serialized_end=656
+  _globals['_EXPERTREPLICA']._serialized_start=658
+  _globals['_EXPERTREPLICA']._serialized_end=742
+  _globals['_EXPERTSHARD']._serialized_start=744
+  _globals['_EXPERTSHARD']._serialized_end=819
+  _globals['_FFNSTATUS']._serialized_start=822
+  _globals['_FFNSTATUS']._serialized_end=1066
+  _globals['_FFNSTATUS_FINGERPRINTENTRY']._serialized_start=535
+  _globals['_FFNSTATUS_FINGERPRINTENTRY']._serialized_end=585
+  _globals['_FFNASSIGNMENT']._serialized_start=1068
+  _globals['_FFNASSIGNMENT']._serialized_end=1127
+  _globals['_EXPERTPOOL']._serialized_start=1130
+  _globals['_EXPERTPOOL']._serialized_end=1348
+  _globals['_EXPERTPOOL_FINGERPRINTENTRY']._serialized_start=535
+  _globals['_EXPERTPOOL_FINGERPRINTENTRY']._serialized_end=585
+  _globals['_EXPERTPOOLSHARD']._serialized_start=1350
+  _globals['_EXPERTPOOLSHARD']._serialized_end=1439
+  _globals['_CALLERFRAME']._serialized_start=1441
+  _globals['_CALLERFRAME']._serialized_end=1544
+  _globals['_WORKERFRAME']._serialized_start=1547
+  _globals['_WORKERFRAME']._serialized_end=1723
+  _globals['_EXPERTHELLO']._serialized_start=1726
+  _globals['_EXPERTHELLO']._serialized_end=1995
+  _globals['_EXPERTHELLO_FINGERPRINTENTRY']._serialized_start=535
+  _globals['_EXPERTHELLO_FINGERPRINTENTRY']._serialized_end=585
+  _globals['_EXPERTWELCOME']._serialized_start=1997
+  _globals['_EXPERTWELCOME']._serialized_end=2012
+  _globals['_EXPERTWORKING']._serialized_start=2014
+  _globals['_EXPERTWORKING']._serialized_end=2029
+  _globals['_EXPERTCALL']._serialized_start=2031
+  _globals['_EXPERTCALL']._serialized_end=2131
+  _globals['_EXPERTRESULT']._serialized_start=2133
+  _globals['_EXPERTRESULT']._serialized_end=2161
+  _globals['_EXPERTSERVICE']._serialized_start=2163
+  _globals['_EXPERTSERVICE']._serialized_end=2247
 # @@protoc_insertion_point(module_scope)

@@ -169,10 +169,13 @@ class ExpertNeed(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     COVERED_FIELD_NUMBER: _builtins.int
+    OUTAGE_FIELD_NUMBER: _builtins.int
     covered: _builtins.bool
     """Whether its sidecar has a map that covers them. A control plane that has just
     started leaves that map in place until the workers have had time to rejoin.
     """
+    outage: _builtins.str
+    """Set by the sidecar while any rank has an outage: see FollowRequest."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """All that decides what the experts compute, by field name. A worker is used
@@ -189,10 +192,11 @@ class ExpertNeed(_message.Message):
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         layers: _abc.Iterable[_builtins.str] | None = ...,
         covered: _builtins.bool = ...,
+        outage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["covered", b"covered", "fingerprint", b"fingerprint", "layers", b"layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["covered", b"covered", "fingerprint", b"fingerprint", "layers", b"layers", "outage", b"outage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,7 +68,8 @@ class ExpertRelay(ExpertServiceServicer):
         if outage and status.HasField("engine"):
             # To gateways the engine is now gone, so they move or fail the requests on it.
             status.ClearField("engine")
-            status.state, status.detail = INSTANCE_STATE_STARTING, outage
+            status.state = INSTANCE_STATE_STARTING
+            status.detail = status.expert_need.outage = outage
         elif gap and status.state == INSTANCE_STATE_READY:
             status.state, status.detail = INSTANCE_STATE_STARTING, gap
 

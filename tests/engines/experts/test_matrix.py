@@ -16,7 +16,14 @@ from tests.engines.experts.pool import (
     check_disaggregated,
 )
 from tests.engines.fleet import START_SECONDS, Engine, http, metrics
-from tests.engines.models import ENGINE_ENV, TINY_LAYERS, engine_args, tiny_args, tiny_model
+from tests.engines.models import (
+    ENGINE_ENV,
+    TINY_LAYERS,
+    TORCH_ROPE,
+    engine_args,
+    tiny_args,
+    tiny_model,
+)
 from tests.engines.processes import Process, eventually, free_port
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]
@@ -48,10 +55,10 @@ def random_prompts(seed):
     return [greedy(token_ids(length, seed), 12) for length in (131, 257, 500)]
 
 
-def test_attention_with_tp_2_on_a_pool_of_four_shards(tmp_path):
+def test_attention_with_tp_2_on_four_shards_and_a_spare(tmp_path):
     model, tp2 = tiny_model("moe"), [*tiny_args(), "-tp", 2]
     with beside_plain(tmp_path, model, tiny_args()) as (fleet, plain):
-        fleet.add_workers(4, model, [*tiny_args(), "-tp", 2, "-pp", 2])
+        fleet.add_workers(5, model, [*tiny_args(), "-tp", 2, "-pp", 2])
         fleet.attend("prefill-0", model, tp2, "--ranks", 2, *BY_TOKEN)
         fleet.attend("decode-0", model, tp2, "--ranks", 2, *BY_REQUEST)
         # The ranks share a step's rows between them, and each row goes to both slices.
@@ -61,9 +68,23 @@ def test_attention_with_tp_2_on_a_pool_of_four_shards(tmp_path):
         for worker in fleet.workers:
             assert metrics(worker.http)["kvrelay_ffn_weight_bytes"] == whole / 4
 
+        # The first shard has the spare, which moves when the last one loses its only worker.
+        def holders():
+            return [list(shard.ready) for shard in fleet.admin.status().expert_pools[0].shards]
+
+        def spare_has_moved():
+            assert [len(ready) for ready in holders()] == [1] * 4 and [lost.id] not in holders()
+
+        (lost,) = (worker for worker in fleet.workers if [worker.id] == holders()[-1])
+        lost.signal(signal.SIGKILL)
+        fleet.workers.remove(lost)
+        eventually(spare_has_moved, START_SECONDS, interval=0.3)
+        fleet.wait_ready()
+        check_disaggregated(fleet, plain, random_prompts("moved"), 2 * TINY_LAYERS)
+
 
 def test_kvrelay_up_serves_a_model_whose_shared_experts_and_dense_layer_stay_local(tmp_path):
-    model, args = tiny_model("shared-experts"), tiny_args(max_len=1024, chunk=1024)
+    model, args = tiny_model("shared-experts"), [*tiny_args(max_len=1024, chunk=1024), *TORCH_ROPE]
     port, control = free_port(), free_port(2)
     command = ["kvrelay_cli", "up", "--model", model, "--prefill", 0, "--ffn", 1, *BY_REQUEST]
     command += ["--port", port, "--control-port", control, "--state-dir", tmp_path / "state"]
