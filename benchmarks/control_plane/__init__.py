@@ -24,10 +24,10 @@ from kvrelay_core.process import allow_many_sockets, let_threads_finish
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from tests.engines.processes import Process, cpu_seconds, free_port
 
-ROUNDS, SECONDS = 3, 5
+ROUNDS, SECONDS = 3, 4
 TARGET_RATE = 2000
-LIVE_TRANSFERS = 400
-"""At full speed. It is enough for twice the target."""
+LIVE_TRANSFERS = 800
+"""At full speed. With fewer, the control plane and the generator take turns and both idle."""
 SCRAPE_SECONDS = 5
 
 
@@ -38,8 +38,9 @@ class Results:
     rates: list = field(default_factory=list)
     busy: list = field(default_factory=list)
     """The control plane's share of its core at those rates. The generator limited any below 100."""
-    median_ms: list = field(default_factory=list)
     p99_ms: list = field(default_factory=list)
+    own_p99_ms: list = field(default_factory=list)
+    """At half of the rate reached. Where the target's is missed, `p99_ms` only shows a backlog."""
     cpu_us: list = field(default_factory=list)
 
 
@@ -53,7 +54,7 @@ def run(logs):
         Figure("the control plane's core in use then, 1,000 instances", "%", many.busy),
         Figure(f"p99 pairing {half}, 1,000 instances", "ms", many.p99_ms, at_most=10),
         Figure(f"p99 pairing {half}, 100 instances", "ms", few.p99_ms),
-        Figure(f"median pairing {half}, 1,000 instances", "ms", many.median_ms),
+        Figure("p99 pairing at half the rate reached, 1,000 instances", "ms", many.own_p99_ms),
         Figure(f"CPU per pairing and its transfer {half}, 1,000 instances", "µs", many.cpu_us),
         Figure(f"CPU per pairing and its transfer {half}, 100 instances", "µs", few.cpu_us),
         Figure("that cost at 1,000 instances, beside 100", "times", growth, at_most=2),
@@ -73,7 +74,10 @@ async def measure(logs, instances, rounds=ROUNDS, seconds=SECONDS, rate=TARGET_R
             await traffic.finish()
             for _ in range(rounds):
                 await _at_half_load(traffic, process, rate, seconds, results)
-                await _at_full_speed(traffic, process, seconds * 0.6, results)
+                await _at_full_speed(traffic, process, seconds * 0.75, results)
+                latencies = await traffic.at_random(results.rates[-1] / 2, seconds * 0.75)
+                await traffic.finish()
+                results.own_p99_ms.append(_p99_ms(latencies))
             await _verify(stub, traffic)
         status = Path(f"/proc/{process.pid}/status").read_text()
         results.peak_mib = int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) / 1024
@@ -84,9 +88,7 @@ async def _at_half_load(traffic, process, rate, seconds, results):
     before = cpu_seconds([process])
     latencies = await traffic.at_random(rate, seconds)
     await traffic.finish()
-    percentiles = statistics.quantiles(latencies, n=100)
-    results.median_ms.append(1000 * percentiles[49])
-    results.p99_ms.append(1000 * percentiles[98])
+    results.p99_ms.append(_p99_ms(latencies))
     results.cpu_us.append(1e6 * (cpu_seconds([process]) - before) / len(latencies))
 
 
@@ -95,6 +97,10 @@ async def _at_full_speed(traffic, process, seconds, results):
     results.rates.append(await traffic.flat_out(LIVE_TRANSFERS, seconds))
     results.busy.append(process.cpu_percent())
     await traffic.finish()
+
+
+def _p99_ms(latencies):
+    return 1000 * statistics.quantiles(latencies, n=100)[-1]
 
 
 async def _verify(stub, traffic):

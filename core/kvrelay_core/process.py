@@ -6,8 +6,6 @@ import os
 import resource
 import sys
 
-_YOUNG_OBJECTS = 10_000
-
 
 def allow_many_sockets() -> None:
     """The usual soft limit is 1,024, and each instance or client takes one."""
@@ -29,8 +27,8 @@ def let_threads_finish() -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def collect_garbage_seldom() -> None:
+def collect_garbage_seldom(young_objects: int = 10_000) -> None:
     """Nearly all that a request allocates is freed by its count, so a collection finds nothing."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(young_objects)

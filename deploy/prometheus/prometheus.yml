@@ -22,3 +22,11 @@ scrape_configs:
     relabel_configs:
       - source_labels: [__meta_dns_name]
         target_label: service
+
+  # These exist only with docker-compose.ffn.yml.
+  - job_name: kvrelay-ffn
+    dns_sd_configs:
+      - names: [ffn]
+        type: A
+        port: 8000
+        refresh_interval: 10s

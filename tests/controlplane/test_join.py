@@ -6,7 +6,7 @@ from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.cluster_pb2 import Heartbeat, Model
-from kvrelay_controlplane.shell import join, mailbox
+from kvrelay_controlplane.shell import mailbox, turnstile
 from tests.controlplane import messages as m
 from tests.controlplane.wire import control_plane
 
@@ -54,16 +54,13 @@ async def test_a_reconnection_ends_the_old_stream_and_not_the_membership(plane):
 
 
 async def test_a_sidecar_that_must_wait_to_join_hears_heartbeats(tmp_path, monkeypatch):
-    turn = asyncio.Lock()
-    await turn.acquire()
-    monkeypatch.setattr(
-        join.ClusterService, "_turn", property(lambda _: turn, lambda *_: None), False
-    )
+    turns = asyncio.Semaphore(0)
+    monkeypatch.setattr(turnstile.asyncio, "Semaphore", lambda _: turns)
     async with control_plane(tmp_path, policy={"silence_timeout": 0.2}) as plane:
         sidecar = await plane.open(m.register("d0"))
         assert (await sidecar.stream.read()).HasField("heartbeat")
         assert await members(plane) == []
-        turn.release()
+        turns.release()
         assert (await sidecar.hear("directory")).complete
 
 

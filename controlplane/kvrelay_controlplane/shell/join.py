@@ -12,6 +12,7 @@ from kvrelay.v1.cluster_pb2_grpc import ClusterServiceServicer
 from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.streams import Stream
+from kvrelay_controlplane.shell.turnstile import Turnstile
 from kvrelay_core.frames import unpack
 from kvrelay_core.timing import Pulse
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[JoinRequest, JoinResponse]
 
 REGISTER_TIMEOUT = 10.0
+_STILL_HERE = JoinResponse(heartbeat=Heartbeat())
 _CODES: dict[type[JoinRefused], grpc.StatusCode] = {
     JoinRefused: grpc.StatusCode.INVALID_ARGUMENT,
     WrongProtocol: grpc.StatusCode.FAILED_PRECONDITION,
@@ -30,7 +32,7 @@ _CODES: dict[type[JoinRefused], grpc.StatusCode] = {
 class ClusterService(ClusterServiceServicer):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._turn = asyncio.Lock()
+        self._turnstile = Turnstile()
 
     async def Join(  # type: ignore[override]  # The stubs know only of handlers that yield.
         self, _: AsyncIterator[JoinRequest], context: Context
@@ -38,8 +40,10 @@ class ClusterService(ClusterServiceServicer):
         runtime = self._runtime
         try:
             register = await _registration(context)
-            await self._await_turn(context)
-            stream = self._admit(register)
+            # A sidecar that has yet to hear our settings goes by the default ones.
+            beat = min(runtime.cluster.policy.pulse.heartbeat_interval, Pulse().heartbeat_interval)
+            async with self._turnstile.turn(beat, lambda: context.write(_STILL_HERE)):
+                stream = self._admit(register)
         except JoinRefused as refusal:
             log.warning("refused the sidecar at %s: %s", context.peer(), refusal)
             await context.abort(_CODES[type(refusal)], str(refusal))
@@ -55,33 +59,13 @@ class ClusterService(ClusterServiceServicer):
         context.set_code(status.code)
         context.set_details(status.details)
 
-    async def _await_turn(self, context: Context) -> None:
-        """After a restart everyone joins at once, and each join is news to all who came before.
-
-        Taken as they come, a thousand would stall the loop until the last had given up and
-        begun again. So they go one by one, and those who wait hear that we are alive.
-        """
-        while True:
-            beat = self._runtime.cluster.policy.pulse.heartbeat_interval
-            try:
-                # A sidecar that has yet to hear our settings goes by the default ones.
-                async with asyncio.timeout(min(beat, Pulse().heartbeat_interval)):
-                    await self._turn.acquire()
-                return
-            except TimeoutError:
-                await context.write(JoinResponse(heartbeat=Heartbeat()))
-
     def _admit(self, register: Register) -> Stream:
-        """The next turn comes once everything else has had the loop for as long as this took."""
-        runtime, began = self._runtime, now()
-        try:
-            effects = runtime.cluster.join(began, register)
-            stream = runtime.streams.open(register.instance_id, batching=register.reads_batches)
-            runtime.streams.pace(runtime.cluster.policy.pulse)
-            runtime.perform(effects)
-            return stream
-        finally:
-            asyncio.get_running_loop().call_later(now() - began, self._turn.release)
+        runtime = self._runtime
+        effects = runtime.cluster.join(now(), register)
+        stream = runtime.streams.open(register.instance_id, batching=register.reads_batches)
+        runtime.streams.pace(runtime.cluster.policy.pulse)
+        runtime.perform(effects)
+        return stream
 
     async def _read(self, name: str, stream: Stream, context: Context) -> None:
         runtime = self._runtime

@@ -83,7 +83,8 @@ def run(config: Config) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with serving(config, tracer):
-            process.collect_garbage_seldom()
+            # More than the requests in flight can come to, so that only a leak sets one off.
+            process.collect_garbage_seldom(young_objects=250_000)
             await stop.wait()
 
     process.allow_many_sockets()
