@@ -13,6 +13,8 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from kvrelay_connector.transport.splicer import Splicer
+
 M = TypeVar("M", bound=Message)
 
 MAX_FRAME_BYTES = 16 << 20
@@ -23,6 +25,11 @@ _MAX_SEGMENTS = os.sysconf("SC_IOV_MAX")
 # How often a blocked receive wakes to note progress or silence.
 _TICK = struct.pack("ll", 0, 250_000)
 _DEAD_PEER_SECONDS = 60
+# Below these, copying a payload costs less than lending its pages.
+_LEND_BYTES = 256 << 10
+_LEND_SEGMENT_BYTES = 16 << 10
+# A long receive wakes for this much, and not for each packet.
+_LOW_WATER = 512 << 10
 
 
 class ProtocolError(OSError):
@@ -40,7 +47,7 @@ def encode(frame: Message) -> bytes:
 
 
 class Connection:
-    """Bytes go straight between KV memory and the kernel, a whole layer per call.
+    """Bytes go straight between KV memory and the kernel, in as few calls as can be.
 
     The socket blocks in the kernel and not in Python's poll loop. Each return to Python has to
     win the GIL back from the engine's thread, which can take milliseconds.
@@ -49,6 +56,7 @@ class Connection:
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self._silence_timeout = math.inf
+        self._splicer: Splicer | None = None
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Reclaims the thread and the socket of a peer that vanished. No block waits for this.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -68,6 +76,19 @@ class Connection:
         while segments:
             segments = _after(segments, self._send_some(segments))
 
+    def lend(self, frame: Message, payload: Sequence[memoryview]) -> None:
+        """Send, but the payload may be read at any time until the peer has all of it."""
+        size = sum(map(len, payload))
+        worthwhile = size >= max(_LEND_BYTES, _LEND_SEGMENT_BYTES * len(payload))
+        if worthwhile and not self._splicer and self.socket.gettimeout() is None:
+            with contextlib.suppress(OSError):
+                self._splicer = Splicer()
+        if worthwhile and self._splicer:
+            self.socket.sendall(encode(frame), socket.MSG_MORE | socket.MSG_NOSIGNAL)
+            self._splicer.send(self.socket.fileno(), payload)
+        else:
+            self.send(frame, payload)
+
     def receive(self, kind: type[M], limit: int = MAX_FRAME_BYTES) -> M:
         (length,) = _LENGTH.unpack(self._receive_bytes(_LENGTH.size))
         if length > limit:
@@ -80,19 +101,13 @@ class Connection:
     def receive_into(
         self, segments: list[memoryview], on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        heard = time.monotonic()
-        while segments:
-            try:
-                size = self._receive_some(segments)
-            except BlockingIOError:
-                if time.monotonic() - heard > self._silence_timeout:
-                    raise TimeoutError(f"silent for {self._silence_timeout:g} s") from None
-                continue
-            if not size:
-                raise ConnectionResetError("closed by the peer")
-            heard = time.monotonic()
-            on_progress()
-            segments = _after(segments, size)
+        # The last bytes could never reach the mark, so they are received without one.
+        if (bulk := sum(map(len, segments)) - _LOW_WATER) > 2 * _LOW_WATER:
+            self._set_low_water(_LOW_WATER)
+            self._fill(_before(segments, bulk), on_progress)
+            self._set_low_water(1)
+            segments = _after(segments, bulk)
+        self._fill(segments, on_progress)
 
     def is_readable(self) -> bool:
         """Whether the peer has sent something that is yet to be received, or has hung up."""
@@ -113,6 +128,27 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
+        if splicer := self._splicer:
+            self._splicer = None
+            splicer.close()
+
+    def _set_low_water(self, size: int) -> None:
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+    def _fill(self, segments: list[memoryview], on_progress: Callable[[], None]) -> None:
+        heard = time.monotonic()
+        while segments:
+            try:
+                size = self._receive_some(segments)
+            except BlockingIOError:
+                if time.monotonic() - heard > self._silence_timeout:
+                    raise TimeoutError(f"silent for {self._silence_timeout:g} s") from None
+                continue
+            if not size:
+                raise ConnectionResetError("closed by the peer")
+            heard = time.monotonic()
+            on_progress()
+            segments = _after(segments, size)
 
     def _receive_bytes(self, size: int) -> bytes:
         buffer = bytearray(size)
@@ -132,9 +168,15 @@ class TlsConnection(Connection):
     def set_silence_timeout(self, timeout: float) -> None:
         self.socket.settimeout(timeout)
 
+    def lend(self, frame: Message, payload: Sequence[memoryview]) -> None:
+        self.send(frame, payload)
+
     def is_readable(self) -> bool:
         assert isinstance(self.socket, ssl.SSLSocket)
         return bool(self.socket.pending()) or super().is_readable()
+
+    def _set_low_water(self, size: int) -> None:
+        """The library reads ahead, so the kernel cannot know how much is still to come."""
 
     def _send_some(self, segments: list[memoryview]) -> int:
         for segment in segments:
@@ -147,6 +189,15 @@ class TlsConnection(Connection):
 
 def wrap(sock: socket.socket) -> Connection:
     return TlsConnection(sock) if isinstance(sock, ssl.SSLSocket) else Connection(sock)
+
+
+def _before(segments: list[memoryview], size: int) -> list[memoryview]:
+    """The first `size` bytes of `segments`."""
+    for index, segment in enumerate(segments):
+        if size <= len(segment):
+            return [*segments[:index], segment[:size]]
+        size -= len(segment)
+    return segments
 
 
 def _after(segments: list[memoryview], size: int) -> list[memoryview]:

@@ -34,6 +34,9 @@ class Memory(Protocol):
         """Wait out the engine's last use of the reserved blocks. A thread calls this before it
         writes, by whatever means."""
 
+    def in_place(self, layer: LayerRanges) -> Segments | None:
+        """The layer's own bytes, if the host can address them."""
+
     def read(
         self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
     ) -> None:
@@ -64,15 +67,18 @@ class HostMemory:
     def wait_until_writable(self) -> None:
         pass
 
+    def in_place(self, layer: LayerRanges) -> Segments:
+        return layer.views(self._views)
+
     def read(
         self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
     ) -> None:
-        consume(layer.views(self._views))
+        consume(self.in_place(layer))
 
     def write(
         self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
     ) -> None:
-        fill(layer.views(self._views))
+        fill(self.in_place(layer))
 
 
 def extend_checksum(crc: int, memory: Memory, layer: LayerRanges, patience: Patience) -> int:

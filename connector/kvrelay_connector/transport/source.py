@@ -33,8 +33,11 @@ class KvSource:
             frame = SourceFrame(layer=Layer(index=index, size=layer.size))
             if read.one_sided or not layer.size:
                 connection.send(frame)
+            elif segments := self._memory.in_place(layer):
+                # The lease keeps them as they are, or else there will be no receipt.
+                connection.lend(frame, segments)
             else:
-                self._send_layer(connection, frame, layer, keep_alive)
+                self._send_staged(connection, frame, layer, keep_alive)
             if read.checksum:
                 crc = extend_checksum(crc, self._memory, layer, keep_alive)
         if (kind := connection.receive(ReaderFrame).WhichOneof("kind")) != "confirm":
@@ -52,7 +55,7 @@ class KvSource:
             keep_alive()
         return reading
 
-    def _send_layer(
+    def _send_staged(
         self, connection: Connection, frame: SourceFrame, layer: LayerRanges, keep_alive: Patience
     ) -> None:
         # The frame leaves with the first bytes, since nothing may come between the two.

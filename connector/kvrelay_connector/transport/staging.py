@@ -59,6 +59,9 @@ class StagedMemory:
     def wait_until_writable(self) -> None:
         self._last_use.wait()
 
+    def in_place(self, layer: LayerRanges) -> None:
+        return None
+
     def read(
         self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
     ) -> None:

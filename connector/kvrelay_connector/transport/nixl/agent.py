@@ -18,6 +18,12 @@ from kvrelay_connector.transport.offer import nixl_bindings
 PROBE_BYTES = 64
 # The serving thread sleeps in poll(), and traffic wakes it at once. This is only its timeout.
 _POLL_MICROSECONDS = 100_000
+# The environment overrides these.
+_UCX_SETTINGS = (
+    "TCP_CONN_NB=y",  # Or a peer that drops packets holds up every other's reads while we dial.
+    "TCP_TX_SEG_SIZE=128k",  # The default of 8k is less than half as fast.
+    "TCP_RX_SEG_SIZE=128k",
+)
 
 Descriptors = NDArray[np.uint64]
 """A row for each range: its address, its length and its device's index."""
@@ -45,8 +51,8 @@ class _Agent:
         self._nixl = nixl = nixl_bindings()
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = serves, _POLL_MICROSECONDS
-        # UCX listens on every interface unless told otherwise. The environment overrides these.
-        settings = ["TCP_CONN_NB=y", *(["NET_DEVICES=lo"] if loopback else [])]
+        # UCX listens on every interface unless told otherwise.
+        settings = [*_UCX_SETTINGS, *(["NET_DEVICES=lo"] if loopback else [])]
         self._name = f"kvrelay-{secrets.token_hex(8)}"
         with _translated():
             self._native: Any = nixl.nixlAgent(self._name, config)
@@ -139,23 +145,22 @@ class ReadingAgent(_Agent):
         """
         with self._lock:
             self.fenced = True
+            peers = set(self._unfinished.values())
+            # Releasing a handle moves bytes, so it cannot be left until the blocks are gone.
+            while self._unfinished:
+                self._native.releaseXferReq(self._unfinished.popitem()[0])
             if _has_rdma():
-                self._destroy()
-            return set(self._unfinished.values())
+                self._native = None  # The only reference, so it is gone on return.
+                return set()
+            return peers
 
     def close(self) -> None:
-        with self._lock:
-            self.fenced = True
-            self._destroy()
+        self.fence()
+        self._native = None
 
     def _check(self) -> None:
         if self.fenced:
             raise FencedError
-
-    def _destroy(self) -> None:
-        while self._unfinished:
-            self._native.releaseXferReq(self._unfinished.popitem()[0])
-        self._native = None  # The only reference, so it is gone on return.
 
 
 def _region(tensor: torch.Tensor) -> Region:
