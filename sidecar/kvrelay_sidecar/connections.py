@@ -94,7 +94,7 @@ class Connections:
                 else:
                     host, port = url.raw_host or "", url.port or 0
                     await loop.create_connection(lambda: connection, host, port, ssl=tls)
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             raise InstanceLost(f"cannot connect: {str(error) or 'timed out'}") from error
         return connection
 
@@ -108,7 +108,10 @@ class _Server:
     @staticmethod
     @lru_cache(maxsize=4096)
     def at(base_url: str) -> "_Server":
-        url = URL(base_url)
+        try:
+            url = URL(base_url)
+        except ValueError as error:
+            raise InstanceLost(f"its address is not a URL: {error}") from error
         headers = {"host": url.host_port_subcomponent or ""}
         if url.user:
             login = b64encode(f"{url.user}:{url.password or ''}".encode()).decode()

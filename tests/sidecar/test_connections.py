@@ -83,6 +83,8 @@ async def test_what_is_not_http_or_not_there_is_a_lost_instance():
             await server.ask()
     with pytest.raises(InstanceLost, match="cannot connect"):
         await server.ask()
+    with pytest.raises(InstanceLost, match="not a URL"):
+        await server.ask(url="http://127.0.0.1:port")
 
 
 async def test_an_idle_connection_is_closed_before_vllm_would(monkeypatch):

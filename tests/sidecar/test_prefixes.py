@@ -83,6 +83,7 @@ def test_prompts_share_the_keys_before_their_first_difference_and_none_after():
         {"cache_salt": None},
         {"tools": [TOOL]},
         {"tool_choice": "none"},
+        {"tool_choice": {"type": "none"}},
         {"documents": [{"text": "a"}]},
         {"chat_template": "{{ messages }}"},
         {"chat_template_kwargs": {"enable_thinking": False}},

@@ -60,7 +60,7 @@ def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixK
         else:
             kind, pieces = "text", _cut_text(_content(body.get("prompt")), demand.prompt_tokens)
         settings = {name: body.get(name) for name in _SETTINGS if name in body.fields}
-        hides_tools = body.text("tool_choice") == "none"
+        hides_tools = body.get("tool_choice") in ("none", {"type": "none"})
         chain = hashlib.sha256(_canonical([kind, model, hides_tools, settings]).encode())
         keys, end_tokens = [], []
         for piece, end in pieces:
