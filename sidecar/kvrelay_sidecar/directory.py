@@ -132,6 +132,7 @@ class Directory:
                     incarnation=status.engine.incarnation,
                     models=status.models or known.models,
                     dp_rank=_dp_rank(known, status),
+                    expert_outage=status.expert_need.outage,
                 )
             )
 

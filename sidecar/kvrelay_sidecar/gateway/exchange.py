@@ -135,6 +135,9 @@ class Exchange:
     def _give_up(self, instance_id: str, lost: InstanceLost) -> None:
         """Leave a lost instance, and raise if nothing can make up for it."""
         log.warning("lost decode instance %s: %s", instance_id, lost)
+        peer = self._cluster.directory.get(instance_id)
+        if peer and peer.expert_outage and not self._can_leave(instance_id):
+            raise ApiError(503, f"Instance {instance_id}: {peer.expert_outage}.", retry_after=1)
         self._cluster.directory.suspect(instance_id)
         self._failed.append(instance_id)
         self._transcript.catch_up()
