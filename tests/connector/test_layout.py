@@ -153,8 +153,10 @@ def test_a_slice_that_passes_the_check_stays_in_its_blocks():
     assert passed == 8 + 2
 
 
-def test_equal_engines_move_whole_blocks_in_memory_order():
-    p = Engine(Model("f"), Shape(), tokens=16)
+@pytest.mark.parametrize("kernel_blocks", [1, 2])
+@pytest.mark.parametrize("layout", ["LBHN", "LBNH"])
+def test_equal_engines_move_whole_blocks_in_memory_order(layout, kernel_blocks):
+    p = Engine(Model("f"), Shape(layout=layout, kernel_blocks=kernel_blocks), tokens=16)
     blocks = [types.BlockRun(block_ids=[2, 3, 4, 0])]
     chunk = types.Chunk(end_token=16, blocks=blocks)
     (part,) = Route(types.Topology(), p.topology, 0).parts(chunk, 0, blocks, last=True)

@@ -48,6 +48,11 @@ class _Pull:
     def over(self) -> bool:
         return self.stopping or self.arrived_tokens == self.load.prompt_tokens
 
+    def take_progress(self) -> bool:
+        # A rank that has delivered may have been the only one that moved.
+        moved = [fetch.take_progress() for fetch in (*self.fetches, *(self.deliveries or ()))]
+        return any(moved)
+
     def cancel_fetches(self) -> None:
         for fetch in self.fetches:
             fetch.cancel()
@@ -128,11 +133,7 @@ class Pulls:
             if isinstance(result, ChunkArrived):
                 result.elapsed_ms = (now - self._pulls[result.transfer_id].started) * 1000
         for transfer_id, pull in list(self._pulls.items()):
-            if [
-                fetch
-                for fetch in (*pull.fetches, *(pull.deliveries or ()))
-                if fetch.take_progress()
-            ]:
+            if pull.take_progress():
                 results.append(Progress(transfer_id))
             if self._can_settle(pull):
                 results.append(self._settle(pull))
