@@ -149,6 +149,8 @@ def test_only_an_engine_that_prefills_gives_up_full_graphs(engine_env, role, pie
 
 
 def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
     from kvrelay_connector.connector import KvRelayConnector
     from kvrelay_connector.vllm_versions import RELEASE
 
@@ -156,7 +158,7 @@ def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
         config = SimpleNamespace(kv_connector_extra_config={"transport": transport})
         return KvRelayConnector.kv_cache_access(config).name
 
-    asks = hasattr(KvRelayConnector.__mro__[2], "kv_cache_access")
+    asks = hasattr(KVConnectorBase_V1, "kv_cache_access")
     assert asks == (RELEASE >= (0, 34))
     assert not asks or (access("nixl"), access("tcp")) == ("REGISTERS", "IN_PROCESS")
 
