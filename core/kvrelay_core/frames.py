@@ -9,18 +9,21 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 Envelope = TypeVar("Envelope", bound=Message)
 
 BATCH_BYTES = 32 << 10
 """A batch takes no further message that would make it larger than this.
 A frame is copied on its way, and each of a thousand slow readers may have one in flight."""
+_MOST_MESSAGES = BATCH_BYTES // 2  # None is shorter than a tag and a length.
 
 
 def unpack(frame: Envelope) -> Sequence[Envelope]:
     """The messages in a frame, in order. One that is not a batch is a message itself."""
     batch = frame.batch  # type: ignore[attr-defined]
+    if len(batch) > _MOST_MESSAGES:
+        raise DecodeError(f"a batch may have {_MOST_MESSAGES} messages, not {len(batch)}")
     return [*map(frame.FromString, batch[:])] if batch else (frame,)
 
 

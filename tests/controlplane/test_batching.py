@@ -44,9 +44,10 @@ async def test_a_batch_is_handled_in_order_and_answered_in_one_frame(plane):
     assert await kinds_in_next_frame(stream) == ["pairing", "heartbeat", "refusal"]
 
 
-async def test_a_batch_that_cannot_be_decoded_ends_only_its_own_stream(plane):
+@pytest.mark.parametrize("batch", [[b"\xff"], [b""] * 20_000], ids=["garbled", "too long"])
+async def test_a_bad_batch_ends_only_its_own_stream(plane, batch):
     sidecar = await plane.join("d1")
-    await sidecar.stream.write(JoinRequest(batch=[b"\xff"]))
+    await sidecar.stream.write(JoinRequest(batch=batch))
     assert (await sidecar.end()).name == "INVALID_ARGUMENT"
     assert (await plane.sidecars["d0"].pair("r1")).prefill == "p0"
 

@@ -8,7 +8,7 @@ from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.cluster_pb2 import Heartbeat, Model
 from kvrelay_controlplane.shell import mailbox, turnstile
 from tests.controlplane import messages as m
-from tests.controlplane.wire import control_plane
+from tests.controlplane.wire import PATIENCE, control_plane
 
 
 async def members(plane):
@@ -62,6 +62,20 @@ async def test_a_sidecar_that_must_wait_to_join_hears_heartbeats(tmp_path, monke
         assert await members(plane) == []
         turns.release()
         assert (await sidecar.hear("directory")).complete
+
+
+async def test_a_crowd_is_let_in_a_few_at_a_time_and_in_order():
+    gate, inside = turnstile.Turnstile(), []
+
+    async def enter(number):
+        async with gate.turn(PATIENCE, reassure=None):
+            inside.append(number)
+
+    crowd = asyncio.gather(*map(enter, range(3 * turnstile.AT_ONCE)))
+    await asyncio.sleep(0)
+    assert len(inside) == turnstile.AT_ONCE
+    await crowd
+    assert inside == list(range(3 * turnstile.AT_ONCE))
 
 
 async def test_deadlines_run_without_any_message(tmp_path):

@@ -74,9 +74,9 @@ class ClusterService(ClusterServiceServicer):
                 if not runtime.streams.is_current(name, stream):
                     break
                 runtime.perform(runtime.cluster.receive_all(now(), name, unpack(frame)))
-        except DecodeError:
-            log.warning("%s sent a message that cannot be decoded", name)
-            stream.close(grpc.StatusCode.INVALID_ARGUMENT, "a message is not a JoinRequest")
+        except DecodeError as error:
+            log.warning("%s sent a message that cannot be decoded: %s", name, error)
+            stream.close(grpc.StatusCode.INVALID_ARGUMENT, f"not a JoinRequest: {error}")
         except Exception:
             # The sidecar will join again and say afresh what it has.
             log.exception("could not handle a message from %s", name)

@@ -98,7 +98,7 @@ class JoinRequest(_message.Message):
     @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """In place of a kind: encoded JoinRequests, none of them a batch, to be taken
-        in order. Sent only after Batching.
+        in order. At most 16,384, and only after Batching.
         """
 
     def __init__(
