@@ -140,6 +140,7 @@ class Instance:
             incarnation=self.incarnation,
             models=self.models,
             dp_rank=self.dp_rank,
+            expert_outage=self.status.expert_need.outage[:MAX_DETAIL],
         )
 
     def to_proto(self, account: Account) -> admin.Instance:
