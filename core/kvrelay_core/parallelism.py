@@ -1,6 +1,7 @@
 """How many workers a `vllm serve` command asks for, found out before anything loads."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import NoReturn, Self
 import yaml
 
 from kvrelay_core.errors import SetupError
+
+_OTHER_SHORT = re.compile(r"-(?!(?:tp|pp|dp[lnrhe]?)(?:=|$))[a-zA-Z].*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +24,8 @@ class Parallelism:
     @classmethod
     def of(cls, arguments: Sequence[str]) -> Self:
         """Read vLLM's arguments as it does: in any spelling, over those of its --config file."""
-        words = [_with_dashes(word) for word in arguments]
+        # argparse would take another option, such as -p, for a short form of one of these.
+        words = [_with_dashes(word) for word in arguments if not _OTHER_SHORT.fullmatch(word)]
         found, _ = _Parser().parse_known_args(words)
         if found.config:
             found, _ = _Parser().parse_known_args([*_words_in(found.config), *words])

@@ -8,6 +8,7 @@ from kvrelay_core.parallelism import Parallelism
     ("command", "dp", "tp", "pp"),
     [
         ("serve m --dtype float32 --config-format hf", 1, 1, 1),
+        ("-p 2 -d -t x -O3 -cc.mode=1", 1, 1, 1),
         ("-tp 2 -pp 3 -dp 4", 4, 2, 3),
         ("--tensor_parallel_size=2", 1, 2, 1),
         ("--tensor-parallel 2", 1, 2, 1),

@@ -30,6 +30,19 @@ def test_a_build_without_a_working_script_runs_as_a_module(monkeypatch):
     assert argv[3:9] == ["--model", "m", "--dtype", "float32", "--uds", "engine.sock"]
 
 
+@pytest.mark.parametrize(
+    ("words", "ranks"),
+    [
+        ("srun -p gpu --config x /bin/vllm serve m -tp 2", 2),
+        ("python -m vllm.entrypoints.launchers.api_server.entry -pp 3", 3),
+        ("start.sh -p 2 --config x", None),
+    ],
+)
+def test_only_vllms_own_arguments_give_its_size(words, ranks):
+    found = command.parallelism(words.split())
+    assert (found and found.ranks) == ranks
+
+
 def test_a_missing_vllm_is_named(monkeypatch):
     monkeypatch.setattr(command.importlib.util, "find_spec", lambda _: None)
     monkeypatch.setattr(command.shutil, "which", lambda *_, **__: None)

@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from kvrelay_core.engine_config import ConnectorConfig
@@ -36,10 +36,11 @@ def flag_values(command: Sequence[str], flag: str) -> list[str] | None:
 
 
 def parallelism(command: Sequence[str]) -> Parallelism | None:
-    """What the command asks for, or None if it may be hiding that, as a wrapper script can."""
-    found = Parallelism.of(command[1:])
-    is_vllm = bool(command) and (Path(command[0]).name == "vllm" or _API_SERVER_MODULE in command)
-    return found if is_vllm or found != Parallelism() else None
+    """What the command asks for, or None if a wrapper script hides that."""
+    for position, (before, word) in enumerate(pairwise(command)):
+        if word == _API_SERVER_MODULE or (Path(before).name, word) == ("vllm", "serve"):
+            return Parallelism.of(command[position + 2 :])
+    return None
 
 
 def plan_launch(command: Sequence[str], socket_path: Path, connector: ConnectorConfig) -> Launch:
