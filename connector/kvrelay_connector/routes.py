@@ -182,6 +182,10 @@ def _spans(
         return range(0), range(0)
     if start < offered.start or stop > min(offered.stop, wanted.stop):
         raise ValueError(f"group {ours.group} has no blocks for tokens {start} to {stop}")
+    if last:
+        # vLLM does not zero a loaded block. Its last owner may have been a recurrent state, whose
+        # bytes can read as NaN in the kernel blocks that decoding grows into.
+        stop = min(offered.stop, wanted.stop)
     return range(start, stop), range(start, stop)
 
 

@@ -86,8 +86,8 @@ def check_transfer(transfer, move, turn):
     tokens = ends[-1]
     p = Engine(model, source_shape, tokens, seed=turn).write()
     d, expected = (Engine(model, reader_shape, tokens, seed=turn + 1) for _ in range(2))
-    tile = math.gcd(*(s.block_size // s.kernel_blocks for s in (source_shape, reader_shape)))
-    expected.write(cached, math.ceil(tokens / tile) * tile)
+    sizes = source_shape.block_size, reader_shape.block_size
+    expected.write(cached, min(math.ceil(tokens / size) * size for size in sizes))
 
     for (_, tp_rank), reader in d.shards.items():
         route, moved = Route(p.topology, d.topology, tp_rank, turn), 0
