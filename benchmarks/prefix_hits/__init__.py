@@ -61,5 +61,6 @@ def compare(prompts):
 
 def run(logs):
     path = os.environ.get("KVRELAY_BENCH_TRACE")
-    print(f"Replaying {path or 'a synthetic trace: set KVRELAY_BENCH_TRACE to use a real one'}")
-    return compare(trace.read(Path(path)) if path else trace.synthesize())
+    prompts = trace.read(Path(path)) if path else trace.synthesize()
+    name = Path(path).name if path else "a synthetic trace"
+    return [Figure(f"requests in {name}", "", [len(prompts)]), *compare(prompts)]
