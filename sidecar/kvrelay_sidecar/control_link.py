@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Sequence
+from functools import partial
 from http import HTTPStatus
 from typing import NoReturn, Protocol
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_DELAY = 0.05
 _MAX_DELAY = 1.0
+_REST_PER_REQUEST = 0.0001
+_MIN_REST, _MAX_REST = 0.001, 0.004
 _BOOKKEEPING = frozenset({"holdings", "usage", "cache", "load_reserved"})
 _REFUSALS = (
     grpc.StatusCode.ALREADY_EXISTS,
@@ -63,6 +66,8 @@ class ControlLink:
             queue_timeout=duration(60), stall_timeout=duration(30), max_attempts=3
         )
         """The control plane's last word, or until it has spoken, these."""
+        self.awaiting: set[str] = set()
+        """The gateway's requests that wait for a pairing, or for their transfer to end."""
         self._addresses = addresses
         self._credentials = credentials
         self._outbox: Outbox[JoinRequest] | None = None
@@ -99,7 +104,7 @@ class ControlLink:
             first = JoinRequest(register=member.registration())
             first.register.reads_batches = True
             self.send(first)
-            writer = asyncio.create_task(outbox.write_to(stream.write))
+            writer = asyncio.create_task(outbox.write_to(partial(self._write, stream, outbox)))
             try:
                 await self._read(stream, outbox, address, member)
             except TimeoutError:
@@ -149,6 +154,19 @@ class ControlLink:
                 )
                 if not due <= deadline <= due + step:
                     silence.reschedule(deadline := due + step)
+
+    async def _write(
+        self,
+        stream: grpc.aio.StreamStreamCall[JoinRequest, JoinResponse],
+        outbox: Outbox[JoinRequest],
+        frame: JoinRequest,
+    ) -> None:
+        await stream.write(frame)
+        # gRPC takes frames faster than a busy reader does, so by themselves they never fill up.
+        # A rest fills them, and with many requests ahead it is a small part of anyone's wait.
+        rest = min(len(self.awaiting) * _REST_PER_REQUEST, _MAX_REST)
+        if outbox.batching and rest >= _MIN_REST:
+            await asyncio.sleep(rest)
 
     def _beat(self, member: Member) -> None:
         self._stop_beating()
