@@ -1,5 +1,6 @@
 """A benchmark's results."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from itertools import pairwise
@@ -48,7 +49,11 @@ def percent(name, ours, theirs, **options):
 
 
 def noise(*series):
-    """By how many percent one measurement typically differs from the same one a round before."""
-    return statistics.median(
-        100 * abs(later / earlier - 1) for samples in series for earlier, later in pairwise(samples)
-    )
+    """In percent, how far from 100 the median ratio of two equal systems strays once in 20 runs.
+
+    Each series is one system's rounds, so a round's ratio to the one before is such a ratio.
+    """
+    changes = [abs(later / earlier - 1) for rounds in series for earlier, later in pairwise(rounds)]
+    # For a normal distribution: the deviation from the median change, then the median's error.
+    deviation = 1.483 * statistics.median(changes)
+    return 100 * 2 * 1.253 * deviation / math.sqrt(len(series[0]))

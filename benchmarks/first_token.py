@@ -20,7 +20,7 @@ from benchmarks.systems import (
 from tests.engines.answers import token_ids
 from tests.engines.models import BLOCK
 
-ROUNDS = 5
+ROUNDS = 3
 LENGTHS = (256, 1000, 2000)
 SLOW = "200 Mbit/s"
 
@@ -60,7 +60,7 @@ def figures(timings):
         *(figure for case in cases for figure in case.first_token(margin)),
         *(figure for case in cases for figure in case.exposed()),
         *(figure for case in cases for figure in case.profile()),
-        Figure("noise: plain vLLM's change from round to round", "%", [margin]),
+        Figure("noise, from plain vLLM's rounds", "%", [margin]),
         *(prefill_cost(cases, link, "ours", "kvrelay's connector", at_most=103) for link in links),
         *(prefill_cost(cases, link, "peer", Peer.name) for link in links),
         Figure("error of the projection's model, over the shaped cases", "%", errors, at_most=5),

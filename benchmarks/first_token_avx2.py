@@ -4,9 +4,11 @@ Overlap can hide a transfer only behind a prefill that takes longer. With AVX-51
 produces SmolLM2's KV faster than 200 Mbit/s carries it, and with AVX2 it does not.
 """
 
-from benchmarks.first_token import ROUNDS, SLOW, figures, measure
+from benchmarks.first_token import SLOW, figures, measure
 from benchmarks.network import in_private_network
 from benchmarks.systems import AVX2, smollm
+
+ROUNDS = 5
 
 
 def run(logs):

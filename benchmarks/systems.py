@@ -27,7 +27,7 @@ TOKEN_BYTES = LAYERS * 2 * 3 * 64 * 4
 
 LINKS = {"200 Mbit/s": 200, "1 Gbit/s": 1000, "unshaped": None}
 AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-"""Holds matrix products and torch's own kernels to AVX2. It changes nothing on an AVX2 machine."""
+"""Holds matrix products and torch's own kernels to AVX2. vLLM's attention is not held."""
 
 _PREFILL_SECONDS = "vllm:request_prefill_time_seconds"
 
@@ -140,7 +140,7 @@ class Relay:
     name = "kvrelay"
 
     def __init__(self, bed, transport="tcp"):
-        self._bed = bed
+        self._bed, self._transport = bed, transport
         (folder := bed.logs / f"kvrelay-{transport}").mkdir()
         env = {"KVRELAY_TRANSPORT": transport, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
         self.fleet = bed.own(Fleet(folder, bed.env | env))
@@ -152,6 +152,7 @@ class Relay:
 
     def wait_ready(self):
         self.fleet.wait_ready()
+        assert {record.engine.transports[0] for record in self.fleet.records()} == {self._transport}
         self._engines = [self._bed.own(i.engine_http()) for i in (self.prefill, self.decode)]
 
     def time(self, prompt, link):
@@ -223,6 +224,8 @@ class Peer:
         env = {
             "UCX_TLS": tls,
             "UCX_NET_DEVICES": "lo",
+            "UCX_TCP_TX_SEG_SIZE": "128k",
+            "UCX_TCP_RX_SEG_SIZE": "128k",
             # The engine and NIXL's thread share a core, where a spin lock wastes whole time slices.
             "UCX_USE_MT_MUTEX": "y",
             "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",

@@ -11,7 +11,7 @@ from tests.engines.checks import TRANSFERRED
 from tests.engines.processes import eventually, family
 
 ROUNDS = 3
-CLIENTS, REQUESTS, PROMPT, OUTPUT = 4, 10, 1000, 100
+CLIENTS, REQUESTS, PROMPT, OUTPUT = 4, 8, 1000, 64
 SMALL_CHUNK = 128
 REPLICAS, TUNED = "two replicas", f"two replicas, {SMALL_CHUNK}-token chunks"
 MEASURES = {
@@ -40,16 +40,17 @@ class Replicas:
         self._router.wait_ready()
 
     @contextlib.contextmanager
-    def serving(self, requests):
+    def serving(self, tokens):
         with self._bed.prefilling(family(self._engines[0].popen.pid)):
             yield self._router.url
 
 
 class Disaggregated(Relay):
     @contextlib.contextmanager
-    def serving(self, requests):
+    def serving(self, tokens):
         def all_moved():
-            assert self.decode.engine_metrics()[TRANSFERRED] - before >= 0.99 * requests * PROMPT
+            # A prompt is sent as text, which may tokenize a little shorter.
+            assert self.decode.engine_metrics()[TRANSFERRED] - before >= 0.99 * tokens
 
         before = self.decode.engine_metrics()[TRANSFERRED]
         with self._bed.prefilling(self.prefill.engine_processes):
@@ -68,7 +69,8 @@ def measure(logs, model, rounds):
         systems = [Replicas(bed, REPLICAS, CHUNK), ours, Replicas(bed, TUNED, SMALL_CHUNK)]
         bed.wait_ready()
         for system in systems:
-            bench_serve(bed, system, seed=rounds, requests=2, output=4)
+            # An engine compiles its kernels anew for each batch size that it meets.
+            bench_serve(bed, system, seed=rounds, requests=CLIENTS, prompt=300, output=40)
         for n in range(rounds):
             for system in reversed(systems) if n % 2 else systems:
                 results[system.name].append(bench_serve(bed, system, seed=n))
@@ -76,20 +78,20 @@ def measure(logs, model, rounds):
     return dict(results)
 
 
-def bench_serve(bed, system, seed, requests=REQUESTS, output=OUTPUT):
+def bench_serve(bed, system, seed, requests=REQUESTS, prompt=PROMPT, output=OUTPUT):
     """`vllm bench serve`, through the two calls that its command makes: one import serves all."""
     from vllm.benchmarks.serve import add_cli_args, main
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     add_cli_args(parser := FlexibleArgumentParser())
     args = ["--model", bed.model, "--served-model-name", "smollm", "--dataset-name", "random"]
-    args += ["--random-input-len", PROMPT, "--random-output-len", output, "--ignore-eos"]
+    args += ["--random-input-len", prompt, "--random-output-len", output, "--ignore-eos"]
     args += ["--num-prompts", requests, "--max-concurrency", CLIENTS, "--seed", seed]
     args += ["--temperature", 0, "--ready-check-timeout-sec", 0, "--disable-tqdm"]
     with (
         (bed.logs / "bench-serve.log").open("a") as log,
         contextlib.redirect_stdout(log),
-        system.serving(requests) as url,
+        system.serving(requests * prompt) as url,
     ):
         result = main(parser.parse_args([*map(str, args), "--base-url", url]))
     assert (result["completed"], result["total_output_tokens"]) == (requests, requests * output)

@@ -1,5 +1,7 @@
 """Figures, their verdicts, and their way into JSON and the docs."""
 
+import random
+
 import pytest
 
 from benchmarks.figures import Figure, noise, percent
@@ -26,8 +28,15 @@ def test_a_ratio_compares_each_round_with_itself():
     assert percent("share", [1, 30, 8], [10, 60, 8]).samples == [10, 50, 100]
 
 
-def test_noise_compares_neighbours_within_a_series_and_ignores_an_outlier():
-    assert noise([100, 102, 102], [1000, 990, 990 * 1.03, 5000]) == pytest.approx(2)
+def test_equal_systems_differ_by_more_than_the_noise_about_once_in_twenty_runs():
+    rng = random.Random(0)
+
+    def rounds(ms):
+        return [rng.gauss(ms, ms / 50) for _ in range(5)]
+
+    margin = noise(*(rounds(ms) for ms in range(100, 1000)))
+    ratios = [percent("", rounds(100), rounds(100)).median for _ in range(2000)]
+    assert 0.02 < sum(abs(ratio - 100) > margin for ratio in ratios) / len(ratios) < 0.07
 
 
 @pytest.mark.parametrize(
