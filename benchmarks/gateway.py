@@ -1,7 +1,7 @@
 """What the gateway costs a paired request, beside vllm-router before the same instant engines.
 
 Clients talk to the decode instance's sidecar, as under `kvrelay up`. The router's engines exchange
-no KV, so latency is compared on transfers that move none, and shown for whole ones as well.
+no KV, so latency is measured with empty transfers as well as with whole ones.
 Every other figure of kvrelay's is for whole transfers.
 """
 
@@ -18,7 +18,7 @@ from benchmarks.router import Router
 from tests.engines.fleet import Fleet
 from tests.engines.processes import Process, cpu_seconds, eventually, free_port
 
-ROUNDS, SECONDS = 7, 0.9
+ROUNDS, SECONDS, WARM_UP_SECONDS = 7, 0.9, 0.2
 CLIENTS, STREAMS, STREAMED_TOKENS = 64, 8, 1000
 ROUTER_SETTINGS = ({}, {"TOKIO_WORKER_THREADS": "1"})
 
@@ -52,21 +52,22 @@ class Contender:
         self._parts = [[psutil.Process(process.popen.pid) for process in part] for part in parts]
 
     def latency(self, **fields):
-        tally, _ = self.load(1, max_tokens=1, **fields)
+        tally, _ = self.load(1, SECONDS, max_tokens=1, **fields)
         return 1000 * statistics.median(tally.latencies)
 
     def requests_per_core(self):
-        tally, cpu = self.load(CLIENTS, max_tokens=1)
+        self.load(CLIENTS, WARM_UP_SECONDS, max_tokens=1)  # This opens the proxy's connections.
+        tally, cpu = self.load(CLIENTS, SECONDS, max_tokens=1)
         return [tally.requests / seconds for seconds in cpu]
 
     def events_per_second(self):
-        tally, _ = self.load(STREAMS, max_tokens=STREAMED_TOKENS, stream=True)
+        tally, _ = self.load(STREAMS, SECONDS, max_tokens=STREAMED_TOKENS, stream=True)
         assert tally.events == tally.requests * (STREAMED_TOKENS + 1)
         return tally.events / tally.seconds
 
-    def load(self, clients, **fields):
+    def load(self, clients, seconds, **fields):
         before = [*map(cpu_seconds, self._parts)]
-        tally = load(self._url, clients, SECONDS, **fields)
+        tally = load(self._url, clients, seconds, **fields)
         time.sleep(0.05)  # What follows a transfer's last answer belongs to it.
         self.requests += tally.requests
         self.paired += tally.paired
@@ -114,7 +115,9 @@ def run(logs):
         figure("latency, the engine directly", "ms", "direct"),
         figure("added by vllm-router", "ms", "peer added"),
         figure("added by kvrelay: pairing and both legs", "ms", "added", at_most=1.5),
-        figure("added by kvrelay: also the connectors' messages", "ms", "added with pull"),
+        figure(
+            "added by kvrelay: also the connectors' messages", "ms", "added with pull", at_most=1.5
+        ),
         figure("requests per core, vllm-router", "/s", "peer per core"),
         figure("requests per core, both sidecars", "/s", "per sidecar core", at_least=1000),
         figure("requests per core, sidecars and control plane", "/s", "per core"),

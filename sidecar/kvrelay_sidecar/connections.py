@@ -248,6 +248,10 @@ class _Connection(asyncio.Protocol):
                 self._transport.pause_reading()
         self._wake()
 
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise httptools.HttpParserError("a second answer")
+
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.add(name.decode("latin-1"), value.decode("latin-1"))
 

@@ -19,19 +19,20 @@ CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n"
 class Server:
     """Gives each connection's requests these answers, a few bytes at a time, then hangs up."""
 
-    def __init__(self, answers):
+    def __init__(self, answers, piece):
         self.heads = []
         self.opened = self.closed = 0
         self.client = Connections()
         self._answers = answers
+        self._piece = piece
 
     async def serve(self, reader, writer):
         self.opened += 1
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             for answer in self._answers:
                 self.heads.append(await reader.readuntil(b"\r\n\r\n"))
-                for start in range(0, len(answer), 7):
-                    writer.write(answer[start : start + 7])
+                for start in range(0, len(answer), self._piece):
+                    writer.write(answer[start : start + self._piece])
                     await asyncio.sleep(0)
         writer.close()
         self.closed += 1
@@ -42,8 +43,8 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(*answers):
-    server = Server(answers)
+async def serving(*answers, piece=7):
+    server = Server(answers, piece)
     async with await asyncio.start_server(server.serve, "127.0.0.1", 0) as listener:
         server.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
         yield server
@@ -75,6 +76,12 @@ async def test_an_answer_that_is_cut_short_is_an_error_and_is_not_asked_for_agai
         with pytest.raises(InstanceLost, match="connection broke"):
             await server.ask()
     assert len(server.heads) == 2
+
+
+async def test_a_second_answer_is_no_part_of_the_first_or_of_the_next():
+    async with serving(SIZED + SIZED.replace(b"ok", b"no"), SIZED, piece=1000) as server:
+        assert [await server.ask(), await server.ask()] == [b"ok", b"ok"]
+    assert server.opened == 2
 
 
 async def test_what_is_not_http_or_not_there_is_a_lost_instance():

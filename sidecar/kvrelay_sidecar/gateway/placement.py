@@ -84,6 +84,7 @@ class Placement:
 
     def __exit__(self, *_: object) -> None:
         del self._cluster.requests[self._request.request_id]
+        self._await_nothing()
         if self.answered and self._prefill and not self._prefill.done():
             # A short answer can overtake the prefill leg's, and an abort costs a connection.
             self._prefill.get_loop().call_later(_PREFILL_GRACE_SECONDS, self._stop_prefill)
@@ -105,6 +106,8 @@ class Placement:
             case None:
                 assignment = self._alone(avoid)
         self._decode = assignment.decode
+        if not assignment.transfer_id:
+            self._await_nothing()
         return assignment
 
     def as_leg(self, body: Body, ticket: Ticket | None) -> Body:
@@ -131,6 +134,7 @@ class Placement:
                 self._transfer_ended(message.transfer_ended)
 
     def control_lost(self) -> None:
+        self._await_nothing()
         self._stop_prefill()
         if self._answer and not self._answer.done():
             self._answer.set_result(None)
@@ -155,6 +159,7 @@ class Placement:
         loop = asyncio.get_running_loop()
         self._answer = loop.create_future()
         self._request.avoid[:] = avoid
+        control.awaiting.add(self._request.request_id)
         control.send(JoinRequest(pair=self._request))
         patience = seconds(control.settings.queue_timeout) + control.pulse.silence_timeout
         timer = loop.call_later(patience, self._lose_patience)
@@ -162,6 +167,9 @@ class Placement:
             return await self._answer
         finally:
             timer.cancel()
+
+    def _await_nothing(self) -> None:
+        self._cluster.control.awaiting.discard(self._request.request_id)
 
     def _lose_patience(self) -> None:
         self._fail(ApiError(503, "The control plane did not place the request in time."))
@@ -198,6 +206,7 @@ class Placement:
 
     def _transfer_ended(self, ended: TransferEnded) -> None:
         self._live = None
+        self._await_nothing()
         if ended.stop_prefill:
             self._stop_prefill()
         if ended.fail_request:
