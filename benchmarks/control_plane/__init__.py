@@ -46,7 +46,7 @@ class Results:
 
 def run(logs):
     few, many = (uvloop.run(measure(logs, instances)) for instances in (100, 1000))
-    growth = [ours / theirs for ours, theirs in zip(many.cpu_us, few.cpu_us, strict=True)]
+    growth = statistics.median(many.cpu_us) / statistics.median(few.cpu_us)
     half = f"at {TARGET_RATE // 2:,}/s"
     return [
         Figure("whole transfers, 1,000 instances", "/s", many.rates, at_least=TARGET_RATE),
@@ -57,7 +57,7 @@ def run(logs):
         Figure("p99 pairing at half the rate reached, 1,000 instances", "ms", many.own_p99_ms),
         Figure(f"CPU per pairing and its transfer {half}, 1,000 instances", "µs", many.cpu_us),
         Figure(f"CPU per pairing and its transfer {half}, 100 instances", "µs", few.cpu_us),
-        Figure("that cost at 1,000 instances, beside 100", "times", growth, at_most=2),
+        Figure("that cost at 1,000 instances, beside 100", "times", [growth], at_most=2),
         Figure("peak memory, 1,000 instances", "MiB", [many.peak_mib], at_most=500),
         Figure("peak memory, 100 instances", "MiB", [few.peak_mib]),
         Figure("1,000 instances join at once in", "s", [many.join_seconds]),

@@ -64,17 +64,18 @@ class Pairer:
             return Unplaced.NO_ROOM
 
         short = request.prompt_tokens < auction.policy.min_remote_tokens
-        reason, pair = request.local_reason or ("short_prompt" if short else ""), None
+        reason, pair, probe = request.local_reason or ("short_prompt" if short else ""), None, None
         pullers = list(filter(auction.lacks_much, answers))
         if decodes and pullers and not reason:
-            pair = auction.probe(prefills, pullers[0])
-            pair = pair or auction.pick(auction.invite(PREFILL, prefills, avoid), pullers)
+            probe = auction.probe(prefills, pullers[0])
+            pair = auction.pick(auction.invite(PREFILL, prefills, avoid), pullers) or probe
         if not (pair or reason):
             reason = self._obstacle(prefills, decodes, avoid)
         if reason:
             return OneEngine(auction.best_alone(answers), reason)
+        # Judged by the best pair, or a costly probe would lose every time and stay due for ever.
         alone = auction.rather_alone(answers, pair)
-        return alone or pair or auction.search(prefills, decodes) or Unplaced.NO_ROOM
+        return alone or probe or pair or auction.search(prefills, decodes) or Unplaced.NO_ROOM
 
     def replace(
         self, request: Request, job: Job, partner: Instance | None, tried: Collection[str]

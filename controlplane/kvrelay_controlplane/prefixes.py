@@ -85,12 +85,7 @@ class PrefixIndex:
     def retire(self, bit: int) -> None:
         self._live &= ~bit
         self._retired.append(bit)
-        shard, dead = next(self._to_wipe), ~self._live
-        for key in [key for key, holders in shard.items() if holders & dead]:
-            if holders := shard[key] & self._live:
-                shard[key] = holders
-            else:
-                del shard[key]
+        self._wipe(next(self._to_wipe))
 
     def store(self, bit: int, keys: Iterable[int]) -> None:
         before, after = 0, bit
@@ -142,8 +137,20 @@ class PrefixIndex:
                         shard[key] = shard.pop(key)
         return hits
 
+    def _wipe(self, shard: dict[int, int]) -> None:
+        dead = ~self._live
+        for key in [key for key, holders in shard.items() if holders & dead]:
+            if holders := shard[key] & self._live:
+                shard[key] = holders
+            else:
+                del shard[key]
+
     def _make_room(self, shard: dict[int, int]) -> None:
         if self._open > _FEWEST_OPEN:
+            # Closing shards is for good, so the keys of engines that are gone must not cause it.
+            self._wipe(shard)
+            if len(shard) <= self._shard_capacity * 7 // 8:
+                return
             self._open //= 2
             self._shard_capacity *= 2
             for closed in self._shards[self._open :]:

@@ -136,7 +136,8 @@ class Lease:
         self.prompt_tokens, self.digest = length, self.digest or announcement.prompt_digest
         self.chunks[start] = chunk
         self.computed = max(self.computed, start, min(self.expected_cached, end))
-        self.step_tokens[end] = announcement.step_tokens or end - max(start, self.expected_cached)
+        # An older connector does not say, and any part of its first chunk may have been cached.
+        self.step_tokens[end] = announcement.step_tokens or (end - start if start else 0)
         while self.announced in self.chunks:
             self.announced = self.chunks[self.announced].end_token
         return True

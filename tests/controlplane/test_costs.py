@@ -78,7 +78,7 @@ def where(s, name="r", tokens=4000, **fields):
     return pairing.prefill.prefill or pairing.local_reason, pairing.decode
 
 
-def measure(s, prefill, decode, step_tokens=0, **times):
+def measure(s, prefill, decode, step_tokens=1000, **times):
     """Take 1,000 tokens, of 1,000 bytes each, through two layers between these two."""
     others = [name for name in s.beating if name not in (prefill, decode)]
     leg = s.pair(f"measure {len(s.legs)}", avoid=others)
@@ -180,10 +180,18 @@ def test_a_threshold_of_zero_disaggregates_whatever_it_costs():
         ({"compute": 110}, {"p0", "p1"}),
         ({"compute": 400}, {"p1"}),
         ({"compute": 400, "step_tokens": 4000}, {"p0", "p1"}),
+        ({"compute": 3, "step_tokens": 0}, {"p0", "p1"}),
         ({"compute": 100, "wire": 80}, {"p0", "p1"}),
         ({"compute": 100, "wire": 300}, {"p1"}),
     ],
-    ids=["noise", "slow engine", "shared step", "hidden wire", "slow link"],
+    ids=[
+        "noise",
+        "slow engine",
+        "shared step",
+        "older connector's cache hit",
+        "hidden wire",
+        "slow link",
+    ],
 )
 def test_what_is_slow_is_avoided_until_its_measurement_is_old(p0, chosen):
     def two_requests():
@@ -208,6 +216,16 @@ def test_a_link_far_slower_than_prefill_is_not_worth_using():
     s.say("g", m.done("r"))
     s.wait(120)
     assert where(s, "another try") == ("p0", "d0")
+
+
+def test_a_costly_probe_is_sent_once_and_hides_no_better_pair():
+    s = fleet("p0", "p1", "d0", holding={"p0": 3968, "d0": 2048}, link_failure_threshold=1)
+    leg = s.pair("cut", avoid=["p0"])
+    s.say("p1", m.announced(leg, 0, 1000))
+    s.say("d0", m.waiting(leg), m.pull_failed(leg))
+    s.say("g", m.done("cut", answered=False))
+    s.wait(10)
+    assert [where(s, name, prefix=TEXT)[0] for name in ("r1", "r2")] == ["p1", "p0"]
 
 
 def test_a_decode_instance_without_free_blocks_is_passed_over():

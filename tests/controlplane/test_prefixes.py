@@ -46,6 +46,16 @@ def test_a_crowded_index_still_finds_most_of_every_prompt():
     assert min(found) > 15 and sum(found) > 46 * len(prompts)
 
 
+def test_the_keys_of_engines_that_have_restarted_do_not_crowd_the_index():
+    rng, index = random.Random(0), PrefixIndex(capacity=16_384)
+    bit = index.new_bit()
+    for _ in range(20):
+        index.retire(bit)
+        bit, keys = index.new_bit(), [rng.getrandbits(63) for _ in range(2000)]
+        index.store(bit, keys)
+    assert all(index.find([key], [64]) for key in keys)
+
+
 def test_a_full_index_forgets_what_nobody_has_asked_for():
     index = PrefixIndex(capacity=2048)
     bit = index.new_bit()
