@@ -1,6 +1,7 @@
 """Run the benchmarks, print their figures, and write them as JSON and as plots.
 
-It fails if a benchmark does, or misses a target that this machine allows.
+It fails if a benchmark does, misses a target that this machine allows, or is far from the floor
+of one that it does not.
 """
 
 import argparse
@@ -75,7 +76,7 @@ def main():
             continue
         for figure in (figure for figure in result.figures if not figure.met):
             console.print(Markdown(f"{name}, {figure.name}: {summary(figure)}; {verdict(figure)}"))
-            failed |= figure.within_reach
+            failed |= figure.fails
     sys.exit(failed)
 
 

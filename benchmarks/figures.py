@@ -17,6 +17,8 @@ class Figure:
     """Whether the target binds the worst sample, and not the median."""
     floor: float | None = None
     """The least that physics allows on this machine, whatever the software."""
+    floor_margin: float = 0
+    """How far above a floor that rules out the target the figure may be, before the run fails."""
     table: str = ""
     """Figures that share a table are named `row: column`, and are printed as a grid."""
 
@@ -40,6 +42,12 @@ class Figure:
     @property
     def within_reach(self):
         return self.floor is None or self.at_most is None or self.floor <= self.at_most
+
+    @property
+    def fails(self):
+        if self.within_reach:
+            return not self.met
+        return self.median > self.floor + self.floor_margin
 
 
 def percent(name, ours, theirs, **options):

@@ -23,6 +23,8 @@ from tests.engines.models import BLOCK
 ROUNDS = 3
 LENGTHS = (256, 1000, 2000)
 SLOW = "200 Mbit/s"
+FLOOR_MARGIN = 10
+"""In percent of the time on the wire: the last block's padding, the first layer, the last token."""
 
 
 def run(logs):
@@ -103,6 +105,7 @@ class Case:
                 plain,
                 at_most=105 if self.link == SLOW and self.length >= 1000 else None,
                 floor=100 * self._wire / median(plain),
+                floor_margin=FLOOR_MARGIN * self._wire / median(plain),
                 table=table,
             ),
         ]
@@ -122,6 +125,7 @@ class Case:
                 peer,
                 at_most=2.5 if (self.link, self.length) == (SLOW, 1000) else None,
                 floor=100 * unhidden / median(peer),
+                floor_margin=FLOOR_MARGIN * self._wire / median(peer),
                 table=table,
             ),
         ]

@@ -27,14 +27,14 @@ def test_the_last_block_moves_whole():
 
 
 def misses(plain, ours, peer, exposed):
-    """Whether each missed target was within reach. Times are in milliseconds for 1,000 tokens."""
+    """Whether each missed target fails the run. Times are in milliseconds for 1,000 tokens."""
     timings = {}
     for length in LENGTHS:
         for system, ms, hidden in ((Plain, plain, 0), (Relay, ours, exposed), (Peer, peer, 1900)):
             timing = Timing("", ms * length / 1000, plain * length / 1000, hidden)
             timings[system.name, SLOW, length] = [timing] * 3
     missed = [f for f in figures(timings) if not f.met and "1,000" in f.name]
-    return {(f.table, f.name.partition(": ")[2]): f.within_reach for f in missed}
+    return {(f.table, f.name.partition(": ")[2]): f.fails for f in missed}
 
 
 def test_a_hidden_transfer_meets_every_target():
@@ -49,8 +49,9 @@ def test_a_slow_system_misses_every_target():
     }
 
 
-def test_a_link_slower_than_the_prefill_puts_two_targets_out_of_reach():
-    assert misses(plain=1500, ours=1950, peer=3400, exposed=400) == {
-        ("Time to first token", "kvrelay / plain"): False,
-        ("Exposed transfer", "kvrelay / peer"): False,
+@pytest.mark.parametrize(("ours", "fails"), [(1950, False), (2100, True)])
+def test_where_the_link_is_slower_than_the_prefill_only_a_miss_near_the_floor_passes(ours, fails):
+    assert misses(plain=1500, ours=ours, peer=3400, exposed=ours - 1550) == {
+        ("Time to first token", "kvrelay / plain"): fails,
+        ("Exposed transfer", "kvrelay / peer"): fails,
     }
