@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -195,7 +196,7 @@ class Distant:
         self.proxy = KvProxy(self._pipe.recv())
         self.address = self.proxy.address
 
-    def freeze_at_next_layer(self):
+    def freeze_at_next_layer(self, reads=1):
         """The reader still hears that the layer is ready, and starts reads that cannot end."""
         frozen = threading.Event()
 
@@ -203,13 +204,14 @@ class Distant:
             threads = psutil.Process(self.process.pid).threads()
             assert {psutil.Process(t.id).status() for t in threads} == {psutil.STATUS_STOPPED}
 
-        def freeze(_):
+        def freeze():
             self.proxy.rule = None
             os.kill(self.process.pid, signal.SIGSTOP)
             eventually(stopped, interval=0.005)
             frozen.set()
 
-        self.proxy.rule = freeze
+        barrier = threading.Barrier(reads, freeze, timeout=30)
+        self.proxy.rule = lambda _: barrier.wait()
         return frozen
 
     def close(self):
@@ -241,11 +243,13 @@ def test_blocks_that_were_given_back_stay_untouched_when_a_frozen_source_wakes(
     healthy.compute(WHOLE)
     assert_serves(distant, d)
     listeners = sockets(psutil.CONN_LISTEN)
-    distant.freeze_at_next_layer()
-    pull(d, distant, WHOLE, into=[1, 2], silence_timeout=1)
-    assert "silent for 1 s" in d.next(PullFailed).failure.detail
-    d.follow([Stop("t")])
-    assert d.next(Settled).arrived_tokens == 0
+    distant.freeze_at_next_layer(reads=2)
+    pull(d, distant, WHOLE, into=[1, 2], silence_timeout=2)
+    pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600, transfer_id="patient")
+    details = {f.transfer_id: f.failure.detail for f in (d.next(PullFailed), d.next(PullFailed))}
+    assert "silent for 2 s" in details["t"] and "another read" in details["patient"]
+    d.follow([Stop("t"), Stop("patient")])
+    assert [d.next(Settled).arrived_tokens for _ in details] == [0, 0]
     assert (len(sockets(psutil.CONN_LISTEN)) < len(listeners)) == rdma
 
     given_back = d.contents([1, 2])
@@ -277,7 +281,7 @@ def test_a_stopped_pull_keeps_its_blocks_until_its_reads_end_and_outlives_anothe
     pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600)
     assert frozen.wait(30)
     eventually(under_way, interval=0.005)
-    sources.fence(agent)  # As a stuck read from any other peer would.
+    sources.fence(agent, culprit=mock.Mock(failures=0))  # As if another peer had stalled.
     eventually(under_way, interval=0.005)
     os.kill(distant.process.pid, signal.SIGCONT)
     assert d.next(Settled).arrived_tokens == 8

@@ -88,6 +88,7 @@ class ReadingAgent(_Agent):
 
     def __init__(self, regions: Regions, *, loopback: bool) -> None:
         super().__init__(regions, loopback=loopback, serves=False)
+        self._gpus = {region.gpu for region in regions.allocations if region.HasField("gpu")}
         self._lock = threading.Lock()
         self._known: set[str] = set()
         self._unfinished: dict[int, str] = {}
@@ -149,6 +150,9 @@ class ReadingAgent(_Agent):
             # Releasing a handle moves bytes, so it cannot be left until the blocks are gone.
             while self._unfinished:
                 self._native.releaseXferReq(self._unfinished.popitem()[0])
+            # Within a host, UCX may have queued copies on a stream of its own.
+            for gpu in self._gpus if peers else ():
+                torch.cuda.synchronize(gpu)
             if _has_rdma():
                 self._native = None  # The only reference, so it is gone on return.
                 return set()

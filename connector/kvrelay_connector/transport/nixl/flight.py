@@ -33,6 +33,7 @@ class Flight:
         self._source = source
         self._timeout = timeout
         self._on_progress = on_progress
+        self._failures = source.failures
         self._reads: deque[_Read] = deque()
 
     def __enter__(self) -> Self:
@@ -47,7 +48,7 @@ class Flight:
         finally:
             for read in self._reads:
                 if read.started:
-                    self._sources.fence(read.started[0])
+                    self._sources.fence(read.started[0], self._source)
 
     def add(self, piece: Piece) -> None:
         self._land(leave=_WINDOW - 1)
@@ -72,7 +73,6 @@ class Flight:
                     return
                 landed = self._await_oldest()
             except FencedError:
-                # For the sake of another thread's read. Reading twice does no harm.
                 self._restart()
                 continue
             for callback in landed.callbacks:
@@ -87,6 +87,10 @@ class Flight:
                 agent.start(handle)
 
     def _restart(self) -> None:
+        """Another thread has fenced the agent. Reading twice does no harm, but trying the peer
+        that was at fault would cost each of its reads a timeout and an agent in turn."""
+        if self._source.failures > self._failures:
+            raise NixlError("another read from it could not be finished")
         for read in self._reads:
             if read.started and read.started[0].fenced:
                 read.started = None

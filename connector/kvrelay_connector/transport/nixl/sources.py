@@ -29,6 +29,8 @@ class Source:
     """Carries nothing more, and ends when the peer's process does."""
     heard: float = 0
     """When a read from it last finished."""
+    failures: int = 0
+    """How many agents have been fenced on its account."""
     readers: int = 0
     wanted: bool = True
 
@@ -70,10 +72,11 @@ class Sources:
             self._agent = self._agent or self._new_agent()
             return self._agent
 
-    def fence(self, agent: ReadingAgent) -> None:
+    def fence(self, agent: ReadingAgent, culprit: Source) -> None:
         with self._lock:
             if agent is self._agent:
                 self._agent = None
+                culprit.failures += 1
                 names = agent.fence()
                 owing = [s for s in self._by_peer.values() if s.exposure.agent in names]
                 self._parked.append(_Parked(agent, time.monotonic(), owing))
