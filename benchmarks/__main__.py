@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks.results import FOLDER, measure, read_all
+from benchmarks.results import FOLDER, measure
 from benchmarks.tables import markdown, summary, verdict
 
 BENCHMARKS = [
@@ -66,7 +66,7 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
     console = Console(width=None if sys.stdout.isatty() else 160)
     results = {n: run(n, args.out / f"{n}.json", console) for n in args.names or BENCHMARKS}
-    draw(read_all(args.out), args.out)
+    draw({name: result for name, result in results.items() if result}, args.out)
 
     failed = False
     for name, result in results.items():

@@ -17,6 +17,7 @@ _STYLE = {
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.ymargin": 0.1,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
