@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay_cli.up import plan
+from kvrelay_cli.up.pool import pool_options
 from kvrelay_cli.up.vllm_build import CPU_DEFAULTS, EngineDefaults
 from kvrelay_core.errors import SetupError
 
@@ -52,3 +53,11 @@ def test_children_inherit_credentials_and_policy_but_no_addresses(monkeypatch):
     for name in inherited | withheld:
         monkeypatch.setenv(name, "1")
     assert plan.environment(EngineDefaults()).keys() & (inherited | withheld) == inherited
+
+
+def test_a_pool_makes_every_engine_eager_on_any_build(tmp_path):
+    options = replace(OPTIONS, pool=pool_options(2, [], [], 1, "request"))
+    arguments = options, plan.Addresses.claim(0, 0), tmp_path, EngineDefaults()
+    for part in plan.sidecar_parts(*arguments):
+        assert {"--remote-experts", "--enforce-eager"} <= set(part.arguments)
+    assert [part.name for part in plan.ffn_parts(*arguments)] == ["ffn-0", "ffn-1"]

@@ -96,6 +96,8 @@ def sidecar_parts(
     def part(role: str, index: int, given: tuple[str, ...], port: int = 0) -> Part:
         name = f"{role}-{index}"
         engine_log = state_dir / f"{name}.engine.log"
+        if options.pool.workers:
+            given = ("--enforce-eager", *given)  # No graph can hold a call to a worker.
         arguments = (
             *("sidecar", f"--role={role}", f"--id={name}", f"--control={addresses.control}"),
             *(f"--listen={_HOST}:{port}", f"--engine-log={engine_log}"),
