@@ -21,8 +21,9 @@ from tests.engines.fleet import Engine
 from tests.engines.models import engine_args, tiny_model
 from tests.engines.processes import family
 
-ROUNDS, STEPS, PROMPT = 5, 24, 256
-THROUGHPUT_ROUNDS, CLIENTS = 2, 16
+STEP_ROUNDS, STEPS = 15, 10
+PREFILL_ROUNDS, PROMPT = 3, 256
+THROUGHPUT_ROUNDS, CLIENTS, ANSWER = 2, 16, 24
 BLOCKS = 24
 TINY_BLOCKS = BLOCKS * 48
 """As many bytes: a token takes 2 KiB of KV in the tiny model, and 96 KiB in Granite."""
@@ -55,14 +56,16 @@ def run(logs):
         our_weights = [megabytes(engine.engine_processes) - runtime for engine in engines]
         our_throughput = throughput([engine.http for engine in engines])
         our_memory = resident(fleet.control, *engines, *fleet.workers)
-        times = take_turns(plain, fleet)
+        with on_one_core():
+            steps = take_turns(plain, fleet, STEP_ROUNDS, 2, STEPS + 1)
+            prefills = take_turns(plain, fleet, PREFILL_ROUNDS, PROMPT, 1)
         fleet.assert_clean()
 
     return [
         *compare("weights resident in an engine", "MiB", our_weights, [plain_weights] * 2, 15),
         *compare("memory of two engines", "MiB", [our_memory], [plain_memory], 100),
-        *compare("decode step", "ms", *times["step"], 125),
-        *compare(f"prefill of {PROMPT} tokens", "ms", *times["prefill"]),
+        *compare("decode step", "ms", *steps, 125),
+        *compare(f"prefill of {PROMPT} tokens", "ms", *prefills),
         *compare("throughput of two engines", "tokens/s", our_throughput, plain_throughput),
     ]
 
@@ -99,37 +102,43 @@ def throughput(clients):
         return sum(answer.usage[1] for answer in answers) / (time.perf_counter() - began)
 
     one_round("warm-up", 2)
-    return [one_round(n, STEPS) for n in range(THROUGHPUT_ROUNDS)]
+    return [one_round(n, ANSWER) for n in range(THROUGHPUT_ROUNDS)]
 
 
-def take_turns(plain, fleet):
-    """One request at a time. All of each system shares one core, and the client has the other."""
+@contextlib.contextmanager
+def on_one_core():
+    """Every process of both systems shares one core, and the client has the other."""
     client_core, core = two_cores()
     allowed = os.sched_getaffinity(0)
     pin(family(os.getpid()), core)
     os.sched_setaffinity(0, {client_core})
-    times = {"prefill": ([], []), "step": ([], [])}
     try:
-        for n in range(ROUNDS):
-            body = greedy(token_ids(PROMPT, f"turn {n}"), STEPS + 1, **STREAMED)
-            with fleet.counting() as growth:
-                turns = [timed(client, body) for client in (fleet["decode-0"].http, plain.http)]
-            assert_equal(turns[0][0], turns[1][0])
-            assert total(growth)[TOKENS] == (PROMPT + STEPS) * GRANITE_LAYERS
-            for side, (_, prefill, step) in enumerate(turns):
-                times["prefill"][side].append(prefill)
-                times["step"][side].append(step)
+        yield
     finally:
         os.sched_setaffinity(0, allowed)
-    return times
 
 
-def timed(client, body):
-    """The answer, and the milliseconds to its first token and between its later ones."""
-    arrivals, began = {}, time.perf_counter()
-    answer = ask(
-        client, body, lambda so_far: arrivals.setdefault(len(so_far.tokens), time.perf_counter())
-    )
-    first, last = min(filter(None, arrivals)), max(arrivals)
-    step = (arrivals[last] - arrivals[first]) / (last - first)
-    return answer, 1000 * (arrivals[first] - began), 1000 * step
+def take_turns(plain, fleet, rounds, prompt_tokens, answer_tokens):
+    """Our times and plain vLLM's, in short turns so that both meet the same machine."""
+    ours, theirs = [], []
+    for n in range(1 + rounds):
+        body = greedy(token_ids(prompt_tokens, f"turn {n}"), answer_tokens, **STREAMED)
+        with fleet.counting() as growth:
+            answer = timed(fleet["decode-0"].http, body, ours)
+        assert_equal(answer, timed(plain.http, body, theirs))
+        assert total(growth)[TOKENS] == (prompt_tokens + answer_tokens - 1) * GRANITE_LAYERS
+    return ours[1:], theirs[1:]  # The first turn warms up.
+
+
+def timed(client, body, times):
+    """Note the milliseconds between an answer's tokens, or until its only one."""
+    arrivals = {0: time.perf_counter()}
+
+    def note(so_far):
+        arrivals.setdefault(len(so_far.tokens), time.perf_counter())
+
+    answer = ask(client, body, note)
+    last = max(arrivals)
+    first = min(arrivals.keys() - {0, last}, default=0)
+    times.append(1000 * (arrivals[last] - arrivals[first]) / (last - first))
+    return answer

@@ -122,6 +122,23 @@ def test_waiting_calls_for_one_layer_share_a_batch(rig, threads, gate):
     assert (worker.metric("calls_total"), worker.metric("batches_total")) == (5, 4)
 
 
+@pytest.mark.parametrize(("cores", "threads_used"), [(1, 2), (2, 1)])
+def test_a_quick_call_skips_the_queue_unless_openmp_has_a_team(
+    rig, monkeypatch, cores, threads_used
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    monkeypatch.setattr("kvrelay_experts.worker.kernel._QUICK_SECONDS", 60)
+    worker, used = rig.worker(), []
+    worker.experts.hook = lambda: used.append(threading.current_thread())
+    pool = rig.pool()
+    for tokens in (2, 2, 3):
+        until(lambda: not worker.kernel._at_work.locked())
+        batch = routed(tokens)
+        assert exchange(pool, batch).equal(expected(batch))
+    assert len(set(used)) == threads_used and used[0] is used[2]
+    assert worker.metric("tokens_total") == 7
+
+
 def test_a_slow_call_outlives_the_timeout_and_the_deadline(rig):
     rig.worker().experts.hook = lambda: time.sleep(1.5)
     pool, batch, outages = rig.pool(timeout=1, deadline=1.2), routed(2), []

@@ -1,11 +1,11 @@
 """The load format of an attention engine: vLLM's default one, with the experts left out."""
 
 import atexit
+import ctypes
 import dataclasses
 import logging
 import socket
 from contextlib import ExitStack
-from typing import cast
 
 from torch import nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, get_current_vllm_config
@@ -36,7 +36,9 @@ class AttentionLoader(DefaultModelLoader):  # type: ignore[misc]
     ) -> nn.Module:
         check_supported(vllm_config)
         RoutedExperts.register_oot(RemoteExperts, name=RoutedExperts.__name__)
-        return cast(nn.Module, super().load_model(vllm_config, model_config, prefix))
+        model: nn.Module = super().load_model(vllm_config, model_config, prefix)
+        _release_free_memory()
+        return model
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         layers = expert_layers(model, RemoteExperts)
@@ -70,6 +72,16 @@ def check_supported(config: VllmConfig) -> None:
     }
     if found := [feature for feature, present in unsupported.items() if present]:
         raise SetupError(f"remote experts do not support {' or '.join(found)}")
+
+
+def _release_free_memory() -> None:
+    """Repacking weights leaves the allocator with freed copies, which it would keep. Without the
+    experts, those are a large part of the engine. vLLM preloads tcmalloc where it has it."""
+    process = ctypes.CDLL(None)
+    if hasattr(process, "MallocExtension_ReleaseFreeMemory"):
+        process.MallocExtension_ReleaseFreeMemory()
+    elif hasattr(process, "malloc_trim"):
+        process.malloc_trim(0)
 
 
 def _connect(config: ExpertsConfig, need: ExpertNeed) -> Pool:

@@ -1,8 +1,11 @@
-"""The one thread that loads and computes, and the queue in front of it.
+"""The thread that loads and computes, and the queue in front of it.
 
 Calls are served in the order of their arrival. Each takes along the queued calls for its layer,
 from whichever engine, since reading the experts' weights is most of a small call's cost. No call
 is ever held back to wait for company.
+
+Handing a decode step's call to another thread and back costs a good part of computing it. So a
+quick call that finds the kernel idle runs on the thread that read it.
 """
 
 import logging
@@ -20,6 +23,9 @@ from kvrelay_experts.wire import Batch, LayerShape
 from kvrelay_experts.worker.metrics import Metrics
 
 log = logging.getLogger(__name__)
+
+_QUICK_SECONDS = 0.025
+"""Well within any caller's timeout: a thread that computes cannot say that it is alive."""
 
 
 class Refusal(Exception):
@@ -62,6 +68,10 @@ class Kernel:
         self._wanted: ExpertShard | None = None
         self._stopping = False
         self._experts: Experts | None = None
+        self._at_work = threading.Lock()
+        self._quick_tokens = 0
+        # OpenMP would give each thread that computes a team of its own.
+        self._any_thread_may_compute = torch.get_num_threads() == 1
 
     # For any thread.
 
@@ -73,6 +83,16 @@ class Kernel:
             self._news.notify()
         for call in calls:
             call.answer.set_exception(Refusal("this worker has been given another shard"))
+
+    def compute_if_quick(self, holding: Holding, layer: str, batch: Batch) -> torch.Tensor | None:
+        """The answer, if nothing is ahead and the last batch was no smaller and quick."""
+        if len(batch) > self._quick_tokens or self._queue or not self._at_work.acquire(False):
+            return None
+        try:
+            self.last_call = time.monotonic()
+            return self._compute(layer, batch, calls=1) if holding is self.holding else None
+        finally:
+            self._at_work.release()
 
     def submit(self, holding: Holding, layer: str, batch: Batch) -> Future[torch.Tensor]:
         call = _Call(layer, batch)
@@ -97,12 +117,14 @@ class Kernel:
                 self._news.wait_for(lambda: self._queue or self._wanted or self._stopping)
                 if self._stopping:
                     return
-                wanted, self._wanted = self._wanted, None
-                calls = [] if wanted else self._take_batch()
-            if wanted:
-                self._replace(wanted)
-            else:
-                self._serve(calls)
+            with self._at_work:
+                with self._news:
+                    wanted, self._wanted = self._wanted, None
+                    calls = [] if wanted else self._take_batch()
+                if wanted:
+                    self._replace(wanted)
+                else:
+                    self._serve(calls)
 
     def _replace(self, shard: ExpertShard) -> None:
         self._experts = None
@@ -128,27 +150,36 @@ class Kernel:
         return taken
 
     def _serve(self, calls: Sequence[_Call]) -> None:
-        began, sizes = time.monotonic(), [len(call.batch) for call in calls]
+        began = time.monotonic()
+        for call in calls:
+            self._metrics.queued.observe(began - call.arrived)
+        batches = [call.batch for call in calls]
         try:
-            output = self._compute(calls[0].layer, Batch.joined([call.batch for call in calls]))
-        except Exception as error:
-            log.exception("the kernel failed on %d tokens of %s", sum(sizes), calls[0].layer)
+            output = self._compute(calls[0].layer, Batch.joined(batches), len(calls))
+        except Refusal as refusal:
             for call in calls:
-                call.answer.set_exception(Refusal(f"the kernel failed: {error}"))
+                call.answer.set_exception(refusal)
             return
-        metrics = self._metrics
-        metrics.compute.inc(time.monotonic() - began)
-        metrics.batches.inc()
-        metrics.calls.inc(len(calls))
-        metrics.tokens.inc(sum(sizes))
-        answers = output.split(sizes) if len(calls) > 1 else [output]
-        for call, rows in zip(calls, answers, strict=True):
-            metrics.queued.observe(began - call.arrived)
+        for call, rows in zip(calls, output.split([len(b) for b in batches]), strict=True):
             call.answer.set_result(rows)
 
-    def _compute(self, layer: str, batch: Batch) -> torch.Tensor:
+    # For whichever thread is at work.
+
+    def _compute(self, layer: str, batch: Batch, calls: int) -> torch.Tensor:
         """In pieces, if an engine takes longer steps than this worker has planned memory for."""
-        assert self._experts
-        rows, step = range(len(batch)), self._experts.max_tokens
-        parts = [self._experts.compute(layer, batch[rows[at : at + step]]) for at in rows[::step]]
+        experts, metrics = self._experts, self._metrics
+        assert experts
+        rows, step, began = range(len(batch)), experts.max_tokens, time.monotonic()
+        try:
+            parts = [experts.compute(layer, batch[rows[at : at + step]]) for at in rows[::step]]
+        except Exception as error:
+            log.exception("the kernel failed on %d tokens of %s", len(rows), layer)
+            raise Refusal(f"the kernel failed: {error}") from error
+        took = time.monotonic() - began
+        if self._any_thread_may_compute:
+            self._quick_tokens = len(rows) if took < _QUICK_SECONDS else 0
+        metrics.compute.inc(took)
+        metrics.batches.inc()
+        metrics.calls.inc(calls)
+        metrics.tokens.inc(len(rows))
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -17,7 +17,7 @@ class Metrics:
         self.refusals = self._counter("refusals", "Connections that ended with a refusal.")
         self.queued = Histogram(
             f"{_PREFIX}_queue_seconds",
-            "From a call's arrival to the start of its batch.",
+            "From a queued call's arrival to the start of its batch.",
             buckets=_SECONDS,
             registry=self.registry,
         )

@@ -52,7 +52,7 @@ class ShardExperts(PooledExperts):
 
 
 class LoadedShard:
-    """Only one thread may compute: the CPU kernel has one scratch buffer per process."""
+    """One thread at a time may compute: the CPU kernel has one scratch buffer per process."""
 
     def __init__(self, config: VllmConfig, layers: dict[str, ShardExperts]) -> None:
         self._context = create_forward_context(None, config)

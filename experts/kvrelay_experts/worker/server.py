@@ -9,7 +9,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -127,9 +127,13 @@ class CallServer:
         shape = _check_shape(call, holding.shapes)
         with call_span(self._tracer, call.traceparent, call.tokens):
             batch = Batch.empty(call.tokens, shape)
-            connection.receive_into(batch.segments())
-            _check_ids(batch, shape)
-            output = _await(self._kernel.submit(holding, call.layer, batch), connection, patience)
+            hidden, weights, ids = batch.segments()
+            connection.receive_into([hidden, weights, ids])
+            _check_ids(ids.cast("i"), shape)
+            output = self._kernel.compute_if_quick(holding, call.layer, batch)
+            if output is None:
+                answer = self._kernel.submit(holding, call.layer, batch)
+                output = _await(answer, connection, patience)
             connection.send(WorkerFrame(result=ExpertResult(size=output.nbytes)), [memory(output)])
 
 
@@ -158,9 +162,8 @@ def _check_shape(call: ExpertCall, shapes: Mapping[str, LayerShape]) -> LayerSha
     return shape
 
 
-def _check_ids(batch: Batch, shape: LayerShape) -> None:
-    ids = batch.ids.numpy()
-    for extreme in (ids.min(), ids.max()):
+def _check_ids(ids: Sequence[int], shape: LayerShape) -> None:
+    for extreme in (min(ids), max(ids)):
         if not 0 <= extreme < shape.experts:
             raise Refusal(f"the experts are 0 to {shape.experts - 1}, and {extreme} is chosen")
 

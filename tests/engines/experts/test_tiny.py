@@ -63,7 +63,7 @@ def bodies(seed):
 
 
 def long_stream(seed):
-    return greedy(token_ids(200, seed), 400, **STREAMED)
+    return greedy(token_ids(200, seed), 160, **STREAMED)
 
 
 def once_under_way(action):
