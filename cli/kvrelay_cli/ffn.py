@@ -1,6 +1,7 @@
 """`kvrelay ffn`: run one FFN worker. Also the options that make an engine use such workers."""
 
 import math
+import os
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -114,6 +115,10 @@ def ffn(
     from kvrelay_sidecar.control_link import ControlLink
     from kvrelay_sidecar.listeners import own_host
 
+    if model.startswith("-"):  # With no MODEL before the --, this is vLLM's first argument.
+        model, vllm_args = os.environ.get("KVRELAY_MODEL", ""), [model, *(vllm_args or ())]
+        if not model:
+            raise SetupError("give the MODEL before --, or set KVRELAY_MODEL")
     sizes = Parallelism.of(vllm_args or [])
     sizes.check(ranks, "ffn")
     if math.isnan(drain_timeout):

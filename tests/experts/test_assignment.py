@@ -191,6 +191,16 @@ def test_a_new_control_plane_disturbs_neither_maps_nor_shards(s):
     assert [s.shard(name) for name in ("f0", "f1", "f2")] == [1, 0, 1]
 
 
+def test_a_refused_worker_that_rejoins_first_does_not_displace_the_loaded_ones(s):
+    s.worker("odd", stages=2)
+    s.worker("f0", holding=0, stages=1)
+    s.worker("f1", holding=0, stages=1)
+    s.engine("d")
+    assert (s.map("d").gap, s.callable("d")) == ("", ["f0", "f1"])
+    assert "the pool is cut into PP 1" in s.sent("ffn_assignment", "odd")[-1].refusal
+    assert not any(told.refusal for told in s.sent("ffn_assignment", "f0"))
+
+
 def test_a_map_from_before_is_not_trusted_for_ever(s):
     s.engine("d", covered=True)
     s.wait(5)

@@ -81,6 +81,12 @@ def test_a_worker_refuses_a_pool_of_another_size_before_it_imports_torch(vllm_ar
     assert "typer" in said and "torch" not in said
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "said"), [("m", "role has 2 ranks"), ("", "give the MODEL")])
+def test_a_workers_model_may_come_from_the_environment(model, said):
+    assert said in kvrelay("ffn", "--ranks", 1, "--", "-tp", 2, KVRELAY_MODEL=model)
+
+
 @pytest.mark.parametrize(
     ("workers", "ffn_args", "sizes"),
     [

@@ -32,6 +32,10 @@ class Worker:
         return self.status.stages, self.status.slices
 
     @property
+    def shards(self) -> int:
+        return self.status.stages * self.status.slices
+
+    @property
     def is_staying(self) -> bool:
         """Whether the pool can count on it, now or once it has loaded."""
         return self.state in (types.INSTANCE_STATE_STARTING, types.INSTANCE_STATE_READY)
@@ -72,7 +76,7 @@ class Pool:
 
     def misfit(self, worker: Worker) -> str:
         stages, slices = worker.shape
-        if not 1 <= stages * slices <= MAX_SHARDS:
+        if not 1 <= worker.shards <= MAX_SHARDS:
             return f"a pool has 1 to {MAX_SHARDS} shards, not PP {stages} x TP {slices}"
         if self.shape not in ((0, 0), worker.shape):
             ours = "PP {} x TP {}".format(*self.shape)
@@ -90,12 +94,27 @@ class Pool:
 
     def place(self, worker: Worker) -> None:
         """Leave it the shard that it came with, or give it the one with the fewest replicas."""
-        stages, slices = worker.shape
-        if worker.status.HasField("shard") and worker.status.shard.index < stages * slices:
+        if worker.status.HasField("shard") and worker.status.shard.index < worker.shards:
             worker.shard = worker.status.shard.index
         elif worker.is_staying:
             counts = [len(holders) for holders in self.holders()] or [0]
             worker.shard = counts.index(min(counts))
+
+    def prefer_what_is_loaded(self) -> None:
+        """After a control plane's restart, a worker that had been refused may be the first to
+        rejoin. Its shape gives way to that of workers which are serving."""
+        if any(worker.has_loaded for worker in self.workers.values()):
+            return
+        for rival in self.workers.values():
+            if (
+                rival.status.loaded
+                and rival.shape != self.shape
+                and 1 <= rival.shards <= MAX_SHARDS
+            ):
+                for worker in self.workers.values():
+                    worker.shard = None
+                self.place(rival)
+                return
 
     def next_move(self) -> tuple[Worker, int] | None:
         """A worker that its shard can spare, and a shard that has none."""

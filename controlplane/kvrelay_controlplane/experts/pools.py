@@ -89,6 +89,7 @@ class Pools:
     def _review(self) -> None:
         """Every pool, since one that has no worker is told how the others' differ."""
         for pool in self._pools.values():
+            pool.prefer_what_is_loaded()
             for worker in pool.workers.values():
                 self._assign(pool, worker)
             self._inform(pool, pool.followers.values())

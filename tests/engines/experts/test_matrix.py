@@ -83,11 +83,13 @@ def test_attention_with_tp_2_on_four_shards_and_a_spare(tmp_path):
         check_disaggregated(fleet, plain, random_prompts("moved"), 2 * TINY_LAYERS)
 
 
-def test_kvrelay_up_serves_a_model_whose_shared_experts_and_dense_layer_stay_local(tmp_path):
+@pytest.mark.parametrize("tp", [1, 2])
+def test_kvrelay_up_keeps_shared_experts_and_dense_layers_local(tmp_path, tp):
     model, args = tiny_model("shared-experts"), [*tiny_args(max_len=1024, chunk=1024), *TORCH_ROPE]
     port, control = free_port(), free_port(2)
     command = ["kvrelay_cli", "up", "--model", model, "--prefill", 0, "--ffn", 1, *BY_REQUEST]
     command += ["--port", port, "--control-port", control, "--state-dir", tmp_path / "state"]
+    command += [f"--decode-args=-tp {tp}"]
     with (
         contextlib.closing(Engine(tmp_path / "plain.log", model, args)) as plain,
         contextlib.closing(Process([*command, "--", *args], tmp_path / "up.log", ENGINE_ENV)) as up,
