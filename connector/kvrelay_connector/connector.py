@@ -173,6 +173,9 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: base.KVConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         assert isinstance(connector_metadata, StepInstructions)
+        # With speculation, only the last pipeline stage is told that its step has ended. A step
+        # left open would take the next one's grants, with its layers already marked as computed.
+        self.wait_for_save()
         self._worker.half.follow(connector_metadata.instructions)
 
     def wait_for_layer_load(self, layer_name: str) -> None:

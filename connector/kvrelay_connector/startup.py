@@ -76,7 +76,7 @@ def start_worker(
         config=config,
     )
     fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, layer_index)
-    hooked = {name: index for name, index in layer_index.items() if not is_draft(vllm, name)}
+    hooked = {name: index for name, index in layer_index.items() if _runs_once(vllm, name)}
     return Worker(half, RankReady(rank, incarnation, fields, scales, cache.map.description), hooked)
 
 
@@ -107,8 +107,12 @@ def describe_engine(
     )
 
 
-def is_draft(vllm: VllmConfig, layer_name: str) -> bool:
-    """Whether a layer is a draft model's, which runs several times in a step."""
+def _runs_once(vllm: VllmConfig, layer_name: str) -> bool:
+    """In one step, a layer runs for each micro-batch, and a draft model's for each guess."""
+    return not (vllm.parallel_config.use_ubatching or _is_draft(vllm, layer_name))
+
+
+def _is_draft(vllm: VllmConfig, layer_name: str) -> bool:
     if not vllm.num_lookahead_tokens:
         return False
     number = re.search(r"\d+", layer_name)

@@ -119,6 +119,11 @@ def test_a_draft_layer_is_not_published_when_its_attention_first_runs(start):
     ]
 
 
+def test_no_layer_is_published_after_the_first_of_several_micro_batches(start):
+    [worker] = start(edit=setting("parallel_config.ubatch_size", 2)).workers
+    assert worker.connector._worker.hooked_layers == {}
+
+
 def test_admission_is_told_what_each_group_takes(start):
     def demands(family):
         return sorted((g.block_size, g.max_blocks) for g in start(family).description.groups)

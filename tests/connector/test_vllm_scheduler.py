@@ -4,6 +4,7 @@ import pytest
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.kv_pb2 import Read
 from kvrelay_connector.messages import Begin, Grant
 from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import PrefixKeys, Ticket
@@ -135,6 +136,25 @@ def test_a_prompt_that_cannot_spare_its_last_token_is_whole_and_matches_nothing(
     [announced] = p.link.reported("chunk_announced")
     assert request.num_prompt_tokens == tokens
     assert announced.prompt_digest != Prompt.of([7] * tokens).digest
+
+
+def test_a_step_that_vllm_never_closes_lends_its_layers_to_no_later_one(engine):
+    p = engine()
+    p.add("leg", 4 * BLOCK, params=PREFILL)
+    first, second = (p.scheduler.schedule().kv_connector_metadata for _ in range(2))
+    connector = p.workers[0].connector
+    connector.bind_connector_metadata(first)
+    connector.save_kv_layer("model.layers.0.attn", None, None)
+    connector.bind_connector_metadata(second)
+
+    def readable(step):
+        [grant] = step.instructions
+        life, publisher = p.description.incarnation, connector._worker.half.publisher
+        read = Read(lease_id="l", read_token="secret", incarnation=life, chunk=grant.chunk)
+        reading = publisher.open(read, 0)
+        return [publisher.wait_for_layer(reading, layer, 0) for layer in (0, 1)]
+
+    assert (readable(first), readable(second)) == ([True, True], [False, False])
 
 
 def test_a_fault_in_a_hook_costs_the_transfer_and_not_the_engine(engine, monkeypatch):

@@ -79,6 +79,7 @@ FAMILIES["shared-experts"] = (
         "first_k_dense_replace": 1,
         "n_routed_experts": 8,
         "n_shared_experts": 1,
+        "routed_scaling_factor": 2.5,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 128,
         "n_group": 1,
