@@ -10,7 +10,7 @@ from benchmarks.transport import blocks
 from benchmarks.transport.blocks import LAYERS, MIB, SIZE_MIB
 from benchmarks.transport.ends import SIZES_MIB, Reader, serve
 
-ROUNDS = 41
+ROUNDS = 31
 WINDOWS = (1, 2, LAYERS)
 ONE_HOST = [{"TLS": "sm,tcp"}]
 OVER_TCP = [
@@ -44,6 +44,7 @@ def measure(reader, log):
         "sockets": reader.sockets(),
         "nixl over tcp": reader.kvrelay("nixl", TLS="tcp"),
         "reads over tcp": fastest(reader.nixl_reads, OVER_TCP, log),
+        "default reads over tcp": fastest(reader.nixl_reads, OVER_TCP[:1], log),
         "writes over tcp": fastest(reader.nixl_writes, OVER_TCP, log),
         "nixl on one host": reader.kvrelay("nixl", TLS="sm,tcp"),
         "reads on one host": fastest(reader.nixl_reads, ONE_HOST, log),
@@ -71,10 +72,14 @@ def measure(reader, log):
             Figure(f"{title}: bare loop", "GB/s", rates[bare], **table),
             percent(f"{title}: kvrelay's share", rates[ours], rates[bare], at_least=90, **table),
         ]
-    for verb, target in [("reads", {"at_least": 1.8}), ("writes", {})]:
-        ratios = [a / b for a, b in zip(rates["tcp"], rates[f"{verb} over tcp"], strict=True)]
-        name = f"TCP transport's speed beside bare NIXL {verb} over TCP"
-        figures.append(Figure(name, "times", ratios, **target))
+    for title, peer, target in [
+        ("reads over TCP, with its best settings", "reads over tcp", 1.8),
+        ("reads over TCP, with UCX's defaults", "default reads over tcp", None),
+        ("writes over TCP, with its best settings", "writes over tcp", None),
+    ]:
+        ratios = [ours / theirs for ours, theirs in zip(rates["tcp"], rates[peer], strict=True)]
+        name = f"TCP transport beside bare NIXL's {title}"
+        figures.append(Figure(name, "times", ratios, at_least=target))
     for mib in SIZES_MIB:
         before = blocks.reset_peak_memory() + reader.call("reset_peak_memory")
         moves["tcp"](mib)

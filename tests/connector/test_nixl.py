@@ -18,6 +18,7 @@ from kvrelay_connector.messages import Grant, Revoke, Settled, Stop
 from kvrelay_connector.routes import topology_of
 from kvrelay_connector.transport import offer
 from kvrelay_connector.transport.messenger import Messenger
+from kvrelay_connector.transport.nixl.agent import may_use_rdma
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
@@ -238,7 +239,7 @@ def assert_serves(distant, d):
 def test_blocks_that_were_given_back_stay_untouched_when_a_frozen_source_wakes(
     worker, distant, monkeypatch, rdma
 ):
-    monkeypatch.setattr("kvrelay_connector.transport.nixl.agent._has_rdma", lambda: rdma)
+    monkeypatch.setattr("kvrelay_connector.transport.nixl.agent.may_use_rdma", lambda **_: rdma)
     d, healthy = (worker(**LARGE) for _ in range(2))
     healthy.compute(WHOLE)
     assert_serves(distant, d)
@@ -312,6 +313,30 @@ def test_a_source_that_dies_fails_its_reads_at_once_and_others_are_still_read(wo
     d.follow([healthy.order(WHOLE, transport="nixl", attempt=2)])
     assert d.next(Settled).arrived_tokens == 8
     assert d.contents([1, 2]) == healthy.contents([2, 0])
+
+
+@pytest.mark.parametrize(
+    ("means", "devices", "loopback", "expected"),
+    [
+        ("all", None, False, True),
+        ("all", None, True, False),
+        ("all", "mlx5_0:1", True, True),
+        ("all", "lo", False, False),
+        ("tcp,cuda", None, False, False),
+        ("rc,tcp", None, False, True),
+        ("^tcp", None, False, True),
+    ],
+)
+def test_rdma_is_assumed_unless_ruled_out(
+    monkeypatch, tmp_path, means, devices, loopback, expected
+):
+    monkeypatch.setattr("kvrelay_connector.transport.nixl.agent._RDMA_DEVICES", tmp_path)
+    monkeypatch.setenv("UCX_TLS", means)
+    if devices:
+        monkeypatch.setenv("UCX_NET_DEVICES", devices)
+    assert not may_use_rdma(loopback=loopback)
+    (tmp_path / "mlx5_0").mkdir()
+    assert may_use_rdma(loopback=loopback) == expected
 
 
 # Warm and Disconnect, with no step to carry them.

@@ -169,3 +169,12 @@ def test_a_read_that_waits_for_buffers_is_kept_alive_and_can_be_stopped(staged):
         assert announced.wait(30)
         d.follow([Stop("t")])
         assert d.next(Settled).arrived_tokens == 0
+
+
+def test_a_checksum_does_not_wait_behind_the_readers_own_sends(staged, p):
+    """Or two instances that prefill for each other could each wait for the other to receive."""
+    d = staged(lanes=1)
+    p.compute(CHUNK)
+    with d._memory._outbound.take(None):
+        d.follow([load(LOCAL), p.order(CHUNK, checksum=True)])
+        assert d.next(Settled).arrived_tokens == 8

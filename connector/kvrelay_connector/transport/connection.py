@@ -25,8 +25,8 @@ _MAX_SEGMENTS = os.sysconf("SC_IOV_MAX")
 # How often a blocked receive wakes to note progress or silence.
 _TICK = struct.pack("ll", 0, 250_000)
 _DEAD_PEER_SECONDS = 60
-# Below these, copying a payload costs less than lending its pages.
-_LEND_BYTES = 256 << 10
+# Below these, copying a payload costs no more than lending its pages.
+_LEND_BYTES = 1 << 20
 _LEND_SEGMENT_BYTES = 16 << 10
 # A long receive wakes for this much, and not for each packet.
 _LOW_WATER = 512 << 10

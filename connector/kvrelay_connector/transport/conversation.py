@@ -48,7 +48,7 @@ class Conversation:
         layer = self.layers[len(self._arrived)]
         self._arrived.append(time.monotonic())
         if self.fetch.read.checksum:
-            self._crc = extend_checksum(self._crc, self._memory, layer, self.fetch.check)
+            self._crc = extend_checksum(self._crc, self._memory.read_back, layer, self.fetch.check)
 
     def confirm(self) -> Delivery:
         confirmed = time.monotonic()

@@ -13,6 +13,8 @@ Segments = list[memoryview]
 Patience = Callable[[], None]
 """Called now and then during a wait for a buffer. It ends the wait by raising."""
 
+Reveal = Callable[[LayerRanges, Callable[[Segments], None], Patience], None]
+
 
 class Memory(Protocol):
     @property
@@ -47,6 +49,11 @@ class Memory(Protocol):
     ) -> None:
         """Have `fill` supply the layer's bytes. However this ends, no write is left pending."""
 
+    def read_back(
+        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        """`read` for a receiver, which must never wait behind a send."""
+
 
 class HostMemory:
     """Sockets use it in place, and the engine's work on it is done when its call returns."""
@@ -80,8 +87,10 @@ class HostMemory:
     ) -> None:
         fill(self.in_place(layer))
 
+    read_back = read
 
-def extend_checksum(crc: int, memory: Memory, layer: LayerRanges, patience: Patience) -> int:
+
+def extend_checksum(crc: int, read: Reveal, layer: LayerRanges, patience: Patience) -> int:
     """Both ends take it from KV memory, so it also covers the copies to and from a device."""
 
     def extend(segments: Segments) -> None:
@@ -89,5 +98,5 @@ def extend_checksum(crc: int, memory: Memory, layer: LayerRanges, patience: Pati
         for segment in segments:
             crc = zlib.crc32(segment, crc)
 
-    memory.read(layer, extend, patience)
+    read(layer, extend, patience)
     return crc

@@ -39,7 +39,7 @@ class KvSource:
             else:
                 self._send_staged(connection, frame, layer, keep_alive)
             if read.checksum:
-                crc = extend_checksum(crc, self._memory, layer, keep_alive)
+                crc = extend_checksum(crc, self._memory.read, layer, keep_alive)
         if (kind := connection.receive(ReaderFrame).WhichOneof("kind")) != "confirm":
             raise ProtocolError(f"expected confirm, not {kind}")
         receipt = self._publisher.confirm(reading)

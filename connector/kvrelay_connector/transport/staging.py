@@ -65,15 +65,14 @@ class StagedMemory:
     def read(
         self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
     ) -> None:
-        pieces = self._pieces(layer)
         with self._outbound.take(patience) as lane:
-            for number, piece in enumerate(pieces[:2]):
-                lane[number].download(piece)
-            for number, piece in enumerate(pieces):
-                buffer = lane[number % 2]
-                consume([buffer.view(piece)])
-                if number + 2 < len(pieces):
-                    buffer.download(pieces[number + 2])
+            _download(lane, self._pieces(layer), consume)
+
+    def read_back(
+        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        with self._inbound.take(patience) as lane:
+            _download(lane, self._pieces(layer), consume)
 
     def write(
         self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
@@ -177,6 +176,16 @@ class _Buffer:
 
 _Lane = list[_Buffer]
 """Two buffers on one stream: one is on the socket while the other is being copied."""
+
+
+def _download(lane: _Lane, pieces: list[_Piece], consume: Callable[[Segments], None]) -> None:
+    for buffer, piece in zip(lane, pieces, strict=False):
+        buffer.download(piece)
+    for number, piece in enumerate(pieces):
+        buffer = lane[number % 2]
+        consume([buffer.view(piece)])
+        if number + 2 < len(pieces):
+            buffer.download(pieces[number + 2])
 
 
 class _Lanes:

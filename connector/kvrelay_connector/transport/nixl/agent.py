@@ -1,5 +1,6 @@
 """NIXL's agent, behind the few calls that kvrelay makes and with the errors that it expects."""
 
+import os
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,19 @@ _UCX_SETTINGS = (
     "TCP_TX_SEG_SIZE=128k",  # The default of 8k is less than half as fast.
     "TCP_RX_SEG_SIZE=128k",
 )
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+_WITHOUT_RDMA = {
+    "tcp",
+    "self",
+    "sm",
+    "shm",
+    "posix",
+    "sysv",
+    "cma",
+    "cuda",
+    "cuda_copy",
+    "cuda_ipc",
+}
 
 Descriptors = NDArray[np.uint64]
 """A row for each range: its address, its length and its device's index."""
@@ -88,6 +102,7 @@ class ReadingAgent(_Agent):
 
     def __init__(self, regions: Regions, *, loopback: bool) -> None:
         super().__init__(regions, loopback=loopback, serves=False)
+        self._rdma = may_use_rdma(loopback=loopback)
         self._gpus = {region.gpu for region in regions.allocations if region.HasField("gpu")}
         self._lock = threading.Lock()
         self._known: set[str] = set()
@@ -153,7 +168,7 @@ class ReadingAgent(_Agent):
             # Within a host, UCX may have queued copies on a stream of its own.
             for gpu in self._gpus if peers else ():
                 torch.cuda.synchronize(gpu)
-            if _has_rdma():
+            if self._rdma:
                 self._native = None  # The only reference, so it is gone on return.
                 return set()
             return peers
@@ -172,8 +187,11 @@ def _region(tensor: torch.Tensor) -> Region:
     return Region(address=tensor.data_ptr(), size=tensor.numel(), gpu=gpu)
 
 
-def _has_rdma() -> bool:
-    return any(Path("/sys/class/infiniband").glob("*"))
+def may_use_rdma(*, loopback: bool) -> bool:
+    """In doubt, yes: a wrong no could corrupt a block, and a wrong yes can only restart a peer."""
+    devices = os.environ.get("UCX_NET_DEVICES", "lo" if loopback else "all")
+    means = set(os.environ.get("UCX_TLS", "all").split(","))
+    return devices != "lo" and not means <= _WITHOUT_RDMA and any(_RDMA_DEVICES.glob("*"))
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from kvrelay_connector.transport.nixl.sources import Source, Sources
 
 # Enough that the link never idles, and few enough that a cancelled read soon runs out.
 _WINDOW = 2
+# NIXL can only be polled. A link that ends a wait this soon would be slowed by any pause.
+_FAST_SECONDS = 0.008
 _LONGEST_PAUSE = 0.001
 
 
@@ -110,8 +112,9 @@ class Flight:
                 self._on_progress()
             if now - max(began, self._source.heard) > self._timeout:
                 raise TimeoutError(f"silent for {self._timeout:g} s")
-            # NIXL can only be polled. This adds at most an eighth to a wait, and does not spin.
-            time.sleep(min((now - began) / 8, _LONGEST_PAUSE))
+            if not (self._source.fast and now - began < _FAST_SECONDS):
+                time.sleep(min((now - began) / 8, _LONGEST_PAUSE))
         self._source.heard = time.monotonic()
+        self._source.fast = self._source.heard - began < _FAST_SECONDS
         self._on_progress()
         return self._reads.popleft()

@@ -10,8 +10,8 @@ from kvrelay_connector.layout import LayerRanges, Ranges, pair
 from kvrelay_connector.transport.connection import ProtocolError
 from kvrelay_connector.transport.nixl.agent import Descriptors
 
-# NIXL tells only whether a whole read is done. At 4 s of silence, this suits 10 Mbit/s and up.
-PIECE_BYTES = 4 << 20
+# NIXL tells only whether a whole read is done. At 4 s of silence, this suits 20 Mbit/s and up.
+PIECE_BYTES = 8 << 20
 
 
 class Piece(NamedTuple):

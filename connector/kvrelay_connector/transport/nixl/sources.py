@@ -18,6 +18,7 @@ from kvrelay_connector.transport.conversation import checked
 from kvrelay_connector.transport.dialer import Dialer, Interruptible, Peer
 from kvrelay_connector.transport.nixl.agent import ReadingAgent
 
+# Each keeps sockets and buffers. Past this the oldest goes, though its peer may then abort.
 _MAX_PARKED = 8
 
 
@@ -29,6 +30,8 @@ class Source:
     """Carries nothing more, and ends when the peer's process does."""
     heard: float = 0
     """When a read from it last finished."""
+    fast: bool = False
+    """Whether that read took hardly any waiting."""
     failures: int = 0
     """How many agents have been fenced on its account."""
     readers: int = 0
