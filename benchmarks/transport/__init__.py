@@ -1,16 +1,21 @@
 """Each transport beside a bare loop of its own kind, and TCP beside NIXL, between two processes."""
 
+import fcntl
 import multiprocessing
 import os
 import socket
+import struct
 import time
+from pathlib import Path
 
 from benchmarks.figures import Figure, percent
+from benchmarks.network import in_private_network
 from benchmarks.transport import blocks
 from benchmarks.transport.blocks import LAYERS, MIB, SIZE_MIB
 from benchmarks.transport.ends import SIZES_MIB, Reader, serve
 
-ROUNDS = 31
+SIOCSIFMTU = 0x8922
+ROUNDS = 51
 WINDOWS = (1, 2, LAYERS)
 ONE_HOST = [{"TLS": "sm,tcp"}]
 OVER_TCP = [
@@ -98,6 +103,19 @@ def connected_pair():
 
 
 def run(logs):
+    return in_private_network(run_unpaced, logs)
+
+
+def clear_the_way():
+    """For every contender alike: loopback's usual MTU, and no BBR, whose pacing would be all
+    that gets measured. Only ever called inside `in_private_network`."""
+    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, SIOCSIFMTU, struct.pack("16si20x", b"lo", 65536))
+
+
+def run_unpaced(logs):
+    clear_the_way()
     cores = sorted(os.sched_getaffinity(0))
     context = multiprocessing.get_context("spawn")
     pipe, their_pipe = context.Pipe()
