@@ -27,7 +27,8 @@ THROUGHPUT_ROUNDS, CLIENTS, ANSWER = 2, 16, 24
 BLOCKS = 24
 TINY_BLOCKS = BLOCKS * 48
 """As many bytes: a token takes 2 KiB of KV in the tiny model, and 96 KiB in Granite."""
-MIB = 1 << 20
+TINY_WEIGHTS = 103
+"""In MiB: its checkpoint's 55, and the two embeddings of 24 that vLLM packs copies of."""
 
 
 def run(logs):
@@ -42,7 +43,7 @@ def run(logs):
         bare = own(Engine(logs / "bare.log", tiny, engine_args(512, TINY_BLOCKS, max_len=1024)))
         for engine in (plain, second, bare):
             engine.wait_ready()
-        runtime = resident(bare) - Path(tiny, "model.safetensors").stat().st_size / MIB
+        runtime = resident(bare) - TINY_WEIGHTS
         plain_weights = resident(plain) - runtime
         bare.close()
         plain_throughput = throughput([plain.http, second.http])

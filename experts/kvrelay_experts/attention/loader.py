@@ -1,7 +1,6 @@
 """The load format of an attention engine: vLLM's default one, with the experts left out."""
 
 import atexit
-import ctypes
 import dataclasses
 import logging
 import socket
@@ -20,6 +19,7 @@ from kvrelay_core.experts_config import ExpertsConfig
 from kvrelay_core.telemetry import tracing
 from kvrelay_experts.attention.layer import RemoteExperts
 from kvrelay_experts.attention.link import SidecarLink
+from kvrelay_experts.attention.memory import drop_spare_copies
 from kvrelay_experts.attention.pool import Pool
 from kvrelay_experts.layers import expert_layers
 from kvrelay_experts.wire import MAX_CALL_TOKENS
@@ -37,7 +37,7 @@ class AttentionLoader(DefaultModelLoader):  # type: ignore[misc]
         check_supported(vllm_config)
         RoutedExperts.register_oot(RemoteExperts, name=RoutedExperts.__name__)
         model: nn.Module = super().load_model(vllm_config, model_config, prefix)
-        _release_free_memory()
+        drop_spare_copies(model)
         return model
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
@@ -72,16 +72,6 @@ def check_supported(config: VllmConfig) -> None:
     }
     if found := [feature for feature, present in unsupported.items() if present]:
         raise SetupError(f"remote experts do not support {' or '.join(found)}")
-
-
-def _release_free_memory() -> None:
-    """Repacking weights leaves the allocator with freed copies, which it would keep. Without the
-    experts, those are a large part of the engine. vLLM preloads tcmalloc where it has it."""
-    process = ctypes.CDLL(None)
-    if hasattr(process, "MallocExtension_ReleaseFreeMemory"):
-        process.MallocExtension_ReleaseFreeMemory()
-    elif hasattr(process, "malloc_trim"):
-        process.malloc_trim(0)
 
 
 def _connect(config: ExpertsConfig, need: ExpertNeed) -> Pool:
