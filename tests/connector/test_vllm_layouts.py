@@ -39,7 +39,7 @@ def judge(spec, tp, total_heads=HEADS, backend="FLASH_ATTN"):
 
 
 def attention(vllm, heads, block_size=16, **fields):
-    return vllm.FullAttentionSpec(
+    return vllm.AttentionSpec(
         block_size=block_size, num_kv_heads=heads, head_size=2, dtype=torch.float32, **fields
     )
 
