@@ -190,6 +190,33 @@ def test_with_no_replica_a_call_declares_an_outage_and_waits_for_one(rig, thread
     assert answer.result(30).equal(expected(batch)) and not pool.outage
 
 
+def test_silent_replicas_do_not_put_off_the_outage_or_its_report(rig, threads, gate, monkeypatch):
+    monkeypatch.setattr("kvrelay_experts.worker.server._await", lambda answer, *_: answer.result())
+    for _ in range(8):
+        rig.worker().experts.hook = gate.wait
+    pool, batch, declared = rig.pool(micro_batches=8, timeout=0.3, deadline=0.5), routed(8), []
+    pool.on_outage_change = lambda: declared.append(threads.submit(pool.take_usage).result(30))
+    answer = threads.submit(exchange, pool, batch, 8)
+    until(lambda: declared)
+    gate.set()
+    assert declared[0].retries["timeout"] <= 2
+    assert answer.result(30).equal(expected(batch))
+
+
+@pytest.mark.parametrize("fault", ["on one batch", "times in a row"])
+def test_a_kernel_that_hangs_or_always_fails_says_so(rig, threads, gate, monkeypatch, fault):
+    monkeypatch.setattr("kvrelay_experts.worker.kernel.MAX_FAILURES_IN_A_ROW", 2)
+    worker, batch = rig.worker(), routed(2)
+    if fault == "on one batch":
+        monkeypatch.setattr("kvrelay_experts.worker.kernel.MAX_BATCH_SECONDS", 0.1)
+    worker.experts.hook = gate.wait if fault == "on one batch" else lambda: gate.is_set() or 1 / 0
+    assert not worker.kernel.fault
+    answer = threads.submit(exchange, rig.pool(), batch)
+    until(lambda: fault in worker.kernel.fault)
+    gate.set()
+    assert answer.result(30).equal(expected(batch)) and not worker.kernel.fault
+
+
 def test_a_worker_that_keeps_failing_is_an_outage_too(rig, threads):
     worker, batch = rig.worker(), routed(4)
     worker.experts.hook = lambda: 1 / 0

@@ -9,6 +9,7 @@ import pytest
 
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import VARIABLE, ExpertsConfig
+from kvrelay_experts.worker.provenance import check_load_format, check_unchanged
 from tests.project.tools import run
 
 
@@ -24,6 +25,15 @@ def test_without_the_opt_in_it_imports_nothing_heavy():
 def test_bad_settings_are_refused(text):
     with pytest.raises(SetupError, match="the settings for remote experts"):
         ExpertsConfig.parse(text)
+
+
+def test_a_worker_loads_only_the_checkpoint_that_it_announces():
+    check_load_format("auto")
+    with pytest.raises(SetupError, match="--load-format dummy may load other weights"):
+        check_load_format("dummy")
+    check_unchanged("a", "a")
+    with pytest.raises(SetupError, match="from a to b"):
+        check_unchanged("a", "b")
 
 
 @pytest.mark.slow

@@ -63,7 +63,8 @@ class SidecarLink:
         writer = asyncio.create_task(self._report(stream))
         try:
             async for response in stream:
-                self._pool.update(response.map)
+                # It waits for the calls in flight, and reports must not.
+                await asyncio.to_thread(self._pool.update, response.map)
         finally:
             writer.cancel()
             await asyncio.gather(writer, return_exceptions=True)

@@ -10,6 +10,7 @@ on other threads, so a dead one costs a step nothing after its first failure.
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,8 @@ from kvrelay_experts.wire import Batch
 logger = logging.getLogger("vllm.kvrelay")
 
 _REDIAL_SECONDS = 0.2
+_MAP_SECONDS = 0.001
+"""The pause before a repeat, in which a map that is waiting for the lock gets it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +58,11 @@ class Pool:
         self._changed = threading.Condition()
         self._replicas: list[Replica] = []
         self._by_layer: dict[str, list[list[Replica]]] = {}
-        self._usage = ExpertUsage()
         self._turn = 0
+        self._layer, self._deadline = "", math.inf
+        # Apart, so that an outage is reported while its exchange still waits on a socket.
+        self._usage_lock = threading.Lock()
+        self._usage = ExpertUsage()
 
     # For the link's thread.
 
@@ -74,7 +80,7 @@ class Pool:
             self._index()
 
     def take_usage(self) -> ExpertUsage:
-        with self._changed:
+        with self._usage_lock:
             usage, self._usage = self._usage, ExpertUsage()
             return usage
 
@@ -94,9 +100,9 @@ class Pool:
             return output
         began = time.monotonic()
         with self._changed, self._spans.exchange(layer, runs) as traceparent:
-            deadline = began + self._config.deadline
+            self._layer, self._deadline = layer, math.inf
             for attempt in itertools.count():
-                self._await_workers(layer, deadline)
+                self._await_workers()
                 sent = [
                     self._send(layer, line, batch[run], traceparent)
                     for line, run in enumerate(runs)
@@ -110,24 +116,31 @@ class Pool:
                 runs = [run for run, done in zip(runs, answered, strict=True) if not done]
                 if not runs:
                     break
-                if not attempt:  # Until now the workers were heard from, however slow they were.
-                    heard = max(began, time.monotonic() - self._config.timeout)
-                    deadline = heard + self._config.deadline
-            self._usage.wait_seconds += time.monotonic() - began
+                self._changed.wait(_MAP_SECONDS)
             self._set_outage("")
+        with self._usage_lock:
+            self._usage.wait_seconds += time.monotonic() - began
         return output
 
     def _slices(self, layer: str) -> list[list[Replica]]:
         return self._by_layer.get(layer) or [[]]
 
-    def _is_reachable(self, layer: str) -> bool:
-        return all(self._slices(layer))
+    def _is_reachable(self) -> bool:
+        return all(self._slices(self._layer))
 
-    def _await_workers(self, layer: str, deadline: float) -> None:
-        left = deadline - time.monotonic()
-        if left <= 0 or not self._changed.wait_for(lambda: self._is_reachable(layer), left):
-            self._set_outage(self.outage or self._explain(layer))
-            self._changed.wait_for(lambda: self._is_reachable(layer))
+    def _await_workers(self) -> None:
+        if self._is_reachable():
+            return
+        self._note_delay(since=time.monotonic())
+        if not self._changed.wait_for(self._is_reachable, self._deadline - time.monotonic()):
+            self._set_outage(self.outage or self._explain())
+            self._changed.wait_for(self._is_reachable)
+
+    def _note_delay(self, since: float) -> None:
+        """The deadline runs from an exchange's first setback. A worker that is slow is none."""
+        self._deadline = min(self._deadline, since + self._config.deadline)
+        if time.monotonic() >= self._deadline:
+            self._set_outage(self.outage or self._explain())
 
     def _send(self, layer: str, line: int, batch: Batch, traceparent: str) -> list[_Call | None]:
         """One call to each slice of the layer. None stands for one that could not be made."""
@@ -160,20 +173,25 @@ class Pool:
             if index:
                 output += part
             answered += 1
-        self._usage.calls += answered
-        self._usage.tokens += answered * output.shape[0]
+        with self._usage_lock:
+            self._usage.calls += answered
+            self._usage.tokens += answered * output.shape[0]
         return answered == len(calls)
 
     def _lose(self, replica: Replica, error: OSError) -> None:
         cause, replica.problem = _describe(error)
         logger.warning("FFN worker %s %s: repeating the call", replica.entry.id, replica.problem)
-        self._usage.retries[cause] += 1
+        with self._usage_lock:
+            self._usage.retries[cause] += 1
         self._spans.retry(replica.entry.id, cause)
         replica.hang_up()
         self._index()
         self._start_dialling(replica, after=_REDIAL_SECONDS)
+        silence = self._config.timeout if cause == "timeout" else 0
+        self._note_delay(since=time.monotonic() - silence)
 
-    def _explain(self, layer: str) -> str:
+    def _explain(self) -> str:
+        layer = self._layer
         problems = [
             f"{replica.entry.id} {replica.problem}"
             for replica in self._replicas

@@ -9,6 +9,7 @@ quick call that finds the kernel idle runs on the thread that read it.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,8 @@ from kvrelay_experts.worker.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+MAX_BATCH_SECONDS = 120.0
+MAX_FAILURES_IN_A_ROW = 20
 _QUICK_SECONDS = 0.025
 """Well within any caller's timeout: a thread that computes cannot say that it is alive."""
 
@@ -70,10 +73,21 @@ class Kernel:
         self._experts: Experts | None = None
         self._at_work = threading.Lock()
         self._quick_tokens = 0
+        self._computing_since = math.inf
+        self._failures = 0
         # OpenMP would give each thread that computes a team of its own.
         self._any_thread_may_compute = torch.get_num_threads() == 1
 
     # For any thread.
+
+    @property
+    def fault(self) -> str:
+        """Why this process is of no more use, if it is not."""
+        if time.monotonic() - self._computing_since > MAX_BATCH_SECONDS:
+            return f"the kernel has been on one batch for {MAX_BATCH_SECONDS:g} s"
+        if self._failures >= MAX_FAILURES_IN_A_ROW:
+            return f"the kernel has failed {MAX_FAILURES_IN_A_ROW} times in a row"
+        return ""
 
     def assign(self, shard: ExpertShard) -> None:
         """From this moment, calls for the earlier shard are refused."""
@@ -170,11 +184,16 @@ class Kernel:
         experts, metrics = self._experts, self._metrics
         assert experts
         rows, step, began = range(len(batch)), experts.max_tokens, time.monotonic()
+        self._computing_since = began
         try:
             parts = [experts.compute(layer, batch[rows[at : at + step]]) for at in rows[::step]]
         except Exception as error:
             log.exception("the kernel failed on %d tokens of %s", len(rows), layer)
+            self._failures += 1
             raise Refusal(f"the kernel failed: {error}") from error
+        finally:
+            self._computing_since = math.inf
+        self._failures = 0
         took = time.monotonic() - began
         if self._any_thread_may_compute:
             self._quick_tokens = len(rows) if took < _QUICK_SECONDS else 0

@@ -34,6 +34,7 @@ from kvrelay_connector.compatibility import model_fingerprint
 from kvrelay_core.errors import SetupError
 from kvrelay_experts.layers import META, PooledExperts, expert_layers
 from kvrelay_experts.wire import Batch, LayerShape
+from kvrelay_experts.worker.provenance import check_load_format, check_unchanged
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +114,7 @@ class Model:
         held = {name: layers[name] for name in shard.layers}
         with set_current_vllm_config(config), set_default_torch_dtype(self._dtype):
             get_model_loader(config.load_config).load_weights(model, config.model_config)
+            check_unchanged(self.fingerprint["weights"], model_fingerprint(config)["weights"])
             for layer in held.values():
                 layer.quant_method.process_weights_after_loading(layer)
                 layer._ensure_moe_quant_config_init()
@@ -142,6 +144,7 @@ class _Parser(FlexibleArgumentParser):
 def _configure(name: str, arguments: Sequence[str]) -> VllmConfig:
     parser = _Parser(prog="kvrelay ffn MODEL --")  # type: ignore[no-untyped-call]
     parsed = AsyncEngineArgs.add_cli_args(parser).parse_args(list(arguments))
+    check_load_format(parsed.load_format)
     # The sizes describe the pool. This process is one rank of it, and talks to no other.
     alone = {f"{kind}_parallel_size": 1 for kind in ("data", "tensor", "pipeline")}
     vars(parsed).update(alone, model=name, enforce_eager=True, enable_expert_parallel=False)

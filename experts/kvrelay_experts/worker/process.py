@@ -78,7 +78,7 @@ def run(config: WorkerConfig, link: Link) -> None:
         server = CallServer(calls, kernel, model.fingerprint, credentials, metrics, tracer)
         stack.enter_context(closing(server))
         member = Member(identity, link, kernel, model.shard, lambda: server.connections)
-        loop = stack.enter_context(_background(link, member, metrics, http))
+        loop = stack.enter_context(_background(link, member, kernel, metrics, http))
 
         def loaded() -> None:
             loop.call_soon_threadsafe(member.publish)
@@ -118,14 +118,14 @@ def _identity(
 
 @contextmanager
 def _background(
-    link: Link, member: Member, metrics: Metrics, http: socket.socket
+    link: Link, member: Member, kernel: Kernel, metrics: Metrics, http: socket.socket
 ) -> Iterator[asyncio.AbstractEventLoop]:
     async def serve() -> None:
         runner = web.AppRunner(_application(member, metrics), access_log=None, shutdown_timeout=0.5)
         await runner.setup()
         try:
             await web.SockSite(runner, http).start()
-            await link.run(member)
+            await asyncio.gather(link.run(member), _exit_on_fault(kernel))
         finally:
             await runner.cleanup()
 
@@ -142,6 +142,14 @@ def _background(
     finally:
         loop.call_soon_threadsafe(task.cancel)
         thread.join(timeout=2)
+
+
+async def _exit_on_fault(kernel: Kernel) -> None:
+    """Leave the pool, so that the shard goes to another worker. Only exiting ends a hung kernel."""
+    while not (fault := kernel.fault):
+        await asyncio.sleep(1)
+    log.critical("stopping: %s", fault)
+    os._exit(1)
 
 
 def _application(member: Member, metrics: Metrics) -> web.Application:

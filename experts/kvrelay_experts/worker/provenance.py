@@ -1,0 +1,21 @@
+"""A worker's fingerprint describes a checkpoint. These checks tie it to what is in memory."""
+
+from kvrelay_core.errors import SetupError
+
+_READ_THE_CHECKPOINT = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "pt")
+
+
+def check_load_format(name: str) -> None:
+    if name.lower() not in _READ_THE_CHECKPOINT:
+        raise SetupError(
+            f"--load-format {name} may load other weights than the engines' checkpoint: "
+            f"use one of {', '.join(_READ_THE_CHECKPOINT)}"
+        )
+
+
+def check_unchanged(announced: str, loaded: str) -> None:
+    """A shard can be assigned long after start-up, when the folder holds another checkpoint."""
+    if loaded != announced:
+        raise SetupError(
+            f"the checkpoint has changed since this worker started, from {announced} to {loaded}"
+        )
