@@ -1,12 +1,12 @@
 """`kvrelay ffn`: run one FFN worker. Also the options that make an engine use such workers."""
 
-import math
 import os
 from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from kvrelay_cli import options
 from kvrelay_cli.options import option
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
@@ -69,12 +69,8 @@ def ffn(
             "the pool: its runs of layers, its slices of each expert, and its replicas.",
         ),
     ] = None,
-    control: Annotated[
-        str, option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
-    ] = "127.0.0.1:7070",
-    instance_id: Annotated[
-        str, option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
-    ] = "",
+    control: options.ControlPlanes = "127.0.0.1:7070",
+    instance_id: options.InstanceId = "",
     listen: Annotated[
         str, option("listen", "Where attention engines call. Port 0: any free.", "HOST:PORT")
     ] = "127.0.0.1:0",
@@ -98,15 +94,9 @@ def ffn(
         int | None,
         option("ranks", "The pool's workers, which must equal DP x TP x PP.", "N", min=1),
     ] = None,
-    drain_timeout: Annotated[
-        float, option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
-    ] = DEFAULT_DRAIN_TIMEOUT,
-    insecure: Annotated[
-        bool, option("insecure", "Listen beyond loopback without credentials.")
-    ] = False,
-    log_format: Annotated[
-        LogFormat, option("log-format", "How log lines are written.")
-    ] = LogFormat.TEXT,
+    drain_timeout: options.DrainTimeout = DEFAULT_DRAIN_TIMEOUT,
+    insecure: options.Insecure = False,
+    log_format: options.Logs = LogFormat.TEXT,
 ) -> None:
     """Serve a share of a model's experts to the engines that have --remote-experts.
 
@@ -121,13 +111,11 @@ def ffn(
             raise SetupError("give the MODEL before --, or set KVRELAY_MODEL")
     sizes = Parallelism.of(vllm_args or [])
     sizes.check(ranks, "ffn")
-    if math.isnan(drain_timeout):
-        raise SetupError("--drain-timeout must be a number of seconds")
     if find_spec("vllm") is None:
         raise SetupError("an FFN worker runs vLLM's kernels: pip install 'kvrelay[vllm]'")
     from kvrelay_experts.worker.process import WorkerConfig, run
 
-    planes = tuple(Address.parse(address.strip()) for address in control.split(","))
+    planes = options.addresses(control)
     calls = Address.parse(listen)
     host = own_host(planes, calls) if calls.is_wildcard else calls.host
     config = WorkerConfig(

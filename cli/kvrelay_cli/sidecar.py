@@ -1,6 +1,5 @@
 """`kvrelay sidecar`: run one instance."""
 
-import math
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 import typer
 
 from kvrelay.v1.types_pb2 import Role
-from kvrelay_cli import ffn
+from kvrelay_cli import ffn, options
 from kvrelay_cli.options import option
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
@@ -28,9 +27,7 @@ class RoleName(StrEnum):
 
 def sidecar(
     role: Annotated[RoleName, option("role", "The work that this instance is given.")],
-    control: Annotated[
-        str, option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
-    ] = "127.0.0.1:7070",
+    control: options.ControlPlanes = "127.0.0.1:7070",
     engine_command: Annotated[
         list[str] | None,
         typer.Argument(
@@ -40,9 +37,7 @@ def sidecar(
     engine_url: Annotated[
         str, option("engine-url", "Attach to this running engine instead.", "URL")
     ] = "",
-    instance_id: Annotated[
-        str, option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")
-    ] = "",
+    instance_id: options.InstanceId = "",
     listen: Annotated[
         str, option("listen", "Where clients connect.", "HOST:PORT")
     ] = "127.0.0.1:8000",
@@ -98,18 +93,12 @@ def sidecar(
         Path | None,
         option("engine-log", "Append the engine's output here, not to stderr.", "FILE"),
     ] = None,
-    drain_timeout: Annotated[
-        float, option("drain-timeout", "How long SIGTERM waits for work to end.", "SECONDS", min=0)
-    ] = DEFAULT_DRAIN_TIMEOUT,
+    drain_timeout: options.DrainTimeout = DEFAULT_DRAIN_TIMEOUT,
     max_body_bytes: Annotated[
         int, option("max-body-bytes", "The largest request body.", "N", min=1)
     ] = DEFAULT_MAX_BODY_BYTES,
-    insecure: Annotated[
-        bool, option("insecure", "Listen beyond loopback without credentials.")
-    ] = False,
-    log_format: Annotated[
-        LogFormat, option("log-format", "How log lines are written.")
-    ] = LogFormat.TEXT,
+    insecure: options.Insecure = False,
+    log_format: options.Logs = LogFormat.TEXT,
 ) -> None:
     """Run an engine as an instance of the cluster, and serve clients.
 
@@ -121,13 +110,11 @@ def sidecar(
         raise SetupError("give either --engine-url URL or `-- vllm serve MODEL ...`")
     if engine_url:
         _check_engine_url(engine_url)
-    if math.isnan(drain_timeout):
-        raise SetupError("--drain-timeout must be a number of seconds")
     clients = Address.parse(listen)
     any_port = Address(clients.host, 0)
     config = SidecarConfig(
         role=Role.Value(f"ROLE_{role.name}"),
-        control=tuple(Address.parse(address.strip()) for address in control.split(",")),
+        control=options.addresses(control),
         listen=clients,
         peer_listen=Address.parse(peer_listen) if peer_listen else any_port,
         kv_listen=Address.parse(kv_listen) if kv_listen else any_port,

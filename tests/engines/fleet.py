@@ -43,15 +43,14 @@ def metrics(client):
     return totals
 
 
-class Engine(Process):
-    """vLLM with no sidecar in charge of it."""
+class Server(Process):
+    """A module that takes --host and --port, and answers /health."""
 
-    def __init__(self, log, model, args, env=None):
+    def __init__(self, module, args, log, env):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = http(self.url)
-        command = [_SERVER, "--model", model, "--host", "127.0.0.1", "--port", port, *args]
-        super().__init__(command, log, ENGINE_ENV | (env or {}))
+        super().__init__([module, "--host", "127.0.0.1", "--port", port, *args], log, env)
 
     def wait_ready(self):
         def answers():
@@ -62,6 +61,13 @@ class Engine(Process):
                 raise AssertionError from error
 
         eventually(answers, START_SECONDS, interval=0.5)
+
+
+class Engine(Server):
+    """vLLM with no sidecar in charge of it."""
+
+    def __init__(self, log, model, args, env=None):
+        super().__init__(_SERVER, ["--model", model, *args], log, ENGINE_ENV | (env or {}))
 
 
 class Instance(Process):

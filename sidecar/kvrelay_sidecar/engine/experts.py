@@ -19,6 +19,7 @@ from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, INSTANCE_STATE_STARTING
 from kvrelay_core.credentials import Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import LOAD_FORMAT, VARIABLE, ExpertsConfig
+from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.command import Launch, flag_values
 
 _RETRY_CAUSES = ("timeout", "link", "refused")
@@ -76,9 +77,7 @@ class ExpertRelay(ExpertServiceServicer):
     async def Follow(  # type: ignore[override]
         self, request_iterator: AsyncIterator[FollowRequest], context: _Context
     ) -> None:
-        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
-        if not self._token.admits_bearer(str(authorization)):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing cluster token")
+        await require(self._token, context)
         rank = _Rank(FollowRequest())
         writer = asyncio.create_task(self._write(rank, context))
         try:

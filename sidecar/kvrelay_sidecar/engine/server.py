@@ -13,6 +13,7 @@ from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceServicer
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_STARTING
 from kvrelay_core.credentials import Token
+from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.experts import ExpertRelay
 from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.engine.relay import ConnectorRelay
@@ -67,9 +68,7 @@ class Server(ConnectorServiceServicer):
         request_iterator: AsyncIterator[AttachRequest],
         context: grpc.aio.ServicerContext[AttachRequest, AttachResponse],
     ) -> None:
-        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
-        if not self._token.admits_bearer(str(authorization)):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing cluster token")
+        await require(self._token, context)
         requests = aiter(request_iterator)
         first = await anext(requests, None)
         if first is None or not first.HasField("engine"):
