@@ -85,6 +85,9 @@ class ControlLink:
         while True:
             address = next(addresses)
             problem = await self._join(address, member)
+            if (task := asyncio.current_task()) and task.cancelling():
+                # gRPC reports a call that has just failed in place of a cancellation that meets it.
+                raise asyncio.CancelledError
             if self.joined:
                 self.joined = False
                 delay = _FIRST_DELAY

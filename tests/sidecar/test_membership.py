@@ -1,12 +1,15 @@
 """Registration, the connector's relay, and life without the control plane."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from kvrelay.v1.cluster_pb2 import Directory, Peer
 from kvrelay.v1.connector_pb2 import Abandon, ChunkAnnounced, Command, LoadWaiting, Release
 from kvrelay_core.address import Address
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_sidecar.control_link import ControlLink
 from kvrelay_sidecar.directory import DRAINED, DRAINING, READY, SILENT, STARTING
 from tests.sidecar.rig import OPENING, PROMPT, STREAM, text_of, until
 
@@ -239,3 +242,17 @@ async def test_a_drain_gives_up_at_its_timeout(rig, caplog):
     (d,) = await rig.start("d")
     await d.sidecar.drain.run(timeout=0)
     assert "stopping after --drain-timeout" in caplog.text
+
+
+async def test_the_link_stops_even_if_grpc_swallows_its_cancellation(monkeypatch):
+    async def join(*_):
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        return "it cannot be reached"
+
+    link = ControlLink([Address("127.0.0.1", 1)], ClusterCredentials())
+    monkeypatch.setattr(link, "_join", join)
+    task = asyncio.create_task(link.run(None))
+    await asyncio.sleep(0)
+    task.cancel()
+    await until(task.cancelled)
