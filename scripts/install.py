@@ -49,12 +49,14 @@ class Environment:
         stamp.write_text(inputs)
         self.changed = True
 
-    def compile(self) -> None:
+    def compile(self, *, editable: bool) -> None:
         """Engines start much sooner from bytecode, and pip would write it on one core."""
         print("Compiling bytecode", flush=True)
         # The status is ignored: some packages ship files meant for other versions of Python.
         compileall = ["-W", "ignore", "-m", "compileall", "-qq", "-j", "0"]
-        subprocess.run([str(self.python), *compileall, str(self.home / "lib")])
+        # An editable install runs from the source, where PYTHONDONTWRITEBYTECODE may leave none.
+        folders = [self.home / "lib", *ROOT.glob("*/kvrelay*")] if editable else [self.home / "lib"]
+        subprocess.run([str(self.python), *compileall, *map(str, folders)])
 
 
 def pinned(name: str) -> list[str]:
@@ -108,7 +110,7 @@ def main() -> None:
             environment.install(REQUIREMENTS / "bench.txt", pinned("bench.txt"))
         environment.install(project, ["--no-deps", "--no-build-isolation", "--editable", str(ROOT)])
     if environment.changed:
-        environment.compile()
+        environment.compile(editable=arguments.flavor in ("dev", "bench"))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def test_a_chats_next_turn_moves_only_its_new_tokens_or_none(fleet, asker):
         said = [{"role": role, "content": content} for role, content in turn]
         return body | {"messages": body["messages"] + said}
 
-    with fleet.policy(min_remote_tokens=256):
+    # The threshold counts estimated tokens, and each of these long words passes for one and a half.
+    with fleet.policy(min_remote_tokens=512):
         opening = greedy_chat(prose(1500, "chat"))
         answer = asker(opening)
         first = fleet.transfer(answer)
