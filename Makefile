@@ -33,7 +33,7 @@ bench: ## the benchmarks, beside vllm-router and NixlConnector
 	@$(PYTHON) scripts/install.py .venv bench
 	$(BIN)/python -m benchmarks
 
-matrix: setup ## real engines for each model family, topology and pool of experts
+matrix: setup ## the longer cases on real engines: model families, topologies, deployments
 	$(BIN)/pytest -m matrix
 
 soak: setup ## a long run of real engines under faults

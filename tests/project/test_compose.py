@@ -108,6 +108,7 @@ class Host:
 
 
 @pytest.mark.engine
+@pytest.mark.matrix
 def test_the_services_own_commands_give_a_disaggregated_answer(tmp_path):
     tokens = {name: secrets.token_hex() for name in ("cluster_token", "admin_token", "api_key")}
     for name, token in tokens.items():

@@ -176,6 +176,7 @@ def test_control_plane_lost_and_back_under_load(fleet, plain, fate):
     check_batch(fleet, plain, [greedy(token_ids(700, f"after {fate}"))])
 
 
+@pytest.mark.matrix
 def test_a_rolling_restart_on_the_same_ports_loses_no_request(fleet, plain):
     body = greedy(token_ids(400, "rolling"), 20, **STREAMED)
     expected = ask(plain.http, body)
