@@ -33,6 +33,10 @@ def http(url, **options):
     return httpx.Client(base_url=url, timeout=240, transport=transport, trust_env=False)
 
 
+def tls_env(tls):
+    return dict(zip(TLS_FILES, map(str, (tls.cert, tls.key, tls.ca)), strict=True))
+
+
 def metrics(client):
     """Samples summed by name, and by name and any one label value: `name:value`."""
     totals = Counter()
@@ -73,7 +77,7 @@ class Engine(Server):
 class Instance(Process):
     """A sidecar. Unless `proxied` is false, its KV passes through proxies that tests can rule."""
 
-    def __init__(self, fleet, name, role, engine_args, proxied=True, flags=()):
+    def __init__(self, fleet, name, role, engine_args, proxied=True, flags=(), env=None):
         size = Parallelism.of([str(word) for word in engine_args if word != "--"])
         self.id = name
         self.ids = [dp_instance_id(name, dp_rank) for dp_rank in range(size.dp)]
@@ -90,7 +94,8 @@ class Instance(Process):
         command += ["--peer-listen", f"127.0.0.1:{free_port()}", *flags]
         if proxied:
             command += ["--kv-listen", f"127.0.0.1:{kv}", "--kv-advertise", f"127.0.0.1:{front}"]
-        super().__init__([*command, *engine_args], fleet.folder / f"{name}.log", fleet.env)
+        log = fleet.folder / f"{name}.log"
+        super().__init__([*command, *engine_args], log, fleet.env | (env or {}))
 
     @property
     def record(self):
@@ -102,7 +107,8 @@ class Instance(Process):
 
     def engine_http(self):
         """A client of the engine itself, behind the sidecar's back."""
-        words = psutil.Process(self.record.engine_pid).cmdline()
+        commands = (child.cmdline() for child in psutil.Process(self.popen.pid).children())
+        words = next(words for words in commands if "--uds" in words)
         return http("http://engine", uds=words[words.index("--uds") + 1])
 
     def engine_metrics(self):
@@ -135,15 +141,26 @@ class Fleet:
         self.folder = folder
         self.env = ENGINE_ENV | (env or {})
         if tls:
-            self.env |= dict(zip(TLS_FILES, map(str, (tls.cert, tls.key, tls.ca)), strict=True))
+            self.env |= tls_env(tls)
         self.instances = {}
         self.ended_lives = set()
         self._lives = {}
-        self.address = f"127.0.0.1:{free_port()}"
-        command = ["kvrelay_cli", "control", "--listen", self.address, "--http", "127.0.0.1:0"]
-        command += ["--store", f"sqlite:///{folder / 'control.db'}", "--min-remote-tokens", 0]
-        self.control = Process(command, folder / "control.log", self.env)
-        self.admin = kvrelay.client.connect(
+        self.address, self.control = self.start_control()
+        self.admin = self.connect(tls)
+
+    def start_control(self):
+        """What sidecars get as --control, and the process behind it."""
+        address = f"127.0.0.1:{free_port()}"
+        return address, self.control_plane(address)
+
+    def control_plane(self, listen, name="control", flags=(), env=None):
+        """Start one. A flag in `flags` overrides the same flag here."""
+        command = ["kvrelay_cli", "control", "--listen", listen, "--http", "127.0.0.1:0"]
+        command += ["--store", f"sqlite:///{self.folder / 'control.db'}", "--min-remote-tokens", 0]
+        return Process([*command, *flags], self.folder / f"{name}.log", self.env | (env or {}))
+
+    def connect(self, tls):
+        return kvrelay.client.connect(
             self.address,
             token=self.env.get(ADMIN_TOKEN, ""),
             credentials=tls and tls.grpc_client(),
