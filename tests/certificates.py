@@ -10,26 +10,36 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from kvrelay_core.credentials import MutualTls
 
 
+class Authority:
+    def __init__(self):
+        self._key = ec.generate_private_key(ec.SECP256R1())
+        authority = x509.BasicConstraints(ca=True, path_length=0)
+        signs_only = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
+        self._pem = _certificate("authority", self._key, self._key, authority, signs_only)
+
+    def issue(self, folder, addresses, names=()):
+        """A member's files in `folder`, good for these IP addresses and host names alone."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        hosts = [x509.IPAddress(ipaddress.ip_address(address)) for address in addresses]
+        subjects = x509.SubjectAlternativeName([*map(x509.DNSName, names), *hosts])
+
+        folder.mkdir(parents=True, exist_ok=True)
+        tls = MutualTls(folder / "cert.pem", folder / "key.pem", folder / "ca.pem")
+        tls.ca.write_bytes(self._pem)
+        tls.cert.write_bytes(_certificate("member", key, self._key, subjects))
+        tls.key.write_bytes(
+            key.private_bytes(
+                serialization.Encoding.PEM,
+                serialization.PrivateFormat.PKCS8,
+                serialization.NoEncryption(),
+            )
+        )
+        return tls
+
+
 def issue_certificates(folder):
     """A new authority in `folder`, and one member's certificate for the loopback addresses."""
-    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    hosts = [x509.IPAddress(ipaddress.ip_address(host)) for host in ("127.0.0.1", "::1")]
-    names = x509.SubjectAlternativeName([x509.DNSName("localhost"), *hosts])
-    signs_only = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
-
-    folder.mkdir(parents=True, exist_ok=True)
-    tls = MutualTls(folder / "cert.pem", folder / "key.pem", folder / "ca.pem")
-    authority = x509.BasicConstraints(ca=True, path_length=0)
-    tls.ca.write_bytes(_certificate("authority", ca_key, ca_key, authority, signs_only))
-    tls.cert.write_bytes(_certificate("member", key, ca_key, names))
-    tls.key.write_bytes(
-        key.private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.PKCS8,
-            serialization.NoEncryption(),
-        )
-    )
-    return tls
+    return Authority().issue(folder, ["127.0.0.1", "::1"], ["localhost"])
 
 
 def _certificate(name, key, ca_key, *extensions):
