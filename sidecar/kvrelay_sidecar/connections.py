@@ -6,6 +6,7 @@ their bytes to llhttp.
 """
 
 import asyncio
+import errno
 import ssl
 from base64 import b64encode
 from collections.abc import Callable, Mapping
@@ -17,11 +18,13 @@ import httptools
 from multidict import CIMultiDict
 from yarl import URL
 
-from kvrelay_sidecar.wire import DP_RANK, Answer, Call, InstanceLost, end_to_end
+from kvrelay_sidecar.lookout import GivesUp, Lookout
+from kvrelay_sidecar.wire import DP_RANK, Answer, Call, InstanceLost, Unreachable, end_to_end
 
 # vLLM closes a connection that has been idle for 5 s. We do after one or two of these.
 _SWEEP_SECONDS = 1.5
 _CONNECT_SECONDS = 5.0
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 _MAX_UNREAD_BYTES = 256 << 10
 
 
@@ -66,19 +69,24 @@ class Connections:
         self._tls = tls
         self._pool = _Pool()
 
-    async def send(self, base_url: str, call: Call, headers: Mapping[str, str]) -> Reply:
-        """Make the call, with these headers on top, and wait for the response to begin."""
+    async def send(
+        self, base_url: str, call: Call, headers: Mapping[str, str], gives_up: GivesUp | None = None
+    ) -> Reply:
+        """Make the call, with these headers on top, and wait for the response to begin.
+
+        `gives_up` is asked, until the response ends, whenever the server's host is silent.
+        """
         server = _Server.at(base_url)
         head = server.head(call, headers)
         if connection := self._pool.take(server):
             try:
-                return await connection.ask(head, call.body)
-            except InstanceLost:
+                return await connection.ask(head, call.body, gives_up)
+            except InstanceLost as lost:
                 # The server may have closed an idle connection just as we reused it.
-                if connection.status:
+                if connection.status or isinstance(lost, Unreachable):
                     raise
         connection = await self._connect(server)
-        return await connection.ask(head, call.body)
+        return await connection.ask(head, call.body, gives_up)
 
     async def close(self) -> None:
         self._pool.close()
@@ -95,7 +103,11 @@ class Connections:
                     host, port = url.raw_host or "", url.port or 0
                     await loop.create_connection(lambda: connection, host, port, ssl=tls)
         except (OSError, UnicodeError) as error:
-            raise InstanceLost(f"cannot connect: {str(error) or 'timed out'}") from error
+            unanswered = isinstance(error, TimeoutError) or (
+                isinstance(error, OSError) and error.errno in _NO_ROUTE
+            )
+            loss = Unreachable if unanswered else InstanceLost
+            raise loss(f"cannot connect: {str(error) or 'timed out'}") from error
         return connection
 
 
@@ -187,14 +199,18 @@ class _Connection(asyncio.Protocol):
         self._complete = True
         self._reusable = False
         self._broken = ""
+        self._loss = InstanceLost
         self._news: asyncio.Future[None] | None = None
+        self._lookout: Lookout | None = None
 
     @property
     def is_open(self) -> bool:
         return not self._broken
 
-    async def ask(self, head: bytes, body: bytes) -> Reply:
+    async def ask(self, head: bytes, body: bytes, gives_up: GivesUp | None) -> Reply:
         self.status, self.headers, self._complete = 0, CIMultiDict(), False
+        if gives_up and self.is_open:
+            self._lookout = Lookout(self._transport, gives_up, self._give_up)
         try:
             if not self._transport.is_closing():
                 self._transport.writelines((head, body))
@@ -211,6 +227,7 @@ class _Connection(asyncio.Protocol):
         return self._take_unread()
 
     def release(self) -> None:
+        self._stop_looking()
         # A server that answered before it had the whole body would take the rest for a request.
         if self._complete and self._reusable and self.is_open and not self._is_sending():
             self._take_unread()
@@ -221,6 +238,7 @@ class _Connection(asyncio.Protocol):
     def abort(self, cause: str = "aborted") -> None:
         if self.is_open:
             self._broken = cause
+            self._stop_looking()
             self._parser = None  # It refers back to us.
             self._transport.abort()
             self._wake()
@@ -265,6 +283,15 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._complete = bool(self.status)
 
+    def _give_up(self, silence: float) -> None:
+        self._loss = Unreachable
+        self.abort(f"its host was silent for {silence:.0f} s")
+
+    def _stop_looking(self) -> None:
+        if self._lookout:
+            self._lookout.stop()
+            self._lookout = None
+
     def _is_sending(self) -> bool:
         return self._transport.get_write_buffer_size() > 0
 
@@ -278,7 +305,7 @@ class _Connection(asyncio.Protocol):
 
     def _wait(self) -> asyncio.Future[None]:
         if self._broken:
-            raise InstanceLost(f"the connection broke ({self._broken})")
+            raise self._loss(f"the connection broke ({self._broken})")
         self._news = asyncio.get_running_loop().create_future()
         return self._news
 

@@ -4,11 +4,14 @@ The control plane vouches for the instances that it lists. The others are *unlis
 while there is no control plane, those that have yet to rejoin a restarted one, and those that
 left while a leg of ours was on them. An unlisted instance may well be alive, so it is kept while
 it can be of use, and asked directly how it is.
+
+The control plane knows only its own paths. An instance that this host has failed to reach is *cut
+off*, listed or not: it is the last choice, and is asked directly until it answers.
 """
 
 import random
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 
@@ -57,6 +60,7 @@ class Directory:
         self._own_ids = {own.id}
         self._peers = {own.id: own}
         self._listed: set[str] = set()
+        self._cut_off: set[str] = set()
         self._rejoin_deadline: float | None = None
         self._watchers: dict[str, set[Watcher]] = {}
         self._facts: dict[str, _ModelFacts] | None = None
@@ -150,6 +154,23 @@ class Directory:
             status.engine.incarnation = known.incarnation
             self.observe(instance_id, status)
 
+    def note_path(self, instance_id: str, *, works: bool) -> None:
+        if works:
+            self._cut_off.discard(instance_id)
+        elif instance_id in self._peers:
+            self._cut_off.add(instance_id)
+
+    def to_avoid(self, model: str, failed: Sequence[str]) -> Sequence[str]:
+        """`failed`, and the instances that are cut off unless the request has no other hope."""
+        if not (self._cut_off and self.has_spare(model, failed)):
+            return failed
+        return [*failed, *sorted(self._cut_off.difference(failed))]
+
+    def has_spare(self, model: str, avoid: Collection[str]) -> bool:
+        """Whether another instance is ready, and within reach."""
+        other = self.choose(model, {*avoid, *self._cut_off})
+        return other is not None and other.state == READY
+
     def watch(self, instance_id: str, watcher: Watcher) -> None:
         """Tell `watcher` of each change to the instance, and keep the instance until `unwatch`."""
         self._watchers.setdefault(instance_id, set()).add(watcher)
@@ -163,17 +184,18 @@ class Directory:
                 self._drop_if_unused(instance_id)
 
     def unvouched(self) -> list[Peer]:
-        """The peers that our legs depend on, and that no control plane is watching."""
-        ids = self._watchers.keys() - self._listed - self._own_ids
+        """The peers that are cut off, and the unlisted ones that our legs depend on."""
+        ids = (self._watchers.keys() - self._listed - self._own_ids) | self._cut_off
         return [self._peers[instance_id] for instance_id in ids]
 
     def choose(self, model: str, avoid: Collection[str] = ()) -> Peer | None:
         """The best instance to answer alone, chosen without the control plane."""
 
-        def rank(peer: Peer) -> tuple[bool, bool, bool, bool, float]:
+        def rank(peer: Peer) -> tuple[bool, bool, bool, bool, bool, float]:
             ready, decodes = peer.state == READY, peer.role != Role.ROLE_PREFILL
             alive = ready or peer.state in (DRAINING, DRAINED)
-            return ready, alive, decodes, self.is_own(peer.id), random.random()
+            reachable = peer.id not in self._cut_off
+            return reachable, ready, alive, decodes, self.is_own(peer.id), random.random()
 
         model = self.resolve(model)
         candidates = [
@@ -186,7 +208,9 @@ class Directory:
     def any_engine(self, avoid: Collection[str] = ()) -> Peer | None:
         """An instance of any model, for a request that every engine answers alike."""
         peers = [p for p in self.peers() if p.id not in avoid and p.state in (READY, DRAINING)]
-        return max(peers, key=lambda peer: self.is_own(peer.id), default=None)
+        return max(
+            peers, key=lambda p: (self.is_own(p.id), p.id not in self._cut_off), default=None
+        )
 
     def knows(self, model: str) -> bool:
         model = self.resolve(model)
@@ -243,6 +267,7 @@ class Directory:
         used = instance_id in self._listed or instance_id in self._watchers
         if not used and not self.is_own(instance_id):
             self._peers.pop(instance_id, None)
+            self._cut_off.discard(instance_id)
             self._facts = None
 
 

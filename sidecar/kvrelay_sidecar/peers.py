@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from aiohttp import web
@@ -20,7 +21,8 @@ from kvrelay_sidecar.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.intake import read_body
-from kvrelay_sidecar.wire import DP_RANK, Call, InstanceLost, Leg, end_to_end
+from kvrelay_sidecar.lookout import GivesUp, Lookout
+from kvrelay_sidecar.wire import DP_RANK, Call, InstanceLost, Leg, Unreachable, end_to_end
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ FAILURE = "x-kvrelay-failure"
 _LEGS: dict[str, Leg] = {"prefill": "prefill", "decode": "decode"}
 # A leg is its client's body plus a ticket and, when a stream resumes, its tokens.
 _LEG_ALLOWANCE_BYTES = 16 << 20
+# Longer than a gateway with no other choice waits for us, under the default policy.
+_DEAD_GATEWAY_SECONDS = 60.0
 
 
 class PeerServer:
@@ -59,13 +63,25 @@ class PeerServer:
         app = web.Application(middlewares=[members_only])
         app.router.add_get(STATUS_PATH, self._status)
         for route in ENGINE_ROUTES:
-            app.router.add_route(route.method, route.path, self._relay)
+            app.router.add_route(route.method, route.path, self._take_leg)
         return app
 
     async def _status(self, request: web.Request) -> web.Response:
         if instance := self._ranks.get(_dp_rank(request) or 0):
             return web.Response(body=instance.status.SerializeToString())
         return _failure(503, "its engine has no such data-parallel rank")
+
+    async def _take_leg(self, request: web.Request) -> web.StreamResponse:
+        """A gateway that is cut off cannot hang up, and the engine would go on for nobody."""
+        if (transport := request.transport) is None:
+            return _failure(503, "the gateway has left")
+        lookout = Lookout(
+            transport, lambda silence: silence > _DEAD_GATEWAY_SECONDS, lambda _: transport.abort()
+        )
+        try:
+            return await self._relay(request)
+        finally:
+            lookout.stop()
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         dp_rank = _dp_rank(request)
@@ -145,18 +161,22 @@ class Engines:
         self._connections = connections
         self._authorization = dict(token.metadata)
 
-    def send(self, instance_id: str, call: Call) -> Awaitable[Reply]:
+    def send(
+        self, instance_id: str, call: Call, gives_up: GivesUp | None = None
+    ) -> Awaitable[Reply]:
+        """A host that is cut off is given up after `silence_timeout`, or when `gives_up` says."""
         peer = self._directory.get(instance_id)
         if peer is None:
             raise InstanceLost("it has left the cluster")
         if not self._directory.is_own(instance_id):
-            return self._send_remote(peer, call)
+            return self._send_remote(peer, call, gives_up or self._is_too_long)
         if not _is_up(self._ranks, peer.dp_rank):
             raise InstanceLost("its engine is down")
         return self._own.send(_for(peer, call))
 
     async def probe_unvouched(self) -> NoReturn:
-        """Keep a frozen peer from hanging a request when no control plane would tell us."""
+        """Keep a frozen peer from hanging a request when no control plane would tell us, and
+        find out when a path that was cut works again."""
         probes: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
@@ -178,9 +198,22 @@ class Engines:
             return
         self._directory.suspect(peer.id)
 
-    async def _send_remote(self, peer: Peer, call: Call) -> Reply:
+    def _call_ended(self, instance_id: str, error: BaseException | None) -> None:
+        if isinstance(error, Unreachable):
+            self._directory.note_path(instance_id, works=False)
+
+    def _is_too_long(self, silence: float) -> bool:
+        return silence >= self._instance.pulse.silence_timeout
+
+    async def _send_remote(self, peer: Peer, call: Call, gives_up: GivesUp | None = None) -> Reply:
         headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}
-        reply = await self._connections.send(peer.peer_url, _for(peer, call), headers)
+        try:
+            reply = await self._connections.send(peer.peer_url, _for(peer, call), headers, gives_up)
+        except InstanceLost as lost:
+            self._call_ended(peer.id, lost)
+            raise
+        self._directory.note_path(peer.id, works=True)
+        reply.on_exit = partial(self._call_ended, peer.id)
         if cause := reply.raw_headers.get(FAILURE):
             with reply:
                 raise InstanceLost(cause)

@@ -23,6 +23,10 @@ class InstanceLost(Exception):
     """An instance cannot answer, through no fault of the request. Never quotes the prompt."""
 
 
+class Unreachable(InstanceLost):
+    """Its host gives no sign that our packets arrive. Other hosts' may."""
+
+
 def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
     """The headers that mean something beyond this hop. Credentials and our own do not."""
     return CIMultiDict(

@@ -47,7 +47,7 @@ async def pass_to(
     """Make a call that only this instance can answer, and whose answer may be a stream."""
     vigil = Vigil(cluster, instance_id, can_move=lambda: False)
     try:
-        with vigil, await cluster.engines.send(instance_id, call) as reply:
+        with vigil, await cluster.engines.send(instance_id, call, vigil.gives_up) as reply:
             if not reply.is_stream:
                 return await reply.whole()
             responder.accepted(reply.headers)

@@ -15,7 +15,6 @@ from kvrelay_sidecar.api.resumption import Resumption
 from kvrelay_sidecar.api.routes import CHAT, DETOKENIZE, RESPONSES
 from kvrelay_sidecar.api.transcript import Inexact, Transcript
 from kvrelay_sidecar.connections import Reply
-from kvrelay_sidecar.directory import READY
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.errands import ask_any
 from kvrelay_sidecar.gateway.job import Assignment, Job, Outlet
@@ -74,7 +73,8 @@ class Exchange:
         """Serve one prompt. A resumed stream has another, and so another transfer."""
         with Placement(self._cluster, self._job, body, self._interrupter.interrupt) as placement:
             while True:
-                assignment = await placement.assign(self._failed)
+                avoid = self._cluster.directory.to_avoid(self._job.model, self._failed)
+                assignment = await placement.assign(avoid)
                 try:
                     return await self._decode_leg(placement, assignment, body)
                 except InstanceLost as lost:
@@ -94,7 +94,7 @@ class Exchange:
             body = tag_response(body, decode)
         call = self._job.call("decode", body, assignment.transfer_id)
         vigil = Vigil(self._cluster, decode, lambda: self._can_leave(decode))
-        with vigil, await self._cluster.engines.send(decode, call) as reply:
+        with vigil, await self._cluster.engines.send(decode, call, vigil.gives_up) as reply:
             if reply.is_stream:
                 await self._pass_stream(placement, reply, vigil)
                 return None
@@ -128,9 +128,9 @@ class Exchange:
         self._transcript.catch_up()
         if self._streaming and self._transcript.obstacle:
             return False
-        other = self._cluster.directory.choose(self._job.model, [*self._failed, instance_id])
+        spare = self._cluster.directory.has_spare(self._job.model, [*self._failed, instance_id])
         attempts_left = len(self._failed) + 1 < self._cluster.control.settings.max_attempts
-        return self._transcript.finished or bool(attempts_left and other and other.state == READY)
+        return self._transcript.finished or (attempts_left and spare)
 
     def _give_up(self, instance_id: str, lost: InstanceLost) -> None:
         """Leave a lost instance, and raise if nothing can make up for it."""

@@ -79,6 +79,14 @@ class Vigil:
         if self._stalling and not self._lost:
             self._stall()
 
+    def gives_up(self, silence: float) -> bool:
+        """A host that only we cannot hear gets the same patience as an instance that is silent."""
+        control = self._cluster.control
+        overdue = silence - control.pulse.silence_timeout
+        return overdue >= 0 and (
+            overdue >= seconds(control.settings.stall_timeout) or self._can_move()
+        )
+
     def _changed(self, peer: Peer) -> None:
         if self._lost:
             return
