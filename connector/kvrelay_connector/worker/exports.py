@@ -1,5 +1,6 @@
 """What a prefill worker lets others read, and when."""
 
+import hmac
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED, BlockRun, Chunk
 from kvrelay_connector.errors import ReadError
 from kvrelay_connector.layout import CacheMap, Selection, run_of
 from kvrelay_connector.messages import Grant
-from kvrelay_core.credentials import Token
 
 _REMEMBERED_REVOCATIONS = 1024
 
@@ -32,7 +32,7 @@ class _Offer:
 
 @dataclass(slots=True)
 class _Export:
-    token: Token
+    read_token: str = field(repr=False)
     offers: list[_Offer] = field(default_factory=list)
     revoked: bool = False
 
@@ -86,7 +86,7 @@ class Exports:
 
     def grant(self, now: float, grant: Grant) -> None:
         self.step = self.step or Step(now)
-        export = self._by_lease.setdefault(grant.lease_id, _Export(Token(grant.read_token)))
+        export = self._by_lease.setdefault(grant.lease_id, _Export(grant.read_token))
         export.offers.append(_Offer(grant.chunk, self.step))
 
     def revoke(self, lease_id: str) -> None:
@@ -129,7 +129,7 @@ class Exports:
             if read.lease_id in self._revoked:
                 raise _refusal("the lease has ended")
             return None
-        if not (export.token and export.token.admits(read.read_token)):
+        if not hmac.compare_digest(read.read_token.encode(), export.read_token.encode()):
             raise _refusal("the read token is not this lease's")
         offer = export.offer_reaching(read.chunk.end_token)
         if offer is None:
