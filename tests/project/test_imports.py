@@ -1,48 +1,79 @@
 """Imports point one way, so that each part installs and runs without those above it."""
 
-import ast
 import sys
 
 import pytest
 
+from tests.project.import_graph import chains, cycle, read_graph, within
 from tests.project.tools import ROOT, run
 
 SHARED = {"kvrelay", "kvrelay_core"}
 MAY_IMPORT = {
-    "proto/kvrelay": set(),
-    "core/kvrelay_core": {"kvrelay"},
-    "controlplane/kvrelay_controlplane": SHARED,
-    "sidecar/kvrelay_sidecar": SHARED,
-    "connector/kvrelay_connector": SHARED | {"vllm", "torch"},
-    "experts/kvrelay_experts": SHARED | {"kvrelay_connector", "vllm", "torch"},
-    "cli/kvrelay_cli": SHARED | {"kvrelay_controlplane", "kvrelay_sidecar", "kvrelay_experts"},
+    "kvrelay": set(),
+    "kvrelay_core": {"kvrelay"},
+    "kvrelay_controlplane": SHARED,
+    "kvrelay_sidecar": SHARED,
+    "kvrelay_connector": SHARED | {"vllm", "torch"},
+    "kvrelay_experts": SHARED | {"kvrelay_connector", "vllm", "torch"},
+    "kvrelay_cli": SHARED | {"kvrelay_controlplane", "kvrelay_sidecar", "kvrelay_experts"},
 }
-GOVERNED = {folder.partition("/")[2] for folder in MAY_IMPORT} | {"vllm", "torch", "tests"}
+GOVERNED = {*MAY_IMPORT, "vllm", "torch", "tests", "benchmarks"}
+
+SHELL = "kvrelay_controlplane.shell"
+PURE = [
+    "kvrelay_controlplane",
+    "kvrelay_sidecar.api",
+    "kvrelay_connector.scheduler.leases",
+    "kvrelay_connector.scheduler.loads",
+    "kvrelay_connector.worker.exports",
+    "kvrelay_connector.worker.pulls",
+]
+# A clock or a random number would make a simulation's seed worthless, as I/O would.
+IMPURE = {
+    *(SHELL, "grpc", "asyncio", "aiohttp", "uvloop", "socket", "ssl", "select", "subprocess"),
+    *("os", "pathlib", "sqlite3", "logging", "opentelemetry", "prometheus_client"),
+    *("time", "datetime", "random", "secrets", "uuid", "vllm", "torch"),
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield node.module.partition(".")[0]
+@pytest.fixture(scope="module")
+def graph():
+    return read_graph(*(marker.parent for marker in ROOT.glob("*/kvrelay*/py.typed")))
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_a_package_imports_only_what_is_below_it(folder):
-    forbidden = GOVERNED - MAY_IMPORT[folder] - {folder.partition("/")[2]}
-    modules = list((ROOT / folder).rglob("*.py"))
+def upward(graph, package):
+    forbidden = GOVERNED - MAY_IMPORT[package] - {package}
+    modules = [module for module in graph if within(module, package)]
     assert modules
-    assert [(m.name, name) for m in modules for name in imports(m) if name in forbidden] == []
+    return [(m, name) for m in modules for name in graph[m] if within(name, *forbidden)]
 
 
-def test_nothing_imports_pickle():
-    modules = [module for folder in MAY_IMPORT for module in (ROOT / folder).rglob("*.py")]
-    assert [m.name for m in modules if {"pickle", "cloudpickle"} & set(imports(m))] == []
+def impurities(graph, logic):
+    modules = [module for module in graph if within(module, logic) and not within(module, SHELL)]
+    assert modules
+    return [chain for module in modules for chain in chains(graph, module, IMPURE)]
 
 
-def test_the_client_needs_only_grpc_and_the_stubs():
-    names = set(imports(ROOT / "proto/kvrelay/client.py"))
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_package_imports_only_what_is_below_it(graph, package):
+    assert upward(graph, package) == []
+
+
+def test_no_modules_import_each_other(graph):
+    assert cycle(graph) == set()
+
+
+@pytest.mark.parametrize("logic", PURE)
+def test_logic_loads_no_io_even_through_other_modules(graph, logic):
+    assert impurities(graph, logic) == []
+
+
+def test_nothing_imports_pickle(graph):
+    assert [m for m in graph for name in graph[m] if within(name, "pickle", "cloudpickle")] == []
+
+
+def test_the_client_needs_only_grpc_and_the_stubs(graph):
+    names = {name.partition(".")[0] for name in graph["kvrelay.client"]}
     assert names - sys.stdlib_module_names == {"grpc", "kvrelay"}
 
 
@@ -50,3 +81,56 @@ def test_the_command_starts_without_its_heavy_parts():
     loaded = run(sys.executable, "-c", "import sys, kvrelay_cli.main; print(*sys.modules)").split()
     assert "kvrelay_cli.status" in loaded
     assert {"vllm", "torch", "aiohttp"}.isdisjoint(loaded)
+
+
+# Each check can fail.
+
+
+def with_import(graph, module, name):
+    return graph | {module: graph[module] | {name}}
+
+
+def test_an_upward_import_is_caught(graph):
+    fault = "kvrelay_core.names", "kvrelay_sidecar.wire"
+    assert upward(with_import(graph, *fault), "kvrelay_core") == [fault]
+
+
+def test_a_cycle_is_caught(graph):
+    ends = "kvrelay_controlplane.ranking", "kvrelay_controlplane.cluster"
+    assert cycle(with_import(graph, *ends)) > set(ends)
+
+
+@pytest.mark.parametrize(
+    ("logic", "module", "name"),
+    [
+        (PURE[0], "kvrelay_controlplane.tracker", f"{SHELL}.runtime"),
+        (PURE[0], "kvrelay_controlplane.experts.pool", "asyncio"),
+        (PURE[0], "kvrelay_controlplane.ledger", "kvrelay.v1.admin_pb2_grpc"),
+        (PURE[1], "kvrelay_sidecar.wire", "aiohttp.web"),
+        (PURE[2], "kvrelay_connector.scheduler", "vllm.config"),
+        (PURE[3], "kvrelay_connector.scheduler.loads", "time"),
+        (PURE[4], "kvrelay_connector.worker.exports", "kvrelay_core.credentials"),
+        (PURE[5], "kvrelay_connector.transport.base", "socket"),
+    ],
+)
+def test_io_in_logic_is_caught(graph, logic, module, name):
+    found = impurities(with_import(graph, module, name), logic)
+    assert any(f"{module} -> {name}" in chain for chain in found)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import top.inner.b",
+        "from top.inner import b",
+        "from top.inner.b import thing",
+        "from . import b",
+        "from ..inner.b import thing",
+        "def late():\n    from top.inner import b",
+    ],
+)
+def test_an_import_is_seen_however_it_is_written(tmp_path, statement):
+    (inner := tmp_path / "top" / "inner").mkdir(parents=True)
+    (inner / "a.py").write_text(statement)
+    (inner / "b.py").write_text("import top.inner.a")
+    assert cycle(read_graph(inner.parent)) == {"top.inner.a", "top.inner.b"}
