@@ -12,6 +12,7 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.credentials import CLUSTER_TOKEN
 from tests.engines.answers import STREAMED, ask, assert_equal, greedy, token_ids
+from tests.engines.checks import assert_pulled
 from tests.engines.experts.pool import (
     CALLS,
     TOKENS,
@@ -138,6 +139,7 @@ def test_a_call_to_a_frozen_replica_is_repeated(fleet, plain):
         freeze = frozen([psutil.Process(fleet.workers[0].popen.pid)])
         answer = ask(decode.http, body, once_under_way(lambda: stack.enter_context(freeze)))
     assert_equal(answer, ask(plain.http, body))
+    assert_pulled(fleet.transfer(answer), 200)
     assert_retried(decode, "timeout", before)
 
 
@@ -145,7 +147,9 @@ def test_serving_survives_the_control_plane(fleet, plain):
     body = greedy(token_ids(300, "no control plane"))
     fleet.control.signal(signal.SIGKILL)
     with fleet.counting() as growth:
-        assert_equal(ask(fleet["decode-0"].http, body), ask(plain.http, body))
+        answer = ask(fleet["decode-0"].http, body)
+    assert_equal(answer, ask(plain.http, body))
+    assert answer.headers["x-kvrelay-mode"] == "local"
     assert total(growth)[TOKENS]
     fleet.control.start()
 
