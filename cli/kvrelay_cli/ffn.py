@@ -1,4 +1,4 @@
-"""`kvrelay ffn`: run one FFN worker. Also the options that make an engine use such workers."""
+"""`kvrelay ffn`: run one FFN worker."""
 
 import os
 from importlib.util import find_spec
@@ -11,49 +11,9 @@ from kvrelay_cli.options import option
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
-from kvrelay_core.experts_config import MAX_MICRO_BATCHES, ExpertsConfig, Split
 from kvrelay_core.parallelism import Parallelism
 from kvrelay_core.telemetry import LogFormat, set_up_logging
 from kvrelay_sidecar.config import DEFAULT_DRAIN_TIMEOUT
-
-DEFAULTS = ExpertsConfig()
-
-RemoteExperts = Annotated[
-    bool, option("remote-experts", "Load no experts, and call a pool of FFN workers for them.")
-]
-MicroBatches = Annotated[
-    int,
-    option(
-        "micro-batches",
-        "With remote experts: the calls that a batch is cut into, in flight together.",
-        "N",
-        min=1,
-        max=MAX_MICRO_BATCHES,
-    ),
-]
-SplitBy = Annotated[Split, option("split-by", "Where a batch may be cut into micro-batches.")]
-FfnTimeout = Annotated[
-    float,
-    option("ffn-timeout", "A call moves to a replica after this much silence.", "SECONDS"),
-]
-FfnDeadline = Annotated[
-    float,
-    option("ffn-deadline", "Requests fail when no FFN worker answers for this long.", "SECONDS"),
-]
-
-
-def experts_config(
-    remote: bool, micro_batches: int, split_by: Split, timeout: float, deadline: float
-) -> ExpertsConfig | None:
-    if not 0.1 <= timeout < deadline <= 3600:
-        raise SetupError(
-            f"--ffn-timeout ({timeout:g}) must be less than --ffn-deadline ({deadline:g}), "
-            "and both from 0.1 to 3600 seconds"
-        )
-    config = ExpertsConfig(
-        micro_batches=micro_batches, split_by=split_by, timeout=timeout, deadline=deadline
-    )
-    return config if remote else None
 
 
 def ffn(

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import typer
 
 from kvrelay.v1.types_pb2 import Role
-from kvrelay_cli import ffn, options
+from kvrelay_cli import expert_options, options
 from kvrelay_cli.options import option
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
@@ -84,11 +84,11 @@ def sidecar(
     transport: Annotated[
         Transport, option("transport", "What carries KV, if the other end has it. Else TCP does.")
     ] = "tcp",
-    remote_experts: ffn.RemoteExperts = False,
-    micro_batches: ffn.MicroBatches = 1,
-    split_by: ffn.SplitBy = Split.REQUEST,
-    ffn_timeout: ffn.FfnTimeout = ffn.DEFAULTS.timeout,
-    ffn_deadline: ffn.FfnDeadline = ffn.DEFAULTS.deadline,
+    remote_experts: expert_options.RemoteExperts = False,
+    micro_batches: expert_options.MicroBatches = 1,
+    split_by: expert_options.SplitBy = Split.REQUEST,
+    ffn_timeout: expert_options.FfnTimeout = expert_options.DEFAULTS.timeout,
+    ffn_deadline: expert_options.FfnDeadline = expert_options.DEFAULTS.deadline,
     engine_log: Annotated[
         Path | None,
         option("engine-log", "Append the engine's output here, not to stderr.", "FILE"),
@@ -127,7 +127,7 @@ def sidecar(
         connector_listen=connector_listen,
         ranks=ranks,
         transport=transport,
-        experts=ffn.experts_config(
+        experts=expert_options.experts_config(
             remote_experts, micro_batches, split_by, ffn_timeout, ffn_deadline
         ),
         drain_timeout=drain_timeout,

@@ -53,13 +53,7 @@ def list_(
     json: Json = False,
 ) -> None:
     """List live and recent transfers, newest first."""
-    which = TransferFilter(
-        state=state or TRANSFER_STATE_UNSPECIFIED,
-        instance=instance,
-        model=model,
-        request_id=request_id,
-        live=live,
-    )
+    which = _filter(state, instance, model, request_id, live=live)
     with connected(control) as client:
         transfers = list(islice(client.transfers(which), limit))
     if json:
@@ -106,12 +100,7 @@ def watch(
     json: Json = False,
 ) -> None:
     """Print the live transfers, then each change of state."""
-    which = TransferFilter(
-        state=state or TRANSFER_STATE_UNSPECIFIED,
-        instance=instance,
-        model=model,
-        request_id=request_id,
-    )
+    which = _filter(state, instance, model, request_id, live=False)
     with connected(control) as client:
         for change in client.watch_transfers(which):
             if json:
@@ -134,6 +123,18 @@ def cancel(
         output.print_json(transfer)
     else:
         output.print_line(*_headline(transfer))
+
+
+def _filter(
+    state: TransferState.ValueType | None, instance: str, model: str, request_id: str, *, live: bool
+) -> TransferFilter:
+    return TransferFilter(
+        state=state or TRANSFER_STATE_UNSPECIFIED,
+        instance=instance,
+        model=model,
+        request_id=request_id,
+        live=live,
+    )
 
 
 def _print_summary(transfer: Transfer) -> None:

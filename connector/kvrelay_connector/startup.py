@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvrelay.v1.types_pb2 import BlockGroup, Engine, Rank, RankCache
 from kvrelay_connector.caches import map_caches
-from kvrelay_connector.compatibility import Scale, fingerprint, scale_fields, scales_of
+from kvrelay_connector.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.groups import Groups
 from kvrelay_connector.listener import open_listener
 from kvrelay_connector.routes import topology_of

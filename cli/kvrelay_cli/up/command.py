@@ -8,7 +8,7 @@ import typer
 
 from kvrelay.v1.types_pb2 import Overlap
 from kvrelay_cli.admin import choice_of
-from kvrelay_cli.ffn import MicroBatches, SplitBy
+from kvrelay_cli.expert_options import MicroBatches, SplitBy
 from kvrelay_cli.up import cluster
 from kvrelay_cli.up.plan import Options
 from kvrelay_cli.up.pool import pool_options
