@@ -5,9 +5,7 @@ API polls, on three threads, for as long as a stream is open.
 """
 
 import asyncio
-import contextlib
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +17,7 @@ from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse, Command, Hol
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay.v1.types_pb2 import Engine
 from kvrelay_connector.scheduler.residency import Residency
+from kvrelay_core.background import LoopThread
 from kvrelay_core.credentials import Token
 from kvrelay_core.frames import Outbox, unpack
 from kvrelay_core.rpc import CHANNEL_OPTIONS
@@ -60,9 +59,8 @@ class SidecarLink:
         self._inbox: deque[Received] = deque()
         self._outbox: Outbox[AttachRequest]
         self._next_beat: asyncio.TimerHandle | None = None
-        self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._keep_attached())
-        self._thread = threading.Thread(target=self._run, name="kvrelay-link", daemon=True)
+        self._thread = LoopThread("kvrelay-link", self._keep_attached())
+        self._loop = self._thread.loop
         self._thread.start()
 
     # For the engine's thread.
@@ -76,14 +74,9 @@ class SidecarLink:
             yield self._inbox.popleft()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._task.cancel)
-        self._thread.join(_RETRY_SECONDS)
+        self._thread.cancel(_RETRY_SECONDS)
 
     # On the link's thread.
-
-    def _run(self) -> None:
-        with contextlib.suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(self._task)
 
     async def _keep_attached(self) -> None:
         async with grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS) as channel:

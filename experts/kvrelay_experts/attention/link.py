@@ -4,12 +4,12 @@ waiting one cannot."""
 import asyncio
 import contextlib
 import logging
-import threading
 
 import grpc
 
 from kvrelay.v1.experts_pb2 import ExpertNeed, FollowRequest, FollowResponse
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceStub
+from kvrelay_core.background import LoopThread
 from kvrelay_core.credentials import Token
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_experts.attention.pool import Pool
@@ -29,22 +29,15 @@ class SidecarLink:
         self._need = need
         self._pool = pool
         self._news = asyncio.Event()
-        self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._keep_following())
+        self._thread = LoopThread("kvrelay-experts", self._keep_following())
         pool.on_outage_change = self._wake
-        self._thread = threading.Thread(target=self._run, name="kvrelay-experts", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._task.cancel)
-        self._thread.join(_RETRY_SECONDS)
+        self._thread.cancel(_RETRY_SECONDS)
 
     def _wake(self) -> None:
-        self._loop.call_soon_threadsafe(self._news.set)
-
-    def _run(self) -> None:
-        with contextlib.suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(self._task)
+        self._thread.loop.call_soon_threadsafe(self._news.set)
 
     async def _keep_following(self) -> None:
         async with grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS) as channel:

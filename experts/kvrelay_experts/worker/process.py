@@ -10,7 +10,6 @@ import os
 import secrets
 import signal
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from kvrelay.v1.cluster_pb2 import InstanceStatus, Register
 from kvrelay.v1.experts_pb2 import FfnStatus
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_FFN
 from kvrelay_core.address import Address, check_exposure, listen
+from kvrelay_core.background import LoopThread
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.telemetry import tracing
 from kvrelay_experts.worker.kernel import Kernel
@@ -129,19 +129,12 @@ def _background(
         finally:
             await runner.cleanup()
 
-    def run_loop() -> None:
-        with suppress(asyncio.CancelledError):
-            loop.run_until_complete(task)
-
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(serve())
-    thread = threading.Thread(target=run_loop, name="kvrelay-link", daemon=True)
+    thread = LoopThread("kvrelay-link", serve())
     thread.start()
     try:
-        yield loop
+        yield thread.loop
     finally:
-        loop.call_soon_threadsafe(task.cancel)
-        thread.join(timeout=2)
+        thread.cancel(patience=2)
 
 
 async def _exit_on_fault(kernel: Kernel) -> None:

@@ -1,0 +1,28 @@
+"""Asynchronous work in a process whose main thread belongs to an engine or a kernel."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Coroutine
+from typing import Any
+
+
+class LoopThread:
+    """Runs one coroutine on an event loop and a thread of their own, until it is cancelled."""
+
+    def __init__(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._task = self.loop.create_task(work)
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def cancel(self, patience: float) -> None:
+        """Wait up to `patience` seconds for the work to clean up."""
+        self.loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join(patience)
+
+    def _run(self) -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            self.loop.run_until_complete(self._task)
