@@ -140,7 +140,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         if num_external_tokens:
             self._scheduler.reserve(request, blocks.get_block_ids())
         else:
-            self._scheduler.custody.loads.pass_over(request.request_id)
+            self._scheduler.custody.loads.forgo(request.request_id)
 
     @contained(otherwise=StepInstructions([]))
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepInstructions:

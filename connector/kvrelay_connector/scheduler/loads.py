@@ -98,7 +98,7 @@ class Loads:
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
         self._outbox.reports.append(pb.Report(load_reserved=reserved))
 
-    def pass_over(self, request_id: str) -> None:
+    def forgo(self, request_id: str) -> None:
         """The engine has given the request blocks to compute in, whatever the last match was."""
         if self.expects(request_id) and not (load := self._by_request[request_id]).reserved:
             reason, detail = types.FAILURE_REASON_NOT_TRANSFERABLE, "the engine takes no KV for it"

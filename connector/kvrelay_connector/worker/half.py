@@ -95,17 +95,17 @@ class WorkerHalf:
             case "read":
                 self._source.serve(connection, frame.read)
             case "describe":
-                self._check_life(frame.describe.incarnation)
+                self._check_incarnation(frame.describe.incarnation)
                 if not self._agent:
                     raise ProtocolError(f"this engine does not offer the transport {NIXL!r}")
                 connection.send(SourceFrame(exposure=self._agent.exposure))
             case "errand":
-                self._check_life(frame.errand.incarnation)
+                self._check_incarnation(frame.errand.incarnation)
                 self._run(frame.errand)
             case kind:
                 raise ProtocolError(f"expected read, not {kind}")
 
-    def _check_life(self, incarnation: str) -> None:
+    def _check_incarnation(self, incarnation: str) -> None:
         if incarnation != self._incarnation:
             raise ProtocolError("the engine has restarted since the announcement")
 

@@ -24,7 +24,7 @@ from kvrelay.v1.experts_pb2 import ExpertMap, ExpertUsage
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import ExpertsConfig
-from kvrelay_experts.attention.replica import Dialler, Line, Refused, Replica
+from kvrelay_experts.attention.replica import Dialer, Line, Refused, Replica
 from kvrelay_experts.spans import ExchangeSpans
 from kvrelay_experts.wire import Batch
 
@@ -52,7 +52,7 @@ class Pool:
         self.outage = ""
         self.on_outage_change: Callable[[], None] = lambda: None
         self._config = config
-        self._dialler = Dialler(fingerprint, credentials, config.timeout)
+        self._dialer = Dialer(fingerprint, credentials, config.timeout)
         self._spans = ExchangeSpans(tracer)
         # Held through an exchange, so that no other thread closes a line that has a call on it.
         self._changed = threading.Condition()
@@ -232,7 +232,7 @@ class Pool:
                 lines = []
                 try:
                     for _ in range(self._config.micro_batches):
-                        lines.append(self._dialler.dial(replica.entry))
+                        lines.append(self._dialer.dial(replica.entry))
                         opened.callback(lines[-1].close)
                 except (OSError, SetupError) as error:
                     replica.problem = _describe(error)[1]

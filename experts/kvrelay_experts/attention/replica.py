@@ -68,7 +68,7 @@ class Replica:
             line.close()
 
 
-class Dialler:
+class Dialer:
     def __init__(
         self, fingerprint: Mapping[str, str], credentials: ClusterCredentials, timeout: float
     ) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import msgspec
 
 from kvrelay_sidecar.api import events
-from kvrelay_sidecar.api.transcript import Chunk
+from kvrelay_sidecar.api.transcript import Json
 
 _COUNTS = ("prompt_tokens", "total_tokens", "completion_tokens")
 
 
 def merge_bodies(bodies: Sequence[bytes]) -> bytes:
-    parts: list[Chunk] = [msgspec.json.decode(body) for body in bodies]
+    parts: list[Json] = [msgspec.json.decode(body) for body in bodies]
     choices = [choice for part in parts for choice in part["choices"]]
     merged = parts[0] | {
         "choices": [choice | {"index": index} for index, choice in enumerate(choices)],
@@ -29,7 +29,7 @@ class StreamMerge:
         self._choices_per_prompt = choices_per_prompt
         self._created: int | None = None
         self._first_prompt = 0
-        self._usage_chunks: dict[int, Chunk] = {}
+        self._usage_events: dict[int, Json] = {}
 
     def add(self, prompt: int, arrived: bytes) -> bytes:
         """One prompt's events, as they read in the list's stream. An error ends that stream."""
@@ -45,25 +45,25 @@ class StreamMerge:
         return b"".join(merged)
 
     def ending(self) -> bytes:
-        if self.failed or not self._usage_chunks:
+        if self.failed or not self._usage_events:
             return events.DONE
         # In a stream, vLLM reports the cached tokens of the first prompt to answer.
-        chunk = self._usage_chunks[self._first_prompt]
-        chunk["usage"] |= _totals(list(self._usage_chunks.values()))
-        chunk.pop("metrics", None)
-        return events.encode_event(chunk) + events.DONE
+        fields = self._usage_events[self._first_prompt]
+        fields["usage"] |= _totals(list(self._usage_events.values()))
+        fields.pop("metrics", None)
+        return events.encode_event(fields) + events.DONE
 
-    def _renumber(self, prompt: int, chunk: Chunk) -> bytes:
+    def _renumber(self, prompt: int, fields: Json) -> bytes:
         if self._created is None:
-            self._created, self._first_prompt = chunk["created"], prompt
-        chunk["created"] = self._created
-        if not chunk["choices"]:
-            self._usage_chunks[prompt] = chunk
+            self._created, self._first_prompt = fields["created"], prompt
+        fields["created"] = self._created
+        if not fields["choices"]:
+            self._usage_events[prompt] = fields
             return b""
-        for choice in chunk["choices"]:
+        for choice in fields["choices"]:
             choice["index"] += prompt * self._choices_per_prompt
-        return events.encode_event(chunk)
+        return events.encode_event(fields)
 
 
-def _totals(parts: Sequence[Chunk]) -> dict[str, int]:
+def _totals(parts: Sequence[Json]) -> dict[str, int]:
     return {name: sum(part["usage"][name] for part in parts) for name in _COUNTS}

@@ -16,7 +16,7 @@ from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS
 from kvrelay_sidecar.api.spelling import Detokenize, find_seam, split_by_token
 from kvrelay_sidecar.api.splitting import output_limit
-from kvrelay_sidecar.api.transcript import Chunk, Inexact, Transcript, is_opening
+from kvrelay_sidecar.api.transcript import Inexact, Json, Transcript, is_opening
 
 # The ids are of a prompt that these have already shaped.
 _APPLIED_FIELDS = ("truncate_prompt_tokens", "truncation_side", "suffix")
@@ -80,16 +80,16 @@ class Resumption:
         payload = events.payload_of(event)
         if payload is None or events.is_error(event):
             return event
-        chunk: Chunk = msgspec.json.decode(payload) | self._transcript.head
-        if not chunk["choices"]:
+        fields: Json = msgspec.json.decode(payload) | self._transcript.head
+        if not fields["choices"]:
             self._transcript.usage_sent = True
-        elif is_opening(chunk["choices"][0]) or not await self._rewrite(chunk["choices"][0]):
+        elif is_opening(fields["choices"][0]) or not await self._rewrite(fields["choices"][0]):
             return b""
-        if chunk.get("usage"):
-            self._restate(chunk["usage"])
-        return events.encode_event(chunk) + (self._transcript.ending() if self.over else b"")
+        if fields.get("usage"):
+            self._restate(fields["usage"])
+        return events.encode_event(fields) + (self._transcript.ending() if self.over else b"")
 
-    async def _rewrite(self, choice: Chunk) -> bool:
+    async def _rewrite(self, choice: Json) -> bool:
         """Edit the choice, and say whether it tells the client anything new."""
         transcript = self._transcript
         ids: list[int] = choice["token_ids"]
@@ -160,7 +160,7 @@ class Resumption:
         transcript.owed.clear()
         return 0
 
-    def _keep_tokens(self, choice: Chunk, kept: slice) -> None:
+    def _keep_tokens(self, choice: Json, kept: slice) -> None:
         transcript = self._transcript
         choice["token_ids"] = choice["token_ids"][kept] if transcript.shows_ids else None
         if not (logprobs := choice.get("logprobs")):
@@ -173,7 +173,7 @@ class Resumption:
             *offsets, end = accumulate(lengths, initial=transcript.next_text_offset)
             logprobs["text_offset"], transcript.next_text_offset = offsets, end
 
-    def _restate(self, usage: Chunk) -> None:
+    def _restate(self, usage: Json) -> None:
         usage.update(self._transcript.usage())
         # The engine's prompt also has the earlier output, which is no part of the client's.
         details = usage.get("prompt_tokens_details") or {}

@@ -13,8 +13,8 @@ from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, Route
 from kvrelay_sidecar.api.splitting import local_reason
 
-Chunk = dict[str, Any]
-"""An event's JSON. It stays untyped so that fields from a newer vLLM pass through."""
+Json = dict[str, Any]
+"""An object in an answer or an event, untyped so that fields from a newer vLLM pass through."""
 
 # Each of these makes the next token depend on where the output began, or on hidden state.
 _STATEFUL_FIELDS = (
@@ -35,7 +35,7 @@ class _Logprobs(msgspec.Struct, gc=False):
 
 class _Choice(msgspec.Struct, gc=False):
     text: str = ""
-    delta: Chunk | None = None
+    delta: Json | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
     prompt_token_ids: list[int] | None = None
@@ -83,7 +83,7 @@ class Transcript:
         self.route = route
         self.body = body
         self.shows_ids = body.flag("return_token_ids")
-        self.head: Chunk = {}
+        self.head: Json = {}
         """The fields that every event repeats."""
         self.prompt = array("I")
         self.tokens = array("I")
@@ -134,12 +134,12 @@ class Transcript:
     def add_text(self, text: str) -> None:
         self.tail = (self.tail + text)[-max(self.longest_stop, _TAIL_CHARACTERS) :]
 
-    def text_of(self, choice: Chunk) -> str:
+    def text_of(self, choice: Json) -> str:
         if self.route is COMPLETIONS:
             return str(choice["text"])
         return _content_of(choice["delta"])
 
-    def usage(self) -> Chunk:
+    def usage(self) -> Json:
         return {
             "prompt_tokens": len(self.prompt),
             "total_tokens": len(self.prompt) + len(self.tokens),
@@ -178,12 +178,12 @@ class Transcript:
             self.add_text("".join(texts))
 
 
-def _content_of(delta: Chunk) -> str:
+def _content_of(delta: Json) -> str:
     if any(value for key, value in delta.items() if key not in ("role", "content")):
         raise Inexact("a reasoning or tool parser")
     return delta.get("content") or ""
 
 
-def is_opening(choice: Chunk) -> bool:
+def is_opening(choice: Json) -> bool:
     """Whether this only announces a chat's role."""
     return "role" in choice.get("delta", ()) and not choice.get("token_ids")

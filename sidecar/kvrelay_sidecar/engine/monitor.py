@@ -59,15 +59,15 @@ class Monitor:
 
     async def _check(self) -> None:
         instance = self._instance
-        life = instance.engine
+        attached = instance.engine
         health = await self._engine.get("/health")
         due = not instance.is_up or time.monotonic() - self._models_read > _MODELS_INTERVAL
-        listing = await self._engine.get("/v1/models") if life and due else None
-        if instance.engine is not life:
+        listing = await self._engine.get("/v1/models") if attached and due else None
+        if instance.engine is not attached:
             return
         if health.status != 200:
             instance.not_serving(f"the engine's /health answers {health.status}")
-        elif not life:
+        elif not attached:
             instance.not_serving(self._no_connector)
         elif listing is None:
             instance.serving(None)
