@@ -99,7 +99,7 @@ def main() -> None:
     environment.create()
     project = ROOT / "pyproject.toml"
     if arguments.flavor == "gpu":
-        environment.install(project, [f"{ROOT}[vllm,nixl]"])
+        environment.install(project, [f"{ROOT}[vllm,nixl,etcd]"])
     elif arguments.flavor == "cpu":
         install_cpu_vllm(environment)
         environment.install(project, ["--no-deps", str(ROOT)])

@@ -17,7 +17,7 @@ class Authority:
         signs_only = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
         self._pem = _certificate("authority", self._key, self._key, authority, signs_only)
 
-    def issue(self, folder, addresses, names=()):
+    def issue(self, folder, addresses, names=(), common_name="member"):
         """A member's files in `folder`, good for these IP addresses and host names alone."""
         key = ec.generate_private_key(ec.SECP256R1())
         hosts = [x509.IPAddress(ipaddress.ip_address(address)) for address in addresses]
@@ -26,7 +26,7 @@ class Authority:
         folder.mkdir(parents=True, exist_ok=True)
         tls = MutualTls(folder / "cert.pem", folder / "key.pem", folder / "ca.pem")
         tls.ca.write_bytes(self._pem)
-        tls.cert.write_bytes(_certificate("member", key, self._key, subjects))
+        tls.cert.write_bytes(_certificate(common_name, key, self._key, subjects))
         tls.key.write_bytes(
             key.private_bytes(
                 serialization.Encoding.PEM,
@@ -46,7 +46,7 @@ def _certificate(name, key, ca_key, *extensions):
     now = datetime.now(UTC)
     builder = x509.CertificateBuilder(
         issuer_name=x509.Name.from_rfc4514_string("CN=authority"),
-        subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
+        subject_name=x509.Name.from_rfc4514_string(f"CN={name}" if name else "O=kvrelay"),
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
         not_valid_before=now - timedelta(days=1),

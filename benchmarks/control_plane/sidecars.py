@@ -11,7 +11,6 @@ import secrets
 from collections import deque
 from dataclasses import dataclass
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import connector_pb2 as connector
 from kvrelay.v1 import types_pb2 as types
@@ -176,7 +175,6 @@ class Sidecar:
             ),
         )
         return cluster.Register(
-            protocol_version=PROTOCOL_VERSION,
             instance_id=self.name,
             sidecar_incarnation=self.name,
             role=self._role,

@@ -25,7 +25,7 @@ Control = Annotated[
         "--control",
         envvar="KVRELAY_CONTROL",
         metavar="HOST:PORT[,...]",
-        help="The control plane. Of several, the first that answers.",
+        help="The control planes. Their leader is asked.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", envvar="KVRELAY_JSON", help="Print JSON.")]
@@ -79,11 +79,12 @@ def choice_of(enum: EnumDescriptor) -> dict[str, Any]:
     }
 
 
-def dial(address: Address) -> Client:
+def dial(*addresses: Address) -> Client:
     """A client with the credentials in the environment."""
     tls = MutualTls.from_env()
     token = Token.from_env(ADMIN_TOKEN).value
-    return connect(str(address), token=token, credentials=tls.grpc_client() if tls else None)
+    credentials = tls.grpc_client() if tls else None
+    return connect(list(map(str, addresses)), token=token, credentials=credentials)
 
 
 @contextmanager
@@ -94,7 +95,7 @@ def connected(control: str) -> Iterator[Client]:
     except SetupError as error:
         fail(Exit.INVALID, f"--control: {error}")
     try:
-        with dial(next(filter(_answers, addresses[:-1]), addresses[-1])) as client:
+        with dial(*addresses) as client:
             yield client
     except grpc.RpcError as error:
         code = _EXITS.get(error.code(), Exit.ERROR)
@@ -104,13 +105,3 @@ def connected(control: str) -> Iterator[Client]:
         if code is Exit.REFUSED:
             fail(code, f"{details} (the admin token comes from {ADMIN_TOKEN}[_FILE])")
         fail(code, details)
-
-
-def _answers(address: Address) -> bool:
-    # Asked apart from the command's own call, which may not be safe to send twice.
-    with dial(address) as client:
-        try:
-            client.status()
-        except grpc.RpcError as error:
-            return _EXITS.get(error.code()) is not Exit.UNREACHABLE
-    return True

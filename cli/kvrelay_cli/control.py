@@ -40,9 +40,19 @@ def control(
         str,
         _option(
             "store",
-            "Where drains, roles and policy changes are kept.",
-            metavar="sqlite:///FILE",
+            "Where drains, roles and policy changes are kept: sqlite:///FILE, or for several "
+            "control planes etcd://HOST:PORT[,...][/PREFIX].",
+            metavar="URL",
             show_default="kvrelay/control.db under XDG_STATE_HOME",
+        ),
+    ] = "",
+    advertise: Annotated[
+        str,
+        _option(
+            "advertise",
+            "The name that operators are given for this control plane.",
+            metavar="HOST",
+            show_default="--listen's host, or for a wildcard this host's name",
         ),
     ] = "",
     insecure: Annotated[
@@ -158,6 +168,7 @@ def control(
         credentials=ClusterCredentials.from_env(),
         admin_token=Token.from_env(ADMIN_TOKEN),
         insecure=insecure,
+        advertise=advertise,
     )
     set_up_logging(LogFormat(log_format))
     run(config)

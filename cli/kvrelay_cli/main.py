@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay_cli import instances, policy, transfers
+from kvrelay_cli import instances, policy, store, transfers
 from kvrelay_cli.control import control
 from kvrelay_cli.ffn import ffn
 from kvrelay_cli.sidecar import sidecar
@@ -25,6 +25,7 @@ app.command()(status)
 app.add_typer(instances.app, name="instances")
 app.add_typer(transfers.app, name="transfers")
 app.add_typer(policy.app, name="policy")
+app.add_typer(store.app, name="store")
 
 
 def _print_version(wanted: bool) -> None:

@@ -23,7 +23,7 @@ def _number(seconds: float) -> float:
 
 # What every member of a cluster takes.
 ControlPlanes = Annotated[
-    str, option("control", "The control plane. Several are tried in turn.", "HOST:PORT[,...]")
+    str, option("control", "The control planes. Their leader is followed.", "HOST:PORT[,...]")
 ]
 InstanceId = Annotated[str, option("id", "The instance's name. Default: HOSTNAME:PORT.", "NAME")]
 DrainTimeout = Annotated[

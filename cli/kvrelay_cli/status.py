@@ -18,7 +18,8 @@ def status(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
         return
     output.print_fields(
         {
-            "leader": cluster.leader,
+            "leader": cluster.leader + (f", in term {cluster.term}" if cluster.term else ""),
+            **({"store": cluster.store_problem} if cluster.store_problem else {}),
             "version": cluster.version,
             "uptime": str(timedelta(seconds=cluster.uptime.seconds)),
             "instances": f"{cluster.ready_instances} of {cluster.instances} ready",

@@ -108,29 +108,40 @@ class Admission:
                 self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
         self._requests.pop(gateway, None)
 
-    def restore(self, gateway: str, running: Iterable[cluster.RunningRequest]) -> None:
-        """Take a joining gateway's word for what it has running, in place of what we thought."""
+    def restore(
+        self, gateway: str, running: Iterable[cluster.RunningRequest]
+    ) -> list[tuple[Request, cluster.RunningRequest]]:
+        """Take a joining gateway's word for what it has running, in place of what we thought.
+
+        Returns the requests that had a transfer.
+        """
         detail = f"{gateway} lost touch with the control plane"
         failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
         for request in list(self._requests.get(gateway, {}).values()):
             self._forget(request)
             if transfer := self._tracker.live.get(request.transfer_id):
                 self._tracker.give_up(transfer, failure)
-        requests = self._requests.setdefault(gateway, {})
+        requests, with_transfers = self._requests.setdefault(gateway, {}), []
         for found in running:
             if not 0 < len(found.request_id) <= MAX_NAME or found.request_id in requests:
                 continue
-            requests[found.request_id] = Request(
+            request = requests[found.request_id] = Request(
                 id=found.request_id,
                 gateway=gateway,
                 model=found.model,
                 prompt_tokens=found.prompt_tokens,
                 order=next(self._orders),
                 asked=self._context.now,
+                client_request_id=found.open.client_request_id[:MAX_NAME],
+                traceparent=found.open.traceparent[:MAX_NAME],
                 claim=self._ledger.claim(found.decode, found.prompt_tokens, answers=True),
             )
             if found.transfer_id:
-                self._tracker.record_lost(found)
+                with_transfers.append((request, found))
+        return with_transfers
+
+    def is_running(self, request: Request) -> bool:
+        return self._requests.get(request.gateway, {}).get(request.id) is request
 
     def admit_waiting(self) -> None:
         """Nobody overtakes within a model, or short prompts would starve a long one."""

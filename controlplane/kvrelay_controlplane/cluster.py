@@ -21,6 +21,7 @@ from kvrelay_controlplane.caches import Caches
 from kvrelay_controlplane.context import Context
 from kvrelay_controlplane.effects import Effect
 from kvrelay_controlplane.experts.pools import Pools as ExpertPools
+from kvrelay_controlplane.handover import Handover
 from kvrelay_controlplane.instance import Decision, Instance
 from kvrelay_controlplane.ledger import Ledger
 from kvrelay_controlplane.links import Links
@@ -51,9 +52,10 @@ class Cluster:
         decisions: Mapping[str, Decision] | None = None,
         wall_time: Callable[[float], float] = float,
         score: Scorer | None = None,
+        term: int = 0,
     ) -> None:
         """`new_id` makes ids and read tokens. `wall_time` turns a `now` into seconds since 1970."""
-        self._context = context = Context(policy, new_id, wall_time)
+        self._context = context = Context(policy, new_id, wall_time, term)
         self._pools = pools = Pools(load_for(policy.strategy))
         self._ledger = ledger = Ledger(on_change=pools.note_change)
         self._registry = registry = Registry(context, ledger, pools)
@@ -62,17 +64,24 @@ class Cluster:
         self._caches = caches = Caches(context, registry, index)
         pairer = Pairer(context, ledger, pools, index, links, speeds, score)
         self._tracker = tracker = Tracker(context, registry, ledger, links, pairer)
-        self._reports = Reports(context, ledger, tracker, speeds)
+        self._reports = reports = Reports(context, ledger, tracker, speeds)
         self._admission = admission = Admission(context, registry, ledger, pairer, tracker)
+        self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
         self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
         warming, experts = Warming(context, registry, pools), ExpertPools(context, registry.is_busy)
         self._members = Membership(
             context, registry, admission, tracker, links, caches, speeds, warming, experts,
-            dict(decisions or {}),
+            handover, dict(decisions or {}),
         )  # fmt: skip
         self.view = View(
             context, registry, ledger, links, tracker, admission, index, caches, rebalancer, experts
         )
+
+    def take_over(self, now: float) -> list[Effect]:
+        """There may have been a leader before this one, whose transfers the sidecars still have."""
+        self._begin(now)
+        self._handover.open()
+        return self._settle()
 
     # Sidecars.
 
@@ -80,7 +89,10 @@ class Cluster:
         """Accept a new stream in place of any that the instance has, or raise JoinRefused."""
         self._members.check(register)
         self._begin(now)
-        self._members.join(register)
+        instance = self._members.join(register)
+        for report in register.reports:
+            self._take_report(instance, report)
+        self._handover.adopt()
         if len(self._registry) == 1:
             self._keep_pulse()
         return self._settle(reconsider=True)
@@ -105,6 +117,7 @@ class Cluster:
                 case "pair":
                     self._admission.ask(instance, message.pair)
                 case "prefill_finished":
+                    self._handover.prefill_finished(instance_id, message.prefill_finished)
                     self._reports.prefill_finished(instance_id, message.prefill_finished)
                 case "request_finished":
                     waiting = backlog.size
@@ -146,8 +159,6 @@ class Cluster:
         """Waits that have begun keep their deadlines, and attempts their overlap and checksum."""
         self._begin(now)
         old, self._context.policy = self.policy, policy
-        everyone = tuple(instance.id for instance in self._registry)
-        self._context.broadcast(everyone, JoinResponse(settings=policy.settings()))
         self._members.follow_policy(old.silence_timeout)
         self._pools.order_by(load_for(policy.strategy))
         self._keep_pulse()
@@ -219,10 +230,10 @@ class Cluster:
                 self._take_usage(instance, report.usage)
             case "holdings":
                 holdings = report.holdings
-                self._reports.holdings(instance.id, holdings)
+                self._reports.holdings(instance.id, holdings, lenient=self._handover.is_open)
                 self._caches.check(instance, holdings.cache_sequence)
                 self._take_usage(instance, holdings.usage)
-            case _:
+            case _ if not self._handover.keeps(instance.id, kind, report):
                 self._reports.receive(instance.id, kind, report)
 
     def _take_usage(self, instance: Instance, usage: PoolUsage) -> None:

@@ -20,6 +20,7 @@ class Context:
     policy: Policy
     new_id: Callable[[], str]
     wall_time: Callable[[float], float]
+    term: int = 0
     now: float = 0.0
     transfers_watched: bool = True
     deadlines: Deadlines = field(default_factory=Deadlines)
@@ -39,6 +40,11 @@ class Context:
         """Send a blank, for the caller to fill in. Protobuf would copy a part made beforehand."""
         message = JoinResponse()
         self.effects.append(Send(instance_id, message))
+        return message
+
+    def settings(self, protocol_version: int) -> JoinResponse:
+        message = JoinResponse(settings=self.policy.settings())
+        message.settings.term, message.settings.protocol_version = self.term, protocol_version
         return message
 
     def command(self, instance_id: str) -> Command:

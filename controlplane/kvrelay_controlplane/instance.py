@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
@@ -46,6 +47,7 @@ class Instance:
     url: str
     peer_url: str
     decision: Decision
+    protocol_version: int = PROTOCOL_VERSION
     status: InstanceStatus = field(default_factory=InstanceStatus)
     engine: types.Engine | None = None
     models: list[Model] = field(default_factory=list)

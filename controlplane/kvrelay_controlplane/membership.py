@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kvrelay.v1 import PROTOCOL_VERSION
+from kvrelay.v1 import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Register
 from kvrelay.v1.types_pb2 import Failure
@@ -12,6 +12,7 @@ from kvrelay_controlplane.caches import Caches
 from kvrelay_controlplane.context import MAX_NAME, Context
 from kvrelay_controlplane.effects import Disconnect
 from kvrelay_controlplane.experts.pools import Pools as ExpertPools
+from kvrelay_controlplane.handover import Handover
 from kvrelay_controlplane.instance import ROLES, Decision, Instance
 from kvrelay_controlplane.links import Links
 from kvrelay_controlplane.registry import Registry
@@ -41,6 +42,24 @@ class IdTaken(JoinRefused):
     pass
 
 
+def agree_on_protocol(register: Register) -> int:
+    """The newest that both speak."""
+    oldest = register.protocol_version
+    newest = max(oldest, register.newest_protocol_version)
+    agreed = min(newest, PROTOCOL_VERSION)
+    if agreed >= max(oldest, OLDEST_PROTOCOL_VERSION):
+        return agreed
+    raise WrongProtocol(
+        f"the sidecar speaks protocol {_span(oldest, newest)} and the control plane "
+        f"{_span(OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION)}: upgrade the "
+        f"{'control plane' if oldest > PROTOCOL_VERSION else 'sidecar'}"
+    )
+
+
+def _span(oldest: int, newest: int) -> str:
+    return str(newest) if oldest == newest else f"{oldest} to {newest}"
+
+
 @dataclass(slots=True)
 class Membership:
     _context: Context
@@ -52,16 +71,13 @@ class Membership:
     _speeds: Speeds
     _warming: Warming
     _experts: ExpertPools
+    _handover: Handover
     decisions: dict[str, Decision]
     _old_pulse_until: float = field(default=0.0, init=False)
 
     def check(self, register: Register) -> None:
         name = register.instance_id
-        if register.protocol_version != PROTOCOL_VERSION:
-            raise WrongProtocol(
-                f"the sidecar speaks protocol {register.protocol_version} "
-                f"and the control plane {PROTOCOL_VERSION}"
-            )
+        agree_on_protocol(register)
         if not (0 < len(name) <= MAX_NAME and name.isprintable()):
             raise JoinRefused(f"an instance id must be 1 to {MAX_NAME} printable characters")
         if register.role not in (*ROLES, types.ROLE_FFN):
@@ -73,20 +89,22 @@ class Membership:
         if holder and namesake and not holder.silent:
             raise IdTaken(f"the live sidecar at {holder.url[:MAX_NAME]} has the id {name!r}")
 
-    def join(self, register: Register) -> None:
+    def join(self, register: Register) -> Instance:
         name = register.instance_id
         if earlier := self._registry.get(name):
             self._context.deadlines.clear(earlier)
             self._caches.forget(earlier)
         returning = earlier and earlier.sidecar_incarnation == register.sidecar_incarnation
-        instance = self._registry.add(register, self._in_force(name))
-        self._admission.restore(name, register.requests)
+        instance = self._registry.add(register, self._in_force(name), agree_on_protocol(register))
+        for request, running in self._admission.restore(name, register.requests):
+            self._handover.expect(request, running)
         if earlier and returning and earlier.incarnation == instance.working_incarnation:
             self._interrupt_transfers(name)
         elif earlier:
             self._lose_engine(name, "restarted")
         self._follow(instance, joined=True)
         self._expect_word(instance)
+        return instance
 
     def hear(self, instance: Instance) -> None:
         if instance.silent:
@@ -126,6 +144,7 @@ class Membership:
         # Sidecars beat at the old rate until they have heard of the new one.
         self._old_pulse_until = max(self._old_pulse_until, self._context.now + old_silence_timeout)
         for instance in self._registry:
+            self._context.send(instance.id, self._context.settings(instance.protocol_version))
             if not instance.silent:
                 self._expect_word(instance)
             if instance.rebalanced_to and not self._context.policy.rebalance:

@@ -58,7 +58,7 @@ class Registry:
             next(iter(self._base_models)) if len(self._base_models) == 1 else ""
         )
 
-    def add(self, register: Register, decision: Decision) -> Instance:
+    def add(self, register: Register, decision: Decision, protocol_version: int) -> Instance:
         """Enrol a sidecar in place of any namesake, so that nobody sees a gap between the two."""
         instance = Instance(
             id=register.instance_id,
@@ -67,6 +67,7 @@ class Registry:
             url=register.url,
             peer_url=register.peer_url,
             decision=decision,
+            protocol_version=protocol_version,
         )
         if namesake := self.get(instance.id):
             self._delist(namesake)
@@ -76,10 +77,12 @@ class Registry:
                 self._tell_peers(Directory(removed=[instance.id]))
             if namesake.started_as == instance.started_as:
                 instance.rebalanced_to = namesake.rebalanced_to
+        elif self._context.policy.rebalance and not decision.role and _was_moved(register):
+            instance.rebalanced_to = register.last_role
         self._take_status(instance, register.status)
         self._instances[instance.id] = instance
         self._by_sidecar.setdefault(sidecar_id(instance.id), {})[instance.id] = instance
-        self._context.send(instance.id, JoinResponse(settings=self._context.policy.settings()))
+        self._context.send(instance.id, self._context.settings(protocol_version))
         self.publish(instance)
         directory = self._context.message(instance.id).directory
         directory.complete = True
@@ -153,6 +156,10 @@ class Registry:
         self._base_models -= Counter(model.name for model in instance.models[:1])
         for model in instance.models:
             _discard(self._by_model, model.name, instance)
+
+
+def _was_moved(register: Register) -> bool:
+    return {register.role, register.last_role} == {types.ROLE_PREFILL, types.ROLE_DECODE}
 
 
 def _discard(groups: dict[str, dict[str, Instance]], name: str, instance: Instance) -> None:

@@ -70,16 +70,19 @@ class Reports:
         else:
             self._tracker.fail_attempt(transfer, failure)
 
-    def holdings(self, sender: str, holdings: connector.Holdings) -> None:
+    def holdings(self, sender: str, holdings: connector.Holdings, *, lenient: bool) -> None:
+        """If `lenient`, what is unknown may be an earlier leader's, and is renewed too."""
         lease_ids, transfer_ids = [], []
         for lease_id in holdings.lease_ids[:]:
-            if self._leased(sender, lease_id):
+            if lenient or self._leased(sender, lease_id):
                 lease_ids.append(lease_id)
             else:
                 self._context.release(sender, lease_id)
         progresses = holdings.load_progress
         for transfer_id in sorted(progresses):
-            if transfer := self._wanted_load(sender, transfer_id):
+            if lenient and not self._tracker.knows(transfer_id):
+                transfer_ids.append(transfer_id)
+            elif transfer := self._wanted_load(sender, transfer_id):
                 transfer_ids.append(transfer_id)
                 load, progress = transfer.load, progresses[transfer_id]
                 grew = progress > load.progress

@@ -4,7 +4,7 @@ import itertools
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.cluster_pb2 import PrefillLeg, RunningRequest
+from kvrelay.v1.cluster_pb2 import OpenTransfer, PrefillLeg, RunningRequest
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.choices import Pair
 from kvrelay_controlplane.context import MAX_NAME, Context
@@ -17,6 +17,9 @@ from kvrelay_controlplane.records import History, describe, describe_attempt, de
 from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.request import Request
 from kvrelay_controlplane.transfer import LIFE, Attempt, Event, Lease, Load, Phase, Transfer
+from kvrelay_core.timing import seconds
+
+_OLDEST_SECONDS = 86_400.0
 
 
 def fill_prefill_leg(leg: PrefillLeg, transfer: Transfer) -> None:
@@ -43,20 +46,21 @@ class Tracker:
     # The way forward.
 
     def open(self, request: Request, pair: Pair) -> Transfer:
-        now = self._context.now
-        transfer = Transfer(
-            id=self._context.new_id(),
-            order=next(self._orders),
-            request=request,
-            began=now,
-            start_time=self._context.wall_time(now),
-            queued=now - request.asked,
-            prompt_tokens=request.prompt_tokens,
-        )
-        self.live[transfer.id] = transfer
+        transfer = self._enter(self._context.new_id(), request, began=self._context.now)
         load = Load(pair.decode.instance.id)
         self._begin_attempt(transfer, pair, self._grant(transfer, pair), load)
         return transfer
+
+    def adopt(self, request: Request, pair: Pair, found: OpenTransfer) -> None:
+        """Open a transfer under the ids that an earlier leader gave it."""
+        age = min(max(seconds(found.age), 0.0), _OLDEST_SECONDS)
+        transfer = self._enter(request.transfer_id, request, began=self._context.now - age)
+        lease = self._grant(transfer, pair, found.lease_id, found.read_token)
+        self._begin_attempt(transfer, pair, lease, Load(pair.decode.instance.id))
+        transfer.attempt.began = transfer.began
+
+    def knows(self, transfer_id: str) -> bool:
+        return transfer_id in self.live or self.history.get(transfer_id) is not None
 
     def advance(self, transfer: Transfer, *, progress: bool = False) -> None:
         """Act on a new fact: order what can be pulled, and see whose turn it is now."""
@@ -181,8 +185,7 @@ class Tracker:
 
     def record_lost(self, running: RunningRequest) -> None:
         """Note a transfer that an earlier control plane began, so that it does not vanish."""
-        transfer_id = running.transfer_id[:MAX_NAME]
-        if transfer_id in self.live or self.history.get(transfer_id):
+        if self.knows(running.transfer_id[:MAX_NAME]):
             return
         record = describe_lost(running, self._context.wall_time(self._context.now))
         self._file(record, next(self._orders), (record.prefill, record.decode), traceparent="")
@@ -229,11 +232,23 @@ class Tracker:
             partner, tried = transfer.lease.prefill, [link.decode for link in links]
         return self._pairer.replace(transfer.request, job, self._registry.get(partner), tried)
 
-    def _grant(self, transfer: Transfer, pair: Pair) -> Lease:
+    def _enter(self, transfer_id: str, request: Request, began: float) -> Transfer:
+        transfer = self.live[transfer_id] = Transfer(
+            id=transfer_id,
+            order=next(self._orders),
+            request=request,
+            began=began,
+            start_time=self._context.wall_time(began),
+            queued=max(0.0, began - request.asked),
+            prompt_tokens=request.prompt_tokens,
+        )
+        return transfer
+
+    def _grant(self, transfer: Transfer, pair: Pair, lease_id: str = "", token: str = "") -> Lease:
         bid, request, tokens = pair.prefill, transfer.request, transfer.prompt_tokens
         lease = Lease(
-            id=self._context.new_id(),
-            read_token=self._context.new_id(),
+            id=lease_id or self._context.new_id(),
+            read_token=token or self._context.new_id(),
             prefill=bid.instance.id,
             instance=bid.instance,
             source=bid.instance.source,

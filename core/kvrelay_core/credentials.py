@@ -17,6 +17,21 @@ API_KEY = "KVRELAY_API_KEY"
 TLS_FILES = ("KVRELAY_TLS_CERT", "KVRELAY_TLS_KEY", "KVRELAY_TLS_CA")
 
 
+def secret_from_env(name: str) -> str:
+    """Read the variable `name`, or the file that `name`_FILE points to."""
+    value = os.environ.get(name, "")
+    if path := os.environ.get(f"{name}_FILE"):
+        if value:
+            raise SetupError(f"both {name} and {name}_FILE are set: choose one")
+        try:
+            value = Path(path).read_text("utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise SetupError(f"{name}_FILE: cannot read {path}: {error.strerror}") from error
+        if not value:
+            raise SetupError(f"{name}_FILE: {path} is empty")
+    return value
+
+
 @dataclass(frozen=True, slots=True)
 class Token:
     """A shared secret that stays out of reprs. An empty one guards nothing."""
@@ -25,17 +40,7 @@ class Token:
 
     @classmethod
     def from_env(cls, name: str) -> Self:
-        """Read the variable `name`, or the file that `name`_FILE points to."""
-        value = os.environ.get(name, "")
-        if path := os.environ.get(f"{name}_FILE"):
-            if value:
-                raise SetupError(f"both {name} and {name}_FILE are set: choose one")
-            try:
-                value = Path(path).read_text("utf-8-sig", errors="replace").strip()
-            except OSError as error:
-                raise SetupError(f"{name}_FILE: cannot read {path}: {error.strerror}") from error
-            if not value:
-                raise SetupError(f"{name}_FILE: {path} is empty")
+        value = secret_from_env(name)
         if not all("!" <= character <= "~" for character in value):
             raise SetupError(f"{name} must be printable ASCII without spaces")
         return cls(value)

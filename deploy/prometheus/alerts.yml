@@ -8,6 +8,20 @@ groups:
         annotations:
           summary: No control plane answers. Every request runs on one engine.
 
+      - alert: KvrelayNoLeader
+        expr: max(kvrelay_leader) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Every control plane stands by. Every request runs on one engine. Check etcd.
+
+      - alert: KvrelayStoreDown
+        expr: kvrelay_store_up == 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: A control plane cannot reach etcd, so it can neither take over nor store changes.
+
       - alert: KvrelayNoReadyInstance
         expr: sum(kvrelay_instances{state="ready", role!="ffn"}) == 0
         for: 5m

@@ -7,11 +7,13 @@
 admin.proto describes each call and message. A call that fails raises `grpc.RpcError`.
 """
 
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Self, TypeVar
 
 import grpc
 
+from kvrelay.v1 import LEADER_TRAILER
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
 from kvrelay.v1.types_pb2 import Role
@@ -19,12 +21,18 @@ from kvrelay.v1.types_pb2 import Role
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
-# A long prompt's timelines can outgrow gRPC's default of 4 MiB.
-_CHANNEL_OPTIONS = (("grpc.max_receive_message_length", 64 << 20), ("grpc.enable_http_proxy", 0))
+_CHANNEL_OPTIONS = (
+    # A long prompt's timelines can outgrow gRPC's default of 4 MiB.
+    ("grpc.max_receive_message_length", 64 << 20),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.enable_http_proxy", 0),
+)
+_NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+_FIRST_PATIENCE, _ELECTION_POLL = 1.0, 0.2
 
 
 def connect(
-    address: str = "127.0.0.1:7070",
+    address: str | Sequence[str] = "127.0.0.1:7070",
     *,
     token: str = "",
     credentials: grpc.ChannelCredentials | None = None,
@@ -32,20 +40,30 @@ def connect(
 ) -> "Client":
     """A client of the control plane at `address`, which its first call will dial.
 
+    Given several addresses, it finds their leader, and finds it again after a change.
     `token` is the admin token and `credentials` turns on TLS. Each call but a watch has
     `timeout` seconds.
     """
-    if credentials:
-        return Client(grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS), token, timeout)
-    return Client(grpc.insecure_channel(address, _CHANNEL_OPTIONS), token, timeout)
+    channels = [
+        grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
+        if credentials
+        else grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        for target in ([address] if isinstance(address, str) else address)
+    ]
+    return Client(channels, token, timeout)
 
 
 class Client:
     """The admin API's calls, with their envelopes and pages taken off."""
 
-    def __init__(self, channel: grpc.Channel, token: str, timeout: float) -> None:
-        self._channel = channel
-        self._stub = AdminServiceStub(channel)
+    def __init__(
+        self, channel: grpc.Channel | Sequence[grpc.Channel], token: str, timeout: float
+    ) -> None:
+        self._channels = channel if isinstance(channel, Sequence) else [channel]
+        if not self._channels:
+            raise ValueError("no control plane was named")
+        self._stubs = [AdminServiceStub(each) for each in self._channels]
+        self._leader: AdminServiceStub | None = None
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._timeout = timeout
 
@@ -56,54 +74,55 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def status(self) -> pb.GetStatusResponse:
-        return self._call(self._stub.GetStatus, pb.GetStatusRequest())
+        return self._call(lambda s: s.GetStatus, pb.GetStatusRequest())
 
     def instances(self, which: pb.InstanceFilter | None = None) -> Iterator[pb.Instance]:
         """Every matching instance, by id. Pages are fetched as they are needed."""
         request = pb.ListInstancesRequest(filter=which)
         while True:
-            page = self._call(self._stub.ListInstances, request)
+            page = self._call(lambda s: s.ListInstances, request)
             yield from page.instances
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
 
     def instance(self, id: str) -> pb.Instance:
-        return self._call(self._stub.GetInstance, pb.GetInstanceRequest(id=id)).instance
+        return self._call(lambda s: s.GetInstance, pb.GetInstanceRequest(id=id)).instance
 
     def watch_instances(
         self, which: pb.InstanceFilter | None = None, *, timeout: float | None = None
     ) -> Generator[pb.WatchInstancesResponse, None, None]:
         """The matching instances, then each change, until closed or for `timeout` seconds."""
         request = pb.WatchInstancesRequest(filter=which)
-        return self._watch(self._stub.WatchInstances, request, timeout)
+        return self._watch(lambda s: s.WatchInstances, request, timeout)
 
     def drain(self, id: str) -> pb.Instance:
-        return self._call(self._stub.DrainInstance, pb.DrainInstanceRequest(id=id)).instance
+        return self._call(lambda s: s.DrainInstance, pb.DrainInstanceRequest(id=id)).instance
 
     def resume(self, id: str) -> pb.Instance:
-        return self._call(self._stub.ResumeInstance, pb.ResumeInstanceRequest(id=id)).instance
+        return self._call(lambda s: s.ResumeInstance, pb.ResumeInstanceRequest(id=id)).instance
 
     def evict(self, id: str) -> pb.Instance:
-        return self._call(self._stub.EvictInstance, pb.EvictInstanceRequest(id=id)).instance
+        return self._call(lambda s: s.EvictInstance, pb.EvictInstanceRequest(id=id)).instance
 
     def set_role(self, id: str, role: Role.ValueType) -> pb.Instance:
         request = pb.SetInstanceRoleRequest(id=id, role=role)
-        return self._call(self._stub.SetInstanceRole, request).instance
+        return self._call(lambda s: s.SetInstanceRole, request).instance
 
     def clear_role(self, id: str) -> pb.Instance:
         """Undo `set_role`."""
         request = pb.SetInstanceRoleRequest(id=id, clear=True)
-        return self._call(self._stub.SetInstanceRole, request).instance
+        return self._call(lambda s: s.SetInstanceRole, request).instance
 
     def transfers(self, which: pb.TransferFilter | None = None) -> Iterator[pb.Transfer]:
         """Every matching transfer, newest first. Pages are fetched as they are needed."""
         request = pb.ListTransfersRequest(filter=which)
         while True:
-            page = self._call(self._stub.ListTransfers, request)
+            page = self._call(lambda s: s.ListTransfers, request)
             yield from page.transfers
             if not page.next_page_token:
                 return
@@ -111,40 +130,98 @@ class Client:
 
     def transfer(self, id: str) -> pb.Transfer:
         """One transfer with its timelines, by its own id or by the client's request id."""
-        return self._call(self._stub.GetTransfer, pb.GetTransferRequest(id=id)).transfer
+        return self._call(lambda s: s.GetTransfer, pb.GetTransferRequest(id=id)).transfer
 
     def watch_transfers(
         self, which: pb.TransferFilter | None = None, *, timeout: float | None = None
     ) -> Generator[pb.WatchTransfersResponse, None, None]:
         """The matching live transfers, then each change, until closed or for `timeout` seconds."""
         request = pb.WatchTransfersRequest(filter=which)
-        return self._watch(self._stub.WatchTransfers, request, timeout)
+        return self._watch(lambda s: s.WatchTransfers, request, timeout)
 
     def cancel(self, id: str) -> pb.Transfer:
-        return self._call(self._stub.CancelTransfer, pb.CancelTransferRequest(id=id)).transfer
+        request = pb.CancelTransferRequest(id=id)
+        return self._call(lambda s: s.CancelTransfer, request, repeatable=False).transfer
 
     def policy(self) -> pb.Policy:
-        return self._call(self._stub.GetPolicy, pb.GetPolicyRequest()).policy
+        return self._call(lambda s: s.GetPolicy, pb.GetPolicyRequest()).policy
 
     def update_policy(self, policy: pb.Policy, *fields: str) -> pb.Policy:
         """Take the named `fields` from `policy`, all of them or none."""
         request = pb.UpdatePolicyRequest(policy=policy)
         request.update_mask.paths.extend(fields)
-        return self._call(self._stub.UpdatePolicy, request).policy
+        return self._call(lambda s: s.UpdatePolicy, request).policy
 
     def _call(
-        self, method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request
+        self,
+        method: "Callable[[AdminServiceStub], grpc.UnaryUnaryMultiCallable[_Request, _Response]]",
+        request: _Request,
+        *,
+        repeatable: bool = True,
     ) -> _Response:
-        return method(request, timeout=self._timeout, metadata=self._metadata)
+        def call() -> _Response:
+            return method(self._stub())(request, timeout=self._timeout, metadata=self._metadata)
+
+        was_known = self._leader is not None
+        try:
+            return call()
+        except grpc.RpcError as error:
+            if error.code() in _NO_ANSWER:
+                self._leader = None
+            lost = repeatable and error.code() is grpc.StatusCode.UNAVAILABLE
+            if not (was_known and (lost or _is_standby(error))):
+                raise
+        return call()
 
     def _watch(
         self,
-        method: "grpc.UnaryStreamMultiCallable[_Request, _Response]",
+        method: "Callable[[AdminServiceStub], grpc.UnaryStreamMultiCallable[_Request, _Response]]",
         request: _Request,
         timeout: float | None,
     ) -> Generator[_Response, None, None]:
-        call = method(request, timeout=timeout, metadata=self._metadata)
+        self._leader = None
+        call = method(self._stub())(request, timeout=timeout, metadata=self._metadata)
         try:
             yield from call
         finally:
             call.cancel()
+
+    def _stub(self) -> AdminServiceStub:
+        if len(self._stubs) == 1:
+            return self._stubs[0]
+        self._leader = self._leader or self._find_leader()
+        return self._leader
+
+    def _find_leader(self) -> AdminServiceStub:
+        """Waits out an election, but not a cluster of which no part can be reached."""
+        deadline, patience = time.monotonic() + self._timeout, _FIRST_PATIENCE
+        while True:
+            asked = [
+                stub.GetStatus.future(pb.GetStatusRequest(), patience, self._metadata)
+                for stub in self._stubs
+            ]
+            cut_off: list[tuple[int, AdminServiceStub]] = []
+            errors: list[grpc.RpcError] = []
+            for stub, answer in zip(self._stubs, asked, strict=True):
+                try:
+                    status = answer.result()
+                except grpc.RpcError as error:
+                    errors.append(error)
+                    continue
+                if not status.store_problem:
+                    return stub
+                # Without its store, it cannot know whether it has been replaced.
+                cut_off.append((status.term, stub))
+            if cut_off:
+                return max(cut_off, key=lambda found: found[0])[1]
+            errors.sort(key=lambda error: (error.code() in _NO_ANSWER, not _is_standby(error)))
+            slow = any(error.code() is grpc.StatusCode.DEADLINE_EXCEEDED for error in errors)
+            hopeful = errors[0].code() in _NO_ANSWER and (slow or _is_standby(errors[0]))
+            if not hopeful or (left := deadline - time.monotonic() - _ELECTION_POLL) <= 0:
+                raise errors[0]
+            patience = min(patience * (2 if slow and not _is_standby(errors[0]) else 1), left)
+            time.sleep(_ELECTION_POLL)
+
+
+def _is_standby(error: grpc.RpcError) -> bool:
+    return any(trailer.key == LEADER_TRAILER for trailer in error.trailing_metadata() or ())

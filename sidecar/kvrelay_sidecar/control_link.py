@@ -1,22 +1,23 @@
-"""The stream to the control plane: opened again for ever, and given up when it falls silent."""
+"""The stream to the leader: opened again for ever, and given up when it is silent or deposed."""
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from typing import NoReturn, Protocol
 
 import grpc
 
+from kvrelay.v1 import LEADER_TRAILER, OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Register, Settings
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.frames import Outbox, unpack
-from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_core.timing import Pulse, duration, seconds
+from kvrelay_sidecar.leaders import Leaders
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,14 @@ class Member(Protocol):
     def registration(self) -> Register: ...
     def heartbeat(self) -> Heartbeat: ...
     def receive(self, message: JoinResponse) -> None: ...
-    def control_lost(self) -> None: ...
+
+    def control_lost(self) -> None:
+        """The stream has ended. If the link `expects_successor` and none comes, this is called
+        once more."""
+
+
+class _Deposed(Exception):
+    """The stream's term is over."""
 
 
 class ControlLink:
@@ -61,6 +69,9 @@ class ControlLink:
         self.joined = False
         self.refused = False
         """Whether a control plane has turned this sidecar away since it was last a member."""
+        self.expects_successor = False
+        """Whether a leader was lost a moment ago, so that transfers stay open for the next."""
+        self.leaders = Leaders(addresses, credentials)
         self.pulse = Pulse()
         self.settings = Settings(
             queue_timeout=duration(60), stall_timeout=duration(30), max_attempts=3
@@ -68,10 +79,12 @@ class ControlLink:
         """The control plane's last word, or until it has spoken, these."""
         self.awaiting: set[str] = set()
         """The gateway's requests that wait for a pairing, or for their transfer to end."""
-        self._addresses = addresses
         self._credentials = credentials
         self._outbox: Outbox[JoinRequest] | None = None
         self._next_beat: asyncio.TimerHandle | None = None
+        self._last_hope: asyncio.TimerHandle | None = None
+        self._new_leader = asyncio.Event()
+        self._hang_up: Callable[[Address], None] = lambda _: None
 
     def send(self, message: JoinRequest) -> None:
         """Queue a message behind the registration. With no stream, the next one stands for it."""
@@ -79,12 +92,23 @@ class ControlLink:
             self._outbox.post(message, urgent=is_urgent(message))
 
     async def run(self, member: Member) -> NoReturn:
+        several = len(self.leaders.addresses) > 1
+        watch = asyncio.create_task(self.leaders.watch(self._follow)) if several else None
+        try:
+            await self._keep_joining(member)
+        finally:
+            self._expect_nobody()
+            if watch:
+                watch.cancel()
+                await asyncio.wait([watch])
+
+    async def _keep_joining(self, member: Member) -> NoReturn:
         delay = _FIRST_DELAY
         logged: dict[Address, str] = {}
-        addresses = itertools.cycle(self._addresses)
         while True:
-            address = next(addresses)
-            problem = await self._join(address, member)
+            self._new_leader.clear()
+            address = self.leaders.next_address()
+            problem, silent = await self._join(address, member)
             if (task := asyncio.current_task()) and task.cancelling():
                 # gRPC reports a call that has just failed in place of a cancellation that meets it.
                 raise asyncio.CancelledError
@@ -92,37 +116,61 @@ class ControlLink:
                 self.joined = False
                 delay = _FIRST_DELAY
                 logged.clear()
+                # After a whole silence, a successor would have spoken up by now.
+                if self.settings.term and not silent:
+                    self._expect_successor(member)
                 member.control_lost()
             if logged.get(address) != problem:
                 logged[address] = problem
                 log.warning("no control plane at %s: %s", address, problem)
-            await asyncio.sleep(delay / len(self._addresses))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._new_leader.wait(), delay / len(self.leaders.addresses))
             delay = min(delay * 2, _MAX_DELAY)
 
-    async def _join(self, address: Address, member: Member) -> str:
-        """Be a member for as long as possible, and say what ended it."""
-        async with self._channel(address) as channel:
+    def _follow(self, leader: Address) -> None:
+        self._new_leader.set()
+        self._hang_up(leader)
+
+    def _expect_successor(self, member: Member) -> None:
+        def give_up() -> None:
+            self._expect_nobody()
+            member.control_lost()
+
+        self.expects_successor = True
+        self._last_hope = asyncio.get_running_loop().call_later(self.pulse.silence_timeout, give_up)
+
+    def _expect_nobody(self) -> None:
+        self.expects_successor = False
+        if self._last_hope:
+            self._last_hope.cancel()
+
+    async def _join(self, address: Address, member: Member) -> tuple[str, bool]:
+        """Be a member for as long as possible. Say what ended it, and whether that was silence."""
+        async with self.leaders.channel(address) as channel:
             stream = ClusterServiceStub(channel).Join(metadata=self._credentials.token.metadata)
             self._outbox = outbox = Outbox(JoinRequest)
             first = JoinRequest(register=member.registration())
-            first.register.reads_batches = True
+            first.register.reads_batches, first.register.term = True, self.leaders.term
+            first.register.protocol_version = OLDEST_PROTOCOL_VERSION
+            first.register.newest_protocol_version = PROTOCOL_VERSION
             self.send(first)
             writer = asyncio.create_task(outbox.write_to(partial(self._write, stream, outbox)))
             try:
                 await self._read(stream, outbox, address, member)
-            except TimeoutError:
-                return f"it has said nothing for {self.pulse.silence_timeout:g} s"
+            except (_Deposed, TimeoutError) as error:
+                if isinstance(error, _Deposed) or self._new_leader.is_set():
+                    return f"another leads in term {self.leaders.term}", False
+                return f"it has said nothing for {self.pulse.silence_timeout:g} s", True
             except grpc.aio.AioRpcError as error:
-                if error.code() is grpc.StatusCode.UNAVAILABLE:
-                    return "it cannot be reached"
                 self.refused |= error.code() in _REFUSALS
-                return f"{error.code().name}: {error.details()}"
+                return _explain(error), False
             finally:
+                self._hang_up = lambda _: None
                 self._outbox = None
                 self._stop_beating()
                 writer.cancel()
                 await asyncio.gather(writer, return_exceptions=True)
-        return "it ended the stream"
+        return "it ended the stream", False
 
     async def _read(
         self,
@@ -132,21 +180,35 @@ class ControlLink:
         member: Member,
     ) -> None:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + self.pulse.silence_timeout
+        deadline, term = loop.time() + self.pulse.silence_timeout, 0
+
+        def hang_up(leader: Address) -> None:
+            if leader == address and not term:
+                self._new_leader.clear()
+            elif not silence.expired():
+                silence.reschedule(loop.time())
+
         async with asyncio.timeout_at(deadline) as silence:
+            self._hang_up = hang_up
             async for frame in stream:
+                if self._new_leader.is_set():
+                    raise _Deposed
                 for message in unpack(frame):
                     match message.WhichOneof("kind"):
                         case "batching":
                             outbox.batching, outbox.linger = True, seconds(message.batching.linger)
                             continue
                         case "settings":
+                            if 0 < (term := message.settings.term) < self.leaders.term:
+                                raise _Deposed
+                            self.leaders.term = max(term, self.leaders.term)
                             self.settings = message.settings
                             self.pulse = Pulse.from_proto(message.settings.timing)
                             self._beat(member)
                         case "directory" if message.directory.complete and not self.joined:
                             # Not before now: a pairing is of no use without the directory.
                             self.joined, self.refused = True, False
+                            self._expect_nobody()
                             log.info("joined the control plane at %s", address)
                     member.receive(message)
                 # Moving a timer costs more than most messages do, so it moves in steps, and
@@ -181,7 +243,9 @@ class ControlLink:
         if self._next_beat:
             self._next_beat.cancel()
 
-    def _channel(self, address: Address) -> grpc.aio.Channel:
-        if tls := self._credentials.tls:
-            return grpc.aio.secure_channel(str(address), tls.grpc_client(), CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS)
+
+def _explain(error: grpc.aio.AioRpcError) -> str:
+    if error.code() is not grpc.StatusCode.UNAVAILABLE:
+        return f"{error.code().name}: {error.details()}"
+    is_standby = LEADER_TRAILER in dict(tuple(error.trailing_metadata() or ()))
+    return "it stands by" if is_standby else "it cannot be reached"

@@ -37,6 +37,9 @@ class Membership:
         register = Register(status=self._instance.status)
         register.MergeFrom(self._identity)
         register.instance_id = dp_instance_id(register.instance_id, self._dp_rank)
+        register.reports.extend(self._relay.handover())
+        if known := self._directory.get(register.instance_id):
+            register.last_role = known.role
         return register
 
     def heartbeat(self) -> Heartbeat:
@@ -56,7 +59,10 @@ class Membership:
                 self._experts.receive(message.expert_map)
 
     def control_lost(self) -> None:
-        self._relay.relay_to(None)
+        if self.control.expects_successor:
+            self._relay.stand_in()
+        else:
+            self._relay.relay_to(None)
         self._directory.observe_own(self._dp_rank, self._instance.status)
 
     def _status_changed(self, status: InstanceStatus) -> None:

@@ -33,6 +33,7 @@ class Metrics:
         self.control_plane_connected = self._gauge(
             "control_plane_connected", "1 while the sidecar is a member of the cluster."
         )
+        self.term = self._gauge("term", "Leaders of terms below this one are refused.")
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"{_PREFIX}_{name}", meaning, labels, registry=self.registry)

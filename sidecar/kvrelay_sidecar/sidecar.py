@@ -15,7 +15,6 @@ from typing import Any
 import uvloop
 from opentelemetry.trace import Tracer
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.cluster_pb2 import Peer, Register
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, listen
@@ -169,7 +168,6 @@ def _identity(config: SidecarConfig, clients: socket.socket, peers: socket.socke
     address = reached_at(config.listen, clients)
     peer_scheme = "https" if config.credentials.tls else "http"
     return Register(
-        protocol_version=PROTOCOL_VERSION,
         instance_id=config.instance_id or f"{socket.gethostname()}:{address.port}",
         sidecar_incarnation=secrets.token_hex(8),
         role=config.role,
@@ -233,3 +231,4 @@ def _bind_gauges(cluster: Cluster, engine: EngineClient, gateway: Gateway) -> No
     metrics.active_legs.set_function(lambda: engine.active_legs)
     metrics.engine_ready.set_function(lambda: cluster.instance.status.state == READY)
     metrics.control_plane_connected.set_function(lambda: cluster.control.joined)
+    metrics.term.set_function(lambda: cluster.control.leaders.term)

@@ -1,6 +1,9 @@
+import secrets
+
 import pytest
 
 from tests.controlplane.wire import control_plane
+from tests.etcd import running_etcd
 
 
 @pytest.fixture
@@ -10,3 +13,15 @@ async def plane(tmp_path):
         await plane.join("p0")
         await plane.join("d0")
         yield plane
+
+
+@pytest.fixture(scope="package")
+def etcd(tmp_path_factory):
+    with running_etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+@pytest.fixture
+def prefix():
+    """A test's own part of the shared etcd."""
+    return secrets.token_hex(4)

@@ -34,8 +34,9 @@ def status(
     return result
 
 
-def register(name, state="ready", *, sidecar=1, requests=(), **engine):
+def register(name, state="ready", *, sidecar=1, requests=(), reports=(), **engine):
     """The name's initial gives the role. A "g" is a gateway whose own engine is still starting."""
+    own = {field: engine.pop(field) for field in ("term", "last_role") if field in engine}
     return cluster.Register(
         protocol_version=PROTOCOL_VERSION,
         instance_id=name,
@@ -45,6 +46,8 @@ def register(name, state="ready", *, sidecar=1, requests=(), **engine):
         peer_url=f"http://{name}:8001",
         status=status(name, "starting" if name[0] == "g" else state, **engine),
         requests=requests,
+        reports=[envelope(report).report for report in reports],
+        **own,
     )
 
 

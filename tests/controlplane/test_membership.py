@@ -30,6 +30,29 @@ def test_a_newcomer_gets_the_whole_directory_and_the_others_each_change():
 
 
 @pytest.mark.parametrize(
+    ("oldest", "newest", "outcome"),
+    [
+        (2, 0, 2),
+        (1, 2, 2),
+        (2, 9, 3),
+        (1, 0, "speaks protocol 1 and the control plane 2 to 3: upgrade the sidecar"),
+        (4, 5, "speaks protocol 4 to 5 and the control plane 2 to 3: upgrade the control plane"),
+    ],
+)
+def test_the_newest_protocol_that_both_speak_is_agreed_on(monkeypatch, oldest, newest, outcome):
+    monkeypatch.setattr("kvrelay_controlplane.membership.OLDEST_PROTOCOL_VERSION", 2)
+    monkeypatch.setattr("kvrelay_controlplane.membership.PROTOCOL_VERSION", 3)
+    s, register = Scenario(), m.register("d0")
+    register.protocol_version, register.newest_protocol_version = oldest, newest
+    if isinstance(outcome, str):
+        with pytest.raises(WrongProtocol, match=outcome):
+            s.cluster.join(s.now, register)
+    else:
+        s.hear(s.cluster.join(s.now, register) + s.cluster.set_policy(s.now, Policy()))
+        assert [each.protocol_version for each in s.sent("settings", "d0")] == [outcome] * 2
+
+
+@pytest.mark.parametrize(
     ("field", "value", "error", "says"),
     [
         ("protocol_version", 99, WrongProtocol, "protocol 99"),

@@ -13,7 +13,7 @@ from kvrelay.v1.cluster_pb2 import Heartbeat
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
 from kvrelay.v1.experts_pb2 import ExpertShard, FfnStatus
 from kvrelay_controlplane.shell.server import Config, serving
-from kvrelay_controlplane.shell.store import SqliteStore
+from kvrelay_controlplane.shell.store.sqlite import SqliteStore
 from kvrelay_core.address import Address
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from tests.controlplane import messages as m

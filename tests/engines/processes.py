@@ -72,6 +72,8 @@ def frozen(processes):
 class Process:
     """`python -m ARGS`, with its output in `log`. It can be started again after it has ended."""
 
+    launcher = (sys.executable, "-m")
+
     def __init__(self, args, log, env):
         self.args = [str(arg) for arg in args]
         self.log = log
@@ -81,7 +83,7 @@ class Process:
     def start(self):
         with self.log.open("a") as log:
             self.popen = subprocess.Popen(
-                [sys.executable, "-m", *self.args],
+                [*self.launcher, *self.args],
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

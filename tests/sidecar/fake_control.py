@@ -6,6 +6,7 @@ import itertools
 import grpc
 
 from kvrelay.v1.cluster_pb2 import (
+    AwaitTermResponse,
     Directory,
     Heartbeat,
     JoinResponse,
@@ -31,6 +32,8 @@ class FakeControl(ClusterServiceServicer):
         self.frozen = False
         self.answer = self.pair
         """Gives the answer to a PairRequest, or None for no answer."""
+        self.greeting = None
+        """A message for each sidecar that joins."""
         self.port = 0
         self._token, self._tls = token, tls
         self._outboxes = {}
@@ -55,6 +58,9 @@ class FakeControl(ClusterServiceServicer):
     async def stop(self):
         await self._server.stop(None)
         self.peers.clear()
+
+    def lead(self, term):
+        self._settings.term = term
 
     def got(self, kind, sender=None):
         return [
@@ -111,6 +117,11 @@ class FakeControl(ClusterServiceServicer):
             pairing.prefill.CopyFrom(self.leg(request.request_id, prefills[0]))
         return pairing
 
+    async def AwaitTerm(self, request, _):
+        while self._settings.term <= request.after:
+            await asyncio.sleep(0.01)
+        return AwaitTermResponse(term=self._settings.term)
+
     async def Join(self, requests, context):
         offered = dict(context.invocation_metadata()).get("authorization", "")
         if not self._token.admits_bearer(offered):
@@ -138,6 +149,8 @@ class FakeControl(ClusterServiceServicer):
                     self._outboxes[name] = outbox
                     self.tell(name, settings=self._settings)
                     self.tell(name, directory=Directory(complete=True, peers=self.peers.values()))
+                    if self.greeting:
+                        self.tell(name, **self.greeting)
                 case "status":
                     self._set_status(name, message.status)
                 case "heartbeat":

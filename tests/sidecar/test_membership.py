@@ -248,7 +248,7 @@ async def test_the_link_stops_even_if_grpc_swallows_its_cancellation(monkeypatch
     async def join(*_):
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Event().wait()
-        return "it cannot be reached"
+        return "it cannot be reached", False
 
     link = ControlLink([Address("127.0.0.1", 1)], ClusterCredentials())
     monkeypatch.setattr(link, "_join", join)

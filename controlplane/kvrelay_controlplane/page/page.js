@@ -151,6 +151,7 @@ async function refresh() {
   url.searchParams.set("instances", MOST_INSTANCES);
   try {
     const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (response.status === 503) throw new Error(await response.text());
     if (!response.ok) throw new Error(`HTTP ${response.status}`);
     const overview = await response.json();
     if (wanted === selectedId()) render(overview);

@@ -18,10 +18,11 @@ from kvrelay_controlplane.effects import Effect, InstanceChanged, TransferChange
 from kvrelay_controlplane.instance import ROLES, Decision, Hold
 from kvrelay_controlplane.policy import PolicyError, changes_from_proto
 from kvrelay_controlplane.records import FINAL_STATES, Entry, without_timelines
+from kvrelay_controlplane.shell.election import Standing
 from kvrelay_controlplane.shell.mailbox import Mailbox
 from kvrelay_controlplane.shell.metrics import Metrics
 from kvrelay_controlplane.shell.runtime import Runtime, now
-from kvrelay_controlplane.shell.store import Store, StoreError
+from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, StoreError, Tenure
 from kvrelay_core.frames import Envelope
 from kvrelay_core.names import word
 from kvrelay_core.timing import duration
@@ -38,13 +39,15 @@ _AFTER, _BEFORE = "after:", "before:"
 
 
 class AdminService:
-    def __init__(self, runtime: Runtime, store: Store, metrics: Metrics, address: str) -> None:
+    def __init__(
+        self, runtime: Runtime, tenure: Tenure, metrics: Metrics, standing: Standing
+    ) -> None:
         self._runtime = runtime
         self._cluster = runtime.cluster
         self._view = runtime.cluster.view
-        self._store = store
+        self._tenure = tenure
         self._metrics = metrics
-        self._address = address
+        self._standing = standing
         self._version = version("kvrelay")
         self._started = now()
         self._deciding = asyncio.Lock()
@@ -54,7 +57,9 @@ class AdminService:
     def status(self) -> pb.GetStatusResponse:
         instances = list(self._view.gauges())
         return pb.GetStatusResponse(
-            leader=self._address,
+            leader=self._standing.address,
+            term=self._tenure.term,
+            store_problem=self._standing.store_problem,
             version=self._version,
             uptime=duration(now() - self._started),
             instances=len(instances),
@@ -217,7 +222,7 @@ class AdminService:
         async def update() -> None:
             changes = changes_from_proto(request.policy, request.update_mask.paths)
             policy = self._cluster.policy.changed(changes)
-            await asyncio.to_thread(self._store.save_policy, changes)
+            await asyncio.to_thread(self._tenure.save_policy, changes)
             log.info("an operator changed the policy: %s", changes)
             self._runtime.streams.pace(policy.pulse)
             self._runtime.perform(self._cluster.set_policy(now(), policy))
@@ -232,7 +237,7 @@ class AdminService:
 
         async def update() -> None:
             decision = change(self._cluster.decision(instance_id))
-            await asyncio.to_thread(self._store.save_decision, instance_id, decision)
+            await asyncio.to_thread(self._tenure.save_decision, instance_id, decision)
             self._runtime.perform(self._cluster.decide(now(), instance_id, decision))
 
         await self._commit(update, context)
@@ -245,10 +250,17 @@ class AdminService:
             async with self._deciding:
                 await update()
 
+        if problem := self._standing.store_problem:
+            await context.abort(StatusCode.ABORTED, f"nothing was changed: {problem}")
         try:
             await asyncio.shield(in_turn())
         except PolicyError as error:
             await context.abort(StatusCode.INVALID_ARGUMENT, str(error))
+        except Deposed as error:
+            await context.abort(StatusCode.UNAVAILABLE, f"it no longer leads: {error}")
+        except InDoubt as error:
+            log.error("%s", error)
+            await context.abort(StatusCode.ABORTED, f"the change may or may not be stored: {error}")
         except StoreError as error:
             log.error("%s", error)
             await context.abort(StatusCode.INTERNAL, f"nothing was changed: {error}")

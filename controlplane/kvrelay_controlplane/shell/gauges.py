@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_controlplane.shell.election import Standing
 from kvrelay_controlplane.view import View
 from kvrelay_core.names import words
 
@@ -36,6 +37,17 @@ def per_instance_text(view: View) -> str:
             for label, gauges in zip(ids, instances, strict=True)
         ]
     return "".join(lines)
+
+
+class LeadershipGauges(Collector):
+    def __init__(self, standing: Standing) -> None:
+        self._standing = standing
+
+    def collect(self) -> Iterator[Metric]:
+        standing = self._standing
+        yield GaugeMetricFamily("kvrelay_leader", "1 on the leader.", standing.leads)
+        yield GaugeMetricFamily("kvrelay_term", "The term that it leads in.", standing.term)
+        yield GaugeMetricFamily("kvrelay_store_up", "0 without etcd.", not standing.store_problem)
 
 
 class ClusterGauges(Collector):

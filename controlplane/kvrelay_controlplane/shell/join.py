@@ -8,8 +8,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Register
-from kvrelay.v1.cluster_pb2_grpc import ClusterServiceServicer
 from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
+from kvrelay_controlplane.shell.election import Standing
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.streams import Stream
 from kvrelay_controlplane.shell.turnstile import Turnstile
@@ -29,17 +29,19 @@ _CODES: dict[type[JoinRefused], grpc.StatusCode] = {
 }
 
 
-class ClusterService(ClusterServiceServicer):
-    def __init__(self, runtime: Runtime) -> None:
+class ClusterService:
+    def __init__(self, runtime: Runtime, standing: Standing) -> None:
         self._runtime = runtime
+        self._standing = standing
         self._turnstile = Turnstile()
 
-    async def Join(  # type: ignore[override]  # The stubs know only of handlers that yield.
-        self, _: AsyncIterator[JoinRequest], context: Context
-    ) -> None:
+    async def Join(self, _: AsyncIterator[JoinRequest], context: Context) -> None:
         runtime = self._runtime
         try:
             register = await _registration(context)
+            self._standing.hear_of(register.term)
+            if 0 < self._standing.term < register.term:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "a later term has begun")
             # A sidecar that has yet to hear our settings goes by the default ones.
             beat = min(runtime.cluster.policy.pulse.heartbeat_interval, Pulse().heartbeat_interval)
             async with self._turnstile.turn(beat, lambda: context.write(_STILL_HERE)):

@@ -11,7 +11,8 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Pairing, Refusal, RefusalReason
 from kvrelay_controlplane.effects import AttemptFailed, Effect, RequestAnswered, TransferFinished
 from kvrelay_controlplane.records import FINAL_STATES
-from kvrelay_controlplane.shell.gauges import ClusterGauges, per_instance_text
+from kvrelay_controlplane.shell.election import Standing
+from kvrelay_controlplane.shell.gauges import ClusterGauges, LeadershipGauges, per_instance_text
 from kvrelay_controlplane.view import View
 from kvrelay_core.names import word, words
 
@@ -24,10 +25,9 @@ _LOCAL_REASONS = (
 
 
 class Metrics:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, standing: Standing) -> None:
         self._view = view
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        self._registry = registry = _of_any_control_plane(standing)
         registry.register(ClusterGauges(view))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -114,6 +114,19 @@ class Metrics:
             self._failures.labels(reason)
             for state in others:
                 self._transfers.labels(state, reason)
+
+
+def scrape_standby(standing: Standing, accept: str) -> tuple[bytes, str]:
+    """A standby has no cluster to describe, and zeros would look like an empty one."""
+    encode, content_type = choose_encoder(accept)
+    return encode(_of_any_control_plane(standing)), content_type
+
+
+def _of_any_control_plane(standing: Standing) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(LeadershipGauges(standing))
+    return registry
 
 
 def _reason(failure: types.Failure) -> str:

@@ -34,6 +34,7 @@ class Runtime:
         self._observers: list[Observer] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = float("inf")
+        self._stopped = False
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
@@ -44,6 +45,8 @@ class Runtime:
             self._observers.remove(observer)
 
     def perform(self, effects: list[Effect]) -> None:
+        if self._stopped:
+            return
         news = []
         for effect in effects:
             if isinstance(effect, Send):
@@ -61,7 +64,8 @@ class Runtime:
 
     def stop(self) -> None:
         """Hang up without a word about who is leaving: sidecars serve on with what they know."""
-        self.streams.close_all(grpc.StatusCode.UNAVAILABLE, "the control plane is stopping")
+        self._stopped = True
+        self.streams.close_all(grpc.StatusCode.UNAVAILABLE, "the control plane no longer leads")
         if self._timer:
             self._timer.cancel()
 

@@ -2,33 +2,30 @@
 
 import asyncio
 import logging
-import secrets
 import signal
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import grpc
 import uvloop
 from aiohttp import web
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # type: ignore[import-untyped]
+from grpc_health.v1 import health, health_pb2_grpc  # type: ignore[import-untyped]
 from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
-from opentelemetry.trace import NoOpTracer, Tracer
+from opentelemetry.trace import Tracer
 
-from kvrelay.v1 import admin_pb2, cluster_pb2
+from kvrelay.v1 import admin_pb2
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.cluster_pb2_grpc import add_ClusterServiceServicer_to_server
-from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.policy import Policy, PolicyChanges, PolicyError
-from kvrelay_controlplane.shell.admin import AdminService
+from kvrelay_controlplane.policy import PolicyChanges
 from kvrelay_controlplane.shell.auth import Guard
-from kvrelay_controlplane.shell.join import ClusterService
-from kvrelay_controlplane.shell.logs import Logs
-from kvrelay_controlplane.shell.metrics import Metrics
-from kvrelay_controlplane.shell.runtime import Runtime, wall_time
-from kvrelay_controlplane.shell.spans import Spans
-from kvrelay_controlplane.shell.store import Store
+from kvrelay_controlplane.shell.election import Election, Standing
+from kvrelay_controlplane.shell.seat import SERVICES, Seat
+from kvrelay_controlplane.shell.store.base import Store
 from kvrelay_controlplane.shell.web import web_app
 from kvrelay_core import process
 from kvrelay_core.address import Address, check_exposure, listen
@@ -38,11 +35,6 @@ from kvrelay_core.rpc import SERVER_OPTIONS
 from kvrelay_core.telemetry import tracing
 
 log = logging.getLogger(__name__)
-
-_SERVICES = (
-    admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name,
-    cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"].full_name,
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +47,7 @@ class Config:
     credentials: ClusterCredentials = field(default_factory=ClusterCredentials)
     admin_token: Token = field(default_factory=Token)
     insecure: bool = False
+    advertise: str = ""
 
     def __post_init__(self) -> None:
         if self.admin_token and self.admin_token == self.credentials.token:
@@ -73,6 +66,7 @@ class Config:
 class Listening:
     grpc: Address
     http: Address
+    election: asyncio.Task[NoReturn]
 
 
 def run(config: Config) -> None:
@@ -82,10 +76,10 @@ def run(config: Config) -> None:
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with serving(config, tracer):
+        async with serving(config, tracer) as listening:
             # More than the requests in flight can come to, so that only a leak sets one off.
             process.collect_garbage_seldom(young_objects=250_000)
-            await stop.wait()
+            await _either(listening.election, stop)
 
     process.allow_many_sockets()
     process.let_threads_finish()
@@ -95,27 +89,18 @@ def run(config: Config) -> None:
 
 @asynccontextmanager
 async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
-    runtime = Runtime(_restore(config))
-    cluster, metrics = runtime.cluster, Metrics(runtime.cluster.view)
     async with AsyncExitStack() as stack:
-        stack.enter_context(runtime.observed_by(metrics.observe))
-        stack.enter_context(runtime.observed_by(Logs().observe))
-        if not isinstance(tracer, NoOpTracer):
-            spans = Spans(tracer, with_layers=lambda: cluster.policy.trace_layers)
-            stack.enter_context(runtime.observed_by(spans.observe))
-
         guard = Guard(config.credentials.token, config.admin_token)
         server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
         stack.push_async_callback(server.stop, grace=0.2)
-        stack.callback(runtime.stop)
         address = _bind(server, config)
-        admin = AdminService(runtime, config.store, metrics, str(address))
-        await _add_services(server, ClusterService(runtime), admin)
-
-        await server.start()
+        seat = Seat(Standing(str(_advertised(config, address))), config.policy, tracer)
+        await _add_services(server, seat)
         page_socket = stack.enter_context(listen("the status page", config.http))
         page = replace(config.http, port=page_socket.getsockname()[1])
-        app = web_app(cluster.view, admin, metrics, config.admin_token)
+        election = await _elect(config.store, seat, stack)
+        await server.start()
+        app = web_app(seat, config.admin_token)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -123,20 +108,33 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
 
         scheme = "https" if config.credentials.tls else "http"
         log.info("listening on %s, with the status page at %s://%s/", address, scheme, page)
-        yield Listening(address, page)
+        yield Listening(address, page, election)
 
 
-def _restore(config: Config) -> Cluster:
-    saved = config.store.load()
+async def _elect(store: Store, seat: Seat, stack: AsyncExitStack) -> asyncio.Task[NoReturn]:
+    """Returns after the first campaign, so that a store which cannot be used stops the start."""
+    election = Election(store, seat.standing, seat.lead)
+    running = asyncio.create_task(election.run())
+    stack.push_async_callback(asyncio.wait, [running])
+    stack.callback(running.cancel)
+    await _either(running, election.decided)
+    return running
+
+
+async def _either(election: asyncio.Task[NoReturn], event: asyncio.Event) -> None:
+    """Wait for `event`, unless the election ends with an error first."""
+    waiting: asyncio.Task[Any] = asyncio.create_task(event.wait())
     try:
-        policy = Policy().changed(saved.policy | config.policy)
-    except PolicyError as error:
-        stored = ", ".join(sorted(saved.policy.keys() - config.policy.keys()))
-        hint = f" (the store sets {stored}, and a flag overrides it)" if stored else ""
-        raise SetupError(f"{error}{hint}") from error
-    return Cluster(
-        policy, lambda: secrets.token_hex(16), decisions=saved.decisions, wall_time=wall_time
-    )
+        await asyncio.wait([election, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+    if election.done():
+        election.result()
+
+
+def _advertised(config: Config, bound: Address) -> Address:
+    host = config.advertise.strip("[]") or (socket.gethostname() if bound.is_wildcard else "")
+    return replace(bound, host=host or bound.host)
 
 
 def _bind(server: grpc.aio.Server, config: Config) -> Address:
@@ -152,15 +150,18 @@ def _bind(server: grpc.aio.Server, config: Config) -> Address:
     return replace(config.listen, port=port)
 
 
-async def _add_services(server: grpc.aio.Server, join: ClusterService, admin: AdminService) -> None:
-    add_ClusterServiceServicer_to_server(join, server)
-    add_AdminServiceServicer_to_server(admin, server)  # type: ignore[arg-type]
-    checks = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    for service in _SERVICES:
-        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+async def _add_services(server: grpc.aio.Server, seat: Seat) -> None:
+    calls = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
+    admin: Any = SimpleNamespace(**{call: seat.leader_only("admin", call) for call in calls})
+    members: Any = SimpleNamespace(
+        Join=seat.leader_only("members", "Join"), AwaitTerm=seat.await_term
+    )
+    add_AdminServiceServicer_to_server(admin, server)
+    add_ClusterServiceServicer_to_server(members, server)
+    health_pb2_grpc.add_HealthServicer_to_server(seat.health, server)
+    await seat.announce(None)
     reflection.enable_server_reflection(
-        (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+        (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
     )
 
 

@@ -1,4 +1,4 @@
-"""The HTTP listener: the status page with its data, /metrics and /health. It changes nothing."""
+"""The HTTP listener: the status page and its data, /metrics, /health and /leader."""
 
 import asyncio
 import base64
@@ -14,9 +14,9 @@ from google.protobuf.message import Message
 from kvrelay.v1.admin_pb2 import Instance, TransferFilter
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
 from kvrelay_controlplane.records import without_timelines
-from kvrelay_controlplane.shell.admin import AdminService
-from kvrelay_controlplane.shell.metrics import Metrics
+from kvrelay_controlplane.shell.metrics import scrape_standby
 from kvrelay_controlplane.shell.runtime import now
+from kvrelay_controlplane.shell.seat import Office, Seat
 from kvrelay_controlplane.view import View
 from kvrelay_core.credentials import Token
 
@@ -44,10 +44,15 @@ _HEADERS = {
 }
 
 
-def web_app(view: View, admin: AdminService, metrics: Metrics, token: Token) -> web.Application:
+def web_app(seat: Seat, token: Token) -> web.Application:
+    def office() -> Office:
+        if seat.office is None:
+            raise web.HTTPServiceUnavailable(text=f"{seat.refusal}\n", headers=_HEADERS)
+        return seat.office
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path != "/health" and not _admits(token, request):
+        if request.path not in ("/health", "/leader") and not _admits(token, request):
             raise web.HTTPUnauthorized(
                 text="Give the admin token, as a Bearer token or as any user's password.\n",
                 headers={hdrs.WWW_AUTHENTICATE: 'Basic realm="kvrelay"'},
@@ -59,8 +64,16 @@ def web_app(view: View, admin: AdminService, metrics: Metrics, token: Token) -> 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
+    async def leader(_: web.Request) -> web.Response:
+        status, text = (200, "leader\n") if seat.office else (503, "standby\n")
+        return web.Response(status=status, text=text)
+
     async def scrape(request: web.Request) -> web.Response:
-        body, content_type = metrics.scrape(request.headers.get(hdrs.ACCEPT, ""))
+        accept = request.headers.get(hdrs.ACCEPT, "")
+        if seat.office:
+            body, content_type = seat.office.metrics.scrape(accept)
+        else:
+            body, content_type = scrape_standby(seat.standing, accept)
         return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def asset(request: web.Request) -> web.Response:
@@ -72,6 +85,7 @@ def web_app(view: View, admin: AdminService, metrics: Metrics, token: Token) -> 
         most = request.query.get("instances", "")
         if most and not (most.isdecimal() and len(most) < 10):
             raise web.HTTPBadRequest(text="instances must be the most to list, as a number.\n")
+        admin, view = office().admin, office().runtime.cluster.view
         instances = await _in_turns(_instances(view, int(most) if most else None))
         live = view.transfers(now(), TransferFilter(live=True), TRANSFERS_SHOWN)
         recent = view.recent(TRANSFERS_SHOWN)
@@ -87,7 +101,8 @@ def web_app(view: View, admin: AdminService, metrics: Metrics, token: Token) -> 
         )
 
     app = web.Application(middlewares=[guard])
-    app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+    app.add_routes([web.get("/health", health), web.get("/leader", leader)])
+    app.add_routes([web.get("/metrics", scrape)])
     app.add_routes([web.get("/overview", overview), *(web.get(path, asset) for path in _ASSETS)])
     return app
 

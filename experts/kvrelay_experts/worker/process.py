@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from aiohttp import hdrs, web
 from prometheus_client.exposition import choose_encoder
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Register
 from kvrelay.v1.experts_pb2 import FfnStatus
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_FFN
@@ -107,7 +106,6 @@ def _identity(
         address=str(Address(config.advertise, port)),
     )
     return Register(
-        protocol_version=PROTOCOL_VERSION,
         instance_id=config.instance_id or f"{socket.gethostname()}:{port}",
         sidecar_incarnation=secrets.token_hex(8),
         role=ROLE_FFN,

@@ -628,6 +628,8 @@ class GetStatusResponse(_message.Message):
     BLOCKED_PAIRS_FIELD_NUMBER: _builtins.int
     RECOMMENDATIONS_FIELD_NUMBER: _builtins.int
     EXPERT_POOLS_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
+    STORE_PROBLEM_FIELD_NUMBER: _builtins.int
     leader: _builtins.str
     """The address of the control plane that is in charge."""
     version: _builtins.str
@@ -640,17 +642,23 @@ class GetStatusResponse(_message.Message):
     """Transfers that are not over."""
     queued_requests: _builtins.int
     """Requests that wait for admission."""
+    term: _builtins.int
+    """The leader's term, which grows with each change of leader. 0 on SQLite."""
+    store_problem: _builtins.str
+    """Why the leader cannot reach its store, if it cannot. It goes on pairing, and
+    refuses operators' changes.
+    """
     @_builtins.property
     def uptime(self) -> _duration_pb2.Duration:
-        """How long it has run."""
+        """How long it has led."""
 
     @_builtins.property
     def finished_transfers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Transfers finished since it started, by final state in lower case."""
+        """Transfers finished since it began to lead, by final state in lower case."""
 
     @_builtins.property
     def local_requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Requests sent to one engine since it started, by reason."""
+        """Requests sent to one engine since then, by reason."""
 
     @_builtins.property
     def blocked_pairs(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockedPair]:
@@ -679,10 +687,12 @@ class GetStatusResponse(_message.Message):
         blocked_pairs: _abc.Iterable[Global___BlockedPair] | None = ...,
         recommendations: _abc.Iterable[Global___Recommendation] | None = ...,
         expert_pools: _abc.Iterable[_experts_pb2.ExpertPool] | None = ...,
+        term: _builtins.int = ...,
+        store_problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["uptime", b"uptime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_pairs", b"blocked_pairs", "expert_pools", b"expert_pools", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "recommendations", b"recommendations", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_pairs", b"blocked_pairs", "expert_pools", b"expert_pools", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "recommendations", b"recommendations", "store_problem", b"store_problem", "term", b"term", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,7 +28,8 @@ if _version_not_supported:
 class AdminServiceStub(object):
     """Served by the control plane. Needs the admin token, if there is one, as
     "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT.
+    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
+    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
     """
 
     def __init__(self, channel):
@@ -112,7 +113,8 @@ class AdminServiceStub(object):
 class AdminServiceServicer(object):
     """Served by the control plane. Needs the admin token, if there is one, as
     "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT.
+    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
+    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
     """
 
     def GetStatus(self, request, context):
@@ -297,7 +299,8 @@ def add_AdminServiceServicer_to_server(servicer, server):
 class AdminService(object):
     """Served by the control plane. Needs the admin token, if there is one, as
     "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT.
+    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
+    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
     """
 
     @staticmethod

@@ -29,7 +29,8 @@ GRPC_VERSION: str
 class AdminServiceStub:
     """Served by the control plane. Needs the admin token, if there is one, as
     "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT.
+    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
+    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
     """
 
     @_typing.overload
@@ -69,7 +70,8 @@ class AdminServiceStub:
 class AdminServiceAsyncStub(AdminServiceStub):
     """Served by the control plane. Needs the admin token, if there is one, as
     "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT.
+    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
+    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -105,7 +107,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by the control plane. Needs the admin token, if there is one, as
     "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT.
+    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
+    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
     """
 
     @_abc_1.abstractmethod

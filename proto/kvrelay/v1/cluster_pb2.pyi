@@ -5,6 +5,11 @@ The stream between a sidecar and the control plane.
 
 A sidecar speaks for two things: its engine, and the requests whose clients it
 holds (its gateway). The gateway outlives the engine.
+
+Of several control planes, one leads for a term and the others stand by. Terms
+only grow. A stream belongs to one term, and a sidecar takes nothing from a
+stream whose term is below the highest that it has heard of. Term 0 is that of a
+control plane with no standby, and is never refused.
 """
 
 from collections import abc as _abc
@@ -52,6 +57,50 @@ REFUSAL_REASON_UNAVAILABLE: RefusalReason.ValueType  # 2
 REFUSAL_REASON_OVERLOADED: RefusalReason.ValueType  # 3
 """The queue is full, or the request's time in it ran out."""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
+
+@_typing.final
+class AwaitTermRequest(_message.Message):
+    """Waits for a new leader."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AFTER_FIELD_NUMBER: _builtins.int
+    after: _builtins.int
+    """The highest term that the caller has heard of."""
+    def __init__(
+        self,
+        *,
+        after: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwaitTermRequest: _TypeAlias = AwaitTermRequest  # noqa: Y015
+
+@_typing.final
+class AwaitTermResponse(_message.Message):
+    """Says that the control plane which was asked leads."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TERM_FIELD_NUMBER: _builtins.int
+    term: _builtins.int
+    """Its term."""
+    def __init__(
+        self,
+        *,
+        term: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["term", b"term"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwaitTermResponse: _TypeAlias = AwaitTermResponse  # noqa: Y015
 
 @_typing.final
 class JoinRequest(_message.Message):
@@ -263,8 +312,12 @@ class Register(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     READS_BATCHES_FIELD_NUMBER: _builtins.int
+    NEWEST_PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
+    REPORTS_FIELD_NUMBER: _builtins.int
+    LAST_ROLE_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
-    """The protocol that the sidecar speaks."""
+    """The oldest protocol that the sidecar speaks."""
     instance_id: _builtins.str
     """The instance's name, the same across restarts. Operators' decisions are kept under it."""
     sidecar_incarnation: _builtins.str
@@ -277,6 +330,12 @@ class Register(_message.Message):
     """Where other sidecars send it legs."""
     reads_batches: _builtins.bool
     """Whether it understands JoinResponse.batch."""
+    newest_protocol_version: _builtins.int
+    """The newest protocol that it speaks, if that is not protocol_version."""
+    term: _builtins.int
+    """The highest term that it has heard of. A leader of an earlier term steps down."""
+    last_role: _types_pb2.Role.ValueType
+    """The role that the last control plane gave it. Rebalancing carries on from there."""
     @_builtins.property
     def status(self) -> Global___InstanceStatus:
         """How it is now."""
@@ -284,6 +343,12 @@ class Register(_message.Message):
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunningRequest]:
         """The requests that its gateway has running."""
+
+    @_builtins.property
+    def reports(self) -> _containers.RepeatedCompositeFieldContainer[_connector_pb2.Report]:
+        """From a sidecar that has kept its transfers open for a new leader: what its
+        connector has lately reported about leases and loads, in order.
+        """
 
     def __init__(
         self,
@@ -297,10 +362,14 @@ class Register(_message.Message):
         status: Global___InstanceStatus | None = ...,
         requests: _abc.Iterable[Global___RunningRequest] | None = ...,
         reads_batches: _builtins.bool = ...,
+        newest_protocol_version: _builtins.int = ...,
+        term: _builtins.int = ...,
+        reports: _abc.Iterable[_connector_pb2.Report] | None = ...,
+        last_role: _types_pb2.Role.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "reads_batches", b"reads_batches", "requests", b"requests", "role", b"role", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "last_role", b"last_role", "newest_protocol_version", b"newest_protocol_version", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "reads_batches", b"reads_batches", "reports", b"reports", "requests", b"requests", "role", b"role", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "term", b"term", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -424,6 +493,7 @@ class RunningRequest(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """As in PairRequest, or new if no control plane ever saw the request."""
     model: _builtins.str
@@ -436,6 +506,10 @@ class RunningRequest(_message.Message):
     """Set if the request had a live transfer when the gateway lost its control plane."""
     prefill: _builtins.str
     """That transfer's prefill instance."""
+    @_builtins.property
+    def open(self) -> Global___OpenTransfer:
+        """Set if that transfer was kept open, for a new leader to carry on."""
+
     def __init__(
         self,
         *,
@@ -445,14 +519,63 @@ class RunningRequest(_message.Message):
         prompt_tokens: _builtins.int = ...,
         transfer_id: _builtins.str = ...,
         prefill: _builtins.str = ...,
+        open: Global___OpenTransfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["open", b"open"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "model", b"model", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "model", b"model", "open", b"open", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunningRequest: _TypeAlias = RunningRequest  # noqa: Y015
+
+@_typing.final
+class OpenTransfer(_message.Message):
+    """A transfer on its first attempt, whose prefill leg the gateway has not stopped.
+    A control plane that does not adopt it sends TransferEnded.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    READ_TOKEN_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
+    PREFILL_FINISHED_FIELD_NUMBER: _builtins.int
+    CLIENT_REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    """As in PrefillLeg."""
+    read_token: _builtins.str
+    """As in PrefillLeg."""
+    client_request_id: _builtins.str
+    """As in PairRequest."""
+    traceparent: _builtins.str
+    """As in PairRequest."""
+    @_builtins.property
+    def age(self) -> _duration_pb2.Duration:
+        """The time since it was paired."""
+
+    @_builtins.property
+    def prefill_finished(self) -> Global___PrefillFinished:
+        """Set if the prefill leg is over."""
+
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        read_token: _builtins.str = ...,
+        age: _duration_pb2.Duration | None = ...,
+        prefill_finished: Global___PrefillFinished | None = ...,
+        client_request_id: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["age", b"age", "prefill_finished", b"prefill_finished"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age", b"age", "client_request_id", b"client_request_id", "lease_id", b"lease_id", "prefill_finished", b"prefill_finished", "read_token", b"read_token", "traceparent", b"traceparent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenTransfer: _TypeAlias = OpenTransfer  # noqa: Y015
 
 @_typing.final
 class Settings(_message.Message):
@@ -464,8 +587,14 @@ class Settings(_message.Message):
     QUEUE_TIMEOUT_FIELD_NUMBER: _builtins.int
     STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
     MAX_ATTEMPTS_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     max_attempts: _builtins.int
     """The most instances that a gateway tries for one request."""
+    term: _builtins.int
+    """The term of this stream."""
+    protocol_version: _builtins.int
+    """The newest protocol that both speak. 0 stands for 1."""
     @_builtins.property
     def timing(self) -> _types_pb2.Timing:
         """The cluster's pulse."""
@@ -485,10 +614,12 @@ class Settings(_message.Message):
         queue_timeout: _duration_pb2.Duration | None = ...,
         stall_timeout: _duration_pb2.Duration | None = ...,
         max_attempts: _builtins.int = ...,
+        term: _builtins.int = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_attempts", b"max_attempts", "queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_attempts", b"max_attempts", "protocol_version", b"protocol_version", "queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "term", b"term", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class ClusterServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_cluster__pb2.JoinRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_cluster__pb2.JoinResponse.FromString,
                 _registered_method=True)
+        self.AwaitTerm = channel.unary_unary(
+                '/kvrelay.v1.ClusterService/AwaitTerm',
+                request_serializer=kvrelay_dot_v1_dot_cluster__pb2.AwaitTermRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cluster__pb2.AwaitTermResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer(object):
@@ -48,8 +53,18 @@ class ClusterServiceServicer(object):
 
     def Join(self, request_iterator, context):
         """An instance is a member for as long as this stream lasts. It ends with
-        FAILED_PRECONDITION for another protocol version, and ALREADY_EXISTS if
-        another live sidecar has the instance id.
+        FAILED_PRECONDITION if the two have no protocol version in common,
+        ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
+        this control plane does not lead.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AwaitTerm(self, request, context):
+        """Answers once this control plane leads in a later term than the caller knows of.
+        Sidecars keep this open with every control plane, so they hear of a new leader
+        without waiting for the old one's silence. A leader of an earlier term steps down.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +77,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=kvrelay_dot_v1_dot_cluster__pb2.JoinRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_cluster__pb2.JoinResponse.SerializeToString,
+            ),
+            'AwaitTerm': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitTerm,
+                    request_deserializer=kvrelay_dot_v1_dot_cluster__pb2.AwaitTermRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cluster__pb2.AwaitTermResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -92,6 +112,33 @@ class ClusterService(object):
             '/kvrelay.v1.ClusterService/Join',
             kvrelay_dot_v1_dot_cluster__pb2.JoinRequest.SerializeToString,
             kvrelay_dot_v1_dot_cluster__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitTerm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.ClusterService/AwaitTerm',
+            kvrelay_dot_v1_dot_cluster__pb2.AwaitTermRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cluster__pb2.AwaitTermResponse.FromString,
             options,
             channel_credentials,
             insecure,

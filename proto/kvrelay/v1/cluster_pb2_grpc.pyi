@@ -5,6 +5,11 @@ The stream between a sidecar and the control plane.
 
 A sidecar speaks for two things: its engine, and the requests whose clients it
 holds (its gateway). The gateway outlives the engine.
+
+Of several control planes, one leads for a term and the others stand by. Terms
+only grow. A stream belongs to one term, and a sidecar takes nothing from a
+stream whose term is below the highest that it has heard of. Term 0 is that of a
+control plane with no standby, and is never refused.
 """
 
 from collections import abc as _abc
@@ -39,8 +44,14 @@ class ClusterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     Join: _grpc.StreamStreamMultiCallable[_cluster_pb2.JoinRequest, _cluster_pb2.JoinResponse]
     """An instance is a member for as long as this stream lasts. It ends with
-    FAILED_PRECONDITION for another protocol version, and ALREADY_EXISTS if
-    another live sidecar has the instance id.
+    FAILED_PRECONDITION if the two have no protocol version in common,
+    ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
+    this control plane does not lead.
+    """
+    AwaitTerm: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.AwaitTermRequest, _cluster_pb2.AwaitTermResponse]
+    """Answers once this control plane leads in a later term than the caller knows of.
+    Sidecars keep this open with every control plane, so they hear of a new leader
+    without waiting for the old one's silence. A leader of an earlier term steps down.
     """
 
 @_typing.type_check_only
@@ -50,8 +61,14 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Join: _aio.StreamStreamMultiCallable[_cluster_pb2.JoinRequest, _cluster_pb2.JoinResponse]  # type: ignore[assignment]
     """An instance is a member for as long as this stream lasts. It ends with
-    FAILED_PRECONDITION for another protocol version, and ALREADY_EXISTS if
-    another live sidecar has the instance id.
+    FAILED_PRECONDITION if the two have no protocol version in common,
+    ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
+    this control plane does not lead.
+    """
+    AwaitTerm: _aio.UnaryUnaryMultiCallable[_cluster_pb2.AwaitTermRequest, _cluster_pb2.AwaitTermResponse]  # type: ignore[assignment]
+    """Answers once this control plane leads in a later term than the caller knows of.
+    Sidecars keep this open with every control plane, so they hear of a new leader
+    without waiting for the old one's silence. A leader of an earlier term steps down.
     """
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -64,8 +81,20 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.JoinResponse], _abc.AsyncIterator[_cluster_pb2.JoinResponse]]:
         """An instance is a member for as long as this stream lasts. It ends with
-        FAILED_PRECONDITION for another protocol version, and ALREADY_EXISTS if
-        another live sidecar has the instance id.
+        FAILED_PRECONDITION if the two have no protocol version in common,
+        ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
+        this control plane does not lead.
+        """
+
+    @_abc_1.abstractmethod
+    def AwaitTerm(
+        self,
+        request: _cluster_pb2.AwaitTermRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.AwaitTermResponse, _abc.Awaitable[_cluster_pb2.AwaitTermResponse]]:
+        """Answers once this control plane leads in a later term than the caller knows of.
+        Sidecars keep this open with every control plane, so they hear of a new leader
+        without waiting for the old one's silence. A leader of an earlier term steps down.
         """
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,6 +1,7 @@
 """Relays between the connector and the control plane, and stands in when there is none."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 
 import grpc
@@ -12,13 +13,17 @@ from kvrelay.v1.connector_pb2 import (
     Command,
     PoolUsage,
     Release,
+    Renewal,
     Report,
 )
 from kvrelay_core.frames import Outbox, unpack
 from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.engine.journal import Journal
 
 # A frozen connector reads nothing. Holdings make up for a dropped command once it thaws.
 _MAX_QUEUED_COMMANDS = 100_000
+# One for a leader's loss to be noticed, and one for the next leader to be found.
+_SILENCES_JOURNALLED = 2
 
 
 class ConnectorRelay:
@@ -33,6 +38,8 @@ class ConnectorRelay:
         self._leases: set[str] = set()
         self._loads: set[str] = set()
         self._cache_sequence = 0
+        self._journal = Journal()
+        self._standing_in = False
 
     async def serve(
         self,
@@ -68,13 +75,23 @@ class ConnectorRelay:
     def command(self, command: Command) -> None:
         if command.HasField("release"):
             self._leases.discard(command.release.lease_id)
+            self._journal.forget(command.release.lease_id)
         self._send(AttachResponse(command=command))
 
     def relay_to(self, upstream: Callable[[Report], None] | None) -> None:
         """Say where reports go. With nowhere, nobody will order a pull or a release, so we do."""
-        self._upstream = upstream
+        self._upstream, self._standing_in = upstream, False
         if upstream is None:
             self._dismiss(list(self._leases), list(self._loads))
+
+    def stand_in(self) -> None:
+        """Renew all that the connector holds until `relay_to`, since a new leader is expected."""
+        self._standing_in = True
+        self._renew()
+
+    def handover(self) -> Iterable[Report]:
+        """What a new leader needs in order to carry on the transfers that were kept open."""
+        return self._journal.replay(time.monotonic()) if self._standing_in else ()
 
     async def _read(self, requests: AsyncIterator[AttachRequest]) -> None:
         async for frame in requests:
@@ -84,11 +101,14 @@ class ConnectorRelay:
     def _handle(self, report: Report) -> None:
         leases: Iterable[str] = ()
         loads: Iterable[str] = ()
+        self._journal.record(now := time.monotonic(), report)
         match report.WhichOneof("kind"):
             case "holdings":
                 leases, loads = report.holdings.lease_ids, report.holdings.load_progress
                 self._leases, self._loads = set(), set()
                 self.instance.connector_heard()
+                kept = _SILENCES_JOURNALLED * self.instance.pulse.silence_timeout
+                self._journal.forget_before(now - kept)
                 news = (report.holdings.usage, report.holdings.cache_sequence)
                 if not (leases or loads) and news == (self.usage, self._cache_sequence):
                     return  # Nothing to renew and no news. The sidecar has its own heartbeat.
@@ -107,8 +127,14 @@ class ConnectorRelay:
         self._loads.update(loads)
         if self._upstream and self.instance.is_up:
             self._upstream(report)
+            if self._standing_in and report.HasField("holdings"):
+                self._renew()
         else:
             self._dismiss(leases, loads)
+
+    def _renew(self) -> None:
+        if self._leases or self._loads:
+            self.command(Command(renewal=Renewal(lease_ids=self._leases, transfer_ids=self._loads)))
 
     def _dismiss(self, leases: Iterable[str], loads: Iterable[str]) -> None:
         for lease_id in leases:
@@ -122,4 +148,4 @@ class ConnectorRelay:
 
     def _forget(self) -> None:
         self._outbox = self._reader = self.usage = None
-        self._leases, self._loads = set(), set()
+        self._leases, self._loads, self._journal = set(), set(), Journal()

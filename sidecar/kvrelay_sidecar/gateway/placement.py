@@ -8,12 +8,14 @@ import asyncio
 import logging
 import math
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
 from kvrelay.v1.cluster_pb2 import (
     JoinRequest,
     JoinResponse,
+    OpenTransfer,
     Pairing,
     PairRequest,
     PrefillFinished,
@@ -27,7 +29,7 @@ from kvrelay.v1.cluster_pb2 import (
 from kvrelay.v1.types_pb2 import FailureReason
 from kvrelay_core.engine_config import Ticket
 from kvrelay_core.names import word
-from kvrelay_core.timing import seconds
+from kvrelay_core.timing import duration, seconds
 from kvrelay_sidecar.api import splitting
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
@@ -77,6 +79,9 @@ class Placement:
         self._decode = ""
         self._live: PrefillLeg | None = None
         self._prefill: asyncio.Task[None] | None = None
+        self._prefill_finished: PrefillFinished | None = None
+        self._adoptable_since: float | None = None
+        """When the live transfer was paired, as long as a new leader could carry it on."""
 
     def __enter__(self) -> Self:
         self._cluster.requests[self._request.request_id] = self
@@ -104,6 +109,7 @@ class Placement:
             case Refusal() as refusal:
                 assignment = self._despite(refusal, avoid)
             case None:
+                self._stop_prefill()
                 assignment = self._alone(avoid)
         self._decode = assignment.decode
         if not assignment.transfer_id:
@@ -135,7 +141,8 @@ class Placement:
 
     def control_lost(self) -> None:
         self._await_nothing()
-        self._stop_prefill()
+        if not (self._cluster.control.expects_successor and self._adoptable_since):
+            self._stop_prefill()
         if self._answer and not self._answer.done():
             self._answer.set_result(None)
 
@@ -150,6 +157,19 @@ class Placement:
             prompt_tokens=self._request.prompt_tokens,
             transfer_id=live.transfer_id,
             prefill=live.prefill,
+            open=self._open_transfer(),
+        )
+
+    def _open_transfer(self) -> OpenTransfer | None:
+        if not (self._live and self._adoptable_since):
+            return None
+        return OpenTransfer(
+            lease_id=self._live.lease_id,
+            read_token=self._live.read_token,
+            age=duration(time.monotonic() - self._adoptable_since),
+            prefill_finished=self._prefill_finished,
+            client_request_id=self._request.client_request_id,
+            traceparent=self._request.traceparent,
         )
 
     async def _ask(self, avoid: Sequence[str]) -> Pairing | Refusal | None:
@@ -219,12 +239,17 @@ class Placement:
     def _run_prefill(self, leg: PrefillLeg | None) -> None:
         previous, self._live = self._live, leg
         if leg and previous and leg.lease_id == previous.lease_id:
+            self._adoptable_since = None
             return
         self._stop_prefill()
         if leg:
             self._prefill = asyncio.create_task(self._prefill_leg(leg))
+            # Only the leader that ordered a retry knows the attempt's number.
+            if not (previous and previous.transfer_id == leg.transfer_id):
+                self._adoptable_since = time.monotonic()
 
     def _stop_prefill(self) -> None:
+        self._adoptable_since = self._prefill_finished = None
         if self._prefill:
             self._prefill.cancel()
             self._prefill = None
@@ -241,6 +266,7 @@ class Placement:
             finished.detail = str(lost)
             ids = {"trace_id": self._job.trace.trace_id, "transfer_id": leg.transfer_id}
             log.warning("lost prefill instance %s: %s", leg.prefill, lost, extra=ids)
+        self._prefill_finished = finished
         self._cluster.control.send(JoinRequest(prefill_finished=finished))
 
     def _max_model_len(self) -> int | None:

@@ -1,19 +1,16 @@
-"""Where operators' decisions outlive the control plane. All else is rebuilt from the sidecars."""
+"""A store in one file, for one control plane."""
 
-import os
 import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Self
 
-import msgspec
-
-from kvrelay_controlplane.instance import ROLES, Decision
-from kvrelay_controlplane.policy import Policy, PolicyChanges
+from kvrelay_controlplane.instance import Decision
+from kvrelay_controlplane.policy import PolicyChanges
+from kvrelay_controlplane.shell.store.base import Saved, StoreError, encode
 from kvrelay_core.errors import SetupError
 
 FORMAT = 1
@@ -28,68 +25,57 @@ _SCHEMA = f"""
 """
 
 
-class StoreError(Exception):
-    """A write did not happen."""
-
-
-@dataclass(frozen=True, slots=True)
-class Saved:
-    decisions: dict[str, Decision]
-    policy: PolicyChanges
-    """Only the fields that an operator has set, so the rest follow each release's defaults."""
-
-
-class Store(Protocol):
-    """A save is whole and durable when it returns, or raises StoreError. Calls may block."""
-
-    def load(self) -> Saved: ...
-    def save_decision(self, instance_id: str, decision: Decision) -> None: ...
-    def save_policy(self, changes: PolicyChanges) -> None: ...
-
-
-def open_store(url: str) -> Store:
-    if not url:
-        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-        return SqliteStore(Path(state) / "kvrelay" / "control.db")
-    name = url.removeprefix("sqlite:///")
-    if name in (url, ""):
-        raise SetupError("--store must be sqlite:///FILE, as in sqlite:////var/lib/control.db")
-    path = Path(name)
-    if not (path.is_absolute() or path.parent.is_dir()):
-        raise SetupError(
-            f"--store: there is no folder {path.absolute().parent}. "
-            f"An absolute path brings its own slash, as in sqlite:////{name}"
-        )
-    return SqliteStore(path.absolute())
-
-
 class SqliteStore:
-    """Writes are rare, so each opens the file for itself and nothing stays locked."""
+    """It is its own tenure, which never ends.
+
+    Writes are rare, so each opens the file for itself and nothing stays locked.
+    """
+
+    term = 0
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
+    def read(self) -> Saved:
+        with self._opening():
+            return self._read_a_copy() or Saved({}, {})
+
+    def campaign(self, address: str, after: int = 0) -> Self:
+        return self
+
     def load(self) -> Saved:
         """Read the store, or make an empty one. A file that is refused is never opened to write."""
-        try:
-            if self._path.exists() and (saved := self._read_a_copy()):
+        with self._opening():
+            if saved := self._read_a_copy():
                 return saved
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with _connect(self._path) as database:
                 database.executescript(_SCHEMA)
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(f"cannot use the store {self._path}: {error}") from error
         return Saved({}, {})
 
     def save_decision(self, instance_id: str, decision: Decision) -> None:
         with self._transaction() as database:
-            row = instance_id, msgspec.json.encode(decision).decode()
-            database.execute("REPLACE INTO decisions VALUES (?, ?)", row)
+            database.execute(
+                "REPLACE INTO decisions VALUES (?, ?)", (instance_id, encode(decision))
+            )
 
     def save_policy(self, changes: PolicyChanges) -> None:
         with self._transaction() as database:
-            rows = [(name, msgspec.json.encode(value).decode()) for name, value in changes.items()]
+            rows = [(name, encode(value)) for name, value in changes.items()]
             database.executemany("REPLACE INTO policy VALUES (?, ?)", rows)
+
+    def renew(self) -> None:
+        pass
+
+    def resign(self) -> None:
+        pass
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(f"cannot use the store {self._path}: {error}") from error
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -100,6 +86,8 @@ class SqliteStore:
             raise StoreError(f"cannot write to the store {self._path}: {error}") from error
 
     def _read_a_copy(self) -> Saved | None:
+        if not self._path.exists():
+            return None
         # Even a reader rolls back a crashed write, and so changes a file that we may yet refuse.
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder) / "store"
@@ -126,18 +114,10 @@ class SqliteStore:
             raise self._refusal(f"has format {found}, and this kvrelay reads format {FORMAT}")
         if (verdict := pragma("integrity_check")) != "ok":
             raise ValueError(verdict)
-        decisions = {
-            name: msgspec.json.decode(text, type=Decision)
-            for name, text in database.execute("SELECT instance, json FROM decisions")
-        }
-        if any(stored.role not in (0, *ROLES) for stored in decisions.values()):
-            raise ValueError("an instance has an unknown role")
-        policy, defaults = {}, asdict(Policy())
-        for name, text in database.execute("SELECT field, json FROM policy"):
-            if name not in defaults:
-                raise ValueError(f"the policy has no field {name!r}")
-            policy[name] = msgspec.json.decode(text, type=type(defaults[name]))
-        return Saved(decisions, policy)
+        return Saved.decode(
+            database.execute("SELECT instance, json FROM decisions"),
+            database.execute("SELECT field, json FROM policy"),
+        )
 
     def _refusal(self, why: str) -> SetupError:
         return SetupError(

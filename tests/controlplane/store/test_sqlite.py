@@ -1,4 +1,4 @@
-"""Operators' decisions survive, and a file that cannot be trusted is left alone."""
+"""Old files open, and a file that cannot be trusted is left alone."""
 
 import shutil
 import sqlite3
@@ -9,17 +9,13 @@ from pathlib import Path
 import pytest
 
 from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
-from kvrelay.v1.types_pb2 import OVERLAP_CHUNK, ROLE_BOTH
-from kvrelay_controlplane.instance import Decision, Hold
 from kvrelay_controlplane.policy import Policy
-from kvrelay_controlplane.shell.store import Saved, SqliteStore, open_store
+from kvrelay_controlplane.shell.store import open_store
+from kvrelay_controlplane.shell.store.sqlite import SqliteStore
 from kvrelay_core.errors import SetupError
+from tests.controlplane.store.samples import IN_FORMAT_1
 
 FORMAT_1 = Path(__file__).with_name("format-1.db")
-IN_FORMAT_1 = Saved(
-    decisions={"d0": Decision(Hold.DRAIN, ROLE_BOTH), "p0": Decision(Hold.EVICT)},
-    policy={"overlap": OVERLAP_CHUNK, "stall_timeout": 7.5, "checksum": True, "max_queued": 3},
-)
 
 
 @pytest.fixture
@@ -45,18 +41,6 @@ def overwrite(offset, data):
 
 
 def test_a_file_of_the_first_format_still_opens(path):
-    assert SqliteStore(path).load() == IN_FORMAT_1
-
-
-def test_what_is_saved_is_loaded(tmp_path):
-    path = tmp_path / "new folder?" / "control.db"
-    store = open_store(f"sqlite:///{path}")
-    assert store.load() == Saved({}, {})
-    store.save_policy({"max_queued": 9})
-    store.save_policy(IN_FORMAT_1.policy)
-    for name, decision in IN_FORMAT_1.decisions.items():
-        store.save_decision(name, Decision())
-        store.save_decision(name, decision)
     assert SqliteStore(path).load() == IN_FORMAT_1
 
 

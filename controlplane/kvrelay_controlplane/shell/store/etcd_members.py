@@ -1,0 +1,135 @@
+"""Calls to an etcd cluster, through whichever member answers."""
+
+import os
+import ssl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import msgspec
+import requests
+from etcd3gw.client import Etcd3Client
+from etcd3gw.exceptions import Etcd3Exception
+
+from kvrelay_controlplane.shell.store.base import StoreError
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import secret_from_env
+from kvrelay_core.errors import SetupError
+
+Result = TypeVar("Result")
+
+CA, CERT, KEY, USER, PASSWORD = (
+    f"KVRELAY_ETCD_{name}" for name in ("CA", "CERT", "KEY", "USER", "PASSWORD")
+)
+# etcd hashes passwords slowly, on purpose.
+_LOG_IN_SECONDS = 2.0
+_LOGGED_OUT = ("invalid auth token", "revision of auth store is old")
+_TURNED_AWAY = (
+    *("authentication failed", "authentication is not enabled", "permission denied"),
+    *("user name is empty", "CommonName", "TLS failed", "HTTP request to an HTTPS server"),
+)
+
+
+class TurnedAway(StoreError, SetupError):
+    """etcd does not accept our credentials, or we do not accept its. Waiting will not help."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Credentials:
+    ca: str = ""
+    cert: str = ""
+    key: str = ""
+    user: str = ""
+    password: str = ""
+
+    @classmethod
+    def from_env(cls) -> Self:
+        given = {name: os.environ.get(name, "") for name in (CA, CERT, KEY, USER)}
+        given[PASSWORD] = secret_from_env(PASSWORD)
+        for one, needs in (CERT, KEY), (KEY, CERT), (CERT, CA), (USER, PASSWORD), (PASSWORD, USER):
+            if given[one] and not given[needs]:
+                raise SetupError(f"{one} also needs {needs}")
+        credentials = cls(*given.values())
+        try:
+            if credentials.ca:
+                context = ssl.create_default_context(cafile=credentials.ca)
+                if credentials.cert:
+                    context.load_cert_chain(credentials.cert, credentials.key)
+        except OSError as error:
+            files = ", ".join(filter(None, (given[CA], given[CERT], given[KEY])))
+            raise SetupError(f"cannot load etcd's TLS files {files}: {error}") from error
+        return credentials
+
+
+class Members:
+    """The one that answered last is asked first."""
+
+    def __init__(self, addresses: Sequence[Address], credentials: Credentials) -> None:
+        self._addresses = list(addresses)
+        self._credentials = credentials
+        self._session = requests.Session()
+        self._session.trust_env = False  # No proxy, and no authority but the one given.
+        self._session.verify = credentials.ca or True
+        self._session.cert = (credentials.cert, credentials.key) if credentials.cert else None
+
+    def call(self, action: Callable[[Etcd3Client], Result], timeout: float) -> Result:
+        """`action` may reach several members, so it must be safe to repeat."""
+        addresses, problems = self._addresses, []
+        for turn, address in enumerate(addresses):
+            try:
+                result = self._as_user(address, action, timeout)
+            # An error inside a streamed answer comes out of the library as a missing key.
+            except (Etcd3Exception, requests.RequestException, KeyError) as error:
+                problems.append(f"{address}: {_explain(error)}")
+            else:
+                self._addresses = addresses[turn:] + addresses[:turn]
+                return result
+        problem = "; ".join(sorted(problems))
+        if all(any(sign in each for sign in _TURNED_AWAY) for each in problems):
+            raise TurnedAway(f"cannot use etcd ({problem}). Check the KVRELAY_ETCD_* variables")
+        raise StoreError(f"no member of etcd gave an answer ({problem})")
+
+    def _as_user(
+        self, address: Address, action: Callable[[Etcd3Client], Result], timeout: float
+    ) -> Result:
+        client, user = self._client(address, timeout), self._credentials.user
+        if not user:
+            return action(client)
+        if "Authorization" in self._session.headers:
+            try:
+                return action(client)
+            except Etcd3Exception as error:
+                if not any(sign in _explain(error) for sign in _LOGGED_OUT):
+                    raise
+        answer = self._client(address, max(timeout, _LOG_IN_SECONDS)).post(
+            client.get_url("/auth/authenticate"),
+            json={"name": user, "password": self._credentials.password},
+            headers={"Authorization": None},
+        )
+        self._session.headers["Authorization"] = answer["token"]
+        return action(client)
+
+    def _client(self, address: Address, timeout: float) -> Etcd3Client:
+        return Etcd3Client(
+            address.host,
+            address.port,
+            protocol="https" if self._credentials.ca else "http",
+            timeout=timeout,
+            api_path="/v3/",
+            session=self._session,
+        )
+
+
+def _explain(error: Exception) -> str:
+    match cause := error.__context__ or error:
+        case requests.Timeout():
+            return "timed out"
+        case requests.exceptions.SSLError():
+            return f"TLS failed: {getattr(cause.args[0], 'reason', cause)}"
+        case requests.ConnectionError():
+            return "cannot be reached"
+    text = getattr(error, "detail_text", None) or f"an unexpected answer ({error!r})"
+    try:
+        return str(msgspec.json.decode(text)["message"])[:200]
+    except (ValueError, KeyError, TypeError):
+        return " ".join(text.split())[:200]
