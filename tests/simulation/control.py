@@ -57,13 +57,18 @@ class Control:
         self.world, self.policy, self.decisions = world, policy, decisions
         self.host = Host(world.loop)
         self.streams = {}
+        self.term = int(world.loop.chance(0.5))
+        """0 unless a standby takes over after each crash."""
         self.start()
         world.loop.spawn(self.host, self._tick())
 
     def start(self):
         self.cluster = Cluster(
-            self.policy, self.world.new_id, decisions=self.decisions, wall_time=abs
+            self.policy, self.world.new_id, decisions=self.decisions, wall_time=abs, term=self.term
         )
+        if self.term:
+            self.term += 1
+            self._perform(self.cluster.take_over(self.host.now))
 
     def crash(self):
         if self.cluster:
@@ -71,7 +76,8 @@ class Control:
             for sidecar in self.world.sidecars.values():
                 if sidecar.stream:
                     sidecar.stream.close()
-            self.world.loop.after(self.world.loop.random.uniform(0.1, 7), self.host, self.start)
+            gap = self.world.loop.random.uniform(0.1, 3 if self.term else 7)
+            self.world.loop.after(gap, self.host, self.start)
 
     def connect(self, sidecar, register):
         if not self.cluster:

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.connector_pb2 import Command, Renewal
 from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
+from kvrelay_sidecar.engine.journal import Journal
 from tests.simulation.cache import Cache
 from tests.simulation.engine import BLOCK, Engine, Job
 from tests.simulation.loop import Host
+
+SILENCE_SECONDS = 4
 
 
 @dataclass(eq=False)
@@ -21,6 +25,8 @@ class Request:
     pairing: bool = False
     decode: str = ""
     lease_id: str = ""
+    transfer_id: str = ""
+    adoptable: pb.RunningRequest | None = None
     stop_decode: object = lambda *_: None
     stop_prefill: object = lambda *_: None
 
@@ -30,12 +36,13 @@ class Sidecar:
         self.world, self.loop, self.id, self.role = world, world.loop, name, role
         self.host = Host(self.loop)
         self.requests = {}
-        self.stream = self.engine = None
+        self.stream = self.engine = self._expecting = None
+        self._term = 0
         self.start_engine()
         self.loop.spawn(self.host, self._keep_joined())
 
     def start_engine(self):
-        self.cache = Cache(self._relay)
+        self.cache, self._journal = Cache(self._relay), Journal()
         self.engine = Engine(self.world, self.host, self.id, self._relay)
         self._send(status=self._status())
 
@@ -48,20 +55,38 @@ class Sidecar:
 
     def lose_stream(self, stream):
         """Its connector is not told, which leaves every pin to the lease's own deadline."""
-        if self.stream is stream:
-            self.stream = None
-            for request in list(self.requests.values()):
-                request.stop_prefill()
-                if request.pairing:
-                    self._run_decode(request, self.id, None)
+        if self.stream is not stream:
+            return
+        self.stream = None
+        if self._term and not self._expecting:
+            self._expecting = stream
+            self.loop.after(SILENCE_SECONDS, self.host, self._give_up, stream)
+        for request in list(self.requests.values()):
+            if not (self._expecting and request.adoptable):
+                self._stop_prefill(request)
+            if request.pairing:
+                self._run_decode(request, self.id, None)
+
+    def _give_up(self, lost):
+        if self._expecting is lost:
+            self._expecting = None
+            for request in self.requests.values():
+                self._stop_prefill(request)
+
+    def _stop_prefill(self, request):
+        request.adoptable = None
+        request.stop_prefill()
 
     def receive(self, message):
         kind = message.WhichOneof("kind")
         body = getattr(message, kind)
-        if kind == "command" and self.engine and body.HasField("resync"):
+        if kind == "settings":
+            self._term, self._expecting = body.term, None
+        elif kind == "command" and self.engine and body.HasField("resync"):
             self.cache.report(complete=True)
         elif kind == "command" and self.engine:
             self.engine.inbox.append((self.host.now, body))
+            self._journal.forget(body.release.lease_id)
         request = self.requests.get(getattr(body, "request_id", None))
         if request is None:
             return
@@ -74,8 +99,10 @@ class Sidecar:
             self._run_prefill(request, body)
         elif kind == "refusal" or (kind == "transfer_ended" and body.fail_request):
             self.finish(request, answered=False)
-        elif kind == "transfer_ended" and body.stop_prefill:
-            request.stop_prefill()
+        elif kind == "transfer_ended":
+            request.adoptable = None
+            if body.stop_prefill:
+                request.stop_prefill()
 
     def accept(self, request):
         self.requests[request.id] = request
@@ -91,6 +118,7 @@ class Sidecar:
             )
 
     def _pair(self, request):
+        request.adoptable = None
         if not self.stream:
             self._run_decode(request, self.id, None)
             return
@@ -121,11 +149,18 @@ class Sidecar:
             finished = pb.PrefillFinished(
                 transfer_id=leg.transfer_id, lease_id=leg.lease_id, status=200 if answered else 0
             )
+            if request.adoptable:
+                request.adoptable.open.prefill_finished.CopyFrom(finished)
             self._send(prefill_finished=finished)
 
         if leg.lease_id != request.lease_id:
-            request.stop_prefill()
-            request.lease_id = leg.lease_id
+            self._stop_prefill(request)
+            if leg.transfer_id != request.transfer_id:
+                kept = pb.OpenTransfer(lease_id=leg.lease_id, read_token=leg.read_token)
+                request.adoptable = pb.RunningRequest(
+                    transfer_id=leg.transfer_id, model="m", prefill=leg.prefill, open=kept
+                )
+            request.lease_id, request.transfer_id = leg.lease_id, leg.transfer_id
             ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
             request.stop_prefill = self._leg(leg.prefill, request, ticket, 1, ended)
 
@@ -170,11 +205,16 @@ class Sidecar:
             sidecar_incarnation=self.id,
             role=self.role,
             status=self._status(),
-            requests=[
-                pb.RunningRequest(request_id=r.id, decode=r.decode, prompt_tokens=r.prompt.tokens)
-                for r in self.requests.values()
-            ],
+            requests=map(self._running, self.requests.values()),
+            reports=self._journal.replay(self.host.now) if self._expecting else (),
         )
+
+    def _running(self, request):
+        running = pb.RunningRequest(
+            request_id=request.id, decode=request.decode, prompt_tokens=request.prompt.tokens
+        )
+        running.MergeFrom(request.adoptable or pb.RunningRequest())
+        return running
 
     def _status(self):
         if not self.engine:
@@ -186,8 +226,14 @@ class Sidecar:
         )
 
     def _relay(self, report):
+        self._journal.record(self.host.now, report)
         if report.HasField("holdings"):
-            report.holdings.cache_sequence = self.cache.residency.sequence
+            held = report.holdings
+            held.cache_sequence = self.cache.residency.sequence
+            self._journal.forget_before(self.host.now - 2 * SILENCE_SECONDS)
+            if self._expecting and self.engine:
+                renewal = Renewal(lease_ids=held.lease_ids, transfer_ids=held.load_progress)
+                self.engine.inbox.append((self.host.now, Command(renewal=renewal)))
         self._send(report=report)
 
     def _send(self, **kind):

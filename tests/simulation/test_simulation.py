@@ -30,7 +30,7 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     totals = run_all()
     assert totals["answered"] + totals["refused or left"] == 12 * len(SEEDS)
     endings = ("completed", "recomputed", "failed", "cancelled", "retried")
-    for outcome in (*endings, "cached_on_decode", "rebalanced"):
+    for outcome in (*endings, "cached_on_decode", "rebalanced", "handed over"):
         assert totals[outcome] >= 10, totals
 
 

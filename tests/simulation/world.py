@@ -26,6 +26,7 @@ RESYNC_SECONDS = 40
 
 P, D, BOTH = types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH
 OVERLAPS = [types.OVERLAP_LAYER, types.OVERLAP_LAYER, types.OVERLAP_CHUNK, types.OVERLAP_NONE]
+FAULTS = ["engine", "engine", "stream", "freeze", "control", "control", "pause"]
 SHAPES = [[P, D], [P, P, D], [P, D, D], [P, P, D, D], [BOTH, BOTH], [P, BOTH, D], [P, D, D, D]]
 
 
@@ -78,6 +79,8 @@ class World:
         state = word(types.TransferState.DESCRIPTOR, transfer.state)
         self.outcomes[state] += 1
         self.outcomes["retried"] += len(transfer.attempts) > 1
+        if state == "completed" and "earlier leader" in transfer.attempts[0].choice:
+            self.outcomes["handed over"] += 1
         self._ended[transfer.id] = self.loop.now
         require(len(transfer.attempts) <= self.control.policy.max_attempts, "3: too many attempts")
         if state == "completed":
@@ -111,7 +114,7 @@ class World:
     def _fault(self):
         loop = self.loop
         sidecar = loop.random.choice(list(self.sidecars.values()))
-        fault = loop.random.choice(["engine", "engine", "stream", "freeze", "control", "pause"])
+        fault = loop.random.choice(FAULTS)
         loop.note("fault:", fault, sidecar.id)
         if fault == "engine":
             sidecar.crash_engine()
