@@ -11,13 +11,12 @@ import typer
 from google.protobuf.descriptor import EnumDescriptor
 
 from kvrelay.client import Client, connect
+from kvrelay_cli import options
 from kvrelay_cli.output import printable
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ADMIN_TOKEN, MutualTls, Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.names import words
-
-DEFAULT_CONTROL = "127.0.0.1:7070"
 
 Control = Annotated[
     str,
@@ -91,7 +90,7 @@ def dial(*addresses: Address) -> Client:
 def connected(control: str) -> Iterator[Client]:
     """A client of the control plane. A call that fails ends the command."""
     try:
-        addresses = [Address.parse(text.strip()) for text in control.split(",")]
+        addresses = options.addresses(control)
     except SetupError as error:
         fail(Exit.INVALID, f"--control: {error}")
     try:
@@ -103,5 +102,5 @@ def connected(control: str) -> Iterator[Client]:
         if code is Exit.UNREACHABLE:
             fail(code, f"no answer from a control plane at {control}: {details}")
         if code is Exit.REFUSED:
-            fail(code, f"{details} (the admin token comes from {ADMIN_TOKEN}[_FILE])")
+            fail(code, f"{details}. It can also come from {ADMIN_TOKEN}_FILE")
         fail(code, details)

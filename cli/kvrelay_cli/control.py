@@ -5,18 +5,21 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from kvrelay_cli import options
+from kvrelay_cli.options import option
 from kvrelay_core.address import Address
 from kvrelay_core.errors import SetupError
+from kvrelay_core.telemetry import LogFormat, set_up_logging
 
 _POLICY = "Policy (a flag overrides the stored value for this run)"
 
 
-def _option(name: str, help: str, **settings: Any) -> Any:
-    return typer.Option(envvar=f"KVRELAY_{name.upper()}", help=help, **settings)
-
-
 def _policy(name: str, help: str, default: str, **settings: Any) -> Any:
-    return _option(name, help, show_default=default, rich_help_panel=_POLICY, **settings)
+    # With no name given, a switch also gets its --no- form.
+    envvar = f"KVRELAY_{name.upper()}"
+    return typer.Option(
+        envvar=envvar, help=help, show_default=default, rich_help_panel=_POLICY, **settings
+    )
 
 
 def _seconds(name: str, help: str, default: str) -> Any:
@@ -25,11 +28,11 @@ def _seconds(name: str, help: str, default: str) -> Any:
 
 def control(
     listen: Annotated[
-        str, _option("listen", "For sidecars and the admin API.", metavar="HOST:PORT")
-    ] = "127.0.0.1:7070",
+        str, option("listen", "For sidecars and the admin API.", metavar="HOST:PORT")
+    ] = options.DEFAULT_CONTROL,
     http: Annotated[
         str,
-        _option(
+        option(
             "http",
             "For the status page, /metrics and /health. Port 0 takes any that is free.",
             metavar="HOST:PORT",
@@ -38,7 +41,7 @@ def control(
     ] = "",
     store: Annotated[
         str,
-        _option(
+        option(
             "store",
             "Where drains, roles and policy changes are kept: sqlite:///FILE, or for several "
             "control planes etcd://HOST:PORT[,...][/PREFIX].",
@@ -48,24 +51,15 @@ def control(
     ] = "",
     advertise: Annotated[
         str,
-        _option(
+        option(
             "advertise",
             "The name that operators are given for this control plane.",
             metavar="HOST",
             show_default="--listen's host, or for a wildcard this host's name",
         ),
     ] = "",
-    insecure: Annotated[
-        bool,
-        typer.Option(
-            "--insecure",
-            envvar="KVRELAY_INSECURE",
-            help="Listen beyond loopback without credentials.",
-        ),
-    ] = False,
-    log_format: Annotated[
-        Literal["text", "json"], _option("log_format", "How log lines are written.")
-    ] = "text",
+    insecure: options.Insecure = False,
+    log_format: options.Logs = LogFormat.TEXT,
     overlap: Annotated[
         Literal["layer", "chunk", "none"] | None,
         _policy("overlap", "How early pulls start.", "layer"),
@@ -137,7 +131,6 @@ def control(
     from kvrelay_controlplane.shell.store import open_store
     from kvrelay_core.credentials import ADMIN_TOKEN, ClusterCredentials, Token
     from kvrelay_core.names import words
-    from kvrelay_core.telemetry import LogFormat, set_up_logging
 
     flags = {
         "overlap": overlap and words(Overlap.DESCRIPTOR)[overlap],
@@ -170,7 +163,7 @@ def control(
         insecure=insecure,
         advertise=advertise,
     )
-    set_up_logging(LogFormat(log_format))
+    set_up_logging(log_format)
     run(config)
 
 

@@ -29,7 +29,7 @@ def ffn(
             "the pool: its runs of layers, its slices of each expert, and its replicas.",
         ),
     ] = None,
-    control: options.ControlPlanes = "127.0.0.1:7070",
+    control: options.ControlPlanes = options.DEFAULT_CONTROL,
     instance_id: options.InstanceId = "",
     listen: Annotated[
         str, option("listen", "Where attention engines call. Port 0: any free.", "HOST:PORT")
@@ -72,7 +72,7 @@ def ffn(
     sizes = Parallelism.of(vllm_args or [])
     sizes.check(ranks, "ffn")
     if find_spec("vllm") is None:
-        raise SetupError("an FFN worker runs vLLM's kernels: pip install 'kvrelay[vllm]'")
+        raise SetupError("an FFN worker runs vLLM's kernels: install kvrelay's vllm extra")
     from kvrelay_experts.worker.process import WorkerConfig, run
 
     planes = options.addresses(control)

@@ -13,7 +13,6 @@ from kvrelay.v1.admin_pb2 import Instance, InstanceFilter, RoleSource
 from kvrelay.v1.types_pb2 import InstanceState, Role
 from kvrelay_cli import output
 from kvrelay_cli.admin import (
-    DEFAULT_CONTROL,
     Control,
     Exit,
     Json,
@@ -23,6 +22,7 @@ from kvrelay_cli.admin import (
     connected,
     fail,
 )
+from kvrelay_cli.options import DEFAULT_CONTROL
 from kvrelay_core.names import word, words
 
 app = typer.Typer(help="Inspect, drain and reassign instances.", no_args_is_help=True)

@@ -9,6 +9,8 @@ from kvrelay_core.address import Address
 from kvrelay_core.errors import SetupError
 from kvrelay_core.telemetry import LogFormat
 
+DEFAULT_CONTROL = "127.0.0.1:7070"
+
 
 def option(name: str, meaning: str, metavar: str | None = None, **limits: Any) -> Any:
     envvar = f"KVRELAY_{name.upper().replace('-', '_')}"

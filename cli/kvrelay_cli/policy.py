@@ -8,7 +8,8 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from kvrelay.v1.admin_pb2 import Policy
 from kvrelay_cli import output
-from kvrelay_cli.admin import DEFAULT_CONTROL, Control, Exit, Json, connected, fail, parse_word
+from kvrelay_cli.admin import Control, Exit, Json, connected, fail, parse_word
+from kvrelay_cli.options import DEFAULT_CONTROL
 from kvrelay_core.timing import duration
 
 app = typer.Typer(help="Read and change timeouts and thresholds.", no_args_is_help=True)

@@ -27,7 +27,7 @@ class RoleName(StrEnum):
 
 def sidecar(
     role: Annotated[RoleName, option("role", "The work that this instance is given.")],
-    control: options.ControlPlanes = "127.0.0.1:7070",
+    control: options.ControlPlanes = options.DEFAULT_CONTROL,
     engine_command: Annotated[
         list[str] | None,
         typer.Argument(
@@ -146,4 +146,4 @@ def _check_engine_url(url: str) -> None:
     except ValueError:
         usable = False
     if not usable:
-        raise SetupError("--engine-url must look like http://127.0.0.1:8100")
+        raise SetupError("--engine-url must look like http://127.0.0.1:8200")

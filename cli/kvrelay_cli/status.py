@@ -6,7 +6,8 @@ from datetime import timedelta
 from kvrelay.v1.admin_pb2 import Recommendation
 from kvrelay.v1.experts_pb2 import ExpertPool
 from kvrelay_cli import output
-from kvrelay_cli.admin import DEFAULT_CONTROL, Control, Json, connected
+from kvrelay_cli.admin import Control, Json, connected
+from kvrelay_cli.options import DEFAULT_CONTROL
 
 
 def status(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:

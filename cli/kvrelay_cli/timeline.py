@@ -52,7 +52,7 @@ class _Axis:
 def draw(attempt: Attempt, exposed_ms: float, width: int) -> Text:
     """The chunks of `attempt`, which has some. `exposed_ms` is 0 unless it is the one that won."""
     rows = _rows(attempt.chunks)
-    label_width = max(len(row.tokens) for row in rows) + 1
+    label_width = max(len("tokens"), *(len(row.tokens) for row in rows)) + 1
     margin = _KIND_WIDTH + label_width
     bars = [bar for row in rows for bar in (row.compute, row.pull)]
     axis = _Axis(

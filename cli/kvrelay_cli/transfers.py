@@ -12,7 +12,6 @@ from kvrelay.v1.admin_pb2 import Attempt, Forecast, Transfer, TransferFilter
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_UNSPECIFIED, Failure, FailureReason, TransferState
 from kvrelay_cli import output, timeline
 from kvrelay_cli.admin import (
-    DEFAULT_CONTROL,
     Control,
     Json,
     Limit,
@@ -20,6 +19,7 @@ from kvrelay_cli.admin import (
     choice_of,
     connected,
 )
+from kvrelay_cli.options import DEFAULT_CONTROL
 from kvrelay_cli.output import milliseconds
 from kvrelay_core.names import word
 

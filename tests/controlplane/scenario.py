@@ -17,9 +17,11 @@ from tests.controlplane import messages as m
 
 
 class Scenario:
-    def __init__(self, *names, decisions=None, **policy):
+    def __init__(self, *names, decisions=None, score=None, **policy):
         ids = (f"id{number}" for number in itertools.count())
-        self.cluster = Cluster(Policy(**policy), lambda: next(ids), decisions=decisions)
+        self.cluster = Cluster(
+            Policy(**policy), lambda: next(ids), decisions=decisions, score=score
+        )
         self.now = 0.0
         self.effects = []
         self.beating = []

@@ -24,6 +24,11 @@ def test_ties_go_round(names):
     assert {name for pair in ends for name in pair} == set(names)
 
 
+def test_a_scorer_takes_the_place_of_the_strategy():
+    s = Scenario("g", "p0", "p1", "d0", score=lambda _, __, instance, ___: instance.id != "p1")
+    assert [s.pair(name).prefill for name in ("r1", "r2", "r3")] == ["p1"] * 3
+
+
 def test_the_least_loaded_win_and_a_newcomer_gets_work():
     s = Scenario("g", "p0", "p1", "d0", strategy=STRATEGY_LEAST_LOADED)
     s.pair("long", tokens=5000)

@@ -16,7 +16,7 @@ import grpc
 from kvrelay.client import Client
 from kvrelay.v1 import types_pb2
 from kvrelay.v1.admin_pb2 import Instance
-from kvrelay_cli import admin
+from kvrelay_cli import admin, options
 from kvrelay_cli.output import printable
 from kvrelay_cli.up import plan
 from kvrelay_cli.up.api_key import api_key
@@ -201,7 +201,7 @@ class _Cluster:
         key = api_key()
         header = f'    -H "Authorization: Bearer {key.in_shell}" \\\n' if key.token else ""
         control = str(self._addresses.control)
-        flag = "" if control == admin.DEFAULT_CONTROL else f" --control {control}"
+        flag = "" if control == options.DEFAULT_CONTROL else f" --control {control}"
         scheme = "https" if MutualTls.from_env() else "http"
         return (
             f"\nServing at {front.url}\n\n"
@@ -209,6 +209,7 @@ class _Cluster:
             f"{header}    -d {shlex.quote(body)}\n\n"
             f"Status page: {scheme}://{self._addresses.page}\n"
             f"Transfers:   kvrelay transfers list{flag}\n"
+            "A prompt shorter than --min-remote-tokens runs on one engine, and has no transfer.\n"
             "Ctrl-C stops the cluster."
         )
 

@@ -306,7 +306,8 @@ async def _found(kind: str, name: str, found: Message | None, context: Context) 
     if not name:
         await context.abort(StatusCode.INVALID_ARGUMENT, f"the {kind}'s id is empty")
     if found is None:
-        await context.abort(StatusCode.NOT_FOUND, f"no {kind} has the id {name[:256]!r}")
+        hint = ". A request that ran on one engine has none" if kind == "transfer" else ""
+        await context.abort(StatusCode.NOT_FOUND, f"no {kind} has the id {name[:256]!r}{hint}")
     return found
 
 

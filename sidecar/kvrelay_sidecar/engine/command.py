@@ -75,7 +75,7 @@ def _program(command: Sequence[str]) -> list[str]:
     script = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
     if not script:
         raise SetupError(
-            "vLLM is not installed: install it beside kvrelay (pip install 'kvrelay[vllm]'), "
+            "vLLM is not installed: install it beside kvrelay (in a clone: pip install '.[vllm]'), "
             "or attach to a running engine with --engine-url"
         )
     return [script, *arguments]
