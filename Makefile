@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
 
-.PHONY: help setup demo test test-quick lint proto bench matrix soak simulate secrets
+.PHONY: help setup demo test test-quick lint proto baseline bench matrix soak simulate secrets
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -28,6 +28,9 @@ lint: setup ## style, types, and whether the stubs are stale
 
 proto: setup ## regenerate the gRPC stubs
 	$(BIN)/python scripts/generate_stubs.py
+
+baseline: ## at a release: make today's protos the ones that `buf breaking` holds later ones to
+	buf build proto --exclude-source-info -o proto/baseline.binpb
 
 bench: ## the benchmarks, beside vllm-router and NixlConnector
 	@$(PYTHON) scripts/install.py .venv bench
