@@ -64,5 +64,5 @@ def test_no_receipt_vouches_for_a_layer_that_is_not_computed(exports):
     reading = exports.open(read(layers=[0]))
     with pytest.raises(ReadError, match="before its layers were computed"):
         reading.confirm(1)
-    exports.layer_computed(1, 0)
+    exports.computed(1, exports.step, [0])
     assert reading.confirm(3).layer_computed_ago_ms == [2000]

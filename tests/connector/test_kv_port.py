@@ -114,7 +114,7 @@ def test_no_bytes_get_kv_or_stop_the_listener(p, d, greeting, body, lie):
 
 
 def test_a_hello_that_never_ends_loses_its_place(p, monkeypatch):
-    monkeypatch.setattr("kvrelay_connector.transport.server._HELLO_SECONDS", 0.05)
+    monkeypatch.setattr("kvrelay_connector.transport.acceptor._HELLO_SECONDS", 0.05)
     with socket.create_connection((p.address.host, p.address.port), 30) as sock:
         sock.sendall(HELLO[:-1])
         assert sock.recv(1) == b""

@@ -1,5 +1,6 @@
 """Two worker halves and a real TCP connection. The prompt is 14 tokens in two chunks."""
 
+import socket
 import threading
 import time
 
@@ -143,6 +144,18 @@ def test_a_prefill_slower_than_the_silence_timeout_lives_and_shows_progress(p, d
     d.next(Progress)
     p.publisher.finish_step()
     assert d.next(ChunkArrived).timeline.end_token == 8
+
+
+def test_a_name_that_has_only_an_ipv6_address_is_reached(worker, monkeypatch):
+    p, d, look_up = worker(host="::1"), worker(), socket.getaddrinfo
+    monkeypatch.setattr("socket.getaddrinfo", lambda _, *rest, **kw: look_up("::1", *rest, **kw))
+    whole = chunk(0, 4, [1])
+    compute(p, whole)
+    order = p.order(whole)
+    order.order.ranks[0].address = order.order.ranks[0].address.replace("[::1]", "localhost")
+    d.follow([Begin("t", "r", [types.BlockRun(block_ids=[2])], 0, 4), order])
+    assert d.next(Settled).arrived_tokens == 4
+    assert d.contents([2]) == p.contents([1])
 
 
 def test_more_segments_than_one_call_takes_over_ipv6(worker):

@@ -44,14 +44,17 @@ class Dialer:
     ) -> Connection:
         """A new connection, which is the caller's to close."""
         target = Address.parse(address)
-        sock = socket.socket(target.family)
+        found = socket.getaddrinfo(target.host, target.port, type=socket.SOCK_STREAM)
+        # A listener on a name binds its IPv4 address, so IPv6 is for names that have no other.
+        family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        sock = socket.socket(family)
         if self._tls:
             sock = self._tls.wrap_socket(sock, server_hostname=target.host)
         connection = wrap(sock)
         try:
             sock.settimeout(timeout)
             with interruptible(connection.interrupt):
-                sock.connect((target.host, target.port))
+                sock.connect(place)
                 connection.send(ReaderFrame(hello=self._hello))
             connection.set_silence_timeout(timeout)
         except OSError:

@@ -107,17 +107,6 @@ class Exports:
         self.layers_computed += len(new)
         return bool(new)
 
-    def layer_computed(self, now: float, layer: int) -> None:
-        if self.step:
-            self.computed(now, self.step, [layer])
-        else:
-            self.layers_computed += 1
-
-    def finish_step(self, now: float) -> bool:
-        """Publish the layers whose hooks never fired, and say whether there were any."""
-        step = self.close_step()
-        return step is not None and self.computed(now, step, range(len(self._cache)))
-
     def open(self, read: Read) -> Reading | None:
         """Permit a read, or return None if it has overtaken its grant."""
         if read.incarnation != self._incarnation:

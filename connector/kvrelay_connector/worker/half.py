@@ -20,12 +20,12 @@ from kvrelay_connector.transport.nixl.reader import NixlReader
 from kvrelay_connector.transport.offer import NIXL
 from kvrelay_connector.transport.reader import KvReader
 from kvrelay_connector.transport.server import KvServer
-from kvrelay_connector.transport.source import KvSource
 from kvrelay_connector.transport.staging import StagedMemory
 from kvrelay_connector.worker.exports import Exports
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_connector.worker.puller import Puller
 from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_connector.worker.source import KvSource
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig

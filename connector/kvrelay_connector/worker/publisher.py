@@ -43,7 +43,7 @@ class Publisher:
             self._memory.after_engine(lambda: self._publish(step, [layer]))
         else:
             # Nobody reads this step, so it costs no event and wakes no thread.
-            self._exports.layer_computed(time.monotonic(), layer)
+            self._exports.layers_computed += 1
 
     def finish_step(self) -> None:
         """Publish the layers whose hooks never fired."""

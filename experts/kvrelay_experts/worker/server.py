@@ -3,11 +3,8 @@
 vLLM's kernels index memory with whatever expert ids they are given.
 """
 
-import contextlib
 import logging
 import socket
-import ssl
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -25,7 +22,8 @@ from kvrelay.v1.experts_pb2 import (
     ExpertWorking,
     WorkerFrame,
 )
-from kvrelay_connector.transport.connection import Connection, ProtocolError, wrap
+from kvrelay_connector.transport.acceptor import Acceptor, greeting
+from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.timing import seconds
 from kvrelay_experts.spans import call_span
@@ -38,7 +36,6 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 4096
 MAX_CALL_SECONDS = 120.0
 """A kernel that hangs must not keep its callers from the replicas by saying that it works."""
-_HELLO_SECONDS = 5.0
 
 
 class CallServer:
@@ -51,47 +48,26 @@ class CallServer:
         metrics: Metrics,
         tracer: Tracer,
     ) -> None:
-        self._listener = listener
         self._kernel = kernel
         self._fingerprint = fingerprint
         self._token = credentials.token
-        self._tls = credentials.tls.server_context() if credentials.tls else None
         self._metrics = metrics
         self._tracer = tracer
-        self._connections: set[Connection] = set()
-        self._closed = threading.Event()
+        self._acceptor = Acceptor(listener, credentials.tls, MAX_CONNECTIONS, self._serve, log)
         metrics.connections.set_function(lambda: self.connections)
-        threading.Thread(target=self._accept, name="kvrelay-accept", daemon=True).start()
 
     @property
     def connections(self) -> int:
-        return len(self._connections)
+        return self._acceptor.connections
 
     def close(self) -> None:
-        self._closed.set()
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        for connection in self._connections.copy():
-            connection.interrupt()
-
-    def _accept(self) -> None:
-        while not self._closed.is_set():
-            try:
-                sock = self._listener.accept()[0]
-                if self.connections >= MAX_CONNECTIONS:
-                    sock.close()
-                    continue
-                if self._tls:
-                    sock = self._tls.wrap_socket(sock, True, do_handshake_on_connect=False)
-                threading.Thread(target=self._serve, args=[wrap(sock)], daemon=True).start()
-            except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
-                if not self._closed.wait(0.1):
-                    log.warning("cannot accept a connection: %s", error)
+        self._acceptor.close()
 
     def _serve(self, connection: Connection) -> None:
-        self._connections.add(connection)
+        """A caller whose connection breaks repeats elsewhere what it still needs."""
         try:
-            hello = _hear_hello(connection)
+            with greeting(connection):
+                hello = connection.receive(CallerFrame, MAX_FRAME_BYTES).hello
             holding = self._admit(hello)
             connection.send(WorkerFrame(welcome=ExpertWelcome()))
             patience = min(max(seconds(hello.silence_timeout), 0.1), 60)
@@ -100,13 +76,7 @@ class CallServer:
         except (Refusal, ProtocolError) as error:
             log.warning("refused a caller: %s", error)
             self._metrics.refusals.inc()
-            with contextlib.suppress(OSError):
-                connection.send(WorkerFrame(refusal=str(error)))
-        except OSError:
-            pass  # The caller has gone, and repeats elsewhere what it still needs.
-        finally:
-            self._connections.discard(connection)
-            connection.close()
+            connection.send(WorkerFrame(refusal=str(error)))
 
     def _admit(self, hello: ExpertHello) -> Holding:
         if (version := hello.protocol_version) != PROTOCOL_VERSION:
@@ -135,18 +105,6 @@ class CallServer:
                 answer = self._kernel.submit(holding, call.layer, batch)
                 output = _await(answer, connection, patience)
             connection.send(WorkerFrame(result=ExpertResult(size=output.nbytes)), [memory(output)])
-
-
-def _hear_hello(connection: Connection) -> ExpertHello:
-    # In all, and not per byte: a stranger must not keep its place by trickling.
-    deadline = threading.Timer(_HELLO_SECONDS, connection.interrupt)
-    deadline.start()
-    try:
-        if isinstance(connection.socket, ssl.SSLSocket):
-            connection.socket.do_handshake()
-        return connection.receive(CallerFrame, MAX_FRAME_BYTES).hello
-    finally:
-        deadline.cancel()
 
 
 def _check_shape(call: ExpertCall, shapes: Mapping[str, LayerShape]) -> LayerShape:
