@@ -24,6 +24,7 @@ from kvrelay_cli.admin import (
 )
 from kvrelay_cli.options import DEFAULT_CONTROL
 from kvrelay_core.names import word, words
+from kvrelay_core.timing import seconds
 
 app = typer.Typer(help="Inspect, drain and reassign instances.", no_args_is_help=True)
 
@@ -219,10 +220,17 @@ def _wait_until_drained(client: Client, instance: Instance, timeout: float) -> I
         try:
             instance = client.instance(instance.id)
         except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.NOT_FOUND:
+            if error.code() is not grpc.StatusCode.NOT_FOUND:
+                raise
+            if not _has_new_leader(client):
                 fail(Exit.NOT_FOUND, f"{instance.id} left the cluster before it was seen drained")
-            raise
     return instance
+
+
+def _has_new_leader(client: Client) -> bool:
+    """One that not every sidecar has had time to join."""
+    status = client.status()
+    return bool(status.term) and seconds(status.uptime) < seconds(client.policy().silence_timeout)
 
 
 def _headline(instance: Instance) -> tuple[output.Cell, ...]:

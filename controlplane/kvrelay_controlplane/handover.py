@@ -92,7 +92,7 @@ class Handover:
 
     def _pair(self, running: RunningRequest) -> Pair | None:
         p, d = self._registry.get(running.prefill), self._registry.get(running.decode)
-        if not (p and p.working_incarnation and d and d.working_incarnation):
+        if not (p and d and all(end.kept_open and end.working_incarnation for end in (p, d))):
             return None
         if not (transport := p.transport_to(d)) or running.open.lease_id in self._tracker.by_lease:
             return None
@@ -118,5 +118,8 @@ class Handover:
         self.is_open = False
         while self._named:
             self._give_up(*self._named.popitem()[1])
-        for transfer_id in list(self._kept):
+        for transfer_id, kept in list(self._kept.items()):
+            # Most are loads that ended a while ago, and need no answer.
+            done = {sender for sender, report in kept if report.HasField("load_finished")}
+            kept[:] = [entry for entry in kept if entry[0] not in done]
             self._hear(transfer_id)

@@ -48,6 +48,8 @@ class Instance:
     peer_url: str
     decision: Decision
     protocol_version: int = PROTOCOL_VERSION
+    kept_open: bool = False
+    """Whether it joined with the leases and loads of an earlier leader."""
     status: InstanceStatus = field(default_factory=InstanceStatus)
     engine: types.Engine | None = None
     models: list[Model] = field(default_factory=list)

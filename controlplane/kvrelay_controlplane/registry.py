@@ -68,6 +68,7 @@ class Registry:
             peer_url=register.peer_url,
             decision=decision,
             protocol_version=protocol_version,
+            kept_open=register.kept_open,
         )
         if namesake := self.get(instance.id):
             self._delist(namesake)

@@ -40,7 +40,7 @@ def connect(
 ) -> "Client":
     """A client of the control plane at `address`, which its first call will dial.
 
-    Given several addresses, it finds their leader, and finds it again after a change.
+    Given several addresses, it sends each call to their leader.
     `token` is the admin token and `credentials` turns on TLS. Each call but a watch has
     `timeout` seconds.
     """
@@ -63,7 +63,6 @@ class Client:
         if not self._channels:
             raise ValueError("no control plane was named")
         self._stubs = [AdminServiceStub(each) for each in self._channels]
-        self._leader: AdminServiceStub | None = None
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._timeout = timeout
 
@@ -140,8 +139,7 @@ class Client:
         return self._watch(lambda s: s.WatchTransfers, request, timeout)
 
     def cancel(self, id: str) -> pb.Transfer:
-        request = pb.CancelTransferRequest(id=id)
-        return self._call(lambda s: s.CancelTransfer, request, repeatable=False).transfer
+        return self._call(lambda s: s.CancelTransfer, pb.CancelTransferRequest(id=id)).transfer
 
     def policy(self) -> pb.Policy:
         return self._call(lambda s: s.GetPolicy, pb.GetPolicyRequest()).policy
@@ -156,22 +154,8 @@ class Client:
         self,
         method: "Callable[[AdminServiceStub], grpc.UnaryUnaryMultiCallable[_Request, _Response]]",
         request: _Request,
-        *,
-        repeatable: bool = True,
     ) -> _Response:
-        def call() -> _Response:
-            return method(self._stub())(request, timeout=self._timeout, metadata=self._metadata)
-
-        was_known = self._leader is not None
-        try:
-            return call()
-        except grpc.RpcError as error:
-            if error.code() in _NO_ANSWER:
-                self._leader = None
-            lost = repeatable and error.code() is grpc.StatusCode.UNAVAILABLE
-            if not (was_known and (lost or _is_standby(error))):
-                raise
-        return call()
+        return method(self._leader())(request, timeout=self._timeout, metadata=self._metadata)
 
     def _watch(
         self,
@@ -179,30 +163,31 @@ class Client:
         request: _Request,
         timeout: float | None,
     ) -> Generator[_Response, None, None]:
-        self._leader = None
-        call = method(self._stub())(request, timeout=timeout, metadata=self._metadata)
+        call = method(self._leader())(request, timeout=timeout, metadata=self._metadata)
         try:
             yield from call
         finally:
             call.cancel()
 
-    def _stub(self) -> AdminServiceStub:
-        if len(self._stubs) == 1:
-            return self._stubs[0]
-        self._leader = self._leader or self._find_leader()
-        return self._leader
+    def _leader(self) -> AdminServiceStub:
+        """Found afresh for each call, or a leader that has frozen would cost a whole timeout."""
+        if len(self._stubs) > 1:
+            leader = self._find_leader()
+            self._stubs = sorted(self._stubs, key=lambda stub: stub is not leader)
+        return self._stubs[0]
 
     def _find_leader(self) -> AdminServiceStub:
         """Waits out an election, but not a cluster of which no part can be reached."""
         deadline, patience = time.monotonic() + self._timeout, _FIRST_PATIENCE
+        stubs = self._stubs
         while True:
             asked = [
                 stub.GetStatus.future(pb.GetStatusRequest(), patience, self._metadata)
-                for stub in self._stubs
+                for stub in stubs
             ]
             cut_off: list[tuple[int, AdminServiceStub]] = []
             errors: list[grpc.RpcError] = []
-            for stub, answer in zip(self._stubs, asked, strict=True):
+            for stub, answer in zip(stubs, asked, strict=True):
                 try:
                     status = answer.result()
                 except grpc.RpcError as error:

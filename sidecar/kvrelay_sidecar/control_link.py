@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -82,7 +83,6 @@ class ControlLink:
         self._credentials = credentials
         self._outbox: Outbox[JoinRequest] | None = None
         self._next_beat: asyncio.TimerHandle | None = None
-        self._last_hope: asyncio.TimerHandle | None = None
         self._new_leader = asyncio.Event()
         self._hang_up: Callable[[Address], None] = lambda _: None
 
@@ -92,18 +92,17 @@ class ControlLink:
             self._outbox.post(message, urgent=is_urgent(message))
 
     async def run(self, member: Member) -> NoReturn:
-        several = len(self.leaders.addresses) > 1
-        watch = asyncio.create_task(self.leaders.watch(self._follow)) if several else None
+        watches = [self.leaders.watch(address, self._follow) for address in self.leaders.rivals]
+        tasks = list(map(asyncio.create_task, watches))
         try:
             await self._keep_joining(member)
         finally:
-            self._expect_nobody()
-            if watch:
-                watch.cancel()
-                await asyncio.wait([watch])
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _keep_joining(self, member: Member) -> NoReturn:
-        delay = _FIRST_DELAY
+        delay, lost_at = _FIRST_DELAY, 0.0
         logged: dict[Address, str] = {}
         while True:
             self._new_leader.clear()
@@ -113,12 +112,14 @@ class ControlLink:
                 # gRPC reports a call that has just failed in place of a cancellation that meets it.
                 raise asyncio.CancelledError
             if self.joined:
-                self.joined = False
-                delay = _FIRST_DELAY
+                self.joined, delay, lost_at = False, _FIRST_DELAY, time.monotonic()
                 logged.clear()
                 # After a whole silence, a successor would have spoken up by now.
-                if self.settings.term and not silent:
-                    self._expect_successor(member)
+                self.expects_successor = bool(self.settings.term) and not silent
+                member.control_lost()
+            elif self.expects_successor and time.monotonic() - lost_at > self.pulse.silence_timeout:
+                # Only between attempts, since a Register that is on its way says otherwise.
+                self.expects_successor = False
                 member.control_lost()
             if logged.get(address) != problem:
                 logged[address] = problem
@@ -130,19 +131,6 @@ class ControlLink:
     def _follow(self, leader: Address) -> None:
         self._new_leader.set()
         self._hang_up(leader)
-
-    def _expect_successor(self, member: Member) -> None:
-        def give_up() -> None:
-            self._expect_nobody()
-            member.control_lost()
-
-        self.expects_successor = True
-        self._last_hope = asyncio.get_running_loop().call_later(self.pulse.silence_timeout, give_up)
-
-    def _expect_nobody(self) -> None:
-        self.expects_successor = False
-        if self._last_hope:
-            self._last_hope.cancel()
 
     async def _join(self, address: Address, member: Member) -> tuple[str, bool]:
         """Be a member for as long as possible. Say what ended it, and whether that was silence."""
@@ -201,14 +189,13 @@ class ControlLink:
                         case "settings":
                             if 0 < (term := message.settings.term) < self.leaders.term:
                                 raise _Deposed
-                            self.leaders.term = max(term, self.leaders.term)
+                            self.leaders.hear_of(term)
                             self.settings = message.settings
                             self.pulse = Pulse.from_proto(message.settings.timing)
                             self._beat(member)
                         case "directory" if message.directory.complete and not self.joined:
                             # Not before now: a pairing is of no use without the directory.
-                            self.joined, self.refused = True, False
-                            self._expect_nobody()
+                            self.joined, self.refused, self.expects_successor = True, False, False
                             log.info("joined the control plane at %s", address)
                     member.receive(message)
                 # Moving a timer costs more than most messages do, so it moves in steps, and

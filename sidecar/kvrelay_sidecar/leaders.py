@@ -2,19 +2,21 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from typing import NoReturn
 
 import grpc
 
-from kvrelay.v1.cluster_pb2 import AwaitTermRequest
+from kvrelay.v1.cluster_pb2 import AwaitTermRequest, AwaitTermResponse
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.races import first_of
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 
-# Asking afresh is what finds out that a silent connection leads nowhere.
-_ASK_FOR_SECONDS = 30.0
-_REST_SECONDS = 0.5
+# A control plane answers within 20 s, so a longer silence calls for a new connection.
+_PATIENCE_SECONDS = 25.0
+_REST_SECONDS, _REFUSED_SECONDS = 0.2, 5.0
+_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
 class Leaders:
@@ -23,6 +25,12 @@ class Leaders:
         self.addresses = addresses
         self._credentials = credentials
         self._turn = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def rivals(self) -> Sequence[Address]:
+        """Those to watch. A control plane that is alone can have no successor but itself."""
+        return self.addresses if len(self.addresses) > 1 else ()
 
     def next_address(self) -> Address:
         address = self.addresses[self._turn % len(self.addresses)]
@@ -34,33 +42,32 @@ class Leaders:
             return grpc.aio.secure_channel(str(address), tls.grpc_client(), CHANNEL_OPTIONS)
         return grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS)
 
-    async def watch(self, on_new_leader: Callable[[Address], None]) -> None:
-        """Hear of each new term from the control plane that leads in it, which is tried next."""
-        async with AsyncExitStack() as stack:
-            channels = [await stack.enter_async_context(self.channel(a)) for a in self.addresses]
-            while True:
-                # All are asked again after each answer, which tells a deposed leader the news.
-                asking = [asyncio.create_task(self._await_term(channel)) for channel in channels]
-                try:
-                    done, _ = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    for task in asking:
-                        task.cancel()
-                term, turn = max((task.result(), asking.index(task)) for task in done)
-                if term > self.term:
-                    self.term, self._turn = term, turn
-                    on_new_leader(self.addresses[turn])
+    def hear_of(self, term: int) -> None:
+        if term > self.term:
+            self.term = term
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def watch(self, address: Address, on_new_leader: Callable[[Address], None]) -> NoReturn:
+        """Hear of each term that this control plane comes to lead in, and then try it next."""
+        while True:
+            try:
+                async with self.channel(address) as channel:
+                    while True:
+                        if (term := await self._await_term(channel)) > self.term:
+                            self.hear_of(term)
+                            self._turn = self.addresses.index(address)
+                            on_new_leader(address)
+            except grpc.aio.AioRpcError as error:
+                await asyncio.sleep(_REST_SECONDS if error.code() in _LOST else _REFUSED_SECONDS)
 
     async def _await_term(self, channel: grpc.aio.Channel) -> int:
-        """A later term than ours, or 0 when it is time to ask again."""
-        try:
-            answer = await ClusterServiceStub(channel).AwaitTerm(
-                AwaitTermRequest(after=self.term),
-                metadata=self._credentials.token.metadata,
-                timeout=_ASK_FOR_SECONDS,
-                wait_for_ready=True,
-            )
-        except grpc.aio.AioRpcError:
-            await asyncio.sleep(_REST_SECONDS)
-            return 0
-        return answer.term
+        """It returns early if our term changes, since asking again tells a deposed leader so."""
+        call = ClusterServiceStub(channel).AwaitTerm(
+            AwaitTermRequest(after=self.term),
+            metadata=self._credentials.token.metadata,
+            timeout=_PATIENCE_SECONDS,
+            wait_for_ready=True,
+        )
+        answer = await first_of(call, self._changed.wait())
+        return answer.term if isinstance(answer, AwaitTermResponse) else 0

@@ -1,6 +1,5 @@
 """Where a sidecar listens, who could reach it there, and what it tells others."""
 
-import os
 import socket
 import ssl
 from collections.abc import AsyncIterator, Sequence
@@ -19,12 +18,12 @@ from kvrelay.v1.connector_pb2_grpc import (
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceServicer, add_ExpertServiceServicer_to_server
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, check_exposure
-from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials, Token
+from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials
 from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
 from kvrelay_core.errors import SetupError
 from kvrelay_core.rpc import SERVER_OPTIONS
 from kvrelay_sidecar.config import SidecarConfig
-from kvrelay_sidecar.engine.command import flag_values
+from kvrelay_sidecar.keys import client_keys
 
 # Also the time that a client has to finish a request's headers.
 _IDLE_SECONDS = 30.0
@@ -33,23 +32,6 @@ _ONE_JOB: dict[int, Literal["prefill", "decode"]] = {
     Role.ROLE_PREFILL: "prefill",
     Role.ROLE_DECODE: "decode",
 }
-
-
-def engine_keys(config: SidecarConfig) -> list[Token]:
-    """The API keys that the engine itself asks for."""
-    keys = flag_values(config.engine_command, "--api-key") or [os.environ.get("VLLM_API_KEY", "")]
-    return [Token(key) for key in keys if key]
-
-
-def client_keys(config: SidecarConfig) -> list[Token]:
-    key = Token.from_env(API_KEY)
-    return [key] if key else engine_keys(config)
-
-
-def peer_token(config: SidecarConfig) -> Token:
-    """What sidecars show each other. An open peer listener would be a way round the API key."""
-    keys = client_keys(config)
-    return keys[0] if keys and not config.credentials else config.credentials.token
 
 
 def check_exposures(config: SidecarConfig) -> None:

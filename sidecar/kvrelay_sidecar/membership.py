@@ -37,7 +37,9 @@ class Membership:
         register = Register(status=self._instance.status)
         register.MergeFrom(self._identity)
         register.instance_id = dp_instance_id(register.instance_id, self._dp_rank)
-        register.reports.extend(self._relay.handover())
+        if self.control.expects_successor:
+            register.kept_open = True
+            register.reports.extend(self._relay.replay())
         if known := self._directory.get(register.instance_id):
             register.last_role = known.role
         return register

@@ -37,9 +37,11 @@ from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.server import Gateway
+from kvrelay_sidecar.keys import client_keys, engine_keys, peer_token
 from kvrelay_sidecar.membership import GatewayMembership, Membership
 from kvrelay_sidecar.metrics import Metrics
-from kvrelay_sidecar.peers import Engines, PeerServer
+from kvrelay_sidecar.peer_server import PeerServer
+from kvrelay_sidecar.peers import Engines
 
 log = logging.getLogger(__name__)
 
@@ -108,10 +110,10 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         server = Server(token, config.ranks, experts)
         engine = _engine_client(config, private_dir, tracer, stack)
         cluster = _cluster(config, identity, server, engine, stack)
-        api_keys = listeners.client_keys(config)
+        api_keys = client_keys(config)
         gateway = Gateway(cluster, tracer, api_keys, config.max_body_bytes)
         peer_server = PeerServer(
-            server.instances, engine, listeners.peer_token(config), config.max_body_bytes
+            server.instances, engine, peer_token(config), config.max_body_bytes
         )
         _bind_gauges(cluster, engine, gateway)
 
@@ -183,7 +185,7 @@ def _engine_client(
         unix_path="" if config.engine_url else str(private_dir / ENGINE_SOCKET)
     )
     stack.push_async_callback(connections.close)
-    keys = listeners.engine_keys(config) or listeners.client_keys(config)
+    keys = engine_keys(config) or client_keys(config)
     return EngineClient(
         connections,
         config.engine_url.rstrip("/") or "http://localhost",
@@ -204,9 +206,7 @@ def _cluster(
     connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
     stack.push_async_callback(connections.close)
     directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
-    engines = Engines(
-        directory, server.instances, engine, connections, listeners.peer_token(config)
-    )
+    engines = Engines(directory, server.instances, engine, connections, peer_token(config))
     control = ControlLink(config.control, credentials)
     return Cluster(control, directory, server.instances[0], engines, Metrics())
 

@@ -10,6 +10,14 @@ Leg = Literal["prefill", "decode"]
 
 DP_RANK = "x-data-parallel-rank"
 
+# Between sidecars.
+STATUS_PATH = "/kvrelay/status"
+LEG = "x-kvrelay-leg"
+TRANSFER_ID = "x-kvrelay-transfer-id"
+PARSES_REASONING = "x-kvrelay-parses-reasoning"
+FAILURE = "x-kvrelay-failure"
+"""Marks a response as the sidecar's, so that it is never taken for the engine's."""
+
 _NOT_FORWARDED = frozenset(
     {
         *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),

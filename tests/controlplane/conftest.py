@@ -22,6 +22,7 @@ def etcd(tmp_path_factory):
 
 
 @pytest.fixture
-def prefix():
-    """A test's own part of the shared etcd."""
+def prefix(monkeypatch):
+    """A test's own part of the shared etcd, where no stall of the machine ends a lease."""
+    monkeypatch.setattr("kvrelay_controlplane.shell.store.etcd.LEASE_SECONDS", 60)
     return secrets.token_hex(4)

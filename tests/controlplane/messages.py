@@ -36,7 +36,9 @@ def status(
 
 def register(name, state="ready", *, sidecar=1, requests=(), reports=(), **engine):
     """The name's initial gives the role. A "g" is a gateway whose own engine is still starting."""
-    own = {field: engine.pop(field) for field in ("term", "last_role") if field in engine}
+    own = {
+        field: engine.pop(field) for field in ("term", "last_role", "kept_open") if field in engine
+    }
     return cluster.Register(
         protocol_version=PROTOCOL_VERSION,
         instance_id=name,

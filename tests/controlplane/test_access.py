@@ -48,7 +48,8 @@ async def test_every_admin_call_and_reflection_need_the_admin_token(guarded):
             request = getattr(pb, method.input_type.name)()
             call = getattr(guarded.admin, method.name)(request, metadata=token.metadata)
             assert await call.code() is StatusCode.UNAUTHENTICATED
-        assert await reflect(listing, metadata=token.metadata).code() is StatusCode.UNAUTHENTICATED
+        # With nothing to send: gRPC reports a write that meets the refusal as its own error.
+        assert await reflect(metadata=token.metadata).code() is StatusCode.UNAUTHENTICATED
     (answer,) = [answer async for answer in reflect(listing, metadata=OPERATOR.metadata)]
     assert "kvrelay.v1.AdminService" in [s.name for s in answer.list_services_response.service]
 

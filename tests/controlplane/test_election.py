@@ -19,8 +19,9 @@ from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_DRAINED, INSTANCE_STATE_READY
 from kvrelay_controlplane.shell.store import open_store
 from kvrelay_core.errors import SetupError
+from tests.cli.processes import KVRELAY
 from tests.controlplane import messages as m
-from tests.controlplane.wire import PATIENCE, code_of, control_plane
+from tests.controlplane.wire import PATIENCE, code_of, control_plane, output_of
 from tests.etcd import running_etcd
 
 pytestmark = pytest.mark.slow
@@ -146,6 +147,39 @@ async def test_a_leader_that_is_cut_off_from_etcd_steps_down_on_a_sidecars_word(
     assert await sidecar.end() is StatusCode.UNAVAILABLE
     assert (await get(plane, "/leader"))[0] == 503
     waiting.cancel()
+
+
+async def test_a_standby_that_could_not_lead_does_not_start(start):
+    await start()
+    with pytest.raises(SetupError, match="max_attempts must be"):
+        await start(policy={"max_attempts": 99})
+
+
+async def test_a_change_that_the_next_leaders_flag_would_undo_is_refused(start):
+    plane = await start(policy={"max_queued": 100})
+    change = pb.UpdatePolicyRequest(policy={"max_queued": 5}, update_mask={"paths": ["max_queued"]})
+    with pytest.raises(grpc.aio.AioRpcError, match="max_queued is set by a flag"):
+        await plane.admin.UpdatePolicy(change)
+
+
+async def test_a_drain_is_waited_for_across_a_change_of_leader(start):
+    first, second = await start(), await start()
+    await first.join("d0")
+    await first.sidecars["d0"].say(m.ask("r1"))
+    watch = first.admin.WatchInstances(pb.WatchInstancesRequest())
+    await watch.read()
+    command = (*KVRELAY, "instances", "drain", "d0", "--wait")
+    waiting = asyncio.create_task(
+        output_of(*command, f"--control={first.address},{second.address}")
+    )
+    await watch.read()
+    await asyncio.sleep(0.1)
+    await first.stop()
+    await next_term(second, after=1)
+    await asyncio.sleep(1.5)
+    assert not waiting.done()
+    await second.join("d0")
+    assert "drained" in await waiting
 
 
 async def test_a_store_that_cannot_be_trusted_stops_the_start(start, etcd, prefix):

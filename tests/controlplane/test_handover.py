@@ -23,8 +23,8 @@ def running(**fields):
 
 HALF_WAY = {
     "g": {"requests": running(client_request_id="mine")},
-    "p0": {"reports": [m.announced(LEG, 0, 512)]},
-    "d0": {"reports": [m.waiting(LEG), m.reserved(LEG), m.arrived(LEG, 0, 512)]},
+    "p0": {"kept_open": True, "reports": [m.announced(LEG, 0, 512)]},
+    "d0": {"kept_open": True, "reports": [m.waiting(LEG), m.reserved(LEG), m.arrived(LEG, 0, 512)]},
 }
 
 
@@ -64,7 +64,7 @@ def test_what_is_held_is_renewed_until_the_gateway_has_had_time_to_join():
 def test_an_adopted_transfer_has_a_whole_deadline_and_then_stalls():
     s, _ = taken_over("g", "p0")
     s.wait(3)
-    s.join("d0", reports=[m.waiting(LEG), m.reserved(LEG)])
+    s.join("d0", kept_open=True, reports=[m.waiting(LEG), m.reserved(LEG)])
     assert s.wait(29.9) == []
     assert "g: T recomputed (stalled), stop prefill" in s.wait(0.2)
 
@@ -78,8 +78,8 @@ def test_an_adopted_transfer_is_retried_like_any_other():
 
 def test_a_load_that_ended_between_leaders_frees_its_pins_at_once():
     s, _ = taken_over("g")
-    s.join("d0", reports=[m.waiting(LEG), m.arrived(LEG, 0, 1000), m.loaded(LEG)])
-    assert s.join("p0", reports=[m.announced(LEG, 0, 1000)])[-2:] == [
+    s.join("d0", kept_open=True, reports=[m.waiting(LEG), m.arrived(LEG, 0, 1000), m.loaded(LEG)])
+    assert s.join("p0", kept_open=True, reports=[m.announced(LEG, 0, 1000)])[-2:] == [
         "p0: release L",
         "g: T completed",
     ]
@@ -95,13 +95,24 @@ def test_a_prefill_leg_that_failed_between_leaders_is_not_waited_for(told):
         s.say("g", failed)
     else:
         s.join("g", requests=running(prefill_finished=failed))
-    assert "g: T recomputed (prefill_failed)" in s.join("p0")
+    assert "g: T recomputed (prefill_failed)" in s.join("p0", kept_open=True)
 
 
 def test_a_transfer_whose_prefill_instance_never_joins_is_computed_again():
     s, _ = taken_over("g", "d0")
     assert set(s.wait(4.1)) == {"d0: abandon T", "g: T recomputed, stop prefill"}
     assert s.state(LEG) == "recomputed (control_plane_lost)"
+
+
+def test_a_transfer_whose_decode_instance_has_let_go_is_not_adopted():
+    s, _ = taken_over("g", "p0")
+    assert s.join("d0") == ["p0: release L", "g: T recomputed, stop prefill"]
+
+
+def test_a_load_that_ended_under_the_last_leader_gets_no_answer():
+    s, _ = taken_over()
+    s.join("d0", kept_open=True, reports=[m.waiting(LEG), m.reserved(LEG), m.loaded(LEG)])
+    assert s.wait(5) == []
 
 
 def test_a_request_that_ends_before_its_transfer_is_adopted_holds_nothing():

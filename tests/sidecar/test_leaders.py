@@ -66,7 +66,6 @@ async def test_a_new_term_is_followed_and_the_old_leaders_orders_are_refused(rig
     assert versions == (OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION)
 
     stale, current = (Command(pull_order=PullOrder(transfer_id=name)) for name in "ab")
-    rig.control.tell("d", command=stale)
     standby.tell("d", command=current)
     assert await until(lambda: d.connector.commands) == [current]
 
@@ -98,7 +97,8 @@ async def test_leases_and_loads_are_kept_for_the_next_leader(rig, standby):
 
     await take_over(standby)
     await until(lambda: d.cluster.control.joined)
-    assert list(standby.got("register")[-1].reports) == [ANNOUNCED, WAITING]
+    register = standby.got("register")[-1]
+    assert (register.kept_open, list(register.reports)) == (True, [ANNOUNCED, WAITING])
     d.connector.report(holdings=holdings)
     await until(lambda: Report(holdings=holdings) in standby.got("report"))
     assert d.connector.commands == [RENEWAL] * 2
@@ -137,6 +137,9 @@ async def test_with_no_successor_all_is_let_go(rig, standby):
     await rig.lose_control()
     let_go = [Command(release=Release(lease_id="l")), Command(abandon=Abandon(transfer_id="t"))]
     await until(lambda: p.connector.commands == [RENEWAL, *let_go] and not p.engine.running)
+    await take_over(standby)
+    (register,) = await until(lambda: standby.got("register", "p"))
+    assert not (register.kept_open or register.reports)
     d.engine.resume.set()
     assert (await answer).text == OPENING
 

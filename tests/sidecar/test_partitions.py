@@ -10,7 +10,7 @@ import psutil
 import pytest
 from yarl import URL
 
-from kvrelay_sidecar import connections, lookout, peers
+from kvrelay_sidecar import connections, lookout, peer_server
 from tests.sidecar.rig import COMPLETIONS, OPENING, PROMPT, STREAM, payloads, text_of, until
 
 pytestmark = pytest.mark.slow
@@ -92,7 +92,7 @@ async def test_the_control_plane_hears_of_a_prefill_leg_that_is_cut_off(rig):
 
 
 async def test_a_stream_goes_on_elsewhere_and_its_first_engine_stops(rig, monkeypatch):
-    monkeypatch.setattr(peers, "_DEAD_GATEWAY_SECONDS", SILENCE)
+    monkeypatch.setattr(peer_server, "_DEAD_GATEWAY_SECONDS", SILENCE)
     d1, d2 = await rig.start("d1", "d2", silence=SILENCE)
     d1.engine.fail("hang", after=3)
     response = await rig.session.post(d2.url + COMPLETIONS, json=STREAM)
@@ -118,7 +118,7 @@ async def test_a_stream_that_cannot_move_waits_for_the_stall_timeout(rig, heals)
 
 
 async def test_an_engine_that_takes_its_time_is_not_taken_for_a_partition(rig, monkeypatch):
-    monkeypatch.setattr(peers, "_DEAD_GATEWAY_SECONDS", SILENCE)
+    monkeypatch.setattr(peer_server, "_DEAD_GATEWAY_SECONDS", SILENCE)
     d1, d2 = await rig.start("d1", "d2", silence=SILENCE)
     d1.engine.fail("hang")
     answer = d2.begin(PROMPT)

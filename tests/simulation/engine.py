@@ -134,10 +134,16 @@ class Engine:
                     for index in range(job.computed // BLOCK, blocks_for(end)):
                         self.memory[job.blocks[index], layer] = job.tag(index, layer)
                 if batch and self.loop.chance(0.9):  # Some attention layers never call the hook.
-                    self.exports.layer_computed(self.host.now, layer)
-            self.exports.finish_step(self.host.now)
+                    self._publish(self.exports.step, [layer])
+            self._publish(self.exports.close_step(), range(LAYERS))
             self._finish_step(batch)
         self._stepping = False
+
+    def _publish(self, step, layers):
+        if step:
+            self.exports.computed(self.host.now, step, layers)
+        elif len(layers) == 1:
+            self.exports.layers_computed += 1
 
     def _schedule(self):
         batch, budget = {}, STEP_TOKENS

@@ -206,6 +206,7 @@ class Sidecar:
             role=self.role,
             status=self._status(),
             requests=map(self._running, self.requests.values()),
+            kept_open=bool(self._expecting),
             reports=self._journal.replay(self.host.now) if self._expecting else (),
         )
 

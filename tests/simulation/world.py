@@ -146,6 +146,8 @@ class World:
         cluster, sidecars = self.control.cluster, self.sidecars.values()
         if not cluster or any(s.requests or not s.engine for s in sidecars):
             return False
+        if any(s.host.frozen_until > self.loop.now - 1 for s in sidecars):
+            return False  # A request may be waiting to be accepted there.
         if any(e.jobs or e.custody.busy or e.pool.free() < POOL for e in self._engines()):
             return False
         idle = [

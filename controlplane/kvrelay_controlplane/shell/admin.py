@@ -16,7 +16,7 @@ from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_controlplane.effects import Effect, InstanceChanged, TransferChanged, TransferFinished
 from kvrelay_controlplane.instance import ROLES, Decision, Hold
-from kvrelay_controlplane.policy import PolicyError, changes_from_proto
+from kvrelay_controlplane.policy import PolicyChanges, PolicyError, changes_from_proto
 from kvrelay_controlplane.records import FINAL_STATES, Entry, without_timelines
 from kvrelay_controlplane.shell.election import Standing
 from kvrelay_controlplane.shell.mailbox import Mailbox
@@ -40,8 +40,15 @@ _AFTER, _BEFORE = "after:", "before:"
 
 class AdminService:
     def __init__(
-        self, runtime: Runtime, tenure: Tenure, metrics: Metrics, standing: Standing
+        self,
+        runtime: Runtime,
+        tenure: Tenure,
+        metrics: Metrics,
+        standing: Standing,
+        fixed: PolicyChanges,
     ) -> None:
+        """`fixed` has the policy's fields that cannot be changed."""
+        self._fixed = fixed
         self._runtime = runtime
         self._cluster = runtime.cluster
         self._view = runtime.cluster.view
@@ -222,6 +229,12 @@ class AdminService:
         async def update() -> None:
             changes = changes_from_proto(request.policy, request.update_mask.paths)
             policy = self._cluster.policy.changed(changes)
+            for name in changes.keys() & self._fixed.keys():
+                if changes[name] != self._fixed[name]:
+                    raise PolicyError(
+                        f"{name} is set by a flag of the control plane, and the next leader would "
+                        "undo a change: change the flag, or remove it"
+                    )
             await asyncio.to_thread(self._tenure.save_policy, changes)
             log.info("an operator changed the policy: %s", changes)
             self._runtime.streams.pace(policy.pulse)

@@ -13,17 +13,21 @@ The first sidecar that knows of a later term also tells the old leader, which th
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from kvrelay_controlplane.shell.runtime import now
 from kvrelay_controlplane.shell.store.base import Deposed, Saved, Store, StoreError, Tenure
 from kvrelay_core.errors import SetupError
+from kvrelay_core.races import first_of
 
 log = logging.getLogger(__name__)
 
 CAMPAIGN_SECONDS = 0.2
 RENEWAL_SECONDS = 0.4
+_SURE_SECONDS = 1.5
+"""Less than a lease, so that until then no other can have been elected."""
 _MAX_TERM = 2**63
 
 
@@ -38,8 +42,13 @@ class Standing:
     term: int = 0
     """Its own while it leads, and else 0."""
     store_problem: str = ""
+    renewed: float = 0.0
     highest_heard: int = 0
     superseded: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def may_be_replaced(self) -> bool:
+        return bool(self.term) and now() - self.renewed > _SURE_SECONDS
 
     def hear_of(self, term: int) -> None:
         """From a sidecar. If the store has gone back in time, the next term still exceeds it."""
@@ -55,22 +64,28 @@ class Election:
         store: Store,
         standing: Standing,
         lead: Callable[[Tenure, Saved], AbstractAsyncContextManager[object]],
+        vet: Callable[[Saved], object],
     ) -> None:
+        """`vet` raises SetupError if this control plane could not lead with what is stored."""
         self.decided = asyncio.Event()
         """Set once the first campaign is won, lost or has found no store."""
         self._store = store
         self._standing = standing
         self._lead = lead
+        self._vet = vet
 
     async def run(self) -> NoReturn:
         """Ends only with a SetupError."""
-        standing = self._standing
+        standing, vetted = self._standing, False
         while True:
             try:
                 after = standing.highest_heard
                 outcome = await asyncio.to_thread(self._store.campaign, standing.address, after)
                 self._note_problem("")
                 if isinstance(outcome, str):
+                    if not vetted:  # Now, and not when it is needed.
+                        self._vet(await asyncio.to_thread(self._store.read))
+                        vetted = True
                     self._note_leader(outcome)
                 else:
                     await self._hold(outcome)
@@ -93,24 +108,31 @@ class Election:
                 if not tenure.term:
                     await asyncio.Event().wait()
                 log.info("leading in term %d", tenure.term)
-                log.warning("term %d is over: %s", tenure.term, await self._renew(tenure))
+                ending = await first_of(self._renew(tenure), self._be_superseded())
+                log.warning("term %d is over: %s", tenure.term, ending)
         finally:
             standing.leads, standing.leader, standing.term = False, "", 0
             await asyncio.to_thread(tenure.resign)
 
     async def _renew(self, tenure: Tenure) -> str:
         """Keep the tenure for as long as possible, and say what ended it."""
-        standing = self._standing
-        while standing.highest_heard <= tenure.term:
+        while True:
+            began = now()
             try:
                 await asyncio.to_thread(tenure.renew)
-                self._note_problem("")
             except Deposed as error:
                 return str(error)
             except StoreError as error:
                 self._note_problem(str(error))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(standing.superseded.wait(), RENEWAL_SECONDS)
+            else:
+                self._note_problem("")
+                self._standing.renewed = began
+            await asyncio.sleep(RENEWAL_SECONDS)
+
+    async def _be_superseded(self) -> str:
+        standing = self._standing
+        if standing.highest_heard <= standing.term:
+            await standing.superseded.wait()
         return f"a sidecar knows of term {standing.highest_heard}"
 
     def _note_leader(self, leader: str) -> None:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[JoinRequest, JoinResponse]
 
 REGISTER_TIMEOUT = 10.0
+_FAREWELL_SECONDS = 1.0
 _STILL_HERE = JoinResponse(heartbeat=Heartbeat())
 _CODES: dict[type[JoinRefused], grpc.StatusCode] = {
     JoinRefused: grpc.StatusCode.INVALID_ARGUMENT,
@@ -55,11 +56,19 @@ class ClusterService:
             status = await stream.deliver(context.write)
         finally:
             reader.cancel()
-            if runtime.streams.is_current(name, stream):
-                runtime.streams.close(name, grpc.StatusCode.CANCELLED)
-                runtime.perform(runtime.cluster.leave(now(), name))
+            if self._standing.may_be_replaced:
+                # If it has left for a new leader, it is not lost, and is about to tell us so.
+                asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._leave, name, stream)
+            else:
+                self._leave(name, stream)
         context.set_code(status.code)
         context.set_details(status.details)
+
+    def _leave(self, name: str, stream: Stream) -> None:
+        runtime = self._runtime
+        if runtime.streams.is_current(name, stream):
+            runtime.streams.close(name, grpc.StatusCode.CANCELLED)
+            runtime.perform(runtime.cluster.leave(now(), name))
 
     def _admit(self, register: Register) -> Stream:
         runtime = self._runtime

@@ -26,6 +26,7 @@ from kvrelay_controlplane.shell.spans import Spans
 from kvrelay_controlplane.shell.store.base import Saved, Tenure
 from kvrelay_core.errors import SetupError
 
+_NO_NEWS_SECONDS = 20.0
 SERVICES = (
     admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name,
     cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"].full_name,
@@ -60,9 +61,17 @@ class Seat:
 
     @asynccontextmanager
     async def lead(self, tenure: Tenure, saved: Saved) -> AsyncIterator[None]:
-        runtime = Runtime(self._restore(saved, tenure.term))
-        cluster, metrics = runtime.cluster, Metrics(runtime.cluster.view, self.standing)
-        admin = AdminService(runtime, tenure, metrics, self.standing)
+        cluster = Cluster(
+            self.policy_from(saved),
+            lambda: secrets.token_hex(16),
+            decisions=saved.decisions,
+            wall_time=wall_time,
+            term=tenure.term,
+        )
+        runtime, metrics = Runtime(cluster), Metrics(cluster.view, self.standing)
+        # A flag holds again in each term, and terms change without an operator's doing.
+        fixed = self._flags if tenure.term else {}
+        admin = AdminService(runtime, tenure, metrics, self.standing, fixed)
         office = Office(runtime, metrics, admin, ClusterService(runtime, self.standing))
         with ExitStack() as stack:
             stack.enter_context(runtime.observed_by(metrics.observe))
@@ -91,8 +100,12 @@ class Seat:
 
     async def await_term(self, request: AwaitTermRequest, _: Context) -> AwaitTermResponse:
         self.standing.hear_of(request.after)
-        while not (self.office and self.standing.term > request.after):
-            await self._taken.wait()
+        try:
+            async with asyncio.timeout(_NO_NEWS_SECONDS):
+                while not (self.office and self.standing.term > request.after):
+                    await self._taken.wait()
+        except TimeoutError:
+            return AwaitTermResponse()
         return AwaitTermResponse(term=self.standing.term)
 
     def leader_only(self, service: str, method: str) -> Callable[[Any, Context], Awaitable[Any]]:
@@ -114,17 +127,10 @@ class Seat:
 
         return handle
 
-    def _restore(self, saved: Saved, term: int) -> Cluster:
+    def policy_from(self, saved: Saved) -> Policy:
         try:
-            policy = Policy().changed(saved.policy | self._flags)
+            return Policy().changed(saved.policy | self._flags)
         except PolicyError as error:
             stored = ", ".join(sorted(saved.policy.keys() - self._flags.keys()))
             hint = f" (the store sets {stored}, and a flag overrides it)" if stored else ""
             raise SetupError(f"{error}{hint}") from error
-        return Cluster(
-            policy,
-            lambda: secrets.token_hex(16),
-            decisions=saved.decisions,
-            wall_time=wall_time,
-            term=term,
-        )

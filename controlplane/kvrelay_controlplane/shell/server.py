@@ -31,6 +31,7 @@ from kvrelay_core import process
 from kvrelay_core.address import Address, check_exposure, listen
 from kvrelay_core.credentials import ADMIN_TOKEN, CLUSTER_TOKEN, ClusterCredentials, Token
 from kvrelay_core.errors import SetupError
+from kvrelay_core.races import first_of
 from kvrelay_core.rpc import SERVER_OPTIONS
 from kvrelay_core.telemetry import tracing
 
@@ -79,7 +80,7 @@ def run(config: Config) -> None:
         async with serving(config, tracer) as listening:
             # More than the requests in flight can come to, so that only a leak sets one off.
             process.collect_garbage_seldom(young_objects=250_000)
-            await _either(listening.election, stop)
+            await first_of(asyncio.shield(listening.election), stop.wait())
 
     process.allow_many_sockets()
     process.let_threads_finish()
@@ -113,23 +114,12 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
 
 async def _elect(store: Store, seat: Seat, stack: AsyncExitStack) -> asyncio.Task[NoReturn]:
     """Returns after the first campaign, so that a store which cannot be used stops the start."""
-    election = Election(store, seat.standing, seat.lead)
+    election = Election(store, seat.standing, seat.lead, seat.policy_from)
     running = asyncio.create_task(election.run())
     stack.push_async_callback(asyncio.wait, [running])
     stack.callback(running.cancel)
-    await _either(running, election.decided)
+    await first_of(asyncio.shield(running), election.decided.wait())
     return running
-
-
-async def _either(election: asyncio.Task[NoReturn], event: asyncio.Event) -> None:
-    """Wait for `event`, unless the election ends with an error first."""
-    waiting: asyncio.Task[Any] = asyncio.create_task(event.wait())
-    try:
-        await asyncio.wait([election, waiting], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        waiting.cancel()
-    if election.done():
-        election.result()
 
 
 def _advertised(config: Config, bound: Address) -> Address:

@@ -82,13 +82,13 @@ Global___AwaitTermRequest: _TypeAlias = AwaitTermRequest  # noqa: Y015
 
 @_typing.final
 class AwaitTermResponse(_message.Message):
-    """Says that the control plane which was asked leads."""
+    """Says whether the control plane which was asked has begun to lead."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TERM_FIELD_NUMBER: _builtins.int
     term: _builtins.int
-    """Its term."""
+    """Its term, or 0 for no news."""
     def __init__(
         self,
         *,
@@ -316,6 +316,7 @@ class Register(_message.Message):
     TERM_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
     LAST_ROLE_FIELD_NUMBER: _builtins.int
+    KEPT_OPEN_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The oldest protocol that the sidecar speaks."""
     instance_id: _builtins.str
@@ -336,6 +337,8 @@ class Register(_message.Message):
     """The highest term that it has heard of. A leader of an earlier term steps down."""
     last_role: _types_pb2.Role.ValueType
     """The role that the last control plane gave it. Rebalancing carries on from there."""
+    kept_open: _builtins.bool
+    """Whether it has kept its leases and loads for a new leader, and not let them go."""
     @_builtins.property
     def status(self) -> Global___InstanceStatus:
         """How it is now."""
@@ -346,9 +349,7 @@ class Register(_message.Message):
 
     @_builtins.property
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[_connector_pb2.Report]:
-        """From a sidecar that has kept its transfers open for a new leader: what its
-        connector has lately reported about leases and loads, in order.
-        """
+        """With kept_open: what its connector has lately reported about leases and loads, in order."""
 
     def __init__(
         self,
@@ -366,10 +367,11 @@ class Register(_message.Message):
         term: _builtins.int = ...,
         reports: _abc.Iterable[_connector_pb2.Report] | None = ...,
         last_role: _types_pb2.Role.ValueType = ...,
+        kept_open: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "last_role", b"last_role", "newest_protocol_version", b"newest_protocol_version", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "reads_batches", b"reads_batches", "reports", b"reports", "requests", b"requests", "role", b"role", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "term", b"term", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "kept_open", b"kept_open", "last_role", b"last_role", "newest_protocol_version", b"newest_protocol_version", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "reads_batches", b"reads_batches", "reports", b"reports", "requests", b"requests", "role", b"role", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "term", b"term", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

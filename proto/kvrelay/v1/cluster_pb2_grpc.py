@@ -65,6 +65,7 @@ class ClusterServiceServicer(object):
         """Answers once this control plane leads in a later term than the caller knows of.
         Sidecars keep this open with every control plane, so they hear of a new leader
         without waiting for the old one's silence. A leader of an earlier term steps down.
+        With no news, it answers after 20 s, which shows that the connection still works.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

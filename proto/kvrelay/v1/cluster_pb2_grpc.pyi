@@ -52,6 +52,7 @@ class ClusterServiceStub:
     """Answers once this control plane leads in a later term than the caller knows of.
     Sidecars keep this open with every control plane, so they hear of a new leader
     without waiting for the old one's silence. A leader of an earlier term steps down.
+    With no news, it answers after 20 s, which shows that the connection still works.
     """
 
 @_typing.type_check_only
@@ -69,6 +70,7 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     """Answers once this control plane leads in a later term than the caller knows of.
     Sidecars keep this open with every control plane, so they hear of a new leader
     without waiting for the old one's silence. A leader of an earlier term steps down.
+    With no news, it answers after 20 s, which shows that the connection still works.
     """
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -95,6 +97,7 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         """Answers once this control plane leads in a later term than the caller knows of.
         Sidecars keep this open with every control plane, so they hear of a new leader
         without waiting for the old one's silence. A leader of an earlier term steps down.
+        With no news, it answers after 20 s, which shows that the connection still works.
         """
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model
@@ -133,3 +133,8 @@ class Instance:
         else:
             status.state = InstanceState.INSTANCE_STATE_READY
         return status
+
+
+def is_up(ranks: Mapping[int, Instance], dp_rank: int | None) -> bool:
+    instance = ranks.get(dp_rank or 0)
+    return instance is not None and instance.is_up

@@ -89,9 +89,9 @@ class ConnectorRelay:
         self._standing_in = True
         self._renew()
 
-    def handover(self) -> Iterable[Report]:
+    def replay(self) -> Iterable[Report]:
         """What a new leader needs in order to carry on the transfers that were kept open."""
-        return self._journal.replay(time.monotonic()) if self._standing_in else ()
+        return self._journal.replay(time.monotonic())
 
     async def _read(self, requests: AsyncIterator[AttachRequest]) -> None:
         async for frame in requests:

@@ -16,11 +16,11 @@ from kvrelay_sidecar.api.routes import CHAT, DETOKENIZE, RESPONSES
 from kvrelay_sidecar.api.transcript import Inexact, Transcript
 from kvrelay_sidecar.connections import Reply
 from kvrelay_sidecar.gateway.cluster import Cluster
-from kvrelay_sidecar.gateway.errands import ask_any
 from kvrelay_sidecar.gateway.job import Assignment, Job, Outlet
 from kvrelay_sidecar.gateway.placement import Placement
 from kvrelay_sidecar.gateway.stored import tag_response
 from kvrelay_sidecar.gateway.stream import read_events
+from kvrelay_sidecar.gateway.unpaired import ask_any
 from kvrelay_sidecar.gateway.vigil import Interrupter, Vigil
 from kvrelay_sidecar.wire import Answer, Call, InstanceLost
 

@@ -11,12 +11,12 @@ from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
 from kvrelay_sidecar.api.splitting import output_limit, separable_prompts
 from kvrelay_sidecar.gateway.cluster import Cluster
-from kvrelay_sidecar.gateway.errands import ask, ask_any, pass_to
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Assignment, Job, bounded_name
 from kvrelay_sidecar.gateway.prompt_list import PromptList
 from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.gateway.stored import find_holder, tag_response
+from kvrelay_sidecar.gateway.unpaired import ask, ask_any, pass_to
 from kvrelay_sidecar.wire import Answer, Call, InstanceLost, end_to_end
 
 _PARSE_IN_THREAD_BYTES = 1 << 20

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.directory import STARTING
 from kvrelay_sidecar.gateway.cluster import Cluster
-from kvrelay_sidecar.gateway.errands import ask
+from kvrelay_sidecar.gateway.unpaired import ask
 from kvrelay_sidecar.wire import Call, InstanceLost
 
 _TAGGED = re.compile(r"resp_[0-9a-f]{16}([0-9a-f]{16})")

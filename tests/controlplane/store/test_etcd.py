@@ -70,8 +70,10 @@ def test_each_term_exceeds_the_last_and_any_that_was_heard_of(store):
     assert terms == [1, 2, 71, 72]
 
 
-def test_a_leader_whose_lease_has_lapsed_writes_nothing(store):
-    old = store.campaign("a:1")
+def test_a_leader_whose_lease_has_lapsed_writes_nothing(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kvrelay_controlplane.shell.store.etcd.LEASE_SECONDS", 2)
+        old = store.campaign("a:1")
     new = won(store, "b:1")
     assert new.term == old.term + 1
     for call in (old.renew, lambda: old.save_decision("d0", DRAIN)):
@@ -160,15 +162,15 @@ def test_a_copy_may_be_larger_than_one_transaction(store, tmp_path):
     assert store.read() == saved
 
 
-def test_a_member_that_is_frozen_or_dead_is_passed_over(tmp_path):
+def test_a_member_that_is_frozen_or_dead_is_passed_over(tmp_path, prefix):
     with running_etcd(tmp_path, size=3) as etcd:
         leader = etcd.raft_leader()
         etcd.members.sort(key=lambda member: member is leader)
-        store, first = open_store(etcd.url()), etcd.members[0]
+        store, first = open_store(etcd.url(prefix)), etcd.members[0]
         with frozen(family(first.popen.pid)):
             fill(store, IN_FORMAT_1)
         first.signal(signal.SIGKILL)
-        assert open_store(etcd.url()).read() == IN_FORMAT_1
+        assert open_store(etcd.url(prefix)).read() == IN_FORMAT_1
     with pytest.raises(StoreError, match=f"no member .*{first.address}: cannot be reached"):
         store.read()
 

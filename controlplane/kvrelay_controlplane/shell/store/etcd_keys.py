@@ -59,7 +59,9 @@ class Keys:
 
     def _found(self, answer: Json) -> dict[str, bytes]:
         entries = [
-            kv for step in answer["responses"] for kv in step["response_range"].get("kvs", ())
+            kv
+            for step in answer.get("responses", ())
+            for kv in step["response_range"].get("kvs", ())
         ]
         names = [b64decode(kv["key"]).decode(errors="replace") for kv in entries]
         values = [b64decode(kv.get("value", "")) for kv in entries]

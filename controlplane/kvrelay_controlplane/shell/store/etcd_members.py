@@ -79,7 +79,7 @@ class Members:
             try:
                 result = self._as_user(address, action, timeout)
             # An error inside a streamed answer comes out of the library as a missing key.
-            except (Etcd3Exception, requests.RequestException, KeyError) as error:
+            except (Etcd3Exception, OSError, KeyError) as error:
                 problems.append(f"{address}: {_explain(error)}")
             else:
                 self._addresses = addresses[turn:] + addresses[:turn]
