@@ -30,6 +30,7 @@ BENCHMARKS = [
     "prefix_hits",
     "experts",
     "recovery",
+    "failover",
     "idle",
     "tracing",
 ]

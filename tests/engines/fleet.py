@@ -90,7 +90,7 @@ class Instance(Process):
             for rank in range(size.ranks if proxied else 0)
         ]
         command = ["kvrelay_cli", "sidecar", "--id", name, "--role", role]
-        command += ["--control", fleet.address, "--listen", f"127.0.0.1:{port}"]
+        command += ["--control", ",".join(fleet.addresses), "--listen", f"127.0.0.1:{port}"]
         command += ["--peer-listen", f"127.0.0.1:{free_port()}", *flags]
         if proxied:
             command += ["--kv-listen", f"127.0.0.1:{kv}", "--kv-advertise", f"127.0.0.1:{front}"]
@@ -115,11 +115,6 @@ class Instance(Process):
         with self.engine_http() as client:
             return metrics(client)
 
-    def pin_engine(self, core):
-        for process in self.engine_processes:
-            for thread in process.threads():
-                os.sched_setaffinity(thread.id, {core})
-
     def kill_engine(self):
         """Only the API server: clearing up the rest is the sidecar's job."""
         record = self.record
@@ -137,8 +132,10 @@ class Instance(Process):
 
 
 class Fleet:
-    def __init__(self, folder, env=None, tls=None):
+    def __init__(self, folder, env=None, tls=None, spare=False):
+        """With `spare`, sidecars also know of an address where a second control plane can start."""
         self.folder = folder
+        self.store = f"sqlite:///{folder / 'control.db'}"
         self.env = ENGINE_ENV | (env or {})
         if tls:
             self.env |= tls_env(tls)
@@ -146,6 +143,7 @@ class Fleet:
         self.ended_lives = set()
         self._lives = {}
         self.address, self.control = self.start_control()
+        self.addresses = [self.address, *[f"127.0.0.1:{free_port()}"] * spare]
         self.admin = self.connect(tls)
 
     def start_control(self):
@@ -156,7 +154,7 @@ class Fleet:
     def control_plane(self, listen, name="control", flags=(), env=None):
         """Start one. A flag in `flags` overrides the same flag here."""
         command = ["kvrelay_cli", "control", "--listen", listen, "--http", "127.0.0.1:0"]
-        command += ["--store", f"sqlite:///{self.folder / 'control.db'}", "--min-remote-tokens", 0]
+        command += ["--store", self.store, "--min-remote-tokens", 0]
         return Process([*command, *flags], self.folder / f"{name}.log", self.env | (env or {}))
 
     def connect(self, tls):
@@ -206,7 +204,7 @@ class Fleet:
         """Wait for every instance. An engine that has restarted unbidden is an error."""
 
         def ready():
-            for process in [self.control, *self.instances.values()]:
+            for process in filter(None, [self.control, *self.instances.values()]):
                 process.check_running()
             lives = {
                 record.id: record.engine.incarnation

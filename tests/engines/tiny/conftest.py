@@ -17,7 +17,7 @@ def plain(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def running_fleet(tmp_path_factory, plain):
-    with contextlib.closing(Fleet(tmp_path_factory.mktemp("fleet"))) as fleet:
+    with contextlib.closing(Fleet(tmp_path_factory.mktemp("fleet"), spare=True)) as fleet:
         for name in ("prefill-0", "prefill-1", "decode-0", "decode-1"):
             fleet.serve(name, tiny_model(), tiny_args())
         fleet.wait_ready()
