@@ -14,7 +14,7 @@ demo: setup ## start 1 prefill + 1 decode, stream one long chat, draw its transf
 	@$(BIN)/python scripts/demo.py
 
 test: lint ## lint, types, and every test but the matrix and the soak
-	$(BIN)/pytest -m "not matrix and not soak"
+	$(BIN)/pytest -m "not matrix and not soak" --junitxml=build/test-results.xml
 
 test-quick: setup ## the tests that take under a minute together
 	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak"

@@ -92,7 +92,8 @@ def test_without_vllm_the_control_plane_and_admin_commands_work(
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_beside_vllm_up_serves_from_outside_the_checkout(sources, source, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)

@@ -10,7 +10,7 @@ from tests.engines.checks import check_batch, check_cached_prefixes
 from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import BLOCK, SMOLLM, engine_args
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.matrix]
 
 ARGS = engine_args(chunk=2 * BLOCK)
 
