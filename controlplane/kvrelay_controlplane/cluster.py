@@ -12,7 +12,7 @@ drives the very code that runs in production. The caller owes three things:
 from collections.abc import Callable, Iterable, Mapping
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Register
+from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.connector_pb2 import PoolUsage, Report
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.admission import Admission
@@ -138,6 +138,17 @@ class Cluster:
         if instance := self._registry.get(instance_id):
             self._members.remove(instance, "left the cluster")
         return self._settle(reconsider=True)
+
+    def withdraw(self, now: float, instance_id: str) -> list[Effect]:
+        """Give the instance no new work, and leave alone what it has. `leave` is to follow."""
+        self._begin(now)
+        instance = self._registry.get(instance_id)
+        if instance and instance.status.state == types.INSTANCE_STATE_READY:
+            status = InstanceStatus()
+            status.CopyFrom(instance.status)
+            status.state, status.detail = types.INSTANCE_STATE_DRAINING, "its stream has ended"
+            self._members.take_status(instance, status)
+        return self._settle()
 
     # Time.
 

@@ -155,6 +155,13 @@ class Client:
         method: "Callable[[AdminServiceStub], grpc.UnaryUnaryMultiCallable[_Request, _Response]]",
         request: _Request,
     ) -> _Response:
+        leader = self._leader()
+        try:
+            return method(leader)(request, timeout=self._timeout, metadata=self._metadata)
+        except grpc.RpcError as error:
+            if len(self._stubs) == 1 or error.code() is not grpc.StatusCode.UNAVAILABLE:
+                raise
+        # Its term has just ended. No call does harm by being made twice.
         return method(self._leader())(request, timeout=self._timeout, metadata=self._metadata)
 
     def _watch(

@@ -150,8 +150,7 @@ class ControlLink:
                     return f"another leads in term {self.leaders.term}", False
                 return f"it has said nothing for {self.pulse.silence_timeout:g} s", True
             except grpc.aio.AioRpcError as error:
-                self.refused |= error.code() in _REFUSALS
-                return _explain(error), False
+                return self._take_refusal(error), False
             finally:
                 self._hang_up = lambda _: None
                 self._outbox = None
@@ -159,6 +158,16 @@ class ControlLink:
                 writer.cancel()
                 await asyncio.gather(writer, return_exceptions=True)
         return "it ended the stream", False
+
+    def _take_refusal(self, error: grpc.aio.AioRpcError) -> str:
+        self.refused |= error.code() in _REFUSALS
+        if error.code() is not grpc.StatusCode.UNAVAILABLE:
+            return f"{error.code().name}: {error.details()}"
+        leader = dict(tuple(error.trailing_metadata() or ())).get(LEADER_TRAILER)
+        if leader is None:
+            return "it cannot be reached"
+        self.leaders.refer_to(str(leader))
+        return "it stands by"
 
     async def _read(
         self,
@@ -229,10 +238,3 @@ class ControlLink:
     def _stop_beating(self) -> None:
         if self._next_beat:
             self._next_beat.cancel()
-
-
-def _explain(error: grpc.aio.AioRpcError) -> str:
-    if error.code() is not grpc.StatusCode.UNAVAILABLE:
-        return f"{error.code().name}: {error.details()}"
-    is_standby = LEADER_TRAILER in dict(tuple(error.trailing_metadata() or ()))
-    return "it stands by" if is_standby else "it cannot be reached"

@@ -18,7 +18,7 @@ import msgspec
 from kvrelay.v1 import cluster_pb2
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
 from kvrelay.v1.types_pb2 import InstanceState, Role
-from kvrelay_core.names import dp_instance_id
+from kvrelay_core.names import dp_instance_id, sidecar_id
 
 STARTING = InstanceState.INSTANCE_STATE_STARTING
 READY = InstanceState.INSTANCE_STATE_READY
@@ -155,10 +155,11 @@ class Directory:
             self.observe(instance_id, status)
 
     def note_path(self, instance_id: str, *, works: bool) -> None:
-        if works:
-            self._cut_off.discard(instance_id)
-        elif instance_id in self._peers:
-            self._cut_off.add(instance_id)
+        """It holds for every data-parallel rank behind the same sidecar."""
+        if works and instance_id not in self._cut_off:
+            return
+        ranks = {name for name in self._peers if sidecar_id(name) == sidecar_id(instance_id)}
+        self._cut_off = self._cut_off - ranks if works else self._cut_off | ranks
 
     def to_avoid(self, model: str, failed: Sequence[str]) -> Sequence[str]:
         """`failed`, and the instances that are cut off unless the request has no other hope."""

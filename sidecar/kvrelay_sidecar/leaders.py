@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import grpc
@@ -10,6 +11,7 @@ from kvrelay.v1.cluster_pb2 import AwaitTermRequest, AwaitTermResponse
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 
@@ -25,6 +27,7 @@ class Leaders:
         self.addresses = addresses
         self._credentials = credentials
         self._turn = 0
+        self._referral: Address | None = None
         self._changed = asyncio.Event()
 
     @property
@@ -32,7 +35,16 @@ class Leaders:
         """Those to watch. A control plane that is alone can have no successor but itself."""
         return self.addresses if len(self.addresses) > 1 else ()
 
+    def refer_to(self, leader: str) -> None:
+        """A standby has named the leader, which may have been added since we were started."""
+        with suppress(SetupError):
+            if (address := Address.parse(leader)) not in self.addresses:
+                self._referral = address
+
     def next_address(self) -> Address:
+        referral, self._referral = self._referral, None
+        if referral:
+            return referral
         address = self.addresses[self._turn % len(self.addresses)]
         self._turn += 1
         return address
@@ -56,7 +68,7 @@ class Leaders:
                     while True:
                         if (term := await self._await_term(channel)) > self.term:
                             self.hear_of(term)
-                            self._turn = self.addresses.index(address)
+                            self._turn, self._referral = self.addresses.index(address), None
                             on_new_leader(address)
             except grpc.aio.AioRpcError as error:
                 await asyncio.sleep(_REST_SECONDS if error.code() in _LOST else _REFUSED_SECONDS)

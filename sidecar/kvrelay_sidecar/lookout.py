@@ -10,19 +10,13 @@ TCP_USER_TIMEOUT would be simpler, but it also ends a connection whose reader ha
 import asyncio
 import socket
 import struct
+import sys
 from collections.abc import Callable
 
 GivesUp = Callable[[float], bool]
 """Whether to stop waiting for a host that has been silent for so many seconds."""
 
 _LOOK_SECONDS = 0.5
-_PROBE_EVERY_SECOND = (
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
-    # The most that Linux allows, so that the kernel is not the first to give up.
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127),
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-)
 # Of Linux's `struct tcp_info`: retransmits, probes, last_data_recv and last_ack_recv.
 _TCP_INFO = struct.Struct("=2xBB48xII")
 
@@ -45,19 +39,26 @@ class Lookout:
         self._timer.cancel()
 
     def _look(self) -> None:
-        if self._transport.is_closing():
+        if sys.platform != "linux" or self._transport.is_closing():
             return
         sock = self._transport.get_extra_info("socket")
         if not self._probing:
             self._probing = True
-            for option in _PROBE_EVERY_SECOND:
-                sock.setsockopt(*option)
+            _probe_every_second(sock)
         # Before the call began, nothing may have asked the host to speak.
         silence = min(_silence(sock), self._loop.time() - self._began)
         if silence and self._gives_up(silence):
             self._lost(silence)
         else:
             self._timer = self._loop.call_later(_LOOK_SECONDS, self._look)
+
+
+def _probe_every_second(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    # The most that Linux allows, so that the kernel is not the first to give up.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 def _silence(sock: socket.socket) -> float:

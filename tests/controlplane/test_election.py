@@ -127,6 +127,7 @@ async def test_without_etcd_a_leader_goes_on_pairing_and_refuses_changes(start, 
         assert member.address in status.store_problem
         late = await start(etcd.url())
         assert member.address in (await get(late, "/overview"))[1]
+        assert [(await get(each, "/ready"))[0] for each in (plane, late)] == [200, 503]
 
         transfer = pb.GetTransferRequest(id=await plane.transfer("r1"))
         assert (await plane.admin.GetTransfer(transfer)).transfer.tokens_pulled == 1000

@@ -129,6 +129,14 @@ def test_a_transfer_that_its_gateway_has_not_kept_open_ends_without_the_wait():
     assert set(s.join("g", requests=[closed])) == {"p0: release L", "d0: abandon T"}
 
 
+def test_an_instance_that_may_have_left_for_a_new_leader_keeps_its_work_and_gets_no_more():
+    s = Scenario("g", "p0", "d0")
+    leg = s.pulling()
+    assert s.hear(s.cluster.withdraw(s.now, "p0")) == []
+    assert s.state(leg) == "pulling"
+    assert s.say("g", m.ask("r2")) == ["g: r2 on d0 alone (no_prefill)"]
+
+
 @pytest.mark.parametrize(
     ("rebalance", "role", "source"),
     [(True, ROLE_DECODE, ROLE_SOURCE_REBALANCING), (False, ROLE_PREFILL, ROLE_SOURCE_SIDECAR)],

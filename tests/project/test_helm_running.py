@@ -101,7 +101,7 @@ def test_a_pod_that_starts_first_and_loads_for_ever_is_alive_unready_and_joins(t
 
 
 @pytest.mark.matrix
-def test_a_release_moves_to_etcd_where_a_standby_is_ready_and_no_probe_needs_etcd(tmp_path):
+def test_a_release_moves_to_etcd_where_a_standby_is_ready_for_as_long_as_etcd_answers(tmp_path):
     etcd_at, *planes = free_addresses(4)
     url, peer_url = f"http://{etcd_at.listen}", f"http://{etcd_at.http}"
     etcd_command = (
@@ -144,4 +144,9 @@ def test_a_release_moves_to_etcd_where_a_standby_is_ready_and_no_probe_needs_etc
         policy = json.loads(kubectl_exec(after, replicas, "policy", "get", "--json"))
         assert policy["max_attempts"] == 7
         etcd.stop(signal.SIGKILL)
-        assert all(passes(after, at) for at in replicas)
+
+        def readiness():
+            return sorted(probe(after, "readinessProbe", at.http) for at in replicas)
+
+        first.wait_for(lambda: readiness() == [200, 503], 60)
+        assert [probe(after, "livenessProbe", at.http) for at in replicas] == [200, 200]

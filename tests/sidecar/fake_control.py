@@ -5,6 +5,7 @@ import itertools
 
 import grpc
 
+from kvrelay.v1 import LEADER_TRAILER
 from kvrelay.v1.cluster_pb2 import (
     AwaitTermResponse,
     Directory,
@@ -34,6 +35,8 @@ class FakeControl(ClusterServiceServicer):
         """Gives the answer to a PairRequest, or None for no answer."""
         self.greeting = None
         """A message for each sidecar that joins."""
+        self.refers_to = None
+        """The leader's address, if this one stands by."""
         self.port = 0
         self._token, self._tls = token, tls
         self._outboxes = {}
@@ -126,6 +129,11 @@ class FakeControl(ClusterServiceServicer):
         offered = dict(context.invocation_metadata()).get("authorization", "")
         if not self._token.admits_bearer(offered):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
+        if self.refers_to:
+            await anext(aiter(requests))
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE, "", ((LEADER_TRAILER, self.refers_to),)
+            )
         outbox = asyncio.Queue()
         reader = asyncio.create_task(self._read(requests, outbox))
         try:

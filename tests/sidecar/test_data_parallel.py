@@ -58,3 +58,14 @@ async def test_a_wrong_number_of_ranks_is_refused_before_the_engine_starts(rig):
     with pytest.raises(SetupError, match=r"has 2 ranks .* --ranks says 1"):
         await rig.add("d", engine_url="", engine_command=command, ranks=1)
     assert not rig.control.peers
+
+
+async def test_a_path_that_is_cut_is_cut_for_every_rank(rig):
+    p, d = await rig.start("p", "d")
+    await second_rank(rig, d)
+    directory = p.cluster.directory
+    await until(lambda: directory.is_listed("d/dp1"))
+    directory.note_path("d/dp1", works=False)
+    assert directory.to_avoid("", []) == ["d", "d/dp1"]
+    directory.note_path("d", works=True)
+    assert directory.to_avoid("", []) == []

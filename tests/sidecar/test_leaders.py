@@ -78,6 +78,14 @@ async def test_a_new_term_is_followed_and_the_old_leaders_orders_are_refused(rig
     assert (d.connector.commands, rig.control.got("pair")) == ([current], [])
 
 
+async def test_a_standby_refers_a_sidecar_to_a_leader_that_it_was_never_given(rig, standby):
+    standby.refers_to = f"127.0.0.1:{rig.control.port}"
+    await standby.start()
+    d = await rig.add("d", control=(Address("127.0.0.1", standby.port),))
+    await rig.all_ready()
+    assert d.metric("term") == 1
+
+
 async def test_a_control_plane_with_no_terms_is_never_refused(rig, standby):
     (d,) = await join(rig, standby, "d")
     await rig.lose_control()

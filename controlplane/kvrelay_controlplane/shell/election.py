@@ -105,7 +105,7 @@ class Election:
             standing.superseded.clear()
             async with self._lead(tenure, saved):
                 self.decided.set()
-                if not tenure.term:
+                if not tenure.term:  # Nobody can take its place, so there is nothing to renew.
                     await asyncio.Event().wait()
                 log.info("leading in term %d", tenure.term)
                 ending = await first_of(self._renew(tenure), self._be_superseded())

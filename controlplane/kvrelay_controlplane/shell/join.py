@@ -56,8 +56,9 @@ class ClusterService:
             status = await stream.deliver(context.write)
         finally:
             reader.cancel()
-            if self._standing.may_be_replaced:
+            if self._standing.may_be_replaced and runtime.streams.is_current(name, stream):
                 # If it has left for a new leader, it is not lost, and is about to tell us so.
+                runtime.perform(runtime.cluster.withdraw(now(), name))
                 asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._leave, name, stream)
             else:
                 self._leave(name, stream)

@@ -1,4 +1,4 @@
-"""The HTTP listener: the status page and its data, /metrics, /health and /leader."""
+"""The HTTP listener: the status page and its data, /metrics, and the probes."""
 
 import asyncio
 import base64
@@ -52,7 +52,7 @@ def web_app(seat: Seat, token: Token) -> web.Application:
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in ("/health", "/leader") and not _admits(token, request):
+        if request.path not in probes and not _admits(token, request):
             raise web.HTTPUnauthorized(
                 text="Give the admin token, as a Bearer token or as any user's password.\n",
                 headers={hdrs.WWW_AUTHENTICATE: 'Basic realm="kvrelay"'},
@@ -67,6 +67,10 @@ def web_app(seat: Seat, token: Token) -> web.Application:
     async def leader(_: web.Request) -> web.Response:
         status, text = (200, "leader\n") if seat.office else (503, "standby\n")
         return web.Response(status=status, text=text)
+
+    async def ready(_: web.Request) -> web.Response:
+        able = seat.office or not seat.standing.store_problem
+        return web.Response(status=200 if able else 503, text="ok\n" if able else "no store\n")
 
     async def scrape(request: web.Request) -> web.Response:
         accept = request.headers.get(hdrs.ACCEPT, "")
@@ -100,9 +104,9 @@ def web_app(seat: Seat, token: Token) -> web.Application:
             }
         )
 
+    probes = {"/health": health, "/ready": ready, "/leader": leader}
     app = web.Application(middlewares=[guard])
-    app.add_routes([web.get("/health", health), web.get("/leader", leader)])
-    app.add_routes([web.get("/metrics", scrape)])
+    app.add_routes([web.get("/metrics", scrape), *(web.get(*probe) for probe in probes.items())])
     app.add_routes([web.get("/overview", overview), *(web.get(path, asset) for path in _ASSETS)])
     return app
 

@@ -52,7 +52,8 @@ control:
     existingClaim: ""
     size: 1Gi
     storageClass: ""
-  # Fields of the policy, such as `min_remote_tokens: 512`. They override the stored values.
+  # Fields of the policy, such as `min_remote_tokens: 512`. They override the stored values,
+  # and on etcd `kvrelay policy set` cannot change them.
   policy: {}
   resources:
     requests: {cpu: 500m, memory: 256Mi}

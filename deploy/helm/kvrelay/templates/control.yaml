@@ -16,8 +16,8 @@ spec:
   replicas: {{ int $control.replicas }}
   serviceName: {{ $name }}
   podManagementPolicy: Parallel
-  {{- /* Members find the new leader before a rolling update takes that one away too. */}}
-  minReadySeconds: 10
+  {{- /* Members need this long, with DNS caches, to find a new pod before the next one goes. */}}
+  minReadySeconds: 60
   selector:
     matchLabels:
       {{- include "kvrelay.selector" $this | nindent 6 }}
@@ -58,7 +58,7 @@ spec:
             failureThreshold: 60
           {{- /* Not /leader: a standby would never be ready, and a rolling update waits for that. */}}
           readinessProbe:
-            httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
+            httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
