@@ -36,7 +36,7 @@ bench: ## the benchmarks, beside vllm-router and NixlConnector
 	@$(PYTHON) scripts/install.py .venv bench
 	$(BIN)/python -m benchmarks
 
-matrix: setup ## the longer cases on real engines: model families, topologies, deployments
+matrix: setup ## the longer cases on real engines: models, topologies, restarts, hosts, deployments
 	$(BIN)/pytest -m matrix
 
 soak: setup ## a long run of real engines under faults

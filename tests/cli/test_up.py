@@ -96,6 +96,7 @@ def test_a_taken_port_is_named_before_anything_starts(tmp_path, env, flag):
 
 
 @pytest.mark.engine
+@pytest.mark.matrix
 def test_an_unknown_model_is_named(tmp_path):
     env = {"HF_HUB_OFFLINE": "1"}
     with up(tmp_path, "--prefill=0", "--model=nobody/nothing", env=env) as (cluster, _):

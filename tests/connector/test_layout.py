@@ -119,7 +119,7 @@ def test_a_reader_gets_exactly_what_indexing_gives_it(transfer, move, turn):
     check_transfer(transfer, move, turn)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @settings(max_examples=1000, deadline=None)
 @any_transfer
 def test_the_same_over_many_more_topologies(transfer, move, turn):

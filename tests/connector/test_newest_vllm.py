@@ -17,6 +17,7 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
 """
 
 
+@pytest.mark.matrix
 def test_the_contract_holds_for_the_newest_release(engine_env):
     assert NEWEST.is_dir(), "`make setup` unpacks it"
     contracts = sorted(Path(__file__).parent.glob("test_vllm_*.py"))

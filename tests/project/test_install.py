@@ -60,7 +60,7 @@ def origins(home, names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.matrix)])
 def test_without_vllm_the_control_plane_and_admin_commands_work(
     sources, source, without_vllm, tmp_path
 ):

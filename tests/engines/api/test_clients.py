@@ -81,6 +81,7 @@ def test_anthropic(fleet, plain, gateway):
 
 
 @through_each
+@pytest.mark.matrix
 def test_vllm_bench_serve(fleet, tmp_path, gateway):
     command = [sys.executable, "-c", VLLM_COMMAND, "bench", "serve"]
     command += ["--base-url", fleet[gateway].url, "--model", "tiny", "--tokenizer", tiny_model()]

@@ -154,6 +154,7 @@ def test_serving_survives_the_control_plane(fleet, plain):
     fleet.control.start()
 
 
+@pytest.mark.matrix
 def test_replicas_die_one_after_the_other_and_come_back(fleet, plain):
     decode, (first, last) = fleet["decode-0"], fleet.workers
 

@@ -85,6 +85,7 @@ def test_two_requests_with_one_id_are_both_right(fleet, plain):
     check_batch(fleet, plain, bodies)
 
 
+@pytest.mark.matrix
 def test_an_engine_attached_later_gets_work_and_outlives_its_sidecar(fleet, plain):
     address = f"127.0.0.1:{free_port()}"
     config = ConnectorConfig(sidecar=address).kv_transfer_config()

@@ -8,7 +8,7 @@ from tests.engines.checks import assert_pulled
 from tests.engines.models import tiny_args, tiny_model
 from tests.engines.traps import background
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.matrix]
 
 PROMPT = 630  # Five blocks and three chunks. Its eleventh output token needs a sixth block.
 
@@ -54,7 +54,9 @@ def test_two_full_pools_that_each_need_the_other_do_not_deadlock(fleet, plain, c
     for instance in cramped:
         fleet.admin.set_role(instance.id, types.ROLE_BOTH)
     try:
-        transfers = flood(fleet, plain, "both", count=16)
+        # By cost, whichever engine has been measured as the faster may do all of the prefill.
+        with fleet.policy(strategy="STRATEGY_LEAST_LOADED"):
+            transfers = flood(fleet, plain, "both", count=16)
     finally:
         for instance, role in zip(cramped, (types.ROLE_PREFILL, types.ROLE_DECODE), strict=True):
             fleet.admin.set_role(instance.id, role)

@@ -1,4 +1,7 @@
-"""Faults that kill or freeze a process. The `fleet` fixture checks that each ends clean."""
+"""Faults that kill or freeze a process. The `fleet` fixture checks that each ends clean.
+
+Those that wait for an engine to start again are left to the matrix. The short soak kills too.
+"""
 
 import secrets
 import signal
@@ -24,6 +27,7 @@ def assert_gone(processes):
     eventually(gone)
 
 
+@pytest.mark.matrix
 def test_prefill_killed_mid_prefill(fleet, plain):
     body = greedy(token_ids(4000, "prefill killed"))
     with holding(fleet, TINY_CHUNK) as hold:
@@ -61,7 +65,7 @@ def test_prefill_frozen(fleet, plain, spare):
     assert transfer.tokens_pulled + transfer.tokens_recomputed == 4000
 
 
-@pytest.mark.parametrize("fate", ["killed", "frozen"])
+@pytest.mark.parametrize("fate", [pytest.param("killed", marks=pytest.mark.matrix), "frozen"])
 def test_decode_lost_before_the_first_token_reuses_the_held_blocks(fleet, plain, fate):
     body = greedy(token_ids(1000, f"decode {fate}"), **STREAMED)
     prefills = fleet.having_role("prefill")
@@ -85,6 +89,7 @@ def test_decode_lost_before_the_first_token_reuses_the_held_blocks(fleet, plain,
     assert computed() - before == 1000
 
 
+@pytest.mark.matrix
 def test_decode_killed_mid_stream(fleet, plain):
     words = " ".join(map(str, token_ids(60, "chat")))
     chat = greedy_chat(words, 400, **STREAMED)
@@ -125,6 +130,7 @@ def test_decode_killed_mid_stream(fleet, plain):
         broken.result()
 
 
+@pytest.mark.matrix
 def test_another_instances_sidecar_killed(fleet, plain):
     body = greedy(token_ids(1000, "sidecar killed"))
     with fleet.drained("decode-0"), holding(fleet, TINY_CHUNK) as hold:
@@ -144,7 +150,7 @@ def test_another_instances_sidecar_killed(fleet, plain):
         victim.start()
 
 
-@pytest.mark.parametrize("fate", ["killed", "frozen"])
+@pytest.mark.parametrize("fate", ["killed", pytest.param("frozen", marks=pytest.mark.matrix)])
 def test_control_plane_lost_and_back_under_load(fleet, plain, fate):
     prompts = [greedy(token_ids(700, f"control {n}"), 20, **STREAMED) for n in range(4)]
     expected = [ask(plain.http, body) for body in prompts]
