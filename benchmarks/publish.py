@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.plots import draw
+from benchmarks.__main__ import BENCHMARKS
 from benchmarks.results import FOLDER, read_all
 from benchmarks.tables import fill, markdown
 
@@ -19,18 +19,27 @@ def describe(result):
     )
 
 
+def rewritten(page, results):
+    """The page names one set-up at its top. A table from another names its own."""
+    machines = {describe(result) for result in results.values()}
+    if results.keys() == set(BENCHMARKS) and len(machines) == 1:
+        page = fill(page, {"machine": machines.pop()})
+    texts = {name: markdown(result.figures) for name, result in results.items()}
+    for name, result in results.items():
+        if describe(result) not in page.partition("<!-- end -->")[0]:
+            texts[name] += f"\n{describe(result)}"
+    return fill(page, texts)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
     parser.add_argument("--results", type=Path, default=FOLDER)
     args = parser.parse_args()
     if not (results := read_all(args.results)):
         parser.error(f"{args.results} has no results: run `make bench`")
-    machines = {describe(result) for result in results.values()}
-    if len(machines) > 1:
-        parser.error(f"the results come from different set-ups:\n{''.join(machines)}")
+    PAGE.write_text(rewritten(PAGE.read_text(), results))
+    from benchmarks.plots import draw  # Only `make bench` installs what it needs.
 
-    texts = {name: markdown(result.figures) for name, result in results.items()}
-    PAGE.write_text(fill(PAGE.read_text(), texts | {"machine": machines.pop()}))
     draw(results, PAGE.parent / "plots")
 
 

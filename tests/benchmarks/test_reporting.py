@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import benchmarks.publish
 from benchmarks.figures import Figure, noise, percent
 from benchmarks.results import Result
 from benchmarks.tables import fill, markdown, number, verdict
@@ -78,3 +79,17 @@ def test_a_result_survives_json_and_names_its_machine(tmp_path):
     result.write(tmp_path / "result.json")
     assert Result.read(tmp_path / "result.json") == result
     assert result.machine["cores"] > 0 and {"python", "kvrelay"} <= result.versions.keys()
+
+
+def test_a_table_from_another_machine_says_so_until_all_come_from_it(monkeypatch):
+    monkeypatch.setattr(benchmarks.publish, "BENCHMARKS", ["a", "b"])
+    slots = [
+        f"<!-- figures: {name} -->\nold {name}\n<!-- end -->\n" for name in ("machine", "a", "b")
+    ]
+    result = Result.of_this_machine([Figure("x", "s", [1])], 1)
+    here = benchmarks.publish.describe(result)
+
+    page = benchmarks.publish.rewritten("".join(slots), {"a": result})
+    assert page.startswith(slots[0]) and page.endswith(slots[2]) and page.count(here) == 1
+    page = benchmarks.publish.rewritten(page, {"a": result, "b": result})
+    assert page.count(here) == 1 and page.index(here) < page.index("figures: a")
