@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
+# Merely collecting these takes many seconds, so even their quick tests are left to `make test`.
+SLOW_TO_IMPORT := tests/engines $(wildcard tests/connector/test_vllm_*.py) tests/connector/nixl \
+	$(addprefix tests/experts/test_,calls.py link.py plugin.py role_sizes.py sidecar.py)
 
 .PHONY: help setup demo test test-quick lint proto baseline bench matrix soak simulate secrets
 
@@ -17,7 +20,8 @@ test: lint ## lint, types, and every test but the matrix and the soak
 	$(BIN)/pytest -m "not matrix and not soak" --junitxml=build/test-results.xml
 
 test-quick: setup ## the tests that take under a minute together
-	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak"
+	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak" \
+		$(addprefix --ignore=,$(SLOW_TO_IMPORT))
 
 lint: setup ## style, types, and whether the stubs are stale
 	$(BIN)/ruff check

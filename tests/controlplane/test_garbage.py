@@ -66,6 +66,7 @@ def something_to_say(s, rng, requests):
     return sender, spoil(message, rng)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_garbage_leaves_nothing_behind(seed):
     rng, s = random.Random(seed), Scenario(*NAMES, max_queued=2, queue_timeout=8, stall_timeout=3)
