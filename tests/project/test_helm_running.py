@@ -12,9 +12,10 @@ import pytest
 
 from kvrelay_core.address import Address, listen
 from tests.cli.processes import KVRELAY, answers, running
+from tests.etcd import running_etcd
 from tests.project.helm_chart import render
 from tests.project.helm_pods import Release
-from tests.project.tools import program, run
+from tests.project.tools import run
 
 LOADING = (sys.executable, "-c", "import time; time.sleep(120)")
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
@@ -100,17 +101,18 @@ def test_a_pod_that_starts_first_and_loads_for_ever_is_alive_unready_and_joins(t
             assert process.stop(signal.SIGTERM) == 0
 
 
+@pytest.fixture
+def etcd(tmp_path):
+    with running_etcd(tmp_path) as etcd:
+        yield etcd
+
+
 @pytest.mark.matrix
-def test_a_release_moves_to_etcd_where_a_standby_is_ready_for_as_long_as_etcd_answers(tmp_path):
-    etcd_at, *planes = free_addresses(4)
-    url, peer_url = f"http://{etcd_at.listen}", f"http://{etcd_at.http}"
-    etcd_command = (
-        *(program("etcd"), f"--data-dir={tmp_path / 'etcd'}", "--unsafe-no-fsync"),
-        *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}"),
-        *(f"--listen-peer-urls={peer_url}", f"--initial-advertise-peer-urls={peer_url}"),
-        f"--initial-cluster=default={peer_url}",
-    )
-    values = {"etcd": {"endpoints": [str(etcd_at.listen)]}}
+def test_a_release_moves_to_etcd_where_a_standby_is_ready_for_as_long_as_etcd_answers(
+    tmp_path, etcd
+):
+    planes, [member] = free_addresses(3), etcd.members
+    values = {"etcd": {"endpoints": [member.address]}}
     before, after = (
         Release(render(values | {"control": control}), tmp_path / control["store"]).pods["control"]
         for control in ({"store": "sqlite"}, {"store": "etcd", "replicas": 2})
@@ -129,11 +131,9 @@ def test_a_release_moves_to_etcd_where_a_standby_is_ready_for_as_long_as_etcd_an
             command = moved(pod.argv, listen=at.listen, http=at.http, advertise="127.0.0.1")
             return stack.enter_context(running(command, tmp_path / f"{at.http.port}.log", pod.env))
 
-        etcd = stack.enter_context(running(etcd_command, tmp_path / "etcd.log"))
         single, *replicas = planes
         start(before, single).wait_for(lambda: passes(before, single), 60)
         kubectl_exec(before, [single], "policy", "set", "max_attempts=7")
-        etcd.wait_for(lambda: answers(f"{url}/health"), 60)
         words = (*before.argv, *after.argv)
         stores = [word.removeprefix("--store=") for word in words if word.startswith("--store=")]
         kubectl_exec(before, [single], "store", "copy", *stores)
@@ -143,7 +143,7 @@ def test_a_release_moves_to_etcd_where_a_standby_is_ready_for_as_long_as_etcd_an
         first.wait_for(lambda: sum(answers(f"http://{at.http}/leader") for at in replicas) == 1, 60)
         policy = json.loads(kubectl_exec(after, replicas, "policy", "get", "--json"))
         assert policy["max_attempts"] == 7
-        etcd.stop(signal.SIGKILL)
+        member.signal(signal.SIGKILL)
 
         def readiness():
             return sorted(probe(after, "readinessProbe", at.http) for at in replicas)
