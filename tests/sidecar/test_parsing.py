@@ -10,6 +10,8 @@ from kvrelay_sidecar.api import body as limits
 from kvrelay_sidecar.api import events, splitting
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.output import prefill_body
+from kvrelay_sidecar.api.prompt import estimate_prompt_tokens
 from kvrelay_sidecar.api.routes import CHAT, GENERATING
 from kvrelay_sidecar.api.transcript import Transcript
 from tests.sidecar.fake_engine import DEAD, FakeEngine, event
@@ -58,9 +60,9 @@ def test_whatever_vllm_can_read_loses_its_transfer_parameters_and_nothing_else(d
 def test_fields_of_any_type_are_left_for_the_engine_to_judge(route, fields):
     body = Body.parse(json.dumps(fields).encode())
     splitting.separable_prompts(body)
-    assert splitting.estimate_prompt_tokens(body) > 0
+    assert estimate_prompt_tokens(body) > 0
     assert json.loads(Transcript(route, body).request().encode()).keys() >= fields.keys()
-    leg = json.loads(splitting.prefill_body(route, body, 100).encode())
+    leg = json.loads(prefill_body(route, body, 100).encode())
     assert 1 in (leg.get("max_tokens"), leg.get("max_output_tokens"))
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from kvrelay_sidecar.api import splitting
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.output import prefill_body
+from kvrelay_sidecar.api.prompt import estimate_prompt_tokens
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}]
@@ -65,7 +67,7 @@ def test_local_reasons(route, fields, reason):
     ],
 )
 def test_the_prefill_leg_keeps_only_what_shapes_the_prompt(route, fields, leg):
-    assert json.loads(splitting.prefill_body(route, body(fields), 100).encode()) == leg
+    assert json.loads(prefill_body(route, body(fields), 100).encode()) == leg
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_a_list_is_separated_only_if_the_merge_is_exact(fields, count):
     ],
 )
 def test_the_prompts_length(fields, tokens):
-    assert splitting.estimate_prompt_tokens(body(fields)) == tokens
+    assert estimate_prompt_tokens(body(fields)) == tokens
 
 
 PAYLOAD = "A" * 100_000

@@ -139,3 +139,8 @@ def _check_shape(data: bytes) -> None:
             raise ApiError(400, f"The request has more than {MAX_LIST_ITEMS} list items.")
         if nodes > MAX_NODES:
             raise ApiError(400, f"The request has more than {MAX_NODES} objects, lists and keys.")
+
+
+def type_of(value: object) -> Any:
+    """The tag of a tool, a tool choice or the like, if it has one."""
+    return value.get("type") if isinstance(value, dict) else None

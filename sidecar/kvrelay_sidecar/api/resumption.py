@@ -13,9 +13,9 @@ import msgspec
 
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS
 from kvrelay_sidecar.api.spelling import Detokenize, find_seam, split_by_token
-from kvrelay_sidecar.api.splitting import output_limit
 from kvrelay_sidecar.api.transcript import Inexact, Json, Transcript, is_opening
 
 # The ids are of a prompt that these have already shaped.

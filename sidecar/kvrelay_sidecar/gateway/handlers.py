@@ -8,8 +8,9 @@ import msgspec
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
-from kvrelay_sidecar.api.splitting import output_limit, separable_prompts
+from kvrelay_sidecar.api.splitting import separable_prompts
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Assignment, Job, bounded_name

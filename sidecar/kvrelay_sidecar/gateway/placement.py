@@ -33,6 +33,7 @@ from kvrelay_core.timing import duration, seconds
 from kvrelay_sidecar.api import splitting
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.api.prefixes import prefix_keys
 from kvrelay_sidecar.api.routes import RESPONSES
 from kvrelay_sidecar.directory import READY, max_model_len
@@ -255,7 +256,7 @@ class Placement:
             self._prefill = None
 
     async def _prefill_leg(self, leg: PrefillLeg) -> None:
-        body = splitting.prefill_body(self._job.route, self._body, self._max_model_len())
+        body = prefill_body(self._job.route, self._body, self._max_model_len())
         ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
         call = self._job.call("prefill", self.as_leg(body, ticket), leg.transfer_id)
         finished = PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)

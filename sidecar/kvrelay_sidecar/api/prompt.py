@@ -1,0 +1,81 @@
+"""What a request's prompt holds and how long it is, read without decoding it."""
+
+import re
+from itertools import takewhile
+
+import msgspec
+from msgspec import Raw
+
+from kvrelay_sidecar.api.body import Body
+
+MAX_PROMPTS = 1024
+"""vLLM's default limit on a list of prompts."""
+BYTES_PER_TOKEN = 4
+
+_PROMPT_FIELDS = ("prompt", "messages", "input", "instructions", "system", "tools", "documents")
+_TOKEN_IDS = re.compile(rb"\[\s*\d")
+ANY_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+"""Matches a prompt of token ids, or a list of such prompts."""
+_LIST = re.compile(rb"\[")
+_TEXT = re.compile(rb'"[^"]')
+_MEDIA = re.compile(
+    rb'"(?:(?:image|audio|video)_(?:url|embeds|pil)|input_audio|prompt_embeds)"\s*:'
+    rb'|"type"\s*:\s*"(?:image|input_image|input_file|document)"'
+)
+_MEDIA_PAYLOAD = re.compile(
+    rb'"(?:url|data|file_data|(?:image|audio|video|prompt)_(?:url|embeds))"\s*:\s*'
+    rb'(?:"[^"]*"|\{(?:[^{}"]|"[^"]*")*+\})'
+)
+# Decoding into this skips the rest of a longer list, where list[Raw] would build it all.
+_LIST_HEAD = msgspec.defstruct(
+    "ListHead", [(f"item{n}", Raw, Raw()) for n in range(MAX_PROMPTS + 1)], array_like=True
+)
+
+
+def has_media(body: Body) -> bool:
+    fields = body.fields
+    return bool(
+        _MEDIA.search(fields.get("messages", b"")) or _MEDIA.search(fields.get("input", b""))
+    )
+
+
+def prompts(body: Body) -> list[Raw]:
+    """The items of a list of prompts, up to one past the limit. Anything else has none."""
+    prompt = body.fields.get("prompt", b"")
+    if not _LIST.match(prompt) or _TOKEN_IDS.match(prompt):
+        return []
+    try:
+        head = msgspec.json.decode(prompt, type=_LIST_HEAD)
+    except msgspec.DecodeError:
+        return []
+    return list(takewhile(len, msgspec.structs.astuple(head)))
+
+
+def are_alike(items: list[Raw]) -> bool:
+    """Whether all are texts or all are token ids, and none is empty."""
+    return any(all(map(kind.match, items)) for kind in (_TEXT, _TOKEN_IDS))
+
+
+def estimate_prompt_tokens(body: Body) -> int:
+    prompt = body.fields.get("prompt", b"")
+    if ANY_TOKEN_IDS.match(prompt):
+        estimate = bytes(prompt).count(b",") + 1
+    else:
+        size = sum(len(body.fields.get(name, b"")) for name in _PROMPT_FIELDS)
+        estimate = (size - _media_bytes(body)) // BYTES_PER_TOKEN + 1
+    limit = body.integer("truncate_prompt_tokens") or 0
+    return min(estimate, limit) if limit > 0 else estimate
+
+
+def truncates(body: Body) -> bool:
+    return body.integer("truncate_prompt_tokens") is not None or body.text("truncation") == "auto"
+
+
+def _media_bytes(body: Body) -> int:
+    if not has_media(body):
+        return 0
+    return sum(
+        payload.end() - payload.start()
+        for name in ("messages", "input")
+        for payload in _MEDIA_PAYLOAD.finditer(body.fields.get(name, b""))
+    )
