@@ -12,7 +12,7 @@ from kvrelay.v1.kv_pb2 import Read
 from kvrelay.v1.types_pb2 import BlockRun, Chunk
 from kvrelay_connector.messages import Grant
 from kvrelay_connector.transport.base import Fetch
-from kvrelay_connector.transport.dialer import Dialer, Peer
+from kvrelay_connector.transport.dialer import Dialer, RemoteRank
 from kvrelay_connector.transport.memory import HostMemory
 from kvrelay_connector.transport.nixl.agent import Regions
 from kvrelay_connector.transport.nixl.reader import NixlReader
@@ -107,7 +107,7 @@ class Reader:
         nixl = NixlReader(Regions(cache.allocations), dialer, loopback=True)
         reader = KvReader(cache.map, HostMemory(cache.allocations), dialer, nixl)
         with ucx_settings(**settings):
-            reader.warm(Peer(address, "life"), transport, 30)
+            reader.warm(RemoteRank(address, "life"), transport, 30)
         chunks = {mib: (chunk_of(mib, "source"), chunk_of(mib, "reader")) for mib in SIZES_MIB}
 
         def move(mib=SIZE_MIB):

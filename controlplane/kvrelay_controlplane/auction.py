@@ -19,7 +19,7 @@ from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.ledger import Account
 from kvrelay_controlplane.links import Link, Links
 from kvrelay_controlplane.policy import Policy
-from kvrelay_controlplane.pools import DECODE, PREFILL, Job, Member, Pool
+from kvrelay_controlplane.pools import DECODE, PREFILL, Duty, Member, Pool
 from kvrelay_controlplane.prefixes import Hits, tokens_held
 from kvrelay_controlplane.request import Request
 from kvrelay_controlplane.speeds import Speeds
@@ -29,8 +29,8 @@ _SCATTER = 2_654_435_761
 
 
 class Scorer(Protocol):
-    def __call__(self, request: Request, job: Job, instance: Instance, account: Account) -> float:
-        """The cost of giving this job to this instance. The lowest wins."""
+    def __call__(self, request: Request, duty: Duty, instance: Instance, account: Account) -> float:
+        """The cost of giving this duty to this instance. The lowest wins."""
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class Auction:
 
     # Filter and score.
 
-    def invite(self, job: Job, pools: list[Pool], avoid: Collection[str]) -> list[Bid]:
+    def invite(self, duty: Duty, pools: list[Pool], avoid: Collection[str]) -> list[Bid]:
         """Bids from those with room for the prompt, cheapest first."""
         tokens, draw = self.request.prompt_tokens, self.request.order * _SCATTER
         members: list[Member] = []
@@ -56,17 +56,17 @@ class Auction:
                 members += pool.with_room(tokens, avoid)
             else:
                 members += pool.shortlist(tokens, self.hits, avoid, draw)
-        return self.bids(job, members)
+        return self.bids(duty, members)
 
-    def bids(self, job: Job, members: Iterable[Member]) -> list[Bid]:
+    def bids(self, duty: Duty, members: Iterable[Member]) -> list[Bid]:
         tokens, bids = self.request.prompt_tokens, []
-        make = costs.prefill_bid if job is PREFILL else costs.decode_bid
+        make = costs.prefill_bid if duty is PREFILL else costs.decode_bid
         for member in members:
             instance, cached = member.instance, tokens_held(self.hits, member.bit)
             speed = self.speeds.tokens_per_second(instance.model) / instance.pace
             bids.append(bid := make(member, tokens, cached if cached < tokens else tokens, speed))
             if self.score:
-                bid.cost = self.score(self.request, job, instance, member.account)
+                bid.cost = self.score(self.request, duty, instance, member.account)
         bids.sort(key=_CHEAPEST)
         return bids
 

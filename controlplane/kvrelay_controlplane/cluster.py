@@ -20,7 +20,7 @@ from kvrelay_controlplane.auction import Scorer
 from kvrelay_controlplane.caches import Caches
 from kvrelay_controlplane.context import Context
 from kvrelay_controlplane.effects import Effect
-from kvrelay_controlplane.experts.pools import Pools as ExpertPools
+from kvrelay_controlplane.experts.pools import ExpertPools
 from kvrelay_controlplane.handover import Handover
 from kvrelay_controlplane.instance import Decision, Instance
 from kvrelay_controlplane.ledger import Ledger

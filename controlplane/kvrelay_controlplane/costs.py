@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.ledger import Account
-from kvrelay_controlplane.pools import PREFILL, Job, Member
+from kvrelay_controlplane.pools import PREFILL, Duty, Member
 
 WORK_WEIGHT = 5.0
 """How many requests a second of prefill delays, its own included. That is 1 / (1 - utilisation)
@@ -39,10 +39,10 @@ class Bid:
     speed: float = 0.0
 
 
-def expected_load(job: Job, instance: Instance, account: Account) -> float:
+def expected_load(duty: Duty, instance: Instance, account: Account) -> float:
     """The cost of a middling prompt that is cached nowhere, up to a factor. It orders a pool."""
     middling = 1024
-    if job is PREFILL:
+    if duty is PREFILL:
         return (account.owed + middling * (WORK_WEIGHT + account.streams)) * instance.pace
     return (account.owed + STREAM_TOKENS * account.streams) * instance.pace
 

@@ -11,7 +11,7 @@ from kvrelay_controlplane.admission import Admission
 from kvrelay_controlplane.caches import Caches
 from kvrelay_controlplane.context import MAX_NAME, Context
 from kvrelay_controlplane.effects import Disconnect
-from kvrelay_controlplane.experts.pools import Pools as ExpertPools
+from kvrelay_controlplane.experts.pools import ExpertPools
 from kvrelay_controlplane.handover import Handover
 from kvrelay_controlplane.instance import ROLES, Decision, Instance
 from kvrelay_controlplane.links import Links

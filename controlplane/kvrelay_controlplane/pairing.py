@@ -12,19 +12,19 @@ from kvrelay_controlplane.costs import Bid
 from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.ledger import Account, Claim, Ledger
 from kvrelay_controlplane.links import Link, Links
-from kvrelay_controlplane.pools import DECODE, PREFILL, Job, Load, Member, Pool, Pools
+from kvrelay_controlplane.pools import DECODE, PREFILL, Duty, Load, Member, Pool, Pools
 from kvrelay_controlplane.prefixes import PrefixIndex
 from kvrelay_controlplane.request import Request
 from kvrelay_controlplane.speeds import Speeds
 
 
-def plain_load(job: Job, instance: Instance, account: Account) -> float:
+def plain_load(duty: Duty, instance: Instance, account: Account) -> float:
     """Prefill's work grows with the prompts' length, and decode's with their number."""
-    return account.blocks if job is PREFILL else len(account.claims)
+    return account.blocks if duty is PREFILL else len(account.claims)
 
 
-def least_loaded(request: Request, job: Job, instance: Instance, account: Account) -> float:
-    return plain_load(job, instance, account)
+def least_loaded(request: Request, duty: Duty, instance: Instance, account: Account) -> float:
+    return plain_load(duty, instance, account)
 
 
 def load_for(strategy: admin.Strategy.ValueType) -> Load:
@@ -78,25 +78,27 @@ class Pairer:
         return alone or probe or pair or auction.search(prefills, decodes) or Unplaced.NO_ROOM
 
     def replace(
-        self, request: Request, job: Job, partner: Instance | None, tried: Collection[str]
+        self, request: Request, duty: Duty, partner: Instance | None, tried: Collection[str]
     ) -> Pair | None:
         """Find another instance for one end of a transfer, while `partner` keeps the other."""
         if partner is None:
             return None
         auction, avoid = self._auction(request), {*request.avoid, *tried}
-        kept = auction.bids(job.other, [Member(partner, self._ledger[partner.id], partner.bit, 0)])
+        kept = auction.bids(duty.other, [Member(partner, self._ledger[partner.id], partner.bit, 0)])
         for exhaustive in (auction.exhaustive, True):
             auction.exhaustive = exhaustive
-            bids = auction.invite(job, self._pools.doing(job, request.model), avoid)
-            if pair := auction.pick(bids, kept) if job is PREFILL else auction.pick(kept, bids):
+            bids = auction.invite(duty, self._pools.doing(duty, request.model), avoid)
+            if pair := auction.pick(bids, kept) if duty is PREFILL else auction.pick(kept, bids):
                 return pair
         return None
 
-    def assign(self, request: Request, job: Job, bid: Bid, tokens: int, *, computes: bool) -> Claim:
+    def assign(
+        self, request: Request, duty: Duty, bid: Bid, tokens: int, *, computes: bool
+    ) -> Claim:
         """Take a bid up, so that the requests which follow see its load and its prefix."""
         instance = bid.instance
-        claim = self._ledger.claim(instance.id, tokens, answers=job is DECODE)
-        self._pools.note_turn(job, instance.id)
+        claim = self._ledger.claim(instance.id, tokens, answers=duty is DECODE)
+        self._pools.note_turn(duty, instance.id)
         if computes:
             self._ledger.owe(claim, max(0, tokens - bid.cached))
             if instance.bit:

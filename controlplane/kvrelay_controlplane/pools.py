@@ -19,7 +19,7 @@ _LIGHTEST, _HOLDERS, _PATIENCE = 2, 3, 16
 down the order of load it is worth looking for room."""
 
 
-class Job(IntEnum):
+class Duty(IntEnum):
     PREFILL = types.ROLE_PREFILL
     DECODE = types.ROLE_DECODE
 
@@ -28,15 +28,15 @@ class Job(IntEnum):
         return types.Role.ValueType(self.value)
 
     @property
-    def other(self) -> "Job":
-        return Job.DECODE if self is Job.PREFILL else Job.PREFILL
+    def other(self) -> "Duty":
+        return Duty.DECODE if self is Duty.PREFILL else Duty.PREFILL
 
     def suits(self, role: types.Role.ValueType) -> bool:
         return role in (self, types.ROLE_BOTH)
 
 
-PREFILL, DECODE = Job.PREFILL, Job.DECODE
-Load = Callable[[Job, Instance, Account], float]
+PREFILL, DECODE = Duty.PREFILL, Duty.DECODE
+Load = Callable[[Duty, Instance, Account], float]
 
 
 @dataclass(eq=False, slots=True)
@@ -51,10 +51,10 @@ class Member:
 
 
 class Pool:
-    """The instances of one kind that do one job under one model name."""
+    """The instances of one kind that do one duty under one model name."""
 
-    def __init__(self, job: Job, kind: Kind, load: Load) -> None:
-        self.job, self.kind, self.load = job, kind, load
+    def __init__(self, duty: Duty, kind: Kind, load: Load) -> None:
+        self.duty, self.kind, self.load = duty, kind, load
         self.members: dict[str, Member] = {}
         self._by_load = Ranking(self._place_by_load)
         self._by_room = Ranking(_place_by_room)
@@ -112,7 +112,7 @@ class Pool:
                 yield member
 
     def _place_by_load(self, member: Member) -> tuple[float, int]:
-        return self.load(self.job, member.instance, member.account), member.turn
+        return self.load(self.duty, member.instance, member.account), member.turn
 
 
 def _place_by_room(member: Member) -> tuple[float, int]:
@@ -137,15 +137,15 @@ def _fitting(
 class Pools:
     def __init__(self, load: Load) -> None:
         self._load = load
-        self._pools: dict[tuple[str, Job], list[Pool]] = {}
+        self._pools: dict[tuple[str, Duty], list[Pool]] = {}
         self._places: dict[str, list[tuple[str, Pool, Member]]] = {}
         # Newcomers go before all that have had a turn, and in the order in which they came.
         self._arrivals = itertools.count()
         self._turns = itertools.count(1 << (TURN_BITS - 8))
 
-    def doing(self, job: Job, model: str, avoid: Collection[str] = ()) -> list[Pool]:
+    def doing(self, duty: Duty, model: str, avoid: Collection[str] = ()) -> list[Pool]:
         """The pools that have somebody besides those to `avoid`."""
-        pools = self._pools.get((model, job), [])
+        pools = self._pools.get((model, duty), [])
         return [p for p in pools if any(m not in avoid for m in p.members)] if avoid else pools
 
     def enrol(self, instance: Instance, account: Account) -> None:
@@ -155,9 +155,9 @@ class Pools:
             return
         places = self._places[instance.id] = []
         names = dict.fromkeys(model.name for model in instance.models)
-        for name, job in itertools.product(names, Job):
-            if job.suits(instance.role):
-                pool = self._pool(name, job, instance.kind)
+        for name, duty in itertools.product(names, Duty):
+            if duty.suits(instance.role):
+                pool = self._pool(name, duty, instance.kind)
                 member = Member(instance, account, instance.bit, next(self._arrivals))
                 pool.add(member)
                 places.append((name, pool, member))
@@ -166,18 +166,18 @@ class Pools:
         for name, pool, member in self._places.pop(instance_id, ()):
             pool.remove(member)
             if not pool.members:
-                self._pools[name, pool.job].remove(pool)
-                if not self._pools[name, pool.job]:
-                    del self._pools[name, pool.job]
+                self._pools[name, pool.duty].remove(pool)
+                if not self._pools[name, pool.duty]:
+                    del self._pools[name, pool.duty]
 
     def note_change(self, instance_id: str) -> None:
         for _, pool, member in self._places.get(instance_id, ()):
             pool.note_change(member)
 
-    def note_turn(self, job: Job, instance_id: str) -> None:
+    def note_turn(self, duty: Duty, instance_id: str) -> None:
         """Send an instance to the back among its equals, so that ties go round."""
         for _, pool, member in self._places.get(instance_id, ()):
-            if pool.job is job:
+            if pool.duty is duty:
                 member.turn = next(self._turns)
                 pool.note_change(member)
 
@@ -188,10 +188,10 @@ class Pools:
             for member in pool.members.values():
                 pool.note_change(member)
 
-    def _pool(self, name: str, job: Job, kind: Kind) -> Pool:
-        pools = self._pools.setdefault((name, job), [])
+    def _pool(self, name: str, duty: Duty, kind: Kind) -> Pool:
+        pools = self._pools.setdefault((name, duty), [])
         for pool in pools:
             if pool.kind is kind:
                 return pool
-        pools.append(Pool(job, kind, self._load))
+        pools.append(Pool(duty, kind, self._load))
         return pools[-1]

@@ -10,7 +10,7 @@ from kvrelay.v1.admin_pb2 import Recommendation
 from kvrelay_controlplane.context import Context
 from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.ledger import Ledger
-from kvrelay_controlplane.pools import Job
+from kvrelay_controlplane.pools import Duty
 from kvrelay_controlplane.speeds import Speeds
 
 TARGET_UTILISATION = 0.7
@@ -66,7 +66,7 @@ class _Watch:
     weight: float = 0.0
     prefill: float = 0.0
     decode: float = 0.0
-    wanting: Job | None = None
+    wanting: Duty | None = None
     wanting_since: float = 0.0
 
     def add(self, now: float, memory: float, prefill: float, decode: float) -> None:
@@ -101,7 +101,7 @@ class Rebalancer:
         for model, fleet in sorted(_ready_by_model(instances).items()):
             watch = self._watches.get(model) or _Watch(0.0, 0.0)
             sides = self._sides(watch, fleet)
-            prefill, decode = sides[Job.PREFILL], sides[Job.DECODE]
+            prefill, decode = sides[Duty.PREFILL], sides[Duty.DECODE]
             # A control plane that has just started must not have a busy fleet scaled down.
             young = watch.sampled - watch.since < self._context.policy.rebalance_interval
             yield Recommendation(
@@ -129,29 +129,29 @@ class Rebalancer:
                 decode += max(0.0, 1 - instance.free_blocks / account.pool)
         return prefill, decode
 
-    def _sides(self, watch: _Watch, fleet: list[Instance]) -> dict[Job, Side]:
+    def _sides(self, watch: _Watch, fleet: list[Instance]) -> dict[Duty, Side]:
         policy, roles = self._context.policy, Counter(instance.role for instance in fleet)
         both = roles[types.ROLE_BOTH]
         return {
-            Job.PREFILL: Side(watch.prefill, roles[types.ROLE_PREFILL], policy.min_prefill, both),
-            Job.DECODE: Side(watch.decode, roles[types.ROLE_DECODE], policy.min_decode, both),
+            Duty.PREFILL: Side(watch.prefill, roles[types.ROLE_PREFILL], policy.min_prefill, both),
+            Duty.DECODE: Side(watch.decode, roles[types.ROLE_DECODE], policy.min_decode, both),
         }
 
     def _rebalance(self, watch: _Watch, fleet: list[Instance]) -> Iterator[Instance]:
         now, sides = self._context.now, self._sides(watch, fleet)
-        wanted = {job: moves(sides[job.other], sides[job]) for job in Job}
-        job = next((job for job in Job if wanted[job]), None)
-        if job is not watch.wanting:
-            watch.wanting, watch.wanting_since = job, now
-        if job is None or now - watch.wanting_since < self._context.policy.rebalance_interval:
+        wanted = {duty: moves(sides[duty.other], sides[duty]) for duty in Duty}
+        duty = next((duty for duty in Duty if wanted[duty]), None)
+        if duty is not watch.wanting:
+            watch.wanting, watch.wanting_since = duty, now
+        if duty is None or now - watch.wanting_since < self._context.policy.rebalance_interval:
             return
         watch.wanting_since = now
-        givers = [instance for instance in fleet if instance.role == job.other.role]
-        givers.sort(key=lambda i: (i.started_as != job.role, len(self._ledger[i.id].claims)))
-        movable = (i for i in givers if not i.decision.role and _has_partner(i, job, fleet))
-        for _, instance in zip(range(wanted[job]), movable, strict=False):
-            returns = instance.started_as == job.role
-            instance.rebalanced_to = types.ROLE_UNSPECIFIED if returns else job.role
+        givers = [instance for instance in fleet if instance.role == duty.other.role]
+        givers.sort(key=lambda i: (i.started_as != duty.role, len(self._ledger[i.id].claims)))
+        movable = (i for i in givers if not i.decision.role and _has_partner(i, duty, fleet))
+        for _, instance in zip(range(wanted[duty]), movable, strict=False):
+            returns = instance.started_as == duty.role
+            instance.rebalanced_to = types.ROLE_UNSPECIFIED if returns else duty.role
             self.role_changes += 1
             yield instance
 
@@ -164,9 +164,9 @@ def _ready_by_model(instances: Iterable[Instance]) -> dict[str, list[Instance]]:
     return fleets
 
 
-def _has_partner(instance: Instance, job: Job, fleet: list[Instance]) -> bool:
-    """Whether it could be paired in that job. An engine with pipeline stages can only prefill."""
-    partners = (other for other in fleet if other is not instance and job.other.suits(other.role))
-    if job is Job.PREFILL:
+def _has_partner(instance: Instance, duty: Duty, fleet: list[Instance]) -> bool:
+    """Whether it could be paired in that duty. An engine with pipeline stages can only prefill."""
+    partners = (other for other in fleet if other is not instance and duty.other.suits(other.role))
+    if duty is Duty.PREFILL:
         return any(instance.transport_to(partner) for partner in partners)
     return any(partner.transport_to(instance) for partner in partners)

@@ -12,7 +12,7 @@ from kvrelay_controlplane.effects import AttemptFailed, TransferChanged, Transfe
 from kvrelay_controlplane.ledger import Ledger
 from kvrelay_controlplane.links import Links
 from kvrelay_controlplane.pairing import Pairer
-from kvrelay_controlplane.pools import DECODE, PREFILL, Job
+from kvrelay_controlplane.pools import DECODE, PREFILL, Duty
 from kvrelay_controlplane.records import History, describe, describe_attempt, describe_lost
 from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.request import Request
@@ -222,15 +222,15 @@ class Tracker:
                 failure = transfer.attempt.failure or failure
                 self.end(transfer, types.TRANSFER_STATE_RECOMPUTED, failure)
 
-    def _replacement(self, transfer: Transfer, job: Job) -> Pair | None:
+    def _replacement(self, transfer: Transfer, duty: Duty) -> Pair | None:
         if len(transfer.attempts) >= self._context.policy.max_attempts:
             return None
         links = [attempt.link for attempt in transfer.attempts]
-        if job is PREFILL:
+        if duty is PREFILL:
             partner, tried = transfer.load.decode, [link.prefill for link in links]
         else:
             partner, tried = transfer.lease.prefill, [link.decode for link in links]
-        return self._pairer.replace(transfer.request, job, self._registry.get(partner), tried)
+        return self._pairer.replace(transfer.request, duty, self._registry.get(partner), tried)
 
     def _enter(self, transfer_id: str, request: Request, began: float) -> Transfer:
         transfer = self.live[transfer_id] = Transfer(

@@ -12,12 +12,12 @@ from kvrelay.v1.experts_pb2 import ExpertPool
 from kvrelay_controlplane.admission import Admission
 from kvrelay_controlplane.caches import Caches
 from kvrelay_controlplane.context import Context
-from kvrelay_controlplane.experts.pools import Pools as ExpertPools
+from kvrelay_controlplane.experts.pools import ExpertPools
 from kvrelay_controlplane.instance import Instance
 from kvrelay_controlplane.kinds import Kind
 from kvrelay_controlplane.ledger import Ledger
 from kvrelay_controlplane.links import Links
-from kvrelay_controlplane.pools import Job
+from kvrelay_controlplane.pools import Duty
 from kvrelay_controlplane.prefixes import PrefixIndex, tokens_held
 from kvrelay_controlplane.rebalancing import Rebalancer
 from kvrelay_controlplane.records import Entry, describe
@@ -88,8 +88,8 @@ class View:
                 alike.setdefault((instance.model, instance.kind), []).append(instance)
         for ours, theirs in itertools.product(alike, repeat=2):
             if ours[0] == theirs[0] and (why := ours[1].feeding(theirs[1]).obstacle):
-                prefills = [i for i in alike[ours] if Job.PREFILL.suits(i.role)]
-                decodes = [i for i in alike[theirs] if Job.DECODE.suits(i.role)]
+                prefills = [i for i in alike[ours] if Duty.PREFILL.suits(i.role)]
+                decodes = [i for i in alike[theirs] if Duty.DECODE.suits(i.role)]
                 for p, d in itertools.product(prefills, decodes):
                     if p is not d:
                         yield admin.BlockedPair(prefill=p.id, decode=d.id, detail=why)

@@ -7,11 +7,11 @@ from kvrelay.v1.cluster_pb2 import JoinResponse
 from kvrelay.v1.connector_pb2 import Command, Disconnect, Warm
 from kvrelay_controlplane.context import Context
 from kvrelay_controlplane.instance import Instance
-from kvrelay_controlplane.pools import Job, Pools
+from kvrelay_controlplane.pools import Duty, Pools
 from kvrelay_controlplane.registry import Registry
 
 MAX_WARMED = 16
-"""Links per newcomer and job. In a larger fleet, the others connect with their first pull."""
+"""Links per newcomer and duty. In a larger fleet, the others connect with their first pull."""
 
 
 class Warming:
@@ -19,35 +19,35 @@ class Warming:
         self._context = context
         self._registry = registry
         self._pools = pools
-        self._warmed: dict[str, tuple[str, set[Job]]] = {}
-        """For each instance, its engine's incarnation and the jobs that this has been ready for."""
+        self._warmed: dict[str, tuple[str, set[Duty]]] = {}
+        """For each instance, its engine's incarnation and the duties that it has been ready for."""
         self._offsets = itertools.count(step=MAX_WARMED)
 
     def follow(self, instance: Instance) -> None:
         if self._warmed.get(instance.id, ("",))[0] != instance.incarnation:
             self.forget(instance)
         if instance.state == types.INSTANCE_STATE_READY and instance.incarnation:
-            _, jobs = self._warmed.setdefault(instance.id, (instance.incarnation, set()))
-            for job in Job:
-                if job.suits(instance.role) and job not in jobs:
-                    jobs.add(job)
-                    self._introduce(instance, job)
+            _, duties = self._warmed.setdefault(instance.id, (instance.incarnation, set()))
+            for duty in Duty:
+                if duty.suits(instance.role) and duty not in duties:
+                    duties.add(duty)
+                    self._introduce(instance, duty)
 
     def forget(self, instance: Instance) -> None:
-        incarnation, jobs = self._warmed.pop(instance.id, ("", set()))
-        if Job.PREFILL in jobs:
+        incarnation, duties = self._warmed.pop(instance.id, ("", set()))
+        if Duty.PREFILL in duties:
             # To all of them: who has pulled from it under an earlier control plane is not known.
             others = (other.id for other in self._registry.serving(instance.model))
             command = Command(disconnect=Disconnect(incarnation=incarnation))
             readers = tuple(name for name in others if name != instance.id)
             self._context.broadcast(readers, JoinResponse(command=command))
 
-    def _introduce(self, newcomer: Instance, job: Job) -> None:
+    def _introduce(self, newcomer: Instance, duty: Duty) -> None:
         links: list[tuple[Instance, Instance, str]] = []
-        for pool in self._pools.doing(job.other, newcomer.model):
+        for pool in self._pools.doing(duty.other, newcomer.model):
             for member in pool.members.values():
                 ends = newcomer, member.instance
-                prefill, decode = ends if job is Job.PREFILL else ends[::-1]
+                prefill, decode = ends if duty is Duty.PREFILL else ends[::-1]
                 if prefill is not decode and (transport := prefill.transport_to(decode)):
                     links.append((prefill, decode, transport))
         start = next(self._offsets) % len(links) if len(links) > MAX_WARMED else 0

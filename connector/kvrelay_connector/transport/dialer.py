@@ -19,14 +19,14 @@ _IDLE_PER_PEER = 16
 Interruptible = Callable[[Callable[[], None]], AbstractContextManager[object]]
 
 
-class Peer(NamedTuple):
+class RemoteRank(NamedTuple):
     """One rank in one life. A restarted engine gets nothing that its former life had."""
 
     address: str
     incarnation: str
 
     @classmethod
-    def of(cls, fetch: Fetch) -> "Peer":
+    def of(cls, fetch: Fetch) -> "RemoteRank":
         return cls(fetch.address, fetch.read.incarnation)
 
 
@@ -37,7 +37,7 @@ class Dialer:
         )
         self._tls = credentials.tls.client_context() if credentials.tls else None
         self._lock = threading.Lock()
-        self._idle: dict[Peer, list[Connection]] = {}
+        self._idle: dict[RemoteRank, list[Connection]] = {}
 
     def dial(
         self, address: str, timeout: float, interruptible: Interruptible = nullcontext
@@ -65,7 +65,7 @@ class Dialer:
     @contextmanager
     def lend(self, fetch: Fetch) -> Iterator[Connection]:
         """A connection that cancelling the fetch interrupts. It is kept if all goes well."""
-        peer, timeout = Peer.of(fetch), seconds(fetch.read.silence_timeout)
+        peer, timeout = RemoteRank.of(fetch), seconds(fetch.read.silence_timeout)
         connection = self._take(peer) or self.dial(peer.address, timeout, fetch.interruptible)
         reusable = False
         try:
@@ -79,7 +79,7 @@ class Dialer:
             else:
                 connection.close()
 
-    def warm(self, peer: Peer, timeout: float) -> None:
+    def warm(self, peer: RemoteRank, timeout: float) -> None:
         self._keep(peer, self._take(peer) or self.dial(peer.address, timeout))
 
     def disconnect(self, incarnation: str) -> None:
@@ -94,7 +94,7 @@ class Dialer:
                 for connection in self._idle.popitem()[1]:
                     connection.close()
 
-    def _take(self, peer: Peer) -> Connection | None:
+    def _take(self, peer: RemoteRank) -> Connection | None:
         with self._lock:
             idle = self._idle.get(peer, [])
             _drop_dead(idle)
@@ -106,7 +106,7 @@ class Dialer:
             self._idle = {peer: idle for peer, idle in self._idle.items() if idle}
             return None
 
-    def _keep(self, peer: Peer, connection: Connection) -> None:
+    def _keep(self, peer: RemoteRank, connection: Connection) -> None:
         with self._lock:
             idle = self._idle.setdefault(peer, [])
             idle.append(connection)

@@ -8,7 +8,7 @@ from kvrelay_connector.layout import CacheMap
 from kvrelay_connector.transport.base import Delivery, Fetch
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_connector.transport.conversation import Conversation
-from kvrelay_connector.transport.dialer import Dialer, Peer
+from kvrelay_connector.transport.dialer import Dialer, RemoteRank
 from kvrelay_connector.transport.memory import Memory
 from kvrelay_connector.transport.nixl.reader import NixlReader
 from kvrelay_connector.transport.offer import NIXL, TCP
@@ -39,7 +39,7 @@ class KvReader:
             detail = f"{fetch.address}: {error.strerror or error}"
             raise ReadError(FAILURE_REASON_LINK_FAILED, detail) from error
 
-    def warm(self, peer: Peer, transport: str, timeout: float) -> None:
+    def warm(self, peer: RemoteRank, transport: str, timeout: float) -> None:
         """Open what the first read from `peer` would, or raise OSError or ReadError."""
         if nixl := self._nixl_for(transport):
             self._memory.wait_until_writable()

@@ -13,7 +13,7 @@ from kvrelay_connector.errors import ReadError
 from kvrelay_connector.messages import Begin, Grant, Instruction, Revoke
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_connector.transport.device import CudaDevice
-from kvrelay_connector.transport.dialer import Dialer, Peer
+from kvrelay_connector.transport.dialer import Dialer, RemoteRank
 from kvrelay_connector.transport.memory import HostMemory, Memory
 from kvrelay_connector.transport.nixl.agent import NixlError, Regions, ServingAgent
 from kvrelay_connector.transport.nixl.reader import NixlReader
@@ -122,7 +122,7 @@ class WorkerHalf:
         places = routes.sources(warm.topology, own, self._tp_rank)
         for rank in warm.ranks:
             if (rank.pp, rank.tp) in places:
-                peer = Peer(rank.address, warm.incarnation)
+                peer = RemoteRank(rank.address, warm.incarnation)
                 self._reader.warm(peer, warm.transport, _WARM_SECONDS)
 
 

@@ -15,7 +15,7 @@ from kvrelay_controlplane.experts.pool import Follower, Pool, Worker, difference
 _Key = frozenset[tuple[str, str]]
 
 
-class Pools:
+class ExpertPools:
     def __init__(self, context: Context, is_busy: Callable[[str], bool]) -> None:
         """`is_busy` says whether an instance has requests, running or on their way."""
         self._context = context

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from kvrelay_connector.layout import Selection
 from kvrelay_connector.transport.connection import ProtocolError
 from kvrelay_connector.transport.conversation import Conversation
-from kvrelay_connector.transport.dialer import Dialer, Peer
+from kvrelay_connector.transport.dialer import Dialer, RemoteRank
 from kvrelay_connector.transport.nixl.agent import ReadingAgent, Regions
 from kvrelay_connector.transport.nixl.flight import Flight
 from kvrelay_connector.transport.nixl.pieces import Cutter, Piece
@@ -22,7 +22,7 @@ class NixlReader:
         """Bring every layer of a read. However this ends, nothing writes afterwards."""
         fetch, targets = conversation.fetch, conversation.layers
         timeout = seconds(fetch.read.silence_timeout)
-        with self._sources.using(Peer.of(fetch), timeout, fetch.interruptible) as source:
+        with self._sources.using(RemoteRank.of(fetch), timeout, fetch.interruptible) as source:
             conversation.ask(one_sided=True)
             layers = source.cache.locate(Selection.of(fetch.read))
             if len(layers) != len(targets):
@@ -38,7 +38,7 @@ class NixlReader:
                         flight.then(conversation.layer_arrived)
                     flight.land()
 
-    def warm(self, peer: Peer, timeout: float) -> None:
+    def warm(self, peer: RemoteRank, timeout: float) -> None:
         """UCX finishes connecting during the first read, so this makes one."""
         with (
             self._sources.using(peer, timeout, nullcontext) as source,

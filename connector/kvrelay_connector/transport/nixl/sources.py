@@ -15,7 +15,7 @@ from kvrelay.v1.kv_pb2 import Describe, Exposure, ReaderFrame, SourceFrame
 from kvrelay_connector.layout import CacheMap
 from kvrelay_connector.transport.connection import Connection
 from kvrelay_connector.transport.conversation import checked
-from kvrelay_connector.transport.dialer import Dialer, Interruptible, Peer
+from kvrelay_connector.transport.dialer import Dialer, Interruptible, RemoteRank
 from kvrelay_connector.transport.nixl.agent import ReadingAgent
 
 # Each keeps sockets and buffers. Past this the oldest goes, though its peer may then abort.
@@ -55,12 +55,14 @@ class Sources:
         self._dialer = dialer
         self._new_agent = new_agent
         self._lock = threading.Lock()
-        self._by_peer: dict[Peer, Source] = {}
+        self._by_peer: dict[RemoteRank, Source] = {}
         self._agent: ReadingAgent | None = None
         self._parked: deque[_Parked] = deque()
 
     @contextmanager
-    def using(self, peer: Peer, timeout: float, interruptible: Interruptible) -> Iterator[Source]:
+    def using(
+        self, peer: RemoteRank, timeout: float, interruptible: Interruptible
+    ) -> Iterator[Source]:
         source = self._take(peer) or self._meet(peer, timeout, interruptible)
         try:
             yield source
@@ -100,14 +102,14 @@ class Sources:
             while self._by_peer:
                 self._by_peer.popitem()[1].witness.close()
 
-    def _take(self, peer: Peer) -> Source | None:
+    def _take(self, peer: RemoteRank) -> Source | None:
         with self._lock:
             if source := self._by_peer.get(peer):
                 source.readers += 1
                 source.wanted = True
             return source
 
-    def _meet(self, peer: Peer, timeout: float, interruptible: Interruptible) -> Source:
+    def _meet(self, peer: RemoteRank, timeout: float, interruptible: Interruptible) -> Source:
         witness = self._dialer.dial(peer.address, timeout, interruptible)
         try:
             with interruptible(witness.interrupt):
