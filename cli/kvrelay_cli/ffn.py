@@ -8,7 +8,7 @@ import typer
 
 from kvrelay_cli import options
 from kvrelay_cli.options import option
-from kvrelay_core.address import Address
+from kvrelay_core.address import Address, advertised
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
 from kvrelay_core.parallelism import Parallelism
@@ -63,7 +63,6 @@ def ffn(
     SIGTERM drains first. SIGINT, or a second SIGTERM, stops at once.
     """
     from kvrelay_sidecar.control_link import ControlLink
-    from kvrelay_sidecar.listeners import own_host
 
     if model.startswith("-"):  # With no MODEL before the --, this is vLLM's first argument.
         model, vllm_args = os.environ.get("KVRELAY_MODEL", ""), [model, *(vllm_args or ())]
@@ -77,7 +76,6 @@ def ffn(
 
     planes = options.addresses(control)
     calls = Address.parse(listen)
-    host = own_host(planes, calls) if calls.is_wildcard else calls.host
     config = WorkerConfig(
         model=model,
         vllm_args=tuple(vllm_args or ()),
@@ -86,7 +84,7 @@ def ffn(
         instance_id=instance_id,
         listen=calls,
         http=Address.parse(http) if http else Address(calls.host, 0),
-        advertise=advertise.strip("[]") or host,
+        advertise=advertised(calls, advertise, towards=planes).host,
         drain_timeout=drain_timeout,
         insecure=insecure,
         credentials=ClusterCredentials.from_env(),

@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -42,6 +43,29 @@ class Address:
     @property
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
+
+
+def advertised(bound: Address, name: str, *, towards: Sequence[Address] = ()) -> Address:
+    """Where others reach a listener: at `name`, or else where it is bound.
+
+    A wildcard becomes the address that this host uses `towards` those, or else the host's name.
+    """
+    host = name.strip("[]") or (_own_host(bound, towards) if bound.is_wildcard else bound.host)
+    return Address(host, bound.port)
+
+
+def _own_host(wildcard: Address, towards: Sequence[Address]) -> str:
+    for other in towards:
+        try:
+            with socket.socket(wildcard.family, socket.SOCK_DGRAM) as probe:
+                # Connecting a datagram socket looks up a route, and sends nothing.
+                probe.connect((other.host, other.port))
+                own = Address(probe.getsockname()[0], 0)
+        except OSError:
+            continue
+        if not own.is_loopback:
+            return own.host
+    return socket.gethostname()
 
 
 def check_exposure(what: str, address: Address, *, guarded: bool, insecure: bool, fix: str) -> None:

@@ -77,6 +77,10 @@ class Directory:
         """The instances of this sidecar: one for each data-parallel rank of its engine."""
         return [self._peers[instance_id] for instance_id in self._own_ids]
 
+    @property
+    def cut_off(self) -> Collection[str]:
+        return self._cut_off
+
     def is_own(self, instance_id: str) -> bool:
         return instance_id in self._own_ids
 

@@ -2,7 +2,7 @@
 
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from kvrelay.v1.connector_pb2_grpc import (
 )
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceServicer, add_ExpertServiceServicer_to_server
 from kvrelay.v1.types_pb2 import Role
-from kvrelay_core.address import Address, check_exposure
+from kvrelay_core.address import Address, advertised, check_exposure
 from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials
 from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
 from kvrelay_core.errors import SetupError
@@ -28,7 +28,7 @@ from kvrelay_sidecar.keys import client_keys
 # Also the time that a client has to finish a request's headers.
 _IDLE_SECONDS = 30.0
 _SHUTDOWN_SECONDS = 0.5
-_ONE_JOB: dict[int, Literal["prefill", "decode"]] = {
+_ONE_DUTY: dict[int, Literal["prefill", "decode"]] = {
     Role.ROLE_PREFILL: "prefill",
     Role.ROLE_DECODE: "decode",
 }
@@ -52,36 +52,19 @@ def check_exposures(config: SidecarConfig) -> None:
         )
 
 
-def advertised(config: SidecarConfig, bound: Address) -> Address:
-    if config.advertise:
-        return replace(bound, host=config.advertise.strip("[]"))
-    return replace(bound, host=own_host(config.control, bound)) if bound.is_wildcard else bound
-
-
-def own_host(planes: Sequence[Address], wildcard: Address) -> str:
-    """The address that this host uses towards the control plane, or else its name."""
-    for control in planes:
-        try:
-            with socket.socket(wildcard.family, socket.SOCK_DGRAM) as probe:
-                # Connecting a datagram socket looks up a route, and sends nothing.
-                probe.connect((control.host, control.port))
-                own = Address(probe.getsockname()[0], 0)
-        except OSError:
-            continue
-        if not own.is_loopback:
-            return own.host
-    return socket.gethostname()
+def reached_at(config: SidecarConfig, bound: Address) -> Address:
+    return advertised(bound, config.advertise, towards=config.control)
 
 
 def connector_config(config: SidecarConfig, connector_address: str) -> ConnectorConfig:
-    kv_advertise = config.kv_advertise or advertised(config, config.kv_listen)
+    kv_advertise = config.kv_advertise or reached_at(config, config.kv_listen)
     return ConnectorConfig(
         sidecar=connector_address,
         kv_listen=str(config.kv_listen),
         kv_advertise="" if kv_advertise == config.kv_listen else str(kv_advertise),
         insecure=config.insecure,
         transport=config.transport,
-        role=_ONE_JOB.get(config.role, "both"),
+        role=_ONE_DUTY.get(config.role, "both"),
     )
 
 

@@ -33,6 +33,9 @@ class Metrics:
         self.control_plane_connected = self._gauge(
             "control_plane_connected", "1 while the sidecar is a member of the cluster."
         )
+        self.unreachable_instances = self._gauge(
+            "unreachable_instances", "Instances that the gateway avoids, as its path is cut."
+        )
         self.term = self._gauge("term", "Leaders of terms below this one are refused.")
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:

@@ -10,7 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import uvloop
 from opentelemetry.trace import Tracer
@@ -21,6 +20,7 @@ from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import Token
 from kvrelay_core.names import word
 from kvrelay_core.process import allow_many_sockets, collect_garbage_seldom, let_threads_finish
+from kvrelay_core.races import first_of
 from kvrelay_core.telemetry import tracing
 from kvrelay_sidecar import listeners
 from kvrelay_sidecar.chores import Chores
@@ -77,18 +77,7 @@ async def _run_until_signalled(config: SidecarConfig) -> None:
             await drain_now.wait()
             await sidecar.drain.run(config.drain_timeout)
 
-        endings: list[asyncio.Future[Any]] = [
-            asyncio.create_task(drain_when_told()),
-            asyncio.create_task(stop_now.wait()),
-            sidecar.chores.failure,
-        ]
-        try:
-            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for ending in endings:
-                ending.cancel()
-        for task in done:
-            task.result()
+        await first_of(sidecar.chores.failure, drain_when_told(), stop_now.wait())
 
 
 @asynccontextmanager
@@ -165,7 +154,7 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
 
 def _identity(config: SidecarConfig, clients: socket.socket, peers: socket.socket) -> Register:
     def reached_at(asked: Address, listening: socket.socket) -> Address:
-        return listeners.advertised(config, replace(asked, port=listening.getsockname()[1]))
+        return listeners.reached_at(config, replace(asked, port=listening.getsockname()[1]))
 
     address = reached_at(config.listen, clients)
     peer_scheme = "https" if config.credentials.tls else "http"
@@ -231,4 +220,5 @@ def _bind_gauges(cluster: Cluster, engine: EngineClient, gateway: Gateway) -> No
     metrics.active_legs.set_function(lambda: engine.active_legs)
     metrics.engine_ready.set_function(lambda: cluster.instance.status.state == READY)
     metrics.control_plane_connected.set_function(lambda: cluster.control.joined)
+    metrics.unreachable_instances.set_function(lambda: len(cluster.directory.cut_off))
     metrics.term.set_function(lambda: cluster.control.leaders.term)

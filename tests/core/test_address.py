@@ -1,6 +1,8 @@
+import socket
+
 import pytest
 
-from kvrelay_core.address import Address, check_exposure, listen
+from kvrelay_core.address import Address, advertised, check_exposure, listen
 from kvrelay_core.errors import SetupError
 
 
@@ -32,6 +34,22 @@ def test_any_other_host_needs_a_credential_or_consent(host):
     check_exposure("it", address, guarded=False, insecure=True, fix="set X")
     with pytest.raises(SetupError, match="set X, or pass --insecure"):
         check_exposure("it", address, guarded=False, insecure=False, fix="set X")
+
+
+@pytest.mark.parametrize(
+    ("bound", "name", "host"),
+    [
+        ("127.0.0.2", "", "127.0.0.2"),
+        ("127.0.0.2", "a.example", "a.example"),
+        ("::", "[2001:db8::1]", "2001:db8::1"),
+        ("0.0.0.0", "", socket.gethostname()),
+    ],
+    ids=["bound", "named", "bracketed", "wildcard"],
+)
+def test_what_a_listener_advertises(bound, name, host):
+    """A route over loopback says nothing of how other hosts reach this one."""
+    towards = [Address("127.0.0.1", 7070)]
+    assert advertised(Address(bound, 80), name, towards=towards) == Address(host, 80)
 
 
 def test_a_taken_port_is_named():

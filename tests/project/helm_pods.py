@@ -122,7 +122,7 @@ def configure(argv, env):
         mock.patch("kvrelay_sidecar.sidecar.run", run),
         pytest.MonkeyPatch.context() as patch,
         # It looks up the control plane's name.
-        mock.patch("kvrelay_sidecar.listeners.own_host"),
+        mock.patch("kvrelay_core.address._own_host"),
         mock.patch("kvrelay_core.telemetry.set_up_logging"),
         mock.patch("kvrelay_cli.sidecar.set_up_logging"),
         mock.patch("kvrelay_cli.ffn.set_up_logging"),

@@ -205,7 +205,7 @@ def test_the_generated_certificate_passes_the_host_name_checks(release):
     reached = [
         *(("control", plane.host) for plane in decode.control),
         ("prefill", kv.host),
-        ("prefill", listeners.advertised(prefill, prefill.peer_listen).host),
+        ("prefill", listeners.reached_at(prefill, prefill.peer_listen).host),
         ("ffn", pods["ffn"].config.advertise),
     ]
     for component, host in reached:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -28,7 +27,7 @@ from kvrelay_controlplane.shell.seat import SERVICES, Seat
 from kvrelay_controlplane.shell.store.base import Store
 from kvrelay_controlplane.shell.web import web_app
 from kvrelay_core import process
-from kvrelay_core.address import Address, check_exposure, listen
+from kvrelay_core.address import Address, advertised, check_exposure, listen
 from kvrelay_core.credentials import ADMIN_TOKEN, CLUSTER_TOKEN, ClusterCredentials, Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
@@ -95,7 +94,7 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
         server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
         stack.push_async_callback(server.stop, grace=0.2)
         address = _bind(server, config)
-        seat = Seat(Standing(str(_advertised(config, address))), config.policy, tracer)
+        seat = Seat(Standing(str(advertised(address, config.advertise))), config.policy, tracer)
         await _add_services(server, seat)
         page_socket = stack.enter_context(listen("the status page", config.http))
         page = replace(config.http, port=page_socket.getsockname()[1])
@@ -120,11 +119,6 @@ async def _elect(store: Store, seat: Seat, stack: AsyncExitStack) -> asyncio.Tas
     stack.callback(running.cancel)
     await first_of(asyncio.shield(running), election.decided.wait())
     return running
-
-
-def _advertised(config: Config, bound: Address) -> Address:
-    host = config.advertise.strip("[]") or (socket.gethostname() if bound.is_wildcard else "")
-    return replace(bound, host=host or bound.host)
 
 
 def _bind(server: grpc.aio.Server, config: Config) -> Address:

@@ -59,7 +59,9 @@ def pair(running):
 
     def rejoined():
         for name in INSTANCES:
-            assert metrics(fleet[name].http)["kvrelay_sidecar_control_plane_connected"] == 1
+            gauges = metrics(fleet[name].http)
+            assert gauges["kvrelay_sidecar_control_plane_connected"] == 1
+            assert gauges["kvrelay_sidecar_unreachable_instances"] == 0
         assert [record.state for record in fleet.records()] == [types.INSTANCE_STATE_READY] * 2
         for name in INSTANCES:
             answer = ask(fleet[name].http, greedy(fresh_prompt(SHORT), 1))
@@ -209,6 +211,7 @@ def test_prefill_and_decode_parted_while_idle(pair, via, ending):
         Request(pair, via).answer()
         # The sidecar has learnt of the partition, and its next request does not try to cross it.
         assert_alone(Request(pair, via).answer(), f"no_{OTHER[via]}")
+        assert metrics(fleet[via].http)["kvrelay_sidecar_unreachable_instances"] == 1
         [transfer_id] = transfer_ids(fleet) - before - {warmed.id}
         assert_ended(fleet.final(transfer_id), *ending, in_mid_pull=False)
         assert_engines_empty(fleet)
