@@ -83,6 +83,11 @@ class Cluster:
         self._handover.open()
         return self._settle()
 
+    @property
+    def is_taking_over(self) -> bool:
+        """Whether the last leader's sidecars may still be on their way here."""
+        return self._handover.is_open
+
     # Sidecars.
 
     def join(self, now: float, register: Register) -> list[Effect]:
@@ -140,10 +145,13 @@ class Cluster:
         return self._settle(reconsider=True)
 
     def withdraw(self, now: float, instance_id: str) -> list[Effect]:
-        """Give the instance no new work, and leave alone what it has. `leave` is to follow."""
+        """Give the instance no new work, and leave alone what it has. `leave` is to follow.
+
+        An FFN worker stays on the map: a gap would stop engines that are about to leave us too.
+        """
         self._begin(now)
         instance = self._registry.get(instance_id)
-        if instance and instance.status.state == types.INSTANCE_STATE_READY:
+        if instance and instance.status.state == types.INSTANCE_STATE_READY and not instance.is_ffn:
             status = InstanceStatus()
             status.CopyFrom(instance.status)
             status.state, status.detail = types.INSTANCE_STATE_DRAINING, "its stream has ended"

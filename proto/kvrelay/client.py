@@ -155,14 +155,18 @@ class Client:
         method: "Callable[[AdminServiceStub], grpc.UnaryUnaryMultiCallable[_Request, _Response]]",
         request: _Request,
     ) -> _Response:
-        leader = self._leader()
-        try:
-            return method(leader)(request, timeout=self._timeout, metadata=self._metadata)
-        except grpc.RpcError as error:
-            if len(self._stubs) == 1 or error.code() is not grpc.StatusCode.UNAVAILABLE:
-                raise
-        # Its term has just ended. No call does harm by being made twice.
-        return method(self._leader())(request, timeout=self._timeout, metadata=self._metadata)
+        deadline: float | None = None
+        while True:
+            leader = self._leader()
+            try:
+                return method(leader)(request, timeout=self._timeout, metadata=self._metadata)
+            except grpc.RpcError as error:
+                deadline = deadline or time.monotonic() + self._timeout
+                deposed = len(self._stubs) > 1 and error.code() is grpc.StatusCode.UNAVAILABLE
+                if not deposed or time.monotonic() > deadline:
+                    raise
+            # Its term has just ended, which it may not know yet. No call is harmful made twice.
+            time.sleep(_ELECTION_POLL)
 
     def _watch(
         self,

@@ -210,6 +210,16 @@ class Directory:
         ]
         return max(candidates, key=rank, default=None)
 
+    def latecomer(self, model: str, avoid: Collection[str]) -> Peer | None:
+        """An instance that was ready, and that the control plane has yet to hear from."""
+        peer = self.choose(model, {*avoid, *self._listed})
+        return peer if peer and peer.state == READY else None
+
+    @property
+    def awaits_latecomers(self) -> bool:
+        """Whether the control plane was joined so recently that others may be on their way."""
+        return self._rejoin_deadline is not None and time.monotonic() <= self._rejoin_deadline
+
     def any_engine(self, avoid: Collection[str] = ()) -> Peer | None:
         """An instance of any model, for a request that every engine answers alike."""
         peers = [p for p in self.peers() if p.id not in avoid and p.state in (READY, DRAINING)]

@@ -17,6 +17,7 @@ from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.cluster_pb2 import AwaitTermRequest
 from kvrelay.v1.cluster_pb2_grpc import ClusterServiceStub
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_DRAINED, INSTANCE_STATE_READY
+from kvrelay_controlplane.shell import election
 from kvrelay_controlplane.shell.store import open_store
 from kvrelay_core.errors import SetupError
 from tests.cli.processes import KVRELAY
@@ -94,6 +95,24 @@ async def test_drains_and_policy_pass_to_the_next_leader_and_a_client_follows(st
         assert (await asyncio.to_thread(client.policy)).max_queued == 7
         await second.join("d0")
         assert (await asyncio.to_thread(client.instance, "d0")).state == INSTANCE_STATE_DRAINED
+        assert (await asyncio.to_thread(client.status)).term == 2
+
+
+async def test_a_change_waits_for_its_instance_to_join_a_new_leader(start):
+    plane = await start(policy={"silence_timeout": 2.0})
+    late, absent = (plane.admin.DrainInstance(pb.DrainInstanceRequest(id=id)) for id in ("d0", "x"))
+    await plane.admin.GetStatus(pb.GetStatusRequest())
+    await plane.join("d0")
+    assert (await late).instance.state == INSTANCE_STATE_DRAINED
+    assert await code_of(absent) is StatusCode.NOT_FOUND
+
+
+async def test_a_client_waits_for_a_deposed_leader_to_notice(start, etcd, prefix, monkeypatch):
+    monkeypatch.setattr(election, "RENEWAL_SECONDS", 1.5)
+    plane = await start()
+    etcd.ctl("del", f"/{prefix}/leader")
+    with connect([plane.address, "127.0.0.1:1"], timeout=PATIENCE) as client:
+        await asyncio.to_thread(client.update_policy, pb.Policy(max_queued=7), "max_queued")
         assert (await asyncio.to_thread(client.status)).term == 2
 
 

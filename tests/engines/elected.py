@@ -1,15 +1,22 @@
-"""Moves a running fleet to two control planes on a three-member etcd, and back."""
+"""A running fleet on two control planes and a three-member etcd, for tests of failover."""
 
 import contextlib
+import secrets
 import signal
 import sys
 
 import grpc
 
 from kvrelay.client import connect
+from tests.engines.answers import STREAMED, ask, assert_equal, greedy, token_ids
+from tests.engines.checks import TRANSFERRED, assert_pulled, decode_counters
+from tests.engines.fleet import metrics
 from tests.engines.processes import eventually
+from tests.engines.traps import Traffic
 from tests.etcd import running_etcd
 from tests.project.tools import run
+
+TOKENS = 700
 
 
 class Planes:
@@ -68,3 +75,43 @@ def elected(fleet, folder, **etcd_options):
         finally:
             fleet.control, fleet.admin = alone, admin
             alone.start()
+
+
+def is_paired(answer):
+    return answer.headers["x-kvrelay-mode"] == "disaggregated"
+
+
+@contextlib.contextmanager
+def under_load(fleet, plain):
+    """Every request gets plain vLLM's answer, and every one that is paired is pulled whole."""
+    body = greedy(token_ids(TOKENS, "failover"), 10, **STREAMED)
+    expected, before = ask(plain.http, body), decode_counters(fleet)
+    gateways = [instance.http for instance in fleet.instances.values()]
+
+    def one(n):
+        answer = ask(gateways[n % len(gateways)], body | {"cache_salt": secrets.token_hex(8)})
+        assert_equal(answer, expected)
+        return answer
+
+    def all_were_pulled():
+        paired = sum(map(is_paired, traffic.results))
+        assert (decode_counters(fleet) - before)[TRANSFERRED] == paired * TOKENS
+
+    with Traffic(one) as traffic:
+        assert_disaggregating(fleet, traffic)
+        yield traffic
+    eventually(all_were_pulled, timeout=20)
+
+
+def assert_disaggregating(fleet, traffic):
+    for answer in traffic.wait_for_more(8)[4:]:
+        assert_pulled(fleet.transfer(answer), TOKENS)
+
+
+def wait_for_term_after(fleet, term):
+    def followed():
+        for instance in fleet.instances.values():
+            assert metrics(instance.http)["kvrelay_sidecar_term"] > term
+        assert len(fleet.records()) == len(fleet.instances)
+
+    eventually(followed, interval=0.2)

@@ -92,6 +92,13 @@ def test_an_engine_is_held_back_until_every_slice_of_every_layer_is_loaded(
     assert (s.map("d").gap, s.callable("d")) == ("", ["f0", "late"])
 
 
+def test_a_worker_that_may_have_left_for_a_new_leader_leaves_no_gap(s):
+    s.pool(2)
+    s.engine("d")
+    s.hear(s.cluster.withdraw(s.now, "f0"))
+    assert (s.map("d").gap, s.callable("d")) == ("", ["f0", "f1"])
+
+
 def test_a_worker_with_other_weights_is_never_offered(s):
     s.engine("d")
     s.pool(2, weights="other")

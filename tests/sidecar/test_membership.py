@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from kvrelay.v1.cluster_pb2 import Directory, Peer
+from kvrelay.v1.cluster_pb2 import Directory, JoinResponse, Peer, Refusal
 from kvrelay.v1.connector_pb2 import Abandon, ChunkAnnounced, Command, LoadWaiting, Release
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
@@ -173,6 +173,23 @@ async def test_a_peer_that_has_yet_to_rejoin_is_not_lost(rig):
     d.engine.resume.set()
     assert text_of(await running.read()) == OPENING
     assert len(d.engine.seen) == 2
+
+
+@pytest.mark.parametrize("reason", ["UNAVAILABLE", "UNKNOWN_MODEL", "OVERLOADED"])
+async def test_a_refusal_is_overruled_for_a_peer_that_rejoins_right_behind_it(rig, reason):
+    def refuse(request):
+        refusal = Refusal(request_id=request.request_id, reason=f"REFUSAL_REASON_{reason}")
+        rejoined = Directory(peers=[rig.control.peers["d"]])
+        messages = JoinResponse(refusal=refusal), JoinResponse(directory=rejoined)
+        rig.control.tell("p", batch=[message.SerializeToString() for message in messages])
+
+    p, d = await rig.start("p", "d")
+    rig.control.answer = refuse
+    rig.control.tell("p", directory=Directory(complete=True, peers=[rig.control.peers["p"]]))
+    await until(lambda: not p.cluster.directory.is_listed("d"))
+    answer = await p.post(PROMPT)
+    assert (answer.status, answer.headers.get("x-kvrelay-reason")) == (200, "no_control_plane")
+    assert len(d.engine.seen) == 1
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ Message = TypeVar("Message")
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 MAX_BLOCKED_PAIRS = 100
+_REJOIN_POLL_SECONDS = 0.05
 _AFTER, _BEFORE = "after:", "before:"
 
 
@@ -246,6 +247,8 @@ class AdminService:
     async def _decide(
         self, instance_id: str, context: Context, change: Callable[[Decision], Decision]
     ) -> pb.Instance:
+        while self._cluster.is_taking_over and not self._view.instance(instance_id):
+            await asyncio.sleep(_REJOIN_POLL_SECONDS)
         before = await self._instance(instance_id, context)
 
         async def update() -> None:

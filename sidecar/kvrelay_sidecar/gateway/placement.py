@@ -36,7 +36,7 @@ from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.api.prefixes import prefix_keys
 from kvrelay_sidecar.api.routes import RESPONSES
-from kvrelay_sidecar.directory import READY, max_model_len
+from kvrelay_sidecar.directory import max_model_len
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.job import Assignment, Job
 from kvrelay_sidecar.wire import InstanceLost
@@ -46,6 +46,9 @@ log = logging.getLogger(__name__)
 NO_CONTROL_PLANE = "no_control_plane"
 
 _PREFILL_GRACE_SECONDS = 0.02
+
+_Answer = Pairing | Refusal | Assignment | None
+"""An Assignment is the gateway's own, in place of a refusal. None: there is no control plane."""
 
 
 class Placement:
@@ -76,7 +79,7 @@ class Placement:
         if self._prefix:
             self._request.prefix.keys.extend(self._prefix.keys)
             self._request.prefix.end_tokens.extend(self._prefix.end_tokens)
-        self._answer: asyncio.Future[Pairing | Refusal | None] | None = None
+        self._answer: asyncio.Future[_Answer] | None = None
         self._decode = ""
         self._live: PrefillLeg | None = None
         self._prefill: asyncio.Task[None] | None = None
@@ -109,6 +112,8 @@ class Placement:
                 )
             case Refusal() as refusal:
                 assignment = self._despite(refusal, avoid)
+            case Assignment() as assignment:
+                pass
             case None:
                 self._stop_prefill()
                 assignment = self._alone(avoid)
@@ -134,7 +139,7 @@ class Placement:
                 self._answer.set_result(pairing)
             case "refusal" if self._answer and not self._answer.done():
                 self._run_prefill(None)
-                self._answer.set_result(message.refusal)
+                self._answer.set_result(self._overrule(message.refusal) or message.refusal)
             case "prefill_leg" if self._is_live(message.prefill_leg.transfer_id):
                 self._run_prefill(message.prefill_leg)
             case "transfer_ended" if self._is_live(message.transfer_ended.transfer_id):
@@ -173,7 +178,7 @@ class Placement:
             traceparent=self._request.traceparent,
         )
 
-    async def _ask(self, avoid: Sequence[str]) -> Pairing | Refusal | None:
+    async def _ask(self, avoid: Sequence[str]) -> _Answer:
         control = self._cluster.control
         if not control.joined:
             return None
@@ -204,15 +209,21 @@ class Placement:
             return Assignment(peer.id, local_reason="unknown_model")
         raise ApiError(503, "No instance can take the request.", retry_after=1)
 
+    def _overrule(self, refusal: Refusal) -> Assignment | None:
+        """A control plane that has just taken over refuses for want of instances that we know."""
+        directory = self._cluster.directory
+        full = refusal.reason == RefusalReason.REFUSAL_REASON_OVERLOADED
+        if full and not directory.awaits_latecomers:
+            return None
+        peer = directory.latecomer(self._request.model, self._request.avoid)
+        return Assignment(peer.id, local_reason=NO_CONTROL_PLANE) if peer else None
+
     def _despite(self, refusal: Refusal, avoid: Sequence[str]) -> Assignment:
         directory = self._cluster.directory
         retry_after = max(math.ceil(seconds(refusal.retry_after)), 1)
         if refusal.reason == RefusalReason.REFUSAL_REASON_OVERLOADED:
             raise ApiError(429, refusal.detail, retry_after=retry_after)
-        # A control plane that has just restarted has yet to hear from everyone.
         peer = directory.choose(self._request.model, avoid)
-        if peer and peer.state == READY and not directory.is_listed(peer.id):
-            return Assignment(peer.id, local_reason=NO_CONTROL_PLANE)
         # A sidecar that is shutting down owes its own clients an answer, even as the last one.
         if peer and directory.is_own(peer.id) and self._cluster.instance.draining:
             return Assignment(peer.id, local_reason="shutting_down")

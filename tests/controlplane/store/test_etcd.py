@@ -1,6 +1,7 @@
 """What only a store in etcd does: terms, fencing, several members, TLS and passwords."""
 
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -184,11 +185,11 @@ def test_tls_and_a_password_are_used_and_each_mistake_is_named(tmp_path, monkeyp
     right = {CA: client.ca, CERT: client.cert, KEY: client.key, USER: "kvrelay"}
     right[f"{PASSWORD}_FILE"] = tmp_path / "password"
 
-    def opened(prefix="", **changes):
+    def opened(prefix="", url="", **changes):
         with monkeypatch.context() as patch:
             for name, value in (right | changes).items():
                 patch.setenv(name, str(value))
-            return open_store(etcd.url(prefix))
+            return open_store(url or etcd.url(prefix))
 
     with running_etcd(tmp_path, tls=server) as etcd:
         etcd.ctl("user", "add", "root:root")
@@ -213,6 +214,24 @@ def test_tls_and_a_password_are_used_and_each_mistake_is_named(tmp_path, monkeyp
             with pytest.raises(SetupError, match=says) as refusal:
                 opened(**changes).read()
             assert "sesame" not in str(refusal.value)
+
+        down_too = etcd.url().replace("//", "//127.0.0.1:1,")
+        with pytest.raises(SetupError, match="authentication failed"):
+            opened(url=down_too, **{f"{PASSWORD}_FILE": "", PASSWORD: "guess"}).read()
+
+
+def test_a_proxy_that_hangs_up_is_an_outage_and_not_a_refusal(tmp_path, monkeypatch):
+    def hang_up():
+        with proxy.accept()[0] as connection:
+            connection.recv(1 << 16)
+
+    monkeypatch.setenv(CA, str(issue_certificates(tmp_path).ca))
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor() as threads:
+        proxy.settimeout(10)
+        threads.submit(hang_up)
+        with pytest.raises(StoreError, match="cannot be reached") as outage:
+            open_store(f"etcd://127.0.0.1:{proxy.getsockname()[1]}").read()
+    assert not isinstance(outage.value, SetupError)
 
 
 @pytest.mark.parametrize(

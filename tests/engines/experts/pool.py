@@ -22,8 +22,8 @@ class Worker(Process):
         self._fleet = fleet
         address = f"127.0.0.1:{free_port()}"
         self.http = http(f"http://{address}")
-        command = ["kvrelay_cli", "ffn", model, "--id", name, "--control", fleet.address]
-        command += ["--http", address, "--", *args]
+        command = ["kvrelay_cli", "ffn", model, "--id", name, "--http", address]
+        command += ["--control", ",".join(fleet.addresses), "--", *args]
         super().__init__(command, fleet.folder / f"{name}.log", fleet.env)
 
     @property

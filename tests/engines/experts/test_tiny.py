@@ -13,6 +13,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.credentials import CLUSTER_TOKEN
 from tests.engines.answers import STREAMED, ask, assert_equal, greedy, token_ids
 from tests.engines.checks import assert_pulled
+from tests.engines.elected import assert_disaggregating, elected, under_load, wait_for_term_after
 from tests.engines.experts.pool import (
     CALLS,
     TOKENS,
@@ -23,7 +24,7 @@ from tests.engines.experts.pool import (
 )
 from tests.engines.fleet import Engine, metrics
 from tests.engines.models import TINY_LAYERS, tiny_args, tiny_model
-from tests.engines.processes import eventually, frozen
+from tests.engines.processes import eventually, family, frozen
 
 pytestmark = pytest.mark.engine
 
@@ -41,7 +42,7 @@ def plain(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running_fleet(tmp_path_factory, plain):
     model, waits = tiny_model("moe"), ["--ffn-timeout", TIMEOUT, "--ffn-deadline", DEADLINE]
-    fleet = PooledFleet(tmp_path_factory.mktemp("fleet"), {CLUSTER_TOKEN: "sesame"})
+    fleet = PooledFleet(tmp_path_factory.mktemp("fleet"), {CLUSTER_TOKEN: "sesame"}, spare=True)
     with contextlib.closing(fleet):
         fleet.add_workers(2, model, tiny_args())
         by_token = ["--micro-batches", 3, "--split-by", "token"]
@@ -152,6 +153,26 @@ def test_serving_survives_the_control_plane(fleet, plain):
     assert answer.headers["x-kvrelay-mode"] == "local"
     assert total(growth)[TOKENS]
     fleet.control.start()
+
+
+@pytest.mark.matrix
+def test_the_pool_follows_a_new_leader_and_fails_no_request(fleet, plain, tmp_path):
+    def replaced(before):
+        wait_for_term_after(fleet, before.term)
+        fleet.wait_ready()
+        assert_disaggregating(fleet, load)
+
+    with elected(fleet, tmp_path) as planes:
+        first = planes.settle()
+        with under_load(fleet, plain) as load:
+            planes.by_address[first.leader].signal(signal.SIGKILL)
+            replaced(first)
+            second = planes.settle()
+            with frozen(family(planes.by_address[second.leader].popen.pid)):
+                replaced(second)
+            assert planes.settle().term > second.term
+        check_disaggregated(fleet, plain, bodies("new leader")[:2], TINY_LAYERS)
+    fleet.wait_ready()
 
 
 @pytest.mark.matrix

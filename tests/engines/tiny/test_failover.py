@@ -4,7 +4,6 @@ How soon disaggregation resumes is the `failover` benchmark's to say.
 """
 
 import contextlib
-import secrets
 import signal
 
 import grpc
@@ -13,17 +12,21 @@ import pytest
 from kvrelay.client import connect
 from kvrelay.v1.admin_pb2 import Policy
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_DRAINED, INSTANCE_STATE_READY
-from tests.engines.answers import STREAMED, ask, assert_equal, greedy, token_ids
-from tests.engines.checks import TRANSFERRED, assert_pulled, decode_counters
-from tests.engines.elected import elected
-from tests.engines.fleet import metrics
+from tests.engines.answers import ask, assert_equal, greedy, token_ids
+from tests.engines.checks import assert_pulled
+from tests.engines.elected import (
+    TOKENS,
+    assert_disaggregating,
+    elected,
+    under_load,
+    wait_for_term_after,
+)
 from tests.engines.models import TINY_CHUNK
 from tests.engines.processes import eventually, family, frozen
-from tests.engines.traps import Traffic, background, holding
+from tests.engines.traps import background, holding
 
 pytestmark = pytest.mark.engine
 
-TOKENS = 700
 REFUSED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED)
 
 
@@ -42,46 +45,6 @@ def running_planes(running_fleet, tmp_path_factory):
 def planes(running_planes, fleet):
     yield running_planes
     running_planes.settle()
-
-
-def is_paired(answer):
-    return answer.headers["x-kvrelay-mode"] == "disaggregated"
-
-
-@contextlib.contextmanager
-def under_load(fleet, plain):
-    """Every request gets plain vLLM's answer, and every one that is paired is pulled whole."""
-    body = greedy(token_ids(TOKENS, "failover"), 10, **STREAMED)
-    expected, before = ask(plain.http, body), decode_counters(fleet)
-    gateways = [instance.http for instance in fleet.instances.values()]
-
-    def one(n):
-        answer = ask(gateways[n % len(gateways)], body | {"cache_salt": secrets.token_hex(8)})
-        assert_equal(answer, expected)
-        return answer
-
-    def all_were_pulled():
-        paired = sum(map(is_paired, traffic.results))
-        assert (decode_counters(fleet) - before)[TRANSFERRED] == paired * TOKENS
-
-    with Traffic(one) as traffic:
-        assert_disaggregating(fleet, traffic)
-        yield traffic
-    eventually(all_were_pulled, timeout=20)
-
-
-def assert_disaggregating(fleet, traffic):
-    for answer in traffic.wait_for_more(8)[4:]:
-        assert_pulled(fleet.transfer(answer), TOKENS)
-
-
-def wait_for_term_after(fleet, term):
-    def followed():
-        for instance in fleet.instances.values():
-            assert metrics(instance.http)["kvrelay_sidecar_term"] > term
-        assert len(fleet.records()) == len(fleet.instances)
-
-    eventually(followed, interval=0.2)
 
 
 def test_killing_the_leader_fails_no_request_and_forgets_no_decision(fleet, plain, planes):

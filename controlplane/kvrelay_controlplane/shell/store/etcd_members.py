@@ -24,10 +24,12 @@ CA, CERT, KEY, USER, PASSWORD = (
 # etcd hashes passwords slowly, on purpose.
 _LOG_IN_SECONDS = 2.0
 _LOGGED_OUT = ("invalid auth token", "revision of auth store is old")
-_TURNED_AWAY = (
-    *("authentication failed", "authentication is not enabled", "permission denied"),
-    *("user name is empty", "CommonName", "TLS failed", "HTTP request to an HTTPS server"),
+# Members share their users, so one speaks for all. Each has its own certificate.
+_REFUSED_BY_ALL = (
+    *("authentication failed", "authentication is not enabled"),
+    *("permission denied", "user name is empty"),
 )
+_REFUSED_BY_ONE = ("CommonName", "TLS failed", "HTTP request to an HTTPS server")
 
 
 class TurnedAway(StoreError, SetupError):
@@ -85,7 +87,7 @@ class Members:
                 self._addresses = addresses[turn:] + addresses[:turn]
                 return result
         problem = "; ".join(sorted(problems))
-        if all(any(sign in each for sign in _TURNED_AWAY) for each in problems):
+        if _shows(problem, _REFUSED_BY_ALL) or all(_shows(p, _REFUSED_BY_ONE) for p in problems):
             raise TurnedAway(f"cannot use etcd ({problem}). Check the KVRELAY_ETCD_* variables")
         raise StoreError(f"no member of etcd gave an answer ({problem})")
 
@@ -99,7 +101,7 @@ class Members:
             try:
                 return action(client)
             except Etcd3Exception as error:
-                if not any(sign in _explain(error) for sign in _LOGGED_OUT):
+                if not _shows(_explain(error), _LOGGED_OUT):
                     raise
         answer = self._client(address, max(timeout, _LOG_IN_SECONDS)).post(
             client.get_url("/auth/authenticate"),
@@ -120,12 +122,18 @@ class Members:
         )
 
 
+def _shows(problem: str, signs: Sequence[str]) -> bool:
+    return any(sign in problem for sign in signs)
+
+
 def _explain(error: Exception) -> str:
     match cause := error.__context__ or error:
         case requests.Timeout():
             return "timed out"
         case requests.exceptions.SSLError():
-            return f"TLS failed: {getattr(cause.args[0], 'reason', cause)}"
+            reason = str(getattr(cause.args[0], "reason", cause))
+            # A proxy with no member behind it hangs up, where etcd would send an alert.
+            return "cannot be reached" if "EOF" in reason else f"TLS failed: {reason}"
         case requests.ConnectionError():
             return "cannot be reached"
     text = getattr(error, "detail_text", None) or f"an unexpected answer ({error!r})"
