@@ -4,6 +4,8 @@ SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
 # Merely collecting these takes many seconds, so even their quick tests are left to `make test`.
 SLOW_TO_IMPORT := tests/engines $(wildcard tests/connector/test_vllm_*.py) tests/connector/nixl \
 	$(addprefix tests/experts/test_,calls.py link.py plugin.py role_sizes.py sidecar.py)
+# Engines fill two cores by themselves, and the other tests one.
+TWO_AT_ONCE := --numprocesses=2 --dist=loadfile
 
 .PHONY: help setup demo test test-quick lint proto baseline bench matrix soak simulate secrets
 
@@ -17,10 +19,12 @@ demo: setup ## start 1 prefill + 1 decode, stream one long chat, draw its transf
 	@$(BIN)/python scripts/demo.py
 
 test: lint ## lint, types, and every test but the matrix and the soak
-	$(BIN)/pytest -m "not matrix and not soak" --junitxml=build/test-results.xml
+	$(BIN)/pytest -m "not matrix and not soak" --ignore=tests/engines $(TWO_AT_ONCE) \
+		--junitxml=build/test-results.xml
+	$(BIN)/pytest -m "not matrix and not soak" tests/engines --junitxml=build/engine-results.xml
 
 test-quick: setup ## the tests that take under a minute together
-	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak" \
+	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak" $(TWO_AT_ONCE) \
 		$(addprefix --ignore=,$(SLOW_TO_IMPORT))
 
 lint: setup ## style, types, and whether the stubs are stale

@@ -14,6 +14,7 @@ import psutil
 from kvrelay.client import connect
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_COMPLETED
 from kvrelay_cli.up.plan import Addresses
+from tests.engines.processes import free_port, is_alive
 
 KVRELAY = (sys.executable, "-m", "kvrelay_cli")
 
@@ -26,13 +27,6 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, f"not true after {seconds} s: {condition}"
         time.sleep(0.1)
     return result
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def answers(url):
@@ -94,10 +88,16 @@ def running(command, log, env=None, cwd=None):
         started.process.wait()
 
 
+def free_addresses():
+    """Not port 0: the page's is the one after the control plane's, which must stay free too."""
+    first = free_port(3)
+    return Addresses.claim(first, first + 1)
+
+
 @contextmanager
 def up(folder, *arguments, env=None, kvrelay=KVRELAY):
     """`kvrelay up` on free ports, run from `folder`."""
-    addresses = Addresses.claim(0, 0)
+    addresses = free_addresses()
     ports = (f"--port={addresses.clients.port}", f"--control-port={addresses.control.port}")
     command = (*kvrelay, "up", *ports, f"--state-dir={folder / 'state'}", *arguments)
     with running(command, folder / "up.log", env, cwd=folder) as started:
@@ -105,7 +105,7 @@ def up(folder, *arguments, env=None, kvrelay=KVRELAY):
 
 
 def disaggregate(gateway, control, model, *, api_key="", admin_token=""):
-    """Send a long prompt, and return its transfer once that has completed."""
+    """Send a long prompt, and return its transfer once that has pulled all of it."""
     body = {"model": model, "prompt": list(range(100, 1300)), "max_tokens": 4, "ignore_eos": True}
     headers = {"Content-Type": "application/json"}
     if api_key:
@@ -118,4 +118,6 @@ def disaggregate(gateway, control, model, *, api_key="", admin_token=""):
         transfer_id = response.headers["x-kvrelay-transfer-id"]
     with connect(str(control), token=admin_token) as client:
         wait_for(lambda: client.transfer(transfer_id).state == TRANSFER_STATE_COMPLETED)
-        return client.transfer(transfer_id)
+        transfer = client.transfer(transfer_id)
+    assert transfer.tokens_pulled == len(body["prompt"])
+    return transfer

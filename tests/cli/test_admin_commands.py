@@ -1,28 +1,16 @@
 import json
-import shlex
 import socket
 
 import pytest
-from typer.testing import CliRunner
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_cli.admin import Exit
-from kvrelay_cli.main import app
 from kvrelay_core.credentials import TLS_FILES
 from tests.certificates import issue_certificates
 from tests.cli import samples
+from tests.cli.commands import kvrelay
 from tests.cli.fakes import serving
-
-
-@pytest.fixture
-def admin(monkeypatch):
-    with serving() as admin:
-        monkeypatch.setenv("KVRELAY_CONTROL", admin.address)
-        monkeypatch.setenv("COLUMNS", "80")
-        admin.instances = [samples.instance(f"decode-{i}") for i in range(5)]
-        admin.transfers = [samples.transfer(f"t-{i}") for i in range(3)]
-        yield admin
 
 
 @pytest.fixture
@@ -31,12 +19,6 @@ def nobody():
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{sock.getsockname()[1]}"
-
-
-def kvrelay(line, expect=0):
-    result = CliRunner().invoke(app, shlex.split(line), prog_name="kvrelay", catch_exceptions=False)
-    assert result.exit_code == expect, result.output
-    return result.stderr if expect else result.stdout
 
 
 def as_json(line):

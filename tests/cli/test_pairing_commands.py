@@ -2,9 +2,7 @@
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay_cli.admin import Exit
-from tests.cli.test_admin_commands import admin, kvrelay
-
-__all__ = ["admin"]
+from tests.cli.commands import kvrelay
 
 
 def test_status_has_the_counts_by_role_and_the_ffn_pools(admin):

@@ -222,8 +222,3 @@ def test_without_a_sidecar_everything_ends_at_once(custody, pool):
     custody.expire_all()
     custody.plan_step()
     assert not pool.pins and custody.loads.match("r", 0) == 0
-
-
-@pytest.mark.parametrize("params", [None, 3, {}, {"kvrelay": 3}, {"kvrelay": {"leg": "other"}}])
-def test_anything_but_a_ticket_is_an_ordinary_request(params):
-    assert Ticket.from_params(params) is None

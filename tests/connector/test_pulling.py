@@ -20,16 +20,10 @@ def begin(cached=0):
     return Begin("t", "r", [types.BlockRun(block_ids=LOCAL)], cached, 14)
 
 
-def compute(p, *chunks):
-    for piece in chunks:
-        p.follow([Grant("l", "secret", piece)])
-        p.publisher.finish_step()
-
-
 def test_only_the_uncached_blocks_move_over_one_connection(p, d, proxy):
     untouched = [block for block in range(16) if block not in LOCAL[1:]]
     before = d.contents(untouched)
-    compute(p, FIRST, SECOND)
+    p.compute(FIRST, SECOND)
     d.follow([begin(cached=4), p.order(FIRST, SECOND, via=proxy.address, checksum=True)])
 
     assert d.next(Settled) == Settled("t", "r", 14, [])
@@ -78,12 +72,12 @@ def test_a_cut_keeps_whole_chunks_and_the_next_attempt_brings_the_rest(p, d, wor
             raise Cut
 
     proxy.rule = cut
-    compute(p, FIRST, SECOND)
+    p.compute(FIRST, SECOND)
     d.follow([begin(), p.order(FIRST, SECOND, via=proxy.address)])
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LINK_FAILED
 
     other, whole = worker(), chunk(0, 14, [0, 1, 2, 3])
-    compute(other, whole)
+    other.compute(whole)
     d.follow([other.order(whole, attempt=2), p.order(SECOND)])
     assert d.next(Settled).arrived_tokens == 14
     assert d.contents(LOCAL[:2]) == p.contents(REMOTE[:2])
@@ -91,7 +85,7 @@ def test_a_cut_keeps_whole_chunks_and_the_next_attempt_brings_the_rest(p, d, wor
 
 
 def test_a_stop_interrupts_a_blocked_read_and_names_the_missing_blocks(p, d):
-    compute(p, FIRST)
+    p.compute(FIRST)
     p.follow([Grant("l", "secret", SECOND)])
     d.follow([begin(), p.order(FIRST, SECOND, silence_timeout=600)])
     d.next(ChunkArrived)
@@ -101,7 +95,7 @@ def test_a_stop_interrupts_a_blocked_read_and_names_the_missing_blocks(p, d):
 
 def test_a_lease_that_ends_before_the_last_byte_lands_voids_the_chunk(p, d, proxy):
     proxy.rule = lambda passing: passing.index == LAYERS - 1 and p.follow([Revoke("l")])
-    compute(p, FIRST)
+    p.compute(FIRST)
     d.follow([begin(), p.order(FIRST, via=proxy.address)])
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LEASE_LAPSED
     d.follow([Stop("t")])
@@ -109,7 +103,7 @@ def test_a_lease_that_ends_before_the_last_byte_lands_voids_the_chunk(p, d, prox
 
 
 def test_one_bad_instruction_does_not_lose_a_revocation(p, d):
-    compute(p, FIRST)
+    p.compute(FIRST)
     p.follow([Order(None, 1), Revoke("l")])
     d.follow([begin(), p.order(FIRST)])
     assert "has ended" in d.next(PullFailed).failure.detail
@@ -120,7 +114,7 @@ def test_a_checksum_catches_one_flipped_bit(p, d, proxy):
         passing.data[77] ^= passing.index == 1
 
     proxy.rule = flip
-    compute(p, FIRST)
+    p.compute(FIRST)
     d.follow([begin(), p.order(FIRST, via=proxy.address, checksum=True)])
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_CHECKSUM_MISMATCH
 
@@ -128,7 +122,7 @@ def test_a_checksum_catches_one_flipped_bit(p, d, proxy):
 def test_a_silent_peer_fails_the_attempt(p, d, proxy):
     thaw = threading.Event()
     proxy.rule = lambda _: thaw.wait()
-    compute(p, FIRST)
+    p.compute(FIRST)
     d.follow([begin(), p.order(FIRST, via=proxy.address, silence_timeout=0.2)])
     assert "silent for 0.2 s" in d.next(PullFailed).failure.detail
     thaw.set()
@@ -150,7 +144,7 @@ def test_a_name_that_has_only_an_ipv6_address_is_reached(worker, monkeypatch):
     p, d, look_up = worker(host="::1"), worker(), socket.getaddrinfo
     monkeypatch.setattr("socket.getaddrinfo", lambda _, *rest, **kw: look_up("::1", *rest, **kw))
     whole = chunk(0, 4, [1])
-    compute(p, whole)
+    p.compute(whole)
     order = p.order(whole)
     order.order.ranks[0].address = order.order.ranks[0].address.replace("[::1]", "localhost")
     d.follow([Begin("t", "r", [types.BlockRun(block_ids=[2])], 0, 4), order])
@@ -162,7 +156,7 @@ def test_more_segments_than_one_call_takes_over_ipv6(worker):
     p, d = worker(host="::1", blocks=6000, block_bytes=64), worker(blocks=6000, block_bytes=64)
     remote, local = list(range(0, 6000, 2)), list(range(5999, 0, -2))
     whole = chunk(0, 12000, remote)
-    compute(p, whole)
+    p.compute(whole)
     d.follow([Begin("t", "r", [types.BlockRun(block_ids=local)], 0, 12000), p.order(whole)])
     assert d.next(Settled).arrived_tokens == 12000
     assert d.contents(local) == p.contents(remote)

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
@@ -30,8 +29,8 @@ from kvrelay_sidecar.metrics import Metrics as SidecarMetrics
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 from tests.controlplane.wire import control_plane, output_of
+from tests.project.tools import ROOT
 
-ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy/prometheus/alerts.yml"
 DASHBOARD = ROOT / "deploy/grafana/dashboard.json"
 METRIC = re.compile(r"\bkvrelay_[a-z_]+")

@@ -23,7 +23,8 @@ def test_a_ticket_survives_json():
 
 
 @pytest.mark.parametrize(
-    "params", [None, "kvrelay", {}, {"kvrelay": 1}, {"kvrelay": {"leg": "x", "transfer_id": "t"}}]
+    "params",
+    [None, 3, "kvrelay", {}, {"kvrelay": 1}, {"kvrelay": {"leg": "x", "transfer_id": "t"}}],
 )
 def test_anything_else_is_no_ticket(params):
     assert Ticket.from_params(params) is None

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -145,7 +146,12 @@ def _build(family, path):
     draft = Path(tempfile.mkdtemp(dir=path.parent))
     AutoModelForCausalLM.from_config(config).save_pretrained(draft)
     tokenizer.save_pretrained(draft)
-    draft.rename(path)
+    try:
+        draft.rename(path)
+    except OSError:
+        if not path.exists():  # Else another test process has just built it.
+            raise
+        shutil.rmtree(draft)
 
 
 if __name__ == "__main__":

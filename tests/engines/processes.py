@@ -50,6 +50,13 @@ def family(pid):
         return []
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def cpu_seconds(processes):
     return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
 
@@ -67,6 +74,16 @@ def frozen(processes):
         yield
     finally:
         send(processes, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def killed(process):
+    """A `Process`, which starts again afterwards."""
+    process.signal(signal.SIGKILL)
+    try:
+        yield
+    finally:
+        process.start()
 
 
 class Process:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kvrelay.v1.admin_pb2 import TransferFilter
 from tests.engines.processes import eventually
+from tests.kv_proxy import Cut
 
 
 def background(function, *args, **kwargs):
@@ -15,6 +16,17 @@ def background(function, *args, **kwargs):
     future = threads.submit(function, *args, **kwargs)
     threads.shutdown(wait=False)
     return future
+
+
+def cut_at(token, layer):
+    """A KV rule, for a fleet or for one proxy."""
+
+    def rule(*arguments):
+        passing = arguments[-1]
+        if passing.read.chunk.end_token > token and passing.index == layer:
+            raise Cut
+
+    return rule
 
 
 class Hold:
@@ -36,9 +48,9 @@ class Hold:
         """The transfer that is held, once the control plane knows all that has arrived."""
 
         def known():
-            [transfer] = self._fleet.admin.transfers(TransferFilter(live=True))
-            assert transfer.tokens_pulled == self._at_token, transfer
-            return transfer
+            live = list(self._fleet.admin.transfers(TransferFilter(live=True)))
+            assert [transfer.tokens_pulled for transfer in live] == [self._at_token], live
+            return live[0]
 
         assert self._reached.wait(120)
         return eventually(known)

@@ -1,11 +1,11 @@
 """The override, as Compose reads it."""
 
 from kvrelay_core.parallelism import Parallelism
-from tests.project.test_compose import render
+from tests.project.tools import render_compose
 
 
 def test_the_override_adds_a_whole_pool_of_the_engines_own_model():
-    services = render("docker-compose.ffn.yml")["services"]
+    services = render_compose("docker-compose.ffn.yml")["services"]
     ffn = services["ffn"]
     assert ffn["command"][:2] == ["kvrelay", "ffn"] and not ffn.get("ports")
     pool_args = ffn["command"][ffn["command"].index("--") + 1 :]

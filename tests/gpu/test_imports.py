@@ -2,15 +2,15 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.project.tools import ROOT
 
 
 @pytest.mark.slow
 def test_the_gpu_tests_import_no_engine():
     script = "import sys, tests.gpu.test_cuda; print(*sys.modules)"
-    root = Path(__file__).parents[2]
-    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True).split()
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert "kvrelay_connector.transport.staging" in loaded
     assert {"vllm", "transformers", "safetensors", "nixl"}.isdisjoint(loaded)

@@ -13,10 +13,9 @@ import typer
 from kvrelay_cli.admin import Exit
 from kvrelay_cli.main import app
 from kvrelay_cli.output import as_json
-from kvrelay_cli.up.plan import Addresses
 from kvrelay_controlplane.policy import Policy
 from kvrelay_core.engine_config import ConnectorConfig
-from tests.cli.processes import KVRELAY, answers, running
+from tests.cli.processes import KVRELAY, answers, free_addresses, running
 from tests.project.tools import ROOT, program, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -113,7 +112,7 @@ def test_a_wrong_command_is_noticed(refusal, line, complaint):
 @pytest.fixture(scope="module")
 def control(tmp_path_factory):
     folder = tmp_path_factory.mktemp("control")
-    addresses = Addresses.claim(0, 0)
+    addresses = free_addresses()
     listen = (f"--listen={addresses.control}", f"--http={addresses.page}")
     command = (*KVRELAY, "control", *listen, f"--store=sqlite:///{folder / 'control.db'}")
     with running(command, folder / "control.log", {"KVRELAY_ADMIN_TOKEN": "sesame"}) as process:

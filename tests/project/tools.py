@@ -1,5 +1,7 @@
 """The checkout, and the outside programs that check it."""
 
+import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,3 +20,9 @@ def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def render_compose(*overrides, **env):
+    files = [f"--file={name}" for name in ("docker-compose.yml", *overrides)]
+    command = (program("docker-compose"), *files, "config", "--format=json")
+    return json.loads(run(*command, cwd=ROOT, env=os.environ | env))

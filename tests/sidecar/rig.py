@@ -165,3 +165,12 @@ class Rig:
 
     async def idle(self):
         await until(lambda: all(node.is_idle for node in self.nodes.values()))
+
+
+async def second_rank(rig, node):
+    connector = FakeConnector(node.sidecar.connector_address, rig.credentials.token, dp=1)
+    node.stack.push_async_callback(connector.close)
+    peers = rig.control.peers
+    await until(lambda: "d/dp1" in peers and peers["d"].state == peers["d/dp1"].state == READY)
+    await until(lambda: rig.control.got("report", "d/dp1"))
+    return connector

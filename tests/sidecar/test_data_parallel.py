@@ -7,18 +7,8 @@ import pytest
 from kvrelay.v1.cluster_pb2 import Pairing
 from kvrelay.v1.connector_pb2 import Command, LoadWaiting, Release
 from kvrelay_core.errors import SetupError
-from kvrelay_sidecar.directory import DRAINING, READY
-from tests.sidecar.fake_engine import FakeConnector
-from tests.sidecar.rig import OPENING, PROMPT, until
-
-
-async def second_rank(rig, node):
-    connector = FakeConnector(node.sidecar.connector_address, rig.credentials.token, dp=1)
-    node.stack.push_async_callback(connector.close)
-    peers = rig.control.peers
-    await until(lambda: "d/dp1" in peers and peers["d"].state == peers["d/dp1"].state == READY)
-    await until(lambda: rig.control.got("report", "d/dp1"))
-    return connector
+from kvrelay_sidecar.directory import DRAINING
+from tests.sidecar.rig import OPENING, PROMPT, second_rank, until
 
 
 async def test_it_is_ready_once_all_declared_ranks_have_reported(rig):

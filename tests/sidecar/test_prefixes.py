@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay_core.engine_config import PrefixKeys
@@ -15,7 +15,6 @@ from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.prefixes import prefix_keys
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, MESSAGES, RESPONSES
 from tests.sidecar.rig import PROMPT, until
-from tests.sidecar.test_parsing import quickly
 
 TEXT = " ".join(f"wörd{n}" for n in range(200))
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -144,7 +143,7 @@ def test_the_next_turn_of_a_long_chat_has_the_last_key_of_the_one_before():
     assert first.prompt_tokens - first.end_tokens[-1] < 100
 
 
-@quickly
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from([COMPLETIONS, CHAT, MESSAGES, RESPONSES]),
     st.recursive(

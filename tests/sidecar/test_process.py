@@ -10,11 +10,12 @@ import psutil
 import pytest
 
 from kvrelay_sidecar.directory import DRAINED, DRAINING, READY
+from tests.engines.processes import is_alive
+from tests.project.tools import ROOT
 from tests.sidecar.rig import COMPLETIONS, PROMPT, until
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 ENGINE = ("--", sys.executable, "-m", "tests.sidecar.fake_engine")
 
 
@@ -50,13 +51,6 @@ async def ready_engine(rig, other_than=None):
     return await until(latest)
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.mark.parametrize("ending, code", [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)])
 async def test_no_process_outlives_the_sidecar(rig, launch, ending, code):
     sidecar = await launch(*ENGINE)
@@ -68,7 +62,7 @@ async def test_no_process_outlives_the_sidecar(rig, launch, ending, code):
 
     sidecar.send_signal(ending)
     assert await sidecar.wait() == code
-    await until(lambda: all(map(is_gone, family)) and not private_dir.exists())
+    await until(lambda: not any(map(is_alive, family)) and not private_dir.exists())
 
 
 async def test_a_crashed_engine_is_cleared_away_and_restarted(rig, launch):
@@ -78,7 +72,7 @@ async def test_a_crashed_engine_is_cleared_away_and_restarted(rig, launch):
     incarnation = rig.control.peers["d"].incarnation
     engine.kill()
     await ready_engine(rig, other_than=engine.pid)
-    assert is_gone(core)
+    assert not is_alive(core)
     assert rig.control.peers["d"].incarnation != incarnation
     url = rig.control.got("register")[0].url
     async with rig.session.post(url + COMPLETIONS, json=PROMPT) as response:
@@ -93,13 +87,13 @@ async def test_sigterm_drains(rig, launch, then):
     engine = await ready_engine(rig)
     sidecar.terminate()
     await until(lambda: rig.control.peers["d"].state == DRAINING)
-    assert not is_gone(engine)
+    assert is_alive(engine)
     if then == "drained":
         rig.control.change("d", state=DRAINED)
     else:
         sidecar.terminate()
     assert await sidecar.wait() == 0
-    assert is_gone(engine)
+    assert not is_alive(engine)
 
 
 async def test_an_engine_that_dies_at_start_ends_the_sidecar_with_its_log(launch, tmp_path):

@@ -5,8 +5,7 @@ import pytest
 from kvrelay.v1.cluster_pb2 import Directory, InstanceStatus, Pairing, Peer
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_sidecar.directory import DRAINED, READY
-from tests.sidecar.rig import OPENING, PROMPT, until
-from tests.sidecar.test_data_parallel import second_rank
+from tests.sidecar.rig import OPENING, PROMPT, second_rank, until
 
 RANK = "x-data-parallel-rank"
 

@@ -67,6 +67,13 @@ def test_blocks_that_were_given_back_stay_untouched_when_a_frozen_source_wakes(
         assert d.contents([1, 2]) == given_back
 
 
+def wait_for_reads(d):
+    def under_way():
+        assert d._reader._nixl._sources.agent()._unfinished
+
+    eventually(under_way, interval=0.005)
+
+
 def test_a_stopped_pull_keeps_its_blocks_until_its_reads_end_and_outlives_another_fence(
     worker, distant
 ):
@@ -74,15 +81,12 @@ def test_a_stopped_pull_keeps_its_blocks_until_its_reads_end_and_outlives_anothe
     assert_serves(distant, d)
     sources, agent = d._reader._nixl._sources, d._reader._nixl._sources.agent()
 
-    def under_way():
-        assert sources.agent()._unfinished
-
     frozen = distant.freeze_at_next_layer()
     pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600)
     assert frozen.wait(30)
-    eventually(under_way, interval=0.005)
+    wait_for_reads(d)
     sources.fence(agent, culprit=mock.Mock(failures=0))  # As if another peer had stalled.
-    eventually(under_way, interval=0.005)
+    wait_for_reads(d)
     os.kill(distant.process.pid, signal.SIGCONT)
     assert d.next(Settled).arrived_tokens == 8
     assert all(layer[[1, 2]].eq(7).all() for layer in d.blocks)
@@ -90,7 +94,7 @@ def test_a_stopped_pull_keeps_its_blocks_until_its_reads_end_and_outlives_anothe
     frozen = distant.freeze_at_next_layer()
     pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600)
     assert frozen.wait(30)
-    eventually(under_way, interval=0.005)
+    wait_for_reads(d)
     d.follow([Stop("t")])
     time.sleep(0.2)
     assert not any(isinstance(result, Settled) for result in d.puller.take_results())
@@ -104,7 +108,7 @@ def test_a_source_that_dies_fails_its_reads_at_once_and_others_are_still_read(wo
     frozen = distant.freeze_at_next_layer()
     pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600)
     assert frozen.wait(30)
-    time.sleep(0.05)
+    wait_for_reads(d)
     distant.process.kill()
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LINK_FAILED
 

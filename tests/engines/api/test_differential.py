@@ -152,7 +152,10 @@ def test_a_stored_response_is_found_and_continued_through_any_sidecar(fleet, pla
     first, second = request(RESPONSES), request(RESPONSES)
 
     def conversation(opens, reads, continues):
-        stored = opens.http.post(RESPONSES, json=first).json()["id"]
+        opening = opens.http.post(RESPONSES, json=first)
+        stored = opening.json()["id"]
+        if opens is not plain:
+            assert_pulled(fleet.transfer(opening), opening.json()["usage"]["input_tokens"])
         read = reads.http.get(f"{RESPONSES}/{stored}")
         chained = continues.http.post(RESPONSES, json=second | {"previous_response_id": stored})
         assert (read.status_code, chained.status_code) == (200, 200)

@@ -1,12 +1,11 @@
 import secrets
 
-import psutil
 import pytest
 
 from tests.engines.api.cases import COMPLETIONS, request, text
 from tests.engines.api.conftest import SECRETS
 from tests.engines.checks import assert_pulled
-from tests.engines.processes import eventually, family
+from tests.engines.processes import eventually, family, is_alive
 
 pytestmark = pytest.mark.engine
 
@@ -67,7 +66,7 @@ def test_no_prompt_or_secret_reaches_a_trace_a_log_or_a_command_line(fleet, coll
     places = [str(received.span) for received in traced_request(fleet, collector)]
     places += [part.log.read_text() for part in parts]
     for process in (process for part in parts for process in family(part.popen.pid)):
-        if process.status() != psutil.STATUS_ZOMBIE:
+        if is_alive(process):
             places += process.cmdline()
     for private in (PRIVATE, *SECRETS.values()):
         assert not [place[:200] for place in places if private in place]

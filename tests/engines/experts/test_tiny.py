@@ -23,8 +23,8 @@ from tests.engines.experts.pool import (
     total,
 )
 from tests.engines.fleet import Engine, metrics
-from tests.engines.models import TINY_LAYERS, tiny_args, tiny_model
-from tests.engines.processes import eventually, family, frozen
+from tests.engines.models import BLOCK, TINY_LAYERS, tiny_args, tiny_model
+from tests.engines.processes import eventually, family, frozen, killed
 
 pytestmark = pytest.mark.engine
 
@@ -146,13 +146,11 @@ def test_a_call_to_a_frozen_replica_is_repeated(fleet, plain):
 
 def test_serving_survives_the_control_plane(fleet, plain):
     body = greedy(token_ids(300, "no control plane"))
-    fleet.control.signal(signal.SIGKILL)
-    with fleet.counting() as growth:
+    with killed(fleet.control), fleet.counting() as growth:
         answer = ask(fleet["decode-0"].http, body)
     assert_equal(answer, ask(plain.http, body))
     assert answer.headers["x-kvrelay-mode"] == "local"
     assert total(growth)[TOKENS]
-    fleet.control.start()
 
 
 @pytest.mark.matrix
@@ -216,7 +214,8 @@ def test_replicas_die_one_after_the_other_and_come_back(fleet, plain):
     for worker in fleet.workers:
         worker.start()
     fleet.wait_ready()
-    assert_equal(ask(decode.http, body), expected)
+    assert_equal(again := ask(decode.http, body), expected)
+    assert_pulled(fleet.transfer(again), 200, cached=BLOCK)
     check_disaggregated(fleet, plain, bodies("resumed")[:2], TINY_LAYERS)
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from kvrelay.v1 import types_pb2 as types
-from tests.engines.matrix.harness import pair
 from tests.engines.models import tiny_args, tiny_model
+from tests.engines.pair import pair
 from tests.engines.processes import eventually
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]

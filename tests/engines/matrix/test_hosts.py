@@ -18,9 +18,9 @@ from tests.certificates import Authority
 from tests.engines.answers import STREAMED, ask, assert_equal, greedy
 from tests.engines.checks import assert_pulled
 from tests.engines.fleet import Engine, metrics
-from tests.engines.matrix.harness import Pair, fresh_prompt
 from tests.engines.matrix.spread import CONTROL_PORT, HOSTS, KV_PORT, PEER_PORT, SpreadFleet
 from tests.engines.models import TINY_CHUNK, tiny_args, tiny_model
+from tests.engines.pair import Pair, fresh_prompt
 from tests.engines.processes import eventually
 from tests.engines.traps import background
 from tests.hosts import Network

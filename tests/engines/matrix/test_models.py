@@ -10,7 +10,6 @@ import pytest
 from tests.engines.answers import greedy
 from tests.engines.checks import decode_counters
 from tests.engines.fleet import Engine
-from tests.engines.matrix.harness import fresh_prompt, pair
 from tests.engines.models import (
     BLOCK,
     ENGINE_ENV,
@@ -20,6 +19,7 @@ from tests.engines.models import (
     tiny_args,
     tiny_model,
 )
+from tests.engines.pair import fresh_prompt, pair
 from tests.engines.processes import eventually
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]
@@ -104,7 +104,7 @@ def test_fp8_cache(tmp_path):
         with pytest.raises(RuntimeError, match="has exited"):
             plain.wait_ready()
         assert "FP8 KV cache on CPU requires x86 with AVX-512" in plain.log.read_text()
-        return
+        pytest.xfail("vLLM has no FP8 cache on this processor")
 
     with pair(tmp_path, tiny_model(), args) as engines:
         # One at a time, so that both sides round the same sums to 8 bits.

@@ -6,10 +6,10 @@ import copy
 import pytest
 
 from tests.engines.fleet import Engine, Fleet
-from tests.engines.matrix.harness import Pair
 from tests.engines.models import BLOCK, TINY_CHUNK, TINY_LAYERS, tiny_args, tiny_model
+from tests.engines.pair import Pair
 from tests.engines.processes import eventually
-from tests.kv_proxy import Cut
+from tests.engines.traps import cut_at
 
 # Eighteen processes import vLLM before the first test.
 pytestmark = [pytest.mark.engine, pytest.mark.matrix, pytest.mark.timeout(1200)]
@@ -74,13 +74,9 @@ def test_each_byte_moves_once_and_the_output_is_plain_vllms(pair):
 
 
 def test_a_cut_at_one_rank_voids_the_chunk_and_keeps_those_before(pair):
-    def rule(passing):
-        if passing.read.chunk.end_token > 2 * TINY_CHUNK and passing.index == 1:
-            raise Cut
-
     @contextlib.contextmanager
     def cut(proxy):
-        proxy.rule = rule
+        proxy.rule = cut_at(2 * TINY_CHUNK, 1)
         try:
             yield
         finally:

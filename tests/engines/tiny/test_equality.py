@@ -1,17 +1,10 @@
-import contextlib
-import signal
-
 import numpy as np
-import psutil
 import pytest
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_core.engine_config import ConnectorConfig, Ticket
-from tests.engines.answers import STREAMED, ask, ask_all, assert_equal, greedy, token_ids
+from tests.engines.answers import STREAMED, ask, assert_equal, greedy, token_ids
 from tests.engines.checks import assert_pulled, check_batch, check_cached_prefixes, warm
-from tests.engines.fleet import Engine, metrics
-from tests.engines.models import BLOCK, tiny_args, tiny_model
-from tests.engines.processes import eventually, free_port, frozen
+from tests.engines.models import BLOCK
 
 pytestmark = pytest.mark.engine
 
@@ -45,7 +38,10 @@ def test_less_overlap_gives_the_same_answer_later(fleet, plain, overlap):
     with fleet.policy(overlap=overlap):
         [transfer] = check_batch(fleet, plain, [greedy(token_ids(900, overlap))])
     chunks = transfer.attempts[0].chunks
-    assert all(chunk.pull_start_ms >= chunk.layer_computed_ms[-1] - 1 for chunk in chunks)
+    assert len(chunks) >= 4
+    for chunk in chunks:
+        awaited = chunk if overlap == "OVERLAP_CHUNK" else chunks[-1]
+        assert chunk.pull_start_ms >= awaited.layer_computed_ms[-1] - 1
 
 
 def corrupt(_, passing):
@@ -83,52 +79,3 @@ def test_one_prompt_under_two_salts_shares_nothing(fleet, plain):
 def test_two_requests_with_one_id_are_both_right(fleet, plain):
     bodies = [greedy(token_ids(600, n), request_id="twin") for n in range(4)]
     check_batch(fleet, plain, bodies)
-
-
-@pytest.mark.matrix
-def test_an_engine_attached_later_gets_work_and_outlives_its_sidecar(fleet, plain):
-    address = f"127.0.0.1:{free_port()}"
-    config = ConnectorConfig(sidecar=address).kv_transfer_config()
-    args = [*tiny_args(), "--kv-transfer-config", config]
-    with contextlib.closing(Engine(fleet.folder / "late.log", tiny_model(), args)) as engine:
-        late = fleet.attach("decode-late", engine, address)
-        try:
-            fleet.wait_ready()
-            bodies = [greedy(token_ids(500, f"late {n}")) for n in range(9)]
-            answers = ask_all([fleet["decode-0"].http], bodies)
-            for body, answer in zip(bodies, answers, strict=True):
-                assert_equal(answer, ask(plain.http, body))
-                assert_pulled(fleet.transfer(answer), 500)
-            assert late.id in {fleet.transfer(answer).decode for answer in answers}
-            fleet.assert_clean()
-            _pins_go_with_the_sidecar(engine, late)
-        finally:
-            fleet.remove(late)
-
-
-def _pins_go_with_the_sidecar(engine, instance):
-    def usage_is(pinned):
-        counters = metrics(engine.http)
-        assert counters["vllm:num_requests_running"] == 0
-        assert (counters["vllm:kv_cache_usage_perc"] > 0) == pinned
-
-    ticket = Ticket("prefill", "t", "l", "secret").to_params()
-    with frozen([psutil.Process(instance.popen.pid)]):
-        ask(engine.http, greedy(token_ids(500, "orphan"), 1, kv_transfer_params=ticket))
-        eventually(lambda: usage_is(pinned=True))
-        instance.signal(signal.SIGKILL)
-    eventually(lambda: usage_is(pinned=False))
-
-
-def test_an_engine_without_the_connector_is_named_and_gets_no_work(fleet, plain):
-    bare = fleet.attach("decode-bare", plain, f"127.0.0.1:{free_port()}")
-
-    def told():
-        [record] = [record for record in fleet.records() if record.id == bare.id] or [None]
-        assert record and "--kv-transfer-config" in record.detail
-        assert record.state == types.INSTANCE_STATE_STARTING
-
-    try:
-        eventually(told)
-    finally:
-        fleet.remove(bare)

@@ -33,10 +33,10 @@ REFUSED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED)
 @pytest.fixture(scope="module")
 def running_planes(running_fleet, tmp_path_factory):
     # With this much patience, a slow machine cannot turn a handover into a recomputation.
-    with running_fleet.policy(silence_timeout="20s"):
+    with running_fleet.policy(silence_timeout="10s"):
         with elected(running_fleet, tmp_path_factory.mktemp("etcd")) as planes:
             planes.settle()
-            assert running_fleet.admin.policy().silence_timeout.seconds == 20
+            assert running_fleet.admin.policy().silence_timeout.seconds == 10
             yield planes
         running_fleet.wait_ready()
 

@@ -11,18 +11,10 @@ from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
 from tests.engines.checks import assert_pulled, check_batch
 from tests.engines.models import TINY_CHUNK, TINY_LAYERS
 from tests.engines.processes import eventually
-from tests.engines.traps import background, client_that_leaves, holding
+from tests.engines.traps import background, client_that_leaves, cut_at, holding
 from tests.kv_proxy import Cut
 
 pytestmark = pytest.mark.engine
-
-
-def cut_at(token, layer):
-    def rule(_, passing):
-        if passing.read.chunk.end_token > token and passing.index == layer:
-            raise Cut
-
-    return rule
 
 
 def recoveries(instance):
@@ -135,7 +127,7 @@ def test_a_bad_link_is_avoided_until_a_probe_gets_through(fleet, plain):
     with fleet.drained("decode-1"):
         heal()  # Earlier tests have left failures on these links.
         with (
-            fleet.policy(link_failure_threshold=2, link_probe_interval="8s"),
+            fleet.policy(link_failure_threshold=2, link_probe_interval="600s"),
             fleet.kv_rule(from_prefill_0),
         ):
             eventually(lambda: blocked_after_one_more(["prefill-0"]))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engines.matrix.harness import pair
 from tests.engines.models import BLOCK, TINY_LAYERS, tiny_args, tiny_model
+from tests.engines.pair import pair
 from tests.engines.processes import eventually
 
 pytestmark = pytest.mark.engine

@@ -7,14 +7,13 @@ import secrets
 import signal
 import threading
 
-import psutil
 import pytest
 
 from tests.engines.answers import STREAMED, ask, assert_equal, greedy, greedy_chat, token_ids
 from tests.engines.checks import assert_pulled, check_batch
 from tests.engines.fleet import metrics
 from tests.engines.models import TINY_CHUNK
-from tests.engines.processes import eventually, family, frozen
+from tests.engines.processes import eventually, family, frozen, is_alive, killed
 from tests.engines.traps import Traffic, background, holding
 
 pytestmark = pytest.mark.engine
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.engine
 
 def assert_gone(processes):
     def gone():
-        assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        assert not any(map(is_alive, processes))
 
     eventually(gone)
 
@@ -168,13 +167,10 @@ def test_control_plane_lost_and_back_under_load(fleet, plain, fate):
 
     with Traffic(one) as traffic:
         modes_are("disaggregated")
-        if fate == "killed":
-            fleet.control.signal(signal.SIGKILL)
-        with frozen(family(fleet.control.popen.pid) if fate == "frozen" else []):
+        control = fleet.control
+        with killed(control) if fate == "killed" else frozen(family(control.popen.pid)):
             alone = eventually(lambda: modes_are("local"))
         assert {answer.headers["x-kvrelay-reason"] for answer in alone} == {"no_control_plane"}
-        if fate == "killed":
-            fleet.control.start()
         fleet.wait_ready()
         eventually(lambda: modes_are("disaggregated"))
         for answer in modes_are("disaggregated"):

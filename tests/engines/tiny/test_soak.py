@@ -6,14 +6,13 @@ import statistics
 import time
 from collections import Counter
 
-import psutil
 import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
 from tests.engines.checks import warm
 from tests.engines.models import TINY_CHUNK
-from tests.engines.processes import family
+from tests.engines.processes import family, is_alive
 from tests.engines.traps import Traffic, client_that_leaves
 from tests.kv_proxy import Cut
 
@@ -69,7 +68,7 @@ class Soak:
             process.pid: (name, process.memory_info().rss / MIB)
             for name, processes in families.items()
             for process in processes
-            if process.status() != psutil.STATUS_ZOMBIE
+            if is_alive(process)
         }
 
     def run(self, rounds, requests, victims):

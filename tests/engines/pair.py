@@ -14,7 +14,7 @@ from tests.engines.answers import ask, assert_equal, greedy, token_ids
 from tests.engines.checks import check_batch, warm
 from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import BLOCK, TINY_CHUNK
-from tests.kv_proxy import Cut
+from tests.engines.traps import cut_at
 
 _prompts_by_test = Counter()
 
@@ -46,13 +46,11 @@ class Pair:
     def assert_survives_cut(self, at=2 * TINY_CHUNK, kept=None, length=1000, cut=None):
         """The link breaks in the chunk that holds token `at`, and the decode engine computes all
         but the first `kept` tokens. `cut` is a context that breaks it without the KV proxy."""
-
-        def rule(_, passing):
-            if passing.read.chunk.end_token > at and passing.index == 1:
-                raise Cut
-
         body, kept = greedy(fresh_prompt(length)), at if kept is None else kept
-        with self.fleet.policy(link_failure_threshold=1000), cut or self.fleet.kv_rule(rule):
+        with (
+            self.fleet.policy(link_failure_threshold=1000),
+            cut or self.fleet.kv_rule(cut_at(at, 1)),
+        ):
             answer = ask(self.fleet["decode-0"].http, body)
             transfer = self.fleet.transfer(answer)
 
