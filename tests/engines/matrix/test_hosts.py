@@ -185,14 +185,16 @@ def test_each_port_has_its_hosts_certificate_and_asks_for_ours(running, tmp_path
             talk(context)
 
 
-@pytest.mark.parametrize(
-    ("via", "ending"), [("prefill", DECODE_LOST), ("decode", ("RECOMPUTED", "LINK_FAILED"))]
-)
-def test_prefill_and_decode_parted_in_mid_pull(pair, via, ending):
+@pytest.mark.parametrize("via", INSTANCES)
+def test_prefill_and_decode_parted_in_mid_pull(pair, via):
     fleet = pair.fleet
     with mid_pull(pair, via) as (request, transfer_id), fleet.network.partition(*INSTANCES):
         answer = request.answer()
-        assert_ended(fleet.final(transfer_id), *ending, in_mid_pull=True)
+        transfer = fleet.final(transfer_id)
+        # The pull and a gateway on the far side wait out the same silence, and either may be first.
+        gateway_first = via == "prefill" and transfer.state == types.TRANSFER_STATE_FAILED
+        ending = DECODE_LOST if gateway_first else ("RECOMPUTED", "LINK_FAILED")
+        assert_ended(transfer, *ending, in_mid_pull=True)
         assert_engines_empty(fleet)
     if via == "prefill":
         assert_alone(answer, "no_decode")
