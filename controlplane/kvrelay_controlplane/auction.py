@@ -145,6 +145,10 @@ class Auction:
                 continue
             if stalls and pair and bid.account.streams:
                 cost += pair.prefill.wait
+            if pair and not stalls:
+                # Only the threshold kept it out of the pairs. Were it to lose for being slower than
+                # the prefill instance, another would pull the whole history to save a few tokens.
+                cost = min(cost, bid.cost + pair.prefill.cost)
             if cost < best_cost:
                 reason = "faster_alone" if stalls else "cached_on_decode"
                 best, best_cost = OneEngine(bid, reason), cost

@@ -150,6 +150,18 @@ def test_a_chats_next_turn_goes_to_its_history(held, policy, answer):
     assert where(s, prefix=TEXT) == answer
 
 
+@pytest.mark.parametrize(
+    ("queued", "answer"), [(0, ("cached_on_decode", "d1")), (8000, ("p0", "d0"))]
+)
+def test_a_chat_leaves_its_history_for_a_queue_but_not_for_a_quicker_prefill(queued, answer):
+    s = fleet("p0", "p1", "p2", "d0", "d1", holding={"p0": 3840, "d1": 3840})
+    for prefill, compute in (("p0", 25), ("p1", 100), ("p2", 100)):
+        measure(s, prefill, "d0", compute=compute, wire=1)
+    if queued:
+        where(s, "ahead", queued, local_reason="echo", avoid=["d0"])
+    assert where(s, prefix=TEXT) == answer
+
+
 def test_a_decode_instance_computes_a_little_to_spare_prefill_a_lot():
     s = fleet("p0", "d0", holding={"d0": 3584})
     where(s, "stream", 10)

@@ -7,7 +7,7 @@ import pytest
 from tests.engines.answers import ask, assert_equal, greedy, greedy_chat, token_ids
 from tests.engines.checks import COMPUTED, assert_pulled, warm
 from tests.engines.models import BLOCK
-from tests.engines.processes import eventually
+from tests.engines.processes import eventually, killed
 
 pytestmark = pytest.mark.engine
 
@@ -54,6 +54,14 @@ class Asker:
             return found
 
         return answer, eventually(computed)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def unmeasured(running_fleet):
+    """Speeds steer pairing too, and other tests leave some that were measured under their load."""
+    with killed(running_fleet.control):
+        pass
+    running_fleet.wait_ready()
 
 
 @pytest.fixture
