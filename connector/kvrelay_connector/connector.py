@@ -85,8 +85,15 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        # A full graph skips the layers' hooks. That costs a prefill its overlap, and no more.
-        return ConnectorConfig.parse(extra_config).role != "decode"
+        # A full graph skips the layers' hooks, and `wait_for_save` then publishes all layers at
+        # once. That loses no overlap, because vLLM keeps full graphs for steps that only decode.
+        return False
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        # With heads outside tokens, a rank's share of a block is one range of bytes, and not one
+        # for each token. MLA has a single head. VLLM_KV_CACHE_LAYOUT overrides this preference.
+        return None if vllm_config.model_config.use_mla else "LBHNC"
 
     @property
     def requires_kv_delivery(self) -> bool:

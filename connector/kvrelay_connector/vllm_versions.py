@@ -108,4 +108,8 @@ class NewerHooks:
 
         access = vars(kv_transfer)["KVCacheAccess"]
         config = ConnectorConfig.parse(kv_transfer_config.kv_connector_extra_config)
-        return access.REGISTERS if config.transport == "nixl" else access.IN_PROCESS
+        if config.transport != "nixl":
+            return access.IN_PROCESS
+        # Within a host, UCX maps a peer's cache to read it over NVLink. Told so, vLLM allocates
+        # the cache in a way that allows it. Not every release that asks has the second flag.
+        return access.REGISTERS | getattr(access, "EXPORTS_FABRIC", access.REGISTERS)

@@ -25,13 +25,13 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
     insecure: bool = False
     transport: Transport = "tcp"
     """The favourite. Every engine also speaks TCP."""
-    role: Literal["prefill", "decode", "both"] = "both"
-    """What the instance was started as. On GPUs, only one that prefills gives up full graphs."""
 
     @classmethod
     def parse(cls, extra_config: dict[str, Any]) -> Self:
+        # Earlier sidecars also send the instance's role, on which nothing in an engine depends.
+        settings = {name: value for name, value in extra_config.items() if name != "role"}
         try:
-            return msgspec.convert(extra_config, cls)
+            return msgspec.convert(settings, cls)
         except msgspec.ValidationError as error:
             raise SetupError(f"kv_connector_extra_config: {error}") from error
 

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import grpc
 from aiohttp import web
@@ -16,7 +15,6 @@ from kvrelay.v1.connector_pb2_grpc import (
     add_ConnectorServiceServicer_to_server,
 )
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceServicer, add_ExpertServiceServicer_to_server
-from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, advertised, check_exposure
 from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials
 from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
@@ -28,10 +26,6 @@ from kvrelay_sidecar.keys import client_keys
 # Also the time that a client has to finish a request's headers.
 _IDLE_SECONDS = 30.0
 _SHUTDOWN_SECONDS = 0.5
-_ONE_DUTY: dict[int, Literal["prefill", "decode"]] = {
-    Role.ROLE_PREFILL: "prefill",
-    Role.ROLE_DECODE: "decode",
-}
 
 
 def check_exposures(config: SidecarConfig) -> None:
@@ -64,7 +58,6 @@ def connector_config(config: SidecarConfig, connector_address: str) -> Connector
         kv_advertise="" if kv_advertise == config.kv_listen else str(kv_advertise),
         insecure=config.insecure,
         transport=config.transport,
-        role=_ONE_DUTY.get(config.role, "both"),
     )
 
 

@@ -144,15 +144,6 @@ def test_a_data_parallel_rank_listens_past_the_ports_of_those_before_it(start):
     assert (rank.dp, rank.address) == (3, f"127.0.0.1:{port}")
 
 
-@pytest.mark.parametrize(
-    ("role", "piecewise"), [("prefill", True), ("both", True), ("decode", False)]
-)
-def test_only_an_engine_that_prefills_gives_up_full_graphs(engine_env, role, piecewise):
-    from kvrelay_connector.connector import KvRelayConnector
-
-    assert KvRelayConnector.requires_piecewise_for_cudagraph({"role": role}) == piecewise
-
-
 def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
@@ -161,11 +152,11 @@ def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
 
     def access(transport):
         config = SimpleNamespace(kv_connector_extra_config={"transport": transport})
-        return KvRelayConnector.kv_cache_access(config).name
+        return KvRelayConnector.kv_cache_access(config)
 
     asks = hasattr(KVConnectorBase_V1, "kv_cache_access")
     assert asks == (RELEASE >= (0, 34))
-    assert not asks or (access("nixl"), access("tcp")) == ("REGISTERS", "IN_PROCESS")
+    assert not asks or (access("nixl").REGISTERS in access("nixl") and not access("tcp"))
 
 
 @pytest.mark.parametrize("version", ["0.31.2", "0.36.0rc1", "1.32.0", "dev"])

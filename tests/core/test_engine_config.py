@@ -12,6 +12,11 @@ def test_the_connector_reads_what_the_sidecar_writes():
     assert ConnectorConfig.parse(written["kv_connector_extra_config"]) == config
 
 
+def test_the_role_that_a_released_sidecar_sends_is_accepted():
+    sent = {"transport": "nixl", "role": "decode"}
+    assert ConnectorConfig.parse(sent) == ConnectorConfig(transport="nixl")
+
+
 def test_a_misspelt_setting_is_named():
     with pytest.raises(SetupError, match="kv_lisen"):
         ConnectorConfig.parse({"kv_lisen": "127.0.0.1:0"})
