@@ -22,6 +22,7 @@ from vllm.v1.request import Request
 
 from kvrelay_connector.compatibility import check_supported
 from kvrelay_connector.groups import Groups
+from kvrelay_connector.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
 from kvrelay_connector.messages import Instruction, Result, Settled
 from kvrelay_connector.scheduler.half import SchedulerHalf
 from kvrelay_connector.startup import RankReady, Worker, describe_engine, start_worker
@@ -82,6 +83,9 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         offer.check(self._config, ClusterCredentials.from_env())
         self._close: Callable[[], None] = lambda: None
         self._results: list[Result] = []
+        if role is base.KVConnectorRole.SCHEDULER:
+            warn_of_forced_embeddings(vllm_config)
+            self._restore_role = ask_to_defer_frees(self._kv_transfer_config)
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
@@ -99,6 +103,10 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False  # Leases keep announced blocks through a preemption.
 
+    @property
+    def has_unordered_loads(self) -> bool:
+        return True  # Pulls write from threads of their own, whatever the engine's kv_role.
+
     def shutdown(self) -> None:
         self._close()
 
@@ -115,6 +123,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self._pool = gpu_block_pool
+        self._restore_role()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         ranks = [metadata[place] for place in sorted(metadata)]

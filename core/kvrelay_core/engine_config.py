@@ -19,7 +19,7 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
     sidecar: str = DEFAULT_CONNECTOR_ADDRESS
     """The sidecar's ConnectorService: `unix:PATH`, or a loopback `HOST:PORT`."""
     kv_listen: str = "127.0.0.1:0"
-    """Where rank 0 serves KV. Later ranks count up from its port, unless that is 0."""
+    """Where this host's first rank serves KV. Others count up from its port, unless that is 0."""
     kv_advertise: str = ""
     """Where peers reach that listener, if elsewhere. Port 0 stands for the bound port."""
     insecure: bool = False
@@ -40,8 +40,9 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
         config = {
             "kv_connector": "KvRelayConnector",
             "kv_connector_module_path": "kvrelay_connector.connector",
-            # Any engine can do either job, so a role changes without a reload.
-            "kv_role": "kv_both",
+            # Every engine both prefills and decodes under this role. A consumer's role would
+            # also turn on --enable-mm-embeds: see the connector's kv_role.py.
+            "kv_role": "kv_producer",
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": self,
         }
