@@ -437,6 +437,7 @@ class Errand(_message.Message):
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
     DISCONNECT_FIELD_NUMBER: _builtins.int
+    PULL_ORDER_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """The life of the engine that both the sender and the worker belong to."""
     @_builtins.property
@@ -451,6 +452,12 @@ class Errand(_message.Message):
     def disconnect(self) -> _connector_pb2.Disconnect:
         """Drop those connections."""
 
+    @_builtins.property
+    def pull_order(self) -> _connector_pb2.PullOrder:
+        """Start on these chunks now, if the worker is already pulling for this
+        attempt. The same order also comes with a step.
+        """
+
     def __init__(
         self,
         *,
@@ -458,12 +465,13 @@ class Errand(_message.Message):
         topology: _types_pb2.Topology | None = ...,
         warm: _connector_pb2.Warm | None = ...,
         disconnect: _connector_pb2.Disconnect | None = ...,
+        pull_order: _connector_pb2.PullOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "kind", b"kind", "topology", b"topology", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "kind", b"kind", "pull_order", b"pull_order", "topology", b"topology", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "incarnation", b"incarnation", "kind", b"kind", "topology", b"topology", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "incarnation", b"incarnation", "kind", b"kind", "pull_order", b"pull_order", "topology", b"topology", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["warm", "disconnect"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["warm", "disconnect", "pull_order"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
