@@ -22,6 +22,7 @@ from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.request import Request
 from kvrelay_controlplane.tracker import Tracker, fill_prefill_leg
 from kvrelay_controlplane.transfer import Phase, Transfer
+from kvrelay_controlplane.trials import Trials
 from kvrelay_core.timing import duration
 
 MAX_LOCAL_REASONS = 32
@@ -34,13 +35,20 @@ _RETRY_AFTER_LEAST, _RETRY_AFTER_MOST = 1.0, 30.0
 
 class Admission:
     def __init__(
-        self, context: Context, registry: Registry, ledger: Ledger, pairer: Pairer, tracker: Tracker
+        self,
+        context: Context,
+        registry: Registry,
+        ledger: Ledger,
+        pairer: Pairer,
+        tracker: Tracker,
+        trials: Trials,
     ) -> None:
         self._context = context
         self._registry = registry
         self._ledger = ledger
         self._pairer = pairer
         self._tracker = tracker
+        self._trials = trials
         self._orders = itertools.count()
         self._requests: dict[str, dict[str, Request]] = {}
         """By gateway, then by id."""
@@ -74,7 +82,9 @@ class Admission:
             keys=prefix.keys[:pieces],
             end_tokens=prefix.end_tokens[:pieces],
         )
-        if self.backlog.has_line(request.model) or not self._answer(request):
+        if ask.trial_id:
+            self._answer_trial(request, ask.trial_id)
+        elif self.backlog.has_line(request.model) or not self._answer(request):
             self._enqueue(request)
 
     def finish(self, gateway: str, finished: cluster.RequestFinished) -> None:
@@ -153,7 +163,25 @@ class Admission:
 
     def _answer(self, request: Request) -> bool:
         """Admit the request or refuse it, unless it must wait for room."""
-        match self._pairer.place(request):
+        return self._follow(request, self._pairer.place(request))
+
+    def _answer_trial(self, request: Request, trial_id: str) -> None:
+        trial = request.trial = self._trials.served_by(request.gateway, trial_id)
+        if trial is None:
+            self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, "The trial is over.")
+            return
+        prefill, decode = self._registry.get(trial.prefill), self._registry.get(trial.decode)
+        placed = self._pairer.place_trial(request, trial, prefill, decode)
+        trial.has_transfer |= isinstance(placed, Pair)
+        if placed is Unplaced.NO_INSTANCE:
+            detail = "An instance of the trial has failed, or is no longer ready."
+            self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, detail)
+        elif not self._follow(request, placed):
+            detail = "Other requests have left no room for the prompt in a block pool."
+            self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, detail)
+
+    def _follow(self, request: Request, placed: Pair | OneEngine | Unplaced) -> bool:
+        match placed:
             case Pair() as pair:
                 request.transfer_id = self._tracker.open(request, pair).id
                 self._admit(request, pair.decode, request.prompt_tokens)

@@ -12,6 +12,7 @@ drives the very code that runs in production. The caller owes three things:
 from collections.abc import Callable, Iterable, Mapping
 
 from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.admin_pb2 import RunTrialRequest
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.connector_pb2 import PoolUsage, Report
 from kvrelay.v1.types_pb2 import Failure
@@ -35,6 +36,7 @@ from kvrelay_controlplane.registry import Registry
 from kvrelay_controlplane.reports import Reports
 from kvrelay_controlplane.speeds import Speeds
 from kvrelay_controlplane.tracker import Tracker
+from kvrelay_controlplane.trials import Trials
 from kvrelay_controlplane.view import View
 from kvrelay_controlplane.warming import Warming
 
@@ -65,7 +67,8 @@ class Cluster:
         pairer = Pairer(context, ledger, pools, index, links, speeds, score)
         self._tracker = tracker = Tracker(context, registry, ledger, links, pairer)
         self._reports = reports = Reports(context, ledger, tracker, speeds)
-        self._admission = admission = Admission(context, registry, ledger, pairer, tracker)
+        self._trials = trials = Trials(context, registry)
+        self._admission = admission = Admission(context, registry, ledger, pairer, tracker, trials)
         self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
         self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
         warming, experts = Warming(context, registry, pools), ExpertPools(context, registry.is_busy)
@@ -128,6 +131,8 @@ class Cluster:
                     waiting = backlog.size
                     self._admission.finish(instance_id, message.request_finished)
                     reconsider |= backlog.size < waiting
+                case "trial_answer":
+                    self._trials.answered(instance_id, message.trial_answer)
                 case "heartbeat":
                     instance.active_legs = message.heartbeat.active_legs
                     self._context.send(instance_id, _HEARTBEAT)
@@ -207,6 +212,12 @@ class Cluster:
             self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure, fail_request=True)
         return self._settle()
 
+    def start_trial(self, now: float, request: RunTrialRequest) -> tuple[str, list[Effect]]:
+        """Return the id under which TrialFinished will come, or raise TrialRefused."""
+        self._trials.check(request)
+        self._begin(now)
+        return self._trials.start(request), self._settle()
+
     # Around every event.
 
     def _begin(self, now: float) -> None:
@@ -224,6 +235,8 @@ class Cluster:
         while relieved:
             if instance := self._registry.get(relieved.popitem()[0]):
                 self._members.review_drain(instance)
+        if self._trials.running:
+            self._trials.review()
         effects, context.effects = context.effects, []
         return effects
 

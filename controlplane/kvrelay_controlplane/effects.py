@@ -75,6 +75,12 @@ class LinkChanged:
     in_use: bool
 
 
+@dataclass(slots=True)
+class TrialFinished:
+    trial_id: str
+    outcome: admin.RunTrialResponse
+
+
 Effect = (
     Send
     | Broadcast
@@ -85,4 +91,5 @@ Effect = (
     | TransferFinished
     | AttemptFailed
     | LinkChanged
+    | TrialFinished
 )

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Annotated
+
+import msgspec
 
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import admin_pb2 as admin
@@ -39,6 +42,10 @@ class Decision:
         return Decision(max(self.hold, whole.hold, key=list(Hold).index), self.role or whole.role)
 
 
+class _ModelCard(msgspec.Struct):
+    max_model_len: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+
+
 @dataclass(eq=False, slots=True)
 class Instance:
     id: str
@@ -50,6 +57,7 @@ class Instance:
     protocol_version: int = PROTOCOL_VERSION
     kept_open: bool = False
     """Whether it joined with the leases and loads of an earlier leader."""
+    runs_trials: bool = False
     status: InstanceStatus = field(default_factory=InstanceStatus)
     engine: types.Engine | None = None
     models: list[Model] = field(default_factory=list)
@@ -161,7 +169,15 @@ class Instance:
             free_blocks=self.free_blocks,
             engine=self.engine,
             role_source=self._role_source(),
+            max_model_len=self._max_model_len(),
         )
+
+    def _max_model_len(self) -> int:
+        card = self.models[0].card_json if self.models else ""
+        try:
+            return msgspec.json.decode(card, type=_ModelCard).max_model_len
+        except msgspec.DecodeError:
+            return 0
 
     def _is_equipped(self) -> bool:
         return self.status.HasField("ffn") if self.is_ffn else self.engine is not None

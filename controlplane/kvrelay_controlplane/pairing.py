@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
 from kvrelay_controlplane import costs
 from kvrelay_controlplane.auction import Auction, Scorer
 from kvrelay_controlplane.choices import OneEngine, Pair, Unplaced
@@ -14,7 +15,7 @@ from kvrelay_controlplane.ledger import Account, Claim, Ledger
 from kvrelay_controlplane.links import Link, Links
 from kvrelay_controlplane.pools import DECODE, PREFILL, Duty, Load, Member, Pool, Pools
 from kvrelay_controlplane.prefixes import PrefixIndex
-from kvrelay_controlplane.request import Request
+from kvrelay_controlplane.request import Request, Trial
 from kvrelay_controlplane.speeds import Speeds
 
 
@@ -77,11 +78,32 @@ class Pairer:
         alone = auction.rather_alone(answers, pair)
         return alone or probe or pair or auction.search(prefills, decodes) or Unplaced.NO_ROOM
 
+    def place_trial(
+        self, request: Request, trial: Trial, prefill: Instance | None, decode: Instance | None
+    ) -> Pair | OneEngine | Unplaced:
+        """Use the instances that an operator named, whatever their cost or their link's record."""
+        alone = request.local_reason or ("" if trial.prefill else "check")
+        ends = [(DECODE, decode)] if alone else [(DECODE, decode), (PREFILL, prefill)]
+        auction, bids = self._auction(request), {}
+        for duty, instance in ends:
+            if not instance or instance.state != INSTANCE_STATE_READY or request.avoid:
+                return Unplaced.NO_INSTANCE
+            member = Member(instance, self._ledger[instance.id], instance.bit, 0)
+            if not member.account.has_room(request.prompt_tokens):
+                return Unplaced.NO_ROOM
+            (bids[duty],) = auction.bids(duty, [member])
+        if alone:
+            return OneEngine(bids[DECODE], alone)
+        if not (transport := bids[PREFILL].instance.transport_to(bids[DECODE].instance)):
+            return Unplaced.NO_INSTANCE
+        link, choice = Link(trial.prefill, trial.decode), "named by an operator's check"
+        return Pair(bids[PREFILL], bids[DECODE], link, transport, cost=0, choice=choice)
+
     def replace(
         self, request: Request, duty: Duty, partner: Instance | None, tried: Collection[str]
     ) -> Pair | None:
         """Find another instance for one end of a transfer, while `partner` keeps the other."""
-        if partner is None:
+        if partner is None or request.trial:
             return None
         auction, avoid = self._auction(request), {*request.avoid, *tried}
         kept = auction.bids(duty.other, [Member(partner, self._ledger[partner.id], partner.bit, 0)])

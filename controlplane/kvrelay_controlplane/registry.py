@@ -69,6 +69,7 @@ class Registry:
             decision=decision,
             protocol_version=protocol_version,
             kept_open=register.kept_open,
+            runs_trials=register.runs_trials,
         )
         if namesake := self.get(instance.id):
             self._delist(namesake)

@@ -140,7 +140,8 @@ class Reports:
             return
         attempt.arrivals[start] = arrival
         self._note_computed(attempt.lease, end)
-        self._measure(attempt, arrival, arrived.bytes_pulled)
+        if not transfer.request.trial:  # Its checksums would make the link look slow.
+            self._measure(attempt, arrival, arrived.bytes_pulled)
         load.reserved, load.held = True, max(load.held, end)
         load.tokens_pulled = min(load.tokens_pulled + end - start, load.held)
         load.began = min(load.began, self._context.now - arrived.elapsed_ms / 1000)

@@ -166,7 +166,8 @@ class Tracker:
         fail_request: bool = False,
     ) -> None:
         self._end_attempt(transfer, failure)
-        if state == types.TRANSFER_STATE_COMPLETED and transfer.attempt.arrivals:
+        trial = transfer.request.trial
+        if state == types.TRANSFER_STATE_COMPLETED and transfer.attempt.arrivals and not trial:
             self._links.carried(transfer.attempt.link)
         self._release(transfer.lease)
         if fail_request or not transfer.gateway_told:
@@ -177,6 +178,8 @@ class Tracker:
             record.failure.CopyFrom(failure)
         elif transfer.attempt.failure:
             record.ClearField("failure")
+        if trial:
+            trial.transfer = record
         transfer.move(Event.ENDED)
         del self.live[transfer.id]
         self._context.deadlines.clear(transfer)
@@ -265,6 +268,7 @@ class Tracker:
             self._ledger.drop(lease.claim)
 
     def _begin_attempt(self, transfer: Transfer, pair: Pair, lease: Lease, load: Load) -> None:
+        trial = transfer.request.trial
         attempt = Attempt(
             number=len(transfer.attempts) + 1,
             lease=lease,
@@ -274,11 +278,12 @@ class Tracker:
             forecast=pair.forecast,
             began=self._context.now,
             overlap=self._context.policy.overlap,
-            checksum=self._context.policy.checksum,
+            checksum=self._context.policy.checksum or bool(trial and trial.checksum),
             transport=pair.transport,
         )
         transfer.begin(attempt)
-        self._links.attempt_began(attempt.link, transfer.id)
+        if not trial:
+            self._links.attempt_began(attempt.link, transfer.id)
         transfer.pass_paid_phases()
         self._enter_phase(transfer)
 
@@ -289,7 +294,8 @@ class Tracker:
             attempt.failure = failure
             described = describe_attempt(transfer, attempt)
             self._context.emit(AttemptFailed(transfer.id, transfer.request.trace_id, described))
-            self._links.attempt_failed(attempt.link, failure.reason)
+            if not transfer.request.trial:
+                self._links.attempt_failed(attempt.link, failure.reason)
 
     def _order_pulls(self, transfer: Transfer) -> None:
         attempt, lease = transfer.attempt, transfer.lease

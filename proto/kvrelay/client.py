@@ -29,6 +29,7 @@ _CHANNEL_OPTIONS = (
 )
 _NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _FIRST_PATIENCE, _ELECTION_POLL = 1.0, 0.2
+_TRIAL_SECONDS = 180.0
 
 
 def connect(
@@ -41,8 +42,8 @@ def connect(
     """A client of the control plane at `address`, which its first call will dial.
 
     Given several addresses, it sends each call to their leader.
-    `token` is the admin token and `credentials` turns on TLS. Each call but a watch has
-    `timeout` seconds.
+    `token` is the admin token and `credentials` turns on TLS. Each call but a watch or a
+    trial has `timeout` seconds.
     """
     channels = [
         grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
@@ -141,6 +142,10 @@ class Client:
     def cancel(self, id: str) -> pb.Transfer:
         return self._call(lambda s: s.CancelTransfer, pb.CancelTransferRequest(id=id)).transfer
 
+    def trial(self, request: pb.RunTrialRequest) -> pb.RunTrialResponse:
+        """Run one completion on the instances that `request` names, and wait for its end."""
+        return self._call(lambda s: s.RunTrial, request, extra_seconds=_TRIAL_SECONDS)
+
     def policy(self) -> pb.Policy:
         return self._call(lambda s: s.GetPolicy, pb.GetPolicyRequest()).policy
 
@@ -154,12 +159,14 @@ class Client:
         self,
         method: "Callable[[AdminServiceStub], grpc.UnaryUnaryMultiCallable[_Request, _Response]]",
         request: _Request,
+        extra_seconds: float = 0.0,
     ) -> _Response:
         deadline: float | None = None
+        timeout = self._timeout + extra_seconds
         while True:
             leader = self._leader()
             try:
-                return method(leader)(request, timeout=self._timeout, metadata=self._metadata)
+                return method(leader)(request, timeout=timeout, metadata=self._metadata)
             except grpc.RpcError as error:
                 deadline = deadline or time.monotonic() + self._timeout
                 deposed = len(self._stubs) > 1 and error.code() is grpc.StatusCode.UNAVAILABLE

@@ -1,5 +1,7 @@
 """Speaks for the engine and the gateway to the control plane, and hands out what it says."""
 
+from opentelemetry.trace import Tracer
+
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.connector_pb2 import Report
 from kvrelay_core.names import dp_instance_id
@@ -8,6 +10,7 @@ from kvrelay_sidecar.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.trials import Trials
 
 
 class Membership:
@@ -85,13 +88,20 @@ class GatewayMembership(Membership):
     """Rank 0's stream, which the gateway's requests share."""
 
     def __init__(
-        self, identity: Register, cluster: Cluster, server: Server, engine: EngineClient
+        self,
+        identity: Register,
+        cluster: Cluster,
+        server: Server,
+        engine: EngineClient,
+        tracer: Tracer,
     ) -> None:
         super().__init__(identity, 0, cluster.control, cluster.directory, server, engine)
         self._requests = cluster.requests
+        self._trials = Trials(cluster, tracer)
 
     def registration(self) -> Register:
         register = super().registration()
+        register.runs_trials = True
         register.requests.extend(filter(None, (r.running() for r in self._requests.values())))
         return register
 
@@ -101,6 +111,8 @@ class GatewayMembership(Membership):
                 if request := self._requests.get(getattr(message, kind).request_id):
                     request.receive(message)
                 return
+            case "trial":
+                self._trials.start(message.trial)
             case "directory":
                 self._directory.apply(message.directory, self.control.pulse.silence_timeout)
         super().receive(message)
@@ -108,5 +120,6 @@ class GatewayMembership(Membership):
     def control_lost(self) -> None:
         self._directory.control_lost()
         super().control_lost()
+        self._trials.cancel_all()
         for request in self._requests.values():
             request.control_lost()

@@ -118,7 +118,7 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         def enlist(dp_rank: int) -> None:
             instance = server.instances[dp_rank]
             monitor = Monitor(instance, engine, connector if config.engine_url else None)
-            membership = _membership(config, identity, dp_rank, server, cluster, engine)
+            membership = _membership(config, identity, dp_rank, server, cluster, engine, tracer)
             chores.keep_running(monitor.probe())
             chores.keep_running(monitor.notice_silence())
             chores.keep_running(membership.control.run(membership))
@@ -207,9 +207,10 @@ def _membership(
     server: Server,
     cluster: Cluster,
     engine: EngineClient,
+    tracer: Tracer,
 ) -> Membership:
     if dp_rank == 0:
-        return GatewayMembership(identity, cluster, server, engine)
+        return GatewayMembership(identity, cluster, server, engine, tracer)
     control = ControlLink(config.control, config.credentials)
     return Membership(identity, dp_rank, control, cluster.directory, server, engine)
 

@@ -39,6 +39,7 @@ def test_json_has_every_field_even_at_its_default(admin):
         "free_blocks": 0,
         "engine": None,
         "role_source": "unspecified",
+        "max_model_len": 0,
     }
 
 

@@ -14,7 +14,13 @@ from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_controlplane.effects import Effect, InstanceChanged, TransferChanged, TransferFinished
+from kvrelay_controlplane.effects import (
+    Effect,
+    InstanceChanged,
+    TransferChanged,
+    TransferFinished,
+    TrialFinished,
+)
 from kvrelay_controlplane.instance import ROLES, Decision, Hold
 from kvrelay_controlplane.policy import PolicyChanges, PolicyError, changes_from_proto
 from kvrelay_controlplane.records import FINAL_STATES, Entry, without_timelines
@@ -23,6 +29,7 @@ from kvrelay_controlplane.shell.mailbox import Mailbox
 from kvrelay_controlplane.shell.metrics import Metrics
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, StoreError, Tenure
+from kvrelay_controlplane.trials import InvalidTrial, TooManyTrials, TrialRefused, UnknownInstance
 from kvrelay_core.frames import Envelope
 from kvrelay_core.names import word
 from kvrelay_core.timing import duration
@@ -37,6 +44,12 @@ MAX_PAGE_SIZE = 1000
 MAX_BLOCKED_PAIRS = 100
 _REJOIN_POLL_SECONDS = 0.05
 _AFTER, _BEFORE = "after:", "before:"
+_TRIAL_REFUSALS = {
+    InvalidTrial: StatusCode.INVALID_ARGUMENT,
+    UnknownInstance: StatusCode.NOT_FOUND,
+    TooManyTrials: StatusCode.RESOURCE_EXHAUSTED,
+    TrialRefused: StatusCode.FAILED_PRECONDITION,
+}
 
 
 class AdminService:
@@ -215,6 +228,23 @@ class AdminService:
         self._runtime.perform(effects)
         record = next(e.transfer for e in effects if isinstance(e, TransferFinished))
         return pb.CancelTransferResponse(transfer=without_timelines(record))
+
+    # Trials.
+
+    async def RunTrial(self, request: pb.RunTrialRequest, context: Context) -> pb.RunTrialResponse:
+        try:
+            trial_id, effects = self._cluster.start_trial(now(), request)
+        except TrialRefused as refusal:
+            await context.abort(_TRIAL_REFUSALS[type(refusal)], str(refusal))
+        outcomes = asyncio.Queue[pb.RunTrialResponse]()
+
+        def observe(effect: Effect) -> None:
+            if isinstance(effect, TrialFinished) and effect.trial_id == trial_id:
+                outcomes.put_nowait(effect.outcome)
+
+        with self._runtime.observed_by(observe):
+            self._runtime.perform(effects)
+            return await outcomes.get()
 
     # Policy.
 

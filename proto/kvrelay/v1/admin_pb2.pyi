@@ -112,6 +112,7 @@ class Instance(_message.Message):
     FREE_BLOCKS_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     ROLE_SOURCE_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its name, the same across restarts."""
     role: _types_pb2.Role.ValueType
@@ -134,6 +135,8 @@ class Instance(_message.Message):
     """Blocks that nothing holds."""
     role_source: Global___RoleSource.ValueType
     """Who gave it its role."""
+    max_model_len: _builtins.int
+    """The most tokens that a prompt and its output may have together. 0 if unknown."""
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
         """The engine. Absent while it is starting."""
@@ -153,10 +156,11 @@ class Instance(_message.Message):
         free_blocks: _builtins.int = ...,
         engine: _types_pb2.Engine | None = ...,
         role_source: Global___RoleSource.ValueType = ...,
+        max_model_len: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "model", b"model", "pinned_blocks", b"pinned_blocks", "role", b"role", "role_source", b"role_source", "state", b"state", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "max_model_len", b"max_model_len", "model", b"model", "pinned_blocks", b"pinned_blocks", "role", b"role", "role_source", b"role_source", "state", b"state", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1319,6 +1323,78 @@ class CancelTransferResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelTransferResponse: _TypeAlias = CancelTransferResponse  # noqa: Y015
+
+@_typing.final
+class RunTrialRequest(_message.Message):
+    """The request of RunTrial."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFILL_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    REQUEST_JSON_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    prefill: _builtins.str
+    """The instance that computes the prompt. If empty, the decode instance does."""
+    decode: _builtins.str
+    """The instance that answers. The roles of the two do not matter."""
+    request_json: _builtins.bytes
+    """A body for /v1/completions, of at most 4 MiB. Its model, stream and cache_salt are replaced."""
+    checksum: _builtins.bool
+    """Whether to verify the pulled bytes even if the policy does not."""
+    def __init__(
+        self,
+        *,
+        prefill: _builtins.str = ...,
+        decode: _builtins.str = ...,
+        request_json: _builtins.bytes = ...,
+        checksum: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "decode", b"decode", "prefill", b"prefill", "request_json", b"request_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunTrialRequest: _TypeAlias = RunTrialRequest  # noqa: Y015
+
+@_typing.final
+class RunTrialResponse(_message.Message):
+    """The answer of RunTrial."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    ANSWER_JSON_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
+    status: _builtins.int
+    """The HTTP status that a client would have got. A trial does not queue, so it gets
+    429 at once if a block pool has no room for it.
+    """
+    answer_json: _builtins.bytes
+    """The engine's answer, if it gave one."""
+    problem: _builtins.str
+    """Otherwise why it gave none, for people."""
+    @_builtins.property
+    def transfer(self) -> Global___Transfer:
+        """The final record of the request's transfer, with its timelines, if it had one."""
+
+    def __init__(
+        self,
+        *,
+        status: _builtins.int = ...,
+        answer_json: _builtins.bytes = ...,
+        problem: _builtins.str = ...,
+        transfer: Global___Transfer | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_json", b"answer_json", "problem", b"problem", "status", b"status", "transfer", b"transfer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunTrialResponse: _TypeAlias = RunTrialResponse  # noqa: Y015
 
 @_typing.final
 class GetPolicyRequest(_message.Message):

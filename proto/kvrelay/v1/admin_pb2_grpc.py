@@ -98,6 +98,11 @@ class AdminServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferResponse.FromString,
                 _registered_method=True)
+        self.RunTrial = channel.unary_unary(
+                '/kvrelay.v1.AdminService/RunTrial',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.RunTrialRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.RunTrialResponse.FromString,
+                _registered_method=True)
         self.GetPolicy = channel.unary_unary(
                 '/kvrelay.v1.AdminService/GetPolicy',
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.GetPolicyRequest.SerializeToString,
@@ -201,6 +206,17 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunTrial(self, request, context):
+        """Runs one completion on the named instances, as `kvrelay check` does, and answers
+        within about 120 s. No prefix cache serves it, it is never moved or retried, and
+        it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
+        not ready, the two cannot be paired, or every sidecar is too old for trials.
+        RESOURCE_EXHAUSTED if 16 are running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetPolicy(self, request, context):
         """Gets the policy in force.
         """
@@ -277,6 +293,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.CancelTransfer,
                     request_deserializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferResponse.SerializeToString,
+            ),
+            'RunTrial': grpc.unary_unary_rpc_method_handler(
+                    servicer.RunTrial,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.RunTrialRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.RunTrialResponse.SerializeToString,
             ),
             'GetPolicy': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPolicy,
@@ -617,6 +638,33 @@ class AdminService(object):
             '/kvrelay.v1.AdminService/CancelTransfer',
             kvrelay_dot_v1_dot_admin__pb2.CancelTransferRequest.SerializeToString,
             kvrelay_dot_v1_dot_admin__pb2.CancelTransferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunTrial(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/RunTrial',
+            kvrelay_dot_v1_dot_admin__pb2.RunTrialRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.RunTrialResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -61,6 +61,13 @@ class AdminServiceStub:
     """Streams the matching live transfers, then each change of state."""
     CancelTransfer: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CancelTransferRequest, _admin_pb2.CancelTransferResponse]
     """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
+    RunTrial: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RunTrialRequest, _admin_pb2.RunTrialResponse]
+    """Runs one completion on the named instances, as `kvrelay check` does, and answers
+    within about 120 s. No prefix cache serves it, it is never moved or retried, and
+    it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
+    not ready, the two cannot be paired, or every sidecar is too old for trials.
+    RESOURCE_EXHAUSTED if 16 are running.
+    """
     GetPolicy: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetPolicyRequest, _admin_pb2.GetPolicyResponse]
     """Gets the policy in force."""
     UpdatePolicy: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdatePolicyRequest, _admin_pb2.UpdatePolicyResponse]
@@ -99,6 +106,13 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Streams the matching live transfers, then each change of state."""
     CancelTransfer: _aio.UnaryUnaryMultiCallable[_admin_pb2.CancelTransferRequest, _admin_pb2.CancelTransferResponse]  # type: ignore[assignment]
     """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
+    RunTrial: _aio.UnaryUnaryMultiCallable[_admin_pb2.RunTrialRequest, _admin_pb2.RunTrialResponse]  # type: ignore[assignment]
+    """Runs one completion on the named instances, as `kvrelay check` does, and answers
+    within about 120 s. No prefix cache serves it, it is never moved or retried, and
+    it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
+    not ready, the two cannot be paired, or every sidecar is too old for trials.
+    RESOURCE_EXHAUSTED if 16 are running.
+    """
     GetPolicy: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetPolicyRequest, _admin_pb2.GetPolicyResponse]  # type: ignore[assignment]
     """Gets the policy in force."""
     UpdatePolicy: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdatePolicyRequest, _admin_pb2.UpdatePolicyResponse]  # type: ignore[assignment]
@@ -206,6 +220,19 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.CancelTransferResponse, _abc.Awaitable[_admin_pb2.CancelTransferResponse]]:
         """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
+
+    @_abc_1.abstractmethod
+    def RunTrial(
+        self,
+        request: _admin_pb2.RunTrialRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RunTrialResponse, _abc.Awaitable[_admin_pb2.RunTrialResponse]]:
+        """Runs one completion on the named instances, as `kvrelay check` does, and answers
+        within about 120 s. No prefix cache serves it, it is never moved or retried, and
+        it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
+        not ready, the two cannot be paired, or every sidecar is too old for trials.
+        RESOURCE_EXHAUSTED if 16 are running.
+        """
 
     @_abc_1.abstractmethod
     def GetPolicy(

@@ -115,6 +115,7 @@ class JoinRequest(_message.Message):
     PAIR_FIELD_NUMBER: _builtins.int
     PREFILL_FINISHED_FIELD_NUMBER: _builtins.int
     REQUEST_FINISHED_FIELD_NUMBER: _builtins.int
+    TRIAL_ANSWER_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
@@ -145,6 +146,10 @@ class JoinRequest(_message.Message):
         """Gateway: a request is over, paired or still queued."""
 
     @_builtins.property
+    def trial_answer(self) -> Global___TrialAnswer:
+        """Gateway: the answer to TrialOrder."""
+
+    @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """In place of a kind: encoded JoinRequests, none of them a batch, to be taken
         in order. At most 16,384, and only after Batching.
@@ -160,13 +165,14 @@ class JoinRequest(_message.Message):
         pair: Global___PairRequest | None = ...,
         prefill_finished: Global___PrefillFinished | None = ...,
         request_finished: Global___RequestFinished | None = ...,
+        trial_answer: Global___TrialAnswer | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "heartbeat", "status", "report", "pair", "prefill_finished", "request_finished"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "heartbeat", "status", "report", "pair", "prefill_finished", "request_finished", "trial_answer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -188,6 +194,7 @@ class JoinResponse(_message.Message):
     TRANSFER_ENDED_FIELD_NUMBER: _builtins.int
     EXPERT_MAP_FIELD_NUMBER: _builtins.int
     FFN_ASSIGNMENT_FIELD_NUMBER: _builtins.int
+    TRIAL_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -233,6 +240,10 @@ class JoinResponse(_message.Message):
         """For an FFN worker."""
 
     @_builtins.property
+    def trial(self) -> Global___TrialOrder:
+        """To a gateway that runs trials: serve this request for an operator."""
+
+    @_builtins.property
     def batching(self) -> Global___Batching:
         """To a sidecar that reads batches: before Settings, and whenever it changes."""
 
@@ -255,14 +266,15 @@ class JoinResponse(_message.Message):
         transfer_ended: Global___TransferEnded | None = ...,
         expert_map: _experts_pb2.ExpertMap | None = ...,
         ffn_assignment: _experts_pb2.FfnAssignment | None = ...,
+        trial: Global___TrialOrder | None = ...,
         batching: Global___Batching | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "batching"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "trial", "batching"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -317,6 +329,7 @@ class Register(_message.Message):
     REPORTS_FIELD_NUMBER: _builtins.int
     LAST_ROLE_FIELD_NUMBER: _builtins.int
     KEPT_OPEN_FIELD_NUMBER: _builtins.int
+    RUNS_TRIALS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The oldest protocol that the sidecar speaks."""
     instance_id: _builtins.str
@@ -339,6 +352,8 @@ class Register(_message.Message):
     """The role that the last control plane gave it. Rebalancing carries on from there."""
     kept_open: _builtins.bool
     """Whether it has kept its leases and loads for a new leader, and not let them go."""
+    runs_trials: _builtins.bool
+    """Whether this stream is a gateway's, and understands TrialOrder."""
     @_builtins.property
     def status(self) -> Global___InstanceStatus:
         """How it is now."""
@@ -368,10 +383,11 @@ class Register(_message.Message):
         reports: _abc.Iterable[_connector_pb2.Report] | None = ...,
         last_role: _types_pb2.Role.ValueType = ...,
         kept_open: _builtins.bool = ...,
+        runs_trials: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "kept_open", b"kept_open", "last_role", b"last_role", "newest_protocol_version", b"newest_protocol_version", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "reads_batches", b"reads_batches", "reports", b"reports", "requests", b"requests", "role", b"role", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "term", b"term", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "kept_open", b"kept_open", "last_role", b"last_role", "newest_protocol_version", b"newest_protocol_version", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "reads_batches", b"reads_batches", "reports", b"reports", "requests", b"requests", "role", b"role", "runs_trials", b"runs_trials", "sidecar_incarnation", b"sidecar_incarnation", "status", b"status", "term", b"term", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -735,6 +751,7 @@ class PairRequest(_message.Message):
     AVOID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
+    TRIAL_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Random, and chosen by the gateway."""
     client_request_id: _builtins.str
@@ -751,6 +768,8 @@ class PairRequest(_message.Message):
     """
     traceparent: _builtins.str
     """The W3C trace context of the request."""
+    trial_id: _builtins.str
+    """Set if the request is a TrialOrder's. It then runs where the operator said, or not at all."""
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The instances that have already failed to answer this request."""
@@ -771,10 +790,11 @@ class PairRequest(_message.Message):
         avoid: _abc.Iterable[_builtins.str] | None = ...,
         traceparent: _builtins.str = ...,
         prefix: Global___Prefix | None = ...,
+        trial_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "model", b"model", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "model", b"model", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -985,6 +1005,80 @@ class RequestFinished(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestFinished: _TypeAlias = RequestFinished  # noqa: Y015
+
+@_typing.final
+class TrialOrder(_message.Message):
+    """A request from AdminService.RunTrial, for a gateway to serve as it would a client's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    REQUEST_JSON_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Random. The gateway quotes it in its PairRequest."""
+    model: _builtins.str
+    """The model."""
+    decode: _builtins.str
+    """The only instance that may answer."""
+    request_json: _builtins.bytes
+    """As in RunTrialRequest."""
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration:
+        """How long the gateway may take."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        model: _builtins.str = ...,
+        decode: _builtins.str = ...,
+        request_json: _builtins.bytes = ...,
+        timeout: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "id", b"id", "model", b"model", "request_json", b"request_json", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrialOrder: _TypeAlias = TrialOrder  # noqa: Y015
+
+@_typing.final
+class TrialAnswer(_message.Message):
+    """How a trial's request ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    ANSWER_JSON_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The trial."""
+    status: _builtins.int
+    """As in RunTrialResponse."""
+    answer_json: _builtins.bytes
+    """As in RunTrialResponse."""
+    problem: _builtins.str
+    """As in RunTrialResponse."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        status: _builtins.int = ...,
+        answer_json: _builtins.bytes = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_json", b"answer_json", "id", b"id", "problem", b"problem", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrialAnswer: _TypeAlias = TrialAnswer  # noqa: Y015
 
 @_typing.final
 class TransferEnded(_message.Message):

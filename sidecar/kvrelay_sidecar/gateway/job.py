@@ -23,6 +23,8 @@ class Job(msgspec.Struct, frozen=True):
     """What every leg passes to its engine."""
     client_request_id: str
     trace: Trace
+    trial_id: str = ""
+    """Set only by the control plane's order, never from anything that a client sends."""
 
     @property
     def priority(self) -> int:

@@ -75,6 +75,7 @@ class Placement:
             priority=job.priority,
             local_reason=local_reason,
             traceparent=job.trace.traceparent,
+            trial_id=job.trial_id,
         )
         if self._prefix:
             self._request.prefix.keys.extend(self._prefix.keys)
