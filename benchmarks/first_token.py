@@ -15,10 +15,9 @@ from benchmarks.systems import (
     Plain,
     Relay,
     Testbed,
-    smollm,
 )
 from tests.engines.answers import token_ids
-from tests.engines.models import BLOCK
+from tests.engines.models import BLOCK, smollm_shaped
 
 ROUNDS = 3
 LENGTHS = (256, 1000, 2000)
@@ -28,7 +27,7 @@ FLOOR_MARGIN = 10
 
 
 def run(logs):
-    return figures(in_private_network(measure, logs, smollm(), {}, list(LINKS), ROUNDS))
+    return figures(in_private_network(measure, logs, smollm_shaped(), {}, list(LINKS), ROUNDS))
 
 
 def measure(logs, model, env, links, rounds):

@@ -6,10 +6,11 @@ produces SmolLM2's KV faster than 200 Mbit/s carries it, and with AVX2 it does n
 
 from benchmarks.first_token import SLOW, figures, measure
 from benchmarks.network import in_private_network
-from benchmarks.systems import AVX2, smollm
+from benchmarks.systems import AVX2
+from tests.engines.models import smollm_shaped
 
 ROUNDS = 5
 
 
 def run(logs):
-    return figures(in_private_network(measure, logs, smollm(), AVX2, [SLOW], ROUNDS))
+    return figures(in_private_network(measure, logs, smollm_shaped(), AVX2, [SLOW], ROUNDS))

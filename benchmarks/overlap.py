@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from benchmarks.figures import Figure, percent
 from benchmarks.network import in_private_network
-from benchmarks.systems import AVX2, Relay, Testbed, smollm
+from benchmarks.systems import AVX2, Relay, Testbed
 from tests.engines.answers import token_ids
+from tests.engines.models import smollm_shaped
 
 ROUNDS, PROMPT = 3, 1000
 MODES = ("layer", "chunk", "none")
@@ -14,7 +15,7 @@ TARGETS = {"tcp": {"200 Mbit/s": 3, "unshaped": None}, "nixl": {"200 Mbit/s": 5}
 
 
 def run(logs):
-    model = smollm()
+    model = smollm_shaped()
     return [
         figure
         for transport in TARGETS

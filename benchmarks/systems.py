@@ -1,4 +1,4 @@
-"""The systems that serve SmolLM2 side by side: plain vLLM, kvrelay, and the peer.
+"""The systems that serve a model side by side: plain vLLM, kvrelay, and the peer.
 
 They get the same engine settings and take turns on the same two cores. One core is for the prefill
 engine whose turn it is. Everything else, the client included, shares the other.
@@ -10,14 +10,12 @@ import os
 import time
 from dataclasses import dataclass
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.network import free_loopback, limit_loopback, loopback_bytes
 from benchmarks.router import Router
 from tests.engines.answers import ask
 from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled
 from tests.engines.fleet import Engine, Fleet, metrics
-from tests.engines.models import BLOCK, SMOLLM, engine_args
+from tests.engines.models import BLOCK, engine_args
 from tests.engines.processes import cpu_seconds, eventually, family, free_port
 
 CHUNK = 512
@@ -43,11 +41,6 @@ class Timing:
     exposed: float = 0
     last_token: float = 0
     """The decode engine's step on the prompt's last token."""
-
-
-def smollm():
-    """Call it outside the private network, which cannot reach the hub."""
-    return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 
 
 def kv_bytes(tokens):

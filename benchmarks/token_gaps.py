@@ -6,8 +6,9 @@ from collections import defaultdict
 from benchmarks.figures import Figure
 from benchmarks.network import in_private_network
 from benchmarks.router import Router
-from benchmarks.systems import CHUNK, Relay, Testbed, smollm
+from benchmarks.systems import CHUNK, Relay, Testbed
 from tests.engines.checks import TRANSFERRED
+from tests.engines.models import smollm_shaped
 from tests.engines.processes import eventually, family
 
 ROUNDS = 3
@@ -59,7 +60,7 @@ class Disaggregated(Relay):
 
 
 def run(logs):
-    return figures(in_private_network(measure, logs, smollm(), ROUNDS))
+    return figures(in_private_network(measure, logs, smollm_shaped(), ROUNDS))
 
 
 def measure(logs, model, rounds):

@@ -5,6 +5,8 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from tests.engines.models import TINY_VOCABULARY
+
 # Batching and chunking reorder float32 sums, which moves log-probabilities by about 1e-5.
 TOLERANCE = 1e-3
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -12,7 +14,7 @@ STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 def token_ids(count, seed):
     rng = random.Random(f"{seed}/{count}")
-    return [rng.randrange(100, 40000) for _ in range(count)]
+    return [rng.randrange(100, TINY_VOCABULARY) for _ in range(count)]
 
 
 def greedy(prompt, max_tokens=8, **fields):

@@ -1,5 +1,6 @@
 """The models that tests serve, and the settings under which vLLM runs on a small CPU."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -12,19 +13,25 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.engines import tokenizer
+from tests.engines.builds import CPU_BUILD
 
 ENGINE_ENV = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    # The scheduler and the worker share a process, which starts a third sooner.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # In a shared cache, each release would keep replacing what the other knows of a model.
+    "VLLM_CACHE_ROOT": str(Path(sys.prefix) / "share/kvrelay-tests/vllm-cache"),
 }
+if CPU_BUILD:
+    ENGINE_ENV |= {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        # The scheduler and the worker share a process, which starts a third sooner.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
 
 # The CPU's RoPE kernel mixes up tokens if heads have an axis of their own, as in MLA and LFM2.
 # Plain vLLM's answers then depend on the batch, and there is nothing to be equal to.
@@ -33,7 +40,32 @@ TORCH_ROPE = ["--compilation-config", json.dumps({"custom_ops": ["all", "-rotary
 BLOCK = 128
 TINY_CHUNK = 256
 TINY_LAYERS = 4
+TINY_VOCABULARY = 4096
 WINDOW = 256
+
+_TINY = {
+    "vocab_size": TINY_VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": TINY_LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    # With the default of 0.02 the model repeats one token whatever its KV cache holds.
+    "initializer_range": 0.2,
+}
+
+_SMOLLM_SHAPE = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "initializer_range": 1 / 24,
+}
 
 # What sets each tiny model apart: its type in transformers, and its own settings.
 FAMILIES = {
@@ -92,6 +124,8 @@ FAMILIES["shared-experts"] = (
 def engine_args(chunk, blocks=None, max_len=4096):
     args = ["--enforce-eager", "--dtype", "float32", "--max-model-len", max_len]
     args += ["--max-num-batched-tokens", chunk, "--max-num-seqs", 64]
+    if not CPU_BUILD:
+        args += ["--block-size", BLOCK]  # The CPU build's default, so that all count alike.
     return [*args, "--num-gpu-blocks-override", blocks] if blocks else args
 
 
@@ -100,11 +134,14 @@ def tiny_args(name="tiny", blocks=512, max_len=4096, chunk=TINY_CHUNK):
 
 
 def tiny_model(family="llama"):
-    """The path of a four-layer random model with SmolLM2's tokenizer, built on first use."""
-    path = Path(sys.prefix) / "share" / "kvrelay-tests" / f"tiny-{family}"
-    if not path.exists():
-        subprocess.run([sys.executable, __file__, family, path], check=True)
-    return str(path)
+    """The path of a four-layer random model."""
+    model_type, own_settings = FAMILIES[family]
+    return _generated(f"tiny-{family}", model_type, _TINY | own_settings)
+
+
+def smollm_shaped():
+    """The path of a model that takes as long as SmolLM2-135M, and has random weights."""
+    return _generated("random-smollm", "llama", _SMOLLM_SHAPE)
 
 
 def write_adapter(folder):
@@ -121,31 +158,30 @@ def write_adapter(folder):
     return folder
 
 
-def _build(family, path):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+def _generated(name, model_type, settings):
+    """A model is built on first use, and again if its recipe changes."""
+    recipe = json.dumps([model_type, settings])
+    digest = hashlib.sha256(recipe.encode() + Path(tokenizer.__file__).read_bytes()).hexdigest()
+    path = Path(sys.prefix) / "share" / "kvrelay-tests" / f"{name}-{digest[:8]}"
+    if not path.exists():
+        # In another process, which spares this one the memory and the threads of torch.
+        command = [sys.executable, "-m", "tests.engines.models", path, recipe]
+        subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    return str(path)
 
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    model_type, own_settings = FAMILIES[family]
-    settings = {
-        "vocab_size": len(tokenizer),
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": TINY_LAYERS,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 4096,
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-        # With the default of 0.02 the model repeats one token whatever its KV cache holds.
-        "initializer_range": 0.2,
-    }
-    config = AutoConfig.for_model(model_type, **settings | own_settings)
+
+def _build(path, model_type, settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    words = tokenizer.make_tokenizer(settings["vocab_size"])
+    special = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
+    config = AutoConfig.for_model(model_type, **settings | special)
     torch.manual_seed(0)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=path.parent))
     AutoModelForCausalLM.from_config(config).save_pretrained(draft)
-    tokenizer.save_pretrained(draft)
+    words.save_pretrained(draft)
     try:
         draft.rename(path)
     except OSError:
@@ -156,4 +192,4 @@ def _build(family, path):
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    _build(sys.argv[1], Path(sys.argv[2]))
+    _build(Path(sys.argv[1]), *json.loads(sys.argv[2]))

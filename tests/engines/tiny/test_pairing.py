@@ -8,10 +8,9 @@ from tests.engines.answers import ask, assert_equal, greedy, greedy_chat, token_
 from tests.engines.checks import COMPUTED, assert_pulled, warm
 from tests.engines.models import BLOCK
 from tests.engines.processes import eventually, killed
+from tests.engines.tokenizer import WORDS
 
 pytestmark = pytest.mark.engine
-
-WORDS = ["river", "stone", "light", "paper", "north", "green", "window", "music", "garden", "bread"]
 
 
 def prose(words, seed):
