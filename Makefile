@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST := .venv-newest/bin
 SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
 # Merely collecting these takes many seconds, so even their quick tests are left to `make test`.
 SLOW_TO_IMPORT := tests/engines $(wildcard tests/connector/test_vllm_*.py) tests/connector/nixl \
@@ -7,34 +8,41 @@ SLOW_TO_IMPORT := tests/engines $(wildcard tests/connector/test_vllm_*.py) tests
 # Engines fill two cores by themselves, and the other tests one.
 TWO_AT_ONCE := --numprocesses=2 --dist=loadfile
 
-.PHONY: help setup demo test test-quick lint proto baseline bench matrix soak simulate secrets
+.PHONY: help setup venv venv-newest demo test test-quick lint proto baseline bench matrix soak simulate secrets
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
 
-setup: ## .venv with the project, CPU vLLM and the development tools, from pinned versions
+setup: ## .venv with CPU vLLM, and .venv-newest with the makers' newest on stand-in kernels
+	@$(MAKE) --no-print-directory --jobs=2 venv venv-newest
+
+venv:
 	@$(PYTHON) scripts/install.py .venv dev
 
-demo: setup ## start 1 prefill + 1 decode, stream one long chat, draw its transfer, stop
+venv-newest:
+	@$(PYTHON) scripts/install.py .venv-newest newest
+
+demo: venv ## start 1 prefill + 1 decode, stream one long chat, draw its transfer, stop
 	@$(BIN)/python scripts/demo.py
 
-test: lint ## lint, types, and every test but the matrix and the soak
+test: setup lint ## lint, types, and every test but the matrix and the soak
 	$(BIN)/pytest -m "not matrix and not soak" --ignore=tests/engines $(TWO_AT_ONCE) \
 		--junitxml=build/test-results.xml
 	$(BIN)/pytest -m "not matrix and not soak" tests/engines --junitxml=build/engine-results.xml
+	$(NEWEST)/pytest -m "not matrix and not soak" --junitxml=build/newest-results.xml
 
-test-quick: setup ## the tests that take under a minute together
+test-quick: venv ## the tests that take under a minute together
 	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak" $(TWO_AT_ONCE) \
 		$(addprefix --ignore=,$(SLOW_TO_IMPORT))
 
-lint: setup ## style, types, and whether the stubs are stale
+lint: venv ## style, types, and whether the stubs are stale
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy scripts
 	$(BIN)/python scripts/generate_stubs.py --check
 
-proto: setup ## regenerate the gRPC stubs
+proto: venv ## regenerate the gRPC stubs
 	$(BIN)/python scripts/generate_stubs.py
 
 baseline: ## at a release: make today's protos the ones that `buf breaking` holds later ones to
@@ -46,11 +54,12 @@ bench: ## the benchmarks, beside vllm-router and NixlConnector
 
 matrix: setup ## the longer cases on real engines: models, topologies, restarts, hosts, deployments
 	$(BIN)/pytest -m matrix
+	$(NEWEST)/pytest -m matrix
 
-soak: setup ## a long run of real engines under faults
+soak: venv ## a long run of real engines under faults
 	$(BIN)/pytest -m soak
 
-simulate: setup ## many seeds of the control plane's simulation
+simulate: venv ## many seeds of the control plane's simulation
 	$(BIN)/python -m tests.simulation --seeds 20000
 
 secrets: $(SECRETS) ## random credentials for docker-compose.yml, unless they exist

@@ -15,7 +15,7 @@ from kvrelay_connector.groups import Group
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
 
-OLDEST, NEWEST = (0, 32), (0, 35)
+OLDEST, NEWEST = (0, 32), (0, 36)
 
 
 def release_of(version: str) -> tuple[int, ...]:
@@ -48,13 +48,14 @@ def cache_groups(caches: Any) -> list[CacheGroup]:
 def _managed(group: Any) -> CacheGroup:
     kind, params = group.manager_cls.__name__, group.manager_config.params
     shape = _shape(group.block_size, params, kind, "SlidingWindowManager", "MambaManager")
+    specs = dict(group.kv_cache_specs)
     known = not shape.keeps_all or kind == "FullAttentionManager"
     oddities = [
         *([] if known else [kind]),
-        *_unknown(group.distinct_specs, "AttentionSpec", "MLAAttentionSpec", "MambaSpec"),
+        *_unknown(specs.values(), "AttentionSpec", "MLAAttentionSpec", "MambaSpec"),
         *_unusual(group, params, group.prefix_cacheable),
     ]
-    return CacheGroup(shape, dict(group.kv_cache_specs), oddities)
+    return CacheGroup(shape, specs, oddities)
 
 
 def _specified(group: Any) -> CacheGroup:

@@ -36,11 +36,16 @@ def plan(config, layers, stages):
         from vllm.v1.core import kv_cache_planning as planning
 
         groups = planning.get_global_kv_cache_groups(config, by_stage)
-        plans = planning.get_kv_cache_configs(config, by_stage, memory, groups)
+        if RELEASE < (0, 36):
+            plans = planning.get_kv_cache_configs(config, by_stage, memory, groups)
+        else:
+            shared, plans = planning.plan_kv_cache(config, by_stage, memory, groups)
     config.cache_config.block_size = min(g.shape.block_size for g in cache_groups(plans[0]))
     for caches in plans:
         caches.kv_cache_layout = LAYOUT.name
-    return plans, kv_cache_utils.generate_scheduler_kv_cache_config(plans)
+    if RELEASE < (0, 36):
+        shared = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
+    return plans, shared
 
 
 def allocate(config, caches):

@@ -10,7 +10,7 @@ from kvrelay_core.topology import mismatch
 from tests.connector.families import BLOCK, WINDOW
 from tests.engines.processes import free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 16 * BLOCK}
 

@@ -14,7 +14,7 @@ from kvrelay_core.engine_config import Ticket
 from kvrelay_core.topology import mismatch
 from tests.connector.families import BLOCK, WINDOW
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 REWINDING = ["full", "mla", "fp8"]
 ONE_WAY = ["window", "only windows", "recurrent", "only recurrent"]

@@ -12,7 +12,7 @@ from kvrelay_connector.groups import Group
 from kvrelay_connector.layout import Selection, pair
 from kvrelay_connector.routes import Route, topology_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 NAMES, BLOCKS, HEADS, TOKENS = ["layers.0", "layers.1"], 8, 4, 32
 TOKEN, HEAD, RANK = types.PACKING_TOKEN, types.PACKING_HEAD, types.PACKING_RANK

@@ -11,7 +11,7 @@ from kvrelay_core.engine_config import PrefixKeys, Ticket
 from kvrelay_core.timing import Pulse
 from tests.connector.families import BLOCK
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 POOL = 8
 PREFILL = Ticket("prefill", "t", "l", "secret").to_params()
