@@ -16,7 +16,12 @@ from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import Split
 from kvrelay_core.telemetry import LogFormat, set_up_logging
-from kvrelay_sidecar.config import DEFAULT_DRAIN_TIMEOUT, DEFAULT_MAX_BODY_BYTES, SidecarConfig
+from kvrelay_sidecar.config import (
+    DEFAULT_DRAIN_TIMEOUT,
+    DEFAULT_MAX_BODY_BYTES,
+    DEFAULT_NODE_PORT,
+    SidecarConfig,
+)
 
 
 class RoleName(StrEnum):
@@ -78,6 +83,26 @@ def sidecar(
             "HOST:PORT|unix:PATH",
         ),
     ] = "",
+    node_port: Annotated[
+        int,
+        option(
+            "node-port",
+            "For an engine that spans hosts: the port on its --master-addr at which the other "
+            "nodes' sidecars reach the first.",
+            "PORT",
+            min=1,
+            max=65535,
+        ),
+    ] = DEFAULT_NODE_PORT,
+    start_lock: Annotated[
+        list[Path] | None,
+        option(
+            "start-lock",
+            "Lock this file while the engine loads, so that engines which share a GPU take turns. "
+            "Repeat it for several GPUs.",
+            "FILE",
+        ),
+    ] = None,
     ranks: Annotated[
         int | None, option("ranks", "The workers that DP x TP x PP must come to.", "N", min=1)
     ] = None,
@@ -110,6 +135,8 @@ def sidecar(
         raise SetupError("give either --engine-url URL or `-- vllm serve MODEL ...`")
     if engine_url:
         _check_engine_url(engine_url)
+        if start_lock:
+            raise SetupError("--start-lock needs an engine that the sidecar starts: remove it")
     clients = Address.parse(listen)
     any_port = Address(clients.host, 0)
     config = SidecarConfig(
@@ -125,6 +152,8 @@ def sidecar(
         advertise=advertise,
         kv_advertise=Address.parse(kv_advertise) if kv_advertise else None,
         connector_listen=connector_listen,
+        node_port=node_port,
+        start_locks=tuple(start_lock or ()),
         ranks=ranks,
         transport=transport,
         experts=expert_options.experts_config(

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from kvrelay.v1.types_pb2 import BlockGroup, Engine, Rank, RankCache
 from kvrelay_connector.caches import map_caches
 from kvrelay_connector.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.groups import Groups
-from kvrelay_connector.listener import open_listener
+from kvrelay_connector.listener import Host, open_listener
 from kvrelay_connector.routes import topology_of
 from kvrelay_connector.sharding import layer_spec
 from kvrelay_connector.transport.offer import offered
@@ -61,7 +62,12 @@ def start_worker(
     # The index on this server, which is what vLLM's X-data-parallel-rank header takes.
     dp = vllm.parallel_config.data_parallel_rank_local or 0
     rank = Rank(dp=dp, pp=stage.rank_in_group, tp=shard.rank_in_group)
-    place = (rank.dp * stage.world_size + rank.pp) * shard.world_size + rank.tp
+    parallel = vllm.parallel_config
+    per_host = stage.world_size * shard.world_size // parallel.nnodes_within_dp
+    place = rank.dp * per_host + (rank.pp * shard.world_size + rank.tp) % per_host
+    if parallel.nnodes_within_dp > 1 or parallel.use_ray:
+        host = Host(socket.gethostname(), parallel.node_rank, config)
+        config = host.own_config(first=stage.broadcast_object(shard.broadcast_object(host)))
     credentials = ClusterCredentials.from_env()
     listener, address = open_listener(config, credentials, place)
     rank.address = str(address)

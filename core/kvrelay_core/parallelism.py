@@ -1,17 +1,31 @@
-"""How many workers a `vllm serve` command asks for, found out before anything loads."""
+"""How many workers a `vllm serve` command asks for, and where, found out before anything loads."""
 
 import argparse
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NoReturn, Self
+from typing import Self
 
-import yaml
-
+from kvrelay_core.address import Address
+from kvrelay_core.engine_arguments import EngineArguments
 from kvrelay_core.errors import SetupError
 
-_OTHER_SHORT = re.compile(r"-(?!(?:tp|pp|dp[lnrhe]?)(?:=|$))[a-zA-Z].*")
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """How an engine's tensor- or pipeline-parallel ranks are spread over hosts: vLLM's nodes."""
+
+    nodes: int
+    node_rank: int
+    """This host's. Node 0 is the head."""
+    master: Address
+    """Where the ranks meet, which is on the head."""
+    nodes_per_engine: int
+    """Fewer than `nodes` if each of several data-parallel ranks spans hosts."""
+
+    @property
+    def is_headless(self) -> bool:
+        """Whether this host has only workers, and neither a scheduler nor an API server."""
+        return self.node_rank % self.nodes_per_engine > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,26 +34,24 @@ class Parallelism:
     """The data-parallel ranks behind this one server."""
     tp: int = 1
     pp: int = 1
+    span: Span | None = None
+    on_ray: bool = False
+    """Whether Ray places the workers, on whichever hosts it likes."""
 
     @classmethod
     def of(cls, arguments: Sequence[str]) -> Self:
-        """Read vLLM's arguments as it does: in any spelling, over those of its --config file."""
-        # argparse would take another option, such as -p, for a short form of one of these.
-        words = [_with_dashes(word) for word in arguments if not _OTHER_SHORT.fullmatch(word)]
-        found, _ = _Parser().parse_known_args(words)
-        if found.config:
-            found, _ = _Parser().parse_known_args([*_words_in(found.config), *words])
-        dp, local = found.data_parallel_size, found.data_parallel_size_local
-        if found.data_parallel_external_lb or found.data_parallel_rank is not None:
-            dp = 1
-        elif local is not None and local != dp:
-            if not found.data_parallel_hybrid_lb and found.data_parallel_start_rank is None:
-                raise SetupError(
-                    "data-parallel ranks on other hosts cannot reach this sidecar: give each "
-                    "host its own sidecar and server, with --data-parallel-hybrid-lb"
-                )
-            dp = local
-        return cls(dp, found.tensor_parallel_size, found.pipeline_parallel_size)
+        found = _options().read(arguments)
+        _check_nodes(found)
+        span = _span(found)
+        if found.headless and not (span and span.is_headless):
+            raise _remote_ranks() if found.data_parallel_size > 1 else _needless_headless()
+        return cls(
+            _ranks_behind_server(found, span),
+            found.tensor_parallel_size,
+            found.pipeline_parallel_size,
+            span,
+            found.distributed_executor_backend == "ray",
+        )
 
     @property
     def ranks(self) -> int:
@@ -55,23 +67,26 @@ class Parallelism:
             )
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self) -> None:
-        super().__init__(add_help=False)
-        self.add_argument("--config", type=Path)
-        self.add_argument("--tensor-parallel-size", "-tp", type=_size, default=1)
-        self.add_argument("--pipeline-parallel-size", "-pp", type=_size, default=1)
-        self.add_argument("--data-parallel-size", "-dp", type=_size, default=1)
-        self.add_argument("--data-parallel-size-local", "-dpl", type=int)
-        self.add_argument("--data-parallel-rank", "-dpn", type=int)
-        self.add_argument("--data-parallel-start-rank", "-dpr", type=int)
-        for name, short in (("hybrid", "-dph"), ("external", "-dpe")):
-            self.add_argument(
-                f"--data-parallel-{name}-lb", short, action=argparse.BooleanOptionalAction
-            )
-
-    def error(self, message: str) -> NoReturn:
-        raise SetupError(f"the engine's {message}")
+def _options() -> EngineArguments:
+    options = EngineArguments()
+    options.add_argument("--tensor-parallel-size", "-tp", type=_size, default=1)
+    options.add_argument("--pipeline-parallel-size", "-pp", type=_size, default=1)
+    options.add_argument("--data-parallel-size", "-dp", type=_size, default=1)
+    options.add_argument("--data-parallel-size-local", "-dpl", type=int)
+    options.add_argument("--data-parallel-rank", "-dpn", type=int)
+    options.add_argument("--data-parallel-start-rank", "-dpr", type=int)
+    options.add_argument("--data-parallel-backend", "-dpb")
+    for name, short in (("hybrid", "-dph"), ("external", "-dpe")):
+        options.add_argument(
+            f"--data-parallel-{name}-lb", short, action=argparse.BooleanOptionalAction
+        )
+    options.add_argument("--distributed-executor-backend")
+    options.add_argument("--nnodes", "-n", type=_size, default=1)
+    options.add_argument("--node-rank", "-r", type=int, default=0)
+    options.add_argument("--master-addr", default="127.0.0.1")
+    options.add_argument("--master-port", type=int, default=29501)
+    options.add_argument("--headless", action="store_true")
+    return options
 
 
 def _size(text: str) -> int:
@@ -80,20 +95,61 @@ def _size(text: str) -> int:
     return int(text)
 
 
-def _with_dashes(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def _check_nodes(found: argparse.Namespace) -> None:
+    nodes = found.nnodes
+    world = found.data_parallel_size * found.tensor_parallel_size * found.pipeline_parallel_size
+    if world % nodes:
+        raise SetupError(f"the engine's {world} ranks do not divide among --nnodes {nodes}")
+    if not 0 <= found.node_rank < nodes:
+        raise SetupError(
+            f"the engine's --node-rank {found.node_rank} must be from 0 to {nodes - 1}, "
+            f"since --nnodes is {nodes}"
+        )
 
 
-def _words_in(config: Path) -> list[str]:
-    try:
-        options = yaml.safe_load(config.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise SetupError(f"cannot read the engine's --config {config}: {error}") from error
-    if not isinstance(options, dict):
-        raise SetupError(f"the engine's --config {config} must map options to values")
-    return [
-        _with_dashes(f"--{name}" if value is True else f"--{name}={value}")
-        for name, value in options.items()
-        if value is not False and value is not None
-    ]
+def _span(found: argparse.Namespace) -> Span | None:
+    """None if each data-parallel rank has all of its workers on one host."""
+    nodes_per_engine = found.nnodes // found.data_parallel_size
+    if nodes_per_engine < 2:
+        return None
+    master = Address(found.master_addr.strip("[]"), found.master_port)
+    if "/" in master.host or master.host.count(":") == 1:
+        raise SetupError(f"the engine's --master-addr takes only a host, not {master.host!r}")
+    return Span(found.nnodes, found.node_rank, master, nodes_per_engine)
+
+
+def _ranks_behind_server(found: argparse.Namespace, span: Span | None) -> int:
+    """A scheduler reaches its sidecar only on its own host, so these must all be local."""
+    total: int = found.data_parallel_size
+    if found.data_parallel_backend == "ray" and total > 1:
+        raise SetupError(
+            "--data-parallel-backend ray starts schedulers that cannot reach this sidecar: "
+            "remove it, and give each host its own sidecar with --data-parallel-hybrid-lb"
+        )
+    if total == 1 or found.data_parallel_external_lb or found.data_parallel_rank is not None:
+        return 1
+    if span:
+        raise SetupError(
+            "data-parallel ranks that each span hosts need --data-parallel-external-lb"
+        )
+    local: int | None = found.data_parallel_size_local
+    if local is None:
+        local = max(total // found.nnodes, 1)
+    hybrid = found.data_parallel_hybrid_lb or found.data_parallel_start_rank is not None
+    if local != total and not hybrid:
+        raise _remote_ranks()
+    return local
+
+
+def _remote_ranks() -> SetupError:
+    return SetupError(
+        "data-parallel ranks on other hosts cannot reach a sidecar: give each host its own "
+        "sidecar and server, with --data-parallel-hybrid-lb and without --headless"
+    )
+
+
+def _needless_headless() -> SetupError:
+    return SetupError(
+        "--headless is for the other hosts of an engine that spans several: "
+        "give it --nnodes and a --node-rank above 0, or remove it"
+    )

@@ -11,6 +11,7 @@ from kvrelay_core.experts_config import ExpertsConfig
 
 DEFAULT_MAX_BODY_BYTES = 64 << 20
 DEFAULT_DRAIN_TIMEOUT = 300.0
+DEFAULT_NODE_PORT = 7073
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +30,8 @@ class SidecarConfig:
     advertise: str = ""
     kv_advertise: Address | None = None
     connector_listen: str = ""
+    node_port: int = DEFAULT_NODE_PORT
+    start_locks: tuple[Path, ...] = ()
     ranks: int | None = None
     transport: Transport = "tcp"
     experts: ExpertsConfig | None = None

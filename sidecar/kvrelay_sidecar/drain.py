@@ -46,14 +46,17 @@ class Drain:
                 self.engine.active_legs,
             )
 
-    def _is_done(self) -> bool:
+    def engine_is_done(self) -> bool:
         pinned = any(relay.usage and relay.usage.pinned_blocks for relay in self.server.relays)
-        if self.gateway.active_requests or self.engine.active_legs or pinned:
+        if self.engine.active_legs or pinned:
             return False
         # Only the control plane knows of a pairing whose legs are still on their way here.
         ranks = self.cluster.directory.own_ranks
         awaited = self.cluster.control.joined and self.cluster.instance.is_up
         return not awaited or all(peer.state in (DRAINED, EVICTED) for peer in ranks)
+
+    def _is_done(self) -> bool:
+        return not self.gateway.active_requests and self.engine_is_done()
 
 
 async def _until(condition: Callable[[], bool], deadline: float) -> bool:

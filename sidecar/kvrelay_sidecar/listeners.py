@@ -36,14 +36,22 @@ def check_exposures(config: SidecarConfig) -> None:
         insecure=config.insecure,
         fix=f"set {API_KEY}",
     )
-    for what, address in (("peer", config.peer_listen), ("KV", config.kv_listen)):
-        check_exposure(
-            f"the {what} listener",
-            address,
-            guarded=bool(config.credentials),
-            insecure=config.insecure,
-            fix=ClusterCredentials.HOW_TO_SET,
-        )
+    _check_members_only(config, "the peer listener", config.peer_listen)
+    check_kv_exposure(config)
+
+
+def check_kv_exposure(config: SidecarConfig) -> None:
+    _check_members_only(config, "the KV listener", config.kv_listen)
+
+
+def _check_members_only(config: SidecarConfig, what: str, address: Address) -> None:
+    check_exposure(
+        what,
+        address,
+        guarded=bool(config.credentials),
+        insecure=config.insecure,
+        fix=ClusterCredentials.HOW_TO_SET,
+    )
 
 
 def reached_at(config: SidecarConfig, bound: Address) -> Address:
@@ -65,7 +73,7 @@ def connector_config(config: SidecarConfig, connector_address: str) -> Connector
 async def connector_listener(
     config: SidecarConfig,
     private_dir: Path,
-    relay: ConnectorServiceServicer,
+    relay: ConnectorServiceServicer | None = None,
     experts: ExpertServiceServicer | None = None,
 ) -> AsyncIterator[str]:
     """Serve the connector, and give the address that it should use."""
@@ -82,7 +90,8 @@ async def connector_listener(
             f"set {CLUSTER_TOKEN} too, or use --connector-listen unix:PATH"
         )
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    add_ConnectorServiceServicer_to_server(relay, server)
+    if relay:
+        add_ConnectorServiceServicer_to_server(relay, server)
     if experts:
         add_ExpertServiceServicer_to_server(experts, server)
     try:

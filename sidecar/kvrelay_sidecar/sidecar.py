@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +18,7 @@ from kvrelay.v1.cluster_pb2 import Peer, Register
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import Token
+from kvrelay_core.errors import SetupError
 from kvrelay_core.names import word
 from kvrelay_core.process import allow_many_sockets, collect_garbage_seldom, let_threads_finish
 from kvrelay_core.races import first_of
@@ -34,12 +35,17 @@ from kvrelay_sidecar.engine.command import flag_values, parallelism, plan_launch
 from kvrelay_sidecar.engine.experts import ExpertRelay
 from kvrelay_sidecar.engine.monitor import Monitor
 from kvrelay_sidecar.engine.server import Server
-from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
+from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, Company, supervise
+from kvrelay_sidecar.engine.turns import Turns
 from kvrelay_sidecar.gateway.cluster import Cluster
 from kvrelay_sidecar.gateway.server import Gateway
 from kvrelay_sidecar.keys import client_keys, engine_keys, peer_token
 from kvrelay_sidecar.membership import GatewayMembership, Membership
 from kvrelay_sidecar.metrics import Metrics
+from kvrelay_sidecar.nodes.follower import Follower
+from kvrelay_sidecar.nodes.head import Head
+from kvrelay_sidecar.nodes.headless import HeadlessSidecar, started_headless
+from kvrelay_sidecar.nodes.link import Terms
 from kvrelay_sidecar.peer_server import PeerServer
 from kvrelay_sidecar.peers import Engines
 
@@ -54,6 +60,9 @@ class Sidecar:
     connector_address: str
     drain: Drain
     chores: Chores
+
+    async def finish_work(self, timeout: float) -> None:
+        await self.drain.run(timeout)
 
 
 def run(config: SidecarConfig) -> None:
@@ -75,18 +84,34 @@ async def _run_until_signalled(config: SidecarConfig) -> None:
 
         async def drain_when_told() -> None:
             await drain_now.wait()
-            await sidecar.drain.run(config.drain_timeout)
+            await sidecar.finish_work(config.drain_timeout)
 
         await first_of(sidecar.chores.failure, drain_when_told(), stop_now.wait())
 
 
-@asynccontextmanager
-async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
+def started(config: SidecarConfig) -> AbstractAsyncContextManager[Sidecar | HeadlessSidecar]:
     """Everything that can be refused is refused before the engine starts to load."""
+    asked = parallelism(config.engine_command)
+    if asked is None:
+        return _started_instance(config)
+    role = word(Role.DESCRIPTOR, config.role)
+    asked.check(config.ranks, f"attention ({role})" if config.experts else role)
+    if asked.on_ray and config.experts:
+        raise SetupError(
+            "--remote-experts does not support Ray, whose workers cannot reach a sidecar: "
+            "remove --distributed-executor-backend ray, and use --nnodes to span hosts"
+        )
+    terms = Terms.of(config, asked, asked.span) if asked.span else None
+    if terms and terms.span.is_headless:
+        return started_headless(config, terms)
+    return _started_instance(config, asked.dp, terms)
+
+
+@asynccontextmanager
+async def _started_instance(
+    config: SidecarConfig, dp_size: int = 1, terms: Terms | None = None
+) -> AsyncIterator[Sidecar]:
     listeners.check_exposures(config)
-    if asked := parallelism(config.engine_command):
-        role = word(Role.DESCRIPTOR, config.role)
-        asked.check(config.ranks, f"attention ({role})" if config.experts else role)
     token, tls = config.credentials.token, config.credentials.tls
     async with AsyncExitStack() as stack:
         client_socket = stack.enter_context(listen("the gateway", config.listen))
@@ -113,6 +138,7 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
             experts.listening_at(connector_address)
             experts.metrics.add_to(cluster.metrics.registry)
         connector = listeners.connector_config(config, connector_address)
+        company = await _company(config, terms, server, stack)
         chores = await stack.enter_async_context(Chores())
 
         def enlist(dp_rank: int) -> None:
@@ -128,10 +154,10 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
             launch = plan_launch(config.engine_command, private_dir / ENGINE_SOCKET, connector)
             launch = experts.opt_in(launch) if experts else launch
             chores.keep_running(
-                supervise(launch, private_dir, config.engine_log, server, cluster.metrics)
+                supervise(launch, private_dir, config.engine_log, server, cluster.metrics, company)
             )
         chores.keep_running(cluster.engines.probe_unvouched())
-        server.expect(asked.dp if asked else 1)
+        server.expect(dp_size)
         server.on_new_rank = enlist
         for dp_rank in range(len(server.relays)):
             enlist(dp_rank)
@@ -145,11 +171,25 @@ async def started(config: SidecarConfig) -> AsyncIterator[Sidecar]:
         )
         log.info("instance %s takes requests at %s", identity.instance_id, identity.url)
         drain = Drain(cluster, engine, server, gateway, client_site)
+        if isinstance(company, Head):
+            company.is_drained = drain.engine_is_done
         try:
             yield Sidecar(identity, connector_address, drain, chores)
         finally:
             for instance in server.instances.values():
                 instance.stopping = True
+
+
+async def _company(
+    config: SidecarConfig, terms: Terms | None, server: Server, stack: AsyncExitStack
+) -> Company:
+    if terms is None:
+        return Turns(config.start_locks, server)
+    if terms.span.node_rank:  # This host has the API server of a later data-parallel rank.
+        return await stack.enter_async_context(Follower(terms, config.credentials))
+    head = Head(terms, config.credentials, server)
+    await stack.enter_async_context(head.listening())
+    return head
 
 
 def _identity(config: SidecarConfig, clients: socket.socket, peers: socket.socket) -> Register:

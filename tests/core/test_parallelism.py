@@ -1,5 +1,6 @@
 import pytest
 
+from kvrelay_core.address import Address
 from kvrelay_core.errors import SetupError
 from kvrelay_core.parallelism import Parallelism
 
@@ -18,10 +19,27 @@ from kvrelay_core.parallelism import Parallelism
         ("-dp 8 -dpl 2 --data-parallel-hybrid-lb", 2, 1, 1),
         ("-dp 8 -dpl 2 -dpr 4", 2, 1, 1),
         ("-dp 8 --data-parallel-rank 0 -tp 2", 1, 2, 1),
+        ("-dp 8 -tp 2 --nnodes 2 --node-rank 1 -dph", 4, 2, 1),
+        ("-dp 2 -tp 8 -n 2 -r 1 -dpe", 1, 8, 1),
     ],
 )
 def test_sizes_are_read_as_vllm_reads_them(command, dp, tp, pp):
     assert Parallelism.of(command.split()) == Parallelism(dp, tp, pp)
+
+
+@pytest.mark.parametrize(
+    ("command", "headless"),
+    [
+        ("-tp 16 --nnodes 2", [False, True]),
+        ("-tp 8 -pp 3 -n 3", [False, True, True]),
+        ("-tp 16 -dp 2 -n 4 --data-parallel-external-lb", [False, True, False, True]),
+    ],
+)
+def test_only_the_first_host_of_an_engine_has_its_server(command, headless):
+    words = [*command.split(), "--master_addr=[fd00::1]", "--node-rank"]
+    spans = [Parallelism.of([*words, str(rank)]).span for rank in range(len(headless))]
+    assert [span.is_headless for span in spans] == headless
+    assert {span.master for span in spans} == {Address("fd00::1", 29501)}
 
 
 def test_the_command_overrides_its_config_file(tmp_path):
@@ -36,6 +54,15 @@ def test_the_command_overrides_its_config_file(tmp_path):
         ("-tp two", "--tensor-parallel-size.*'two' is not a positive whole number"),
         ("-pp 0", "--pipeline-parallel-size.*'0'"),
         ("-dp 4 -dpl 2", "other hosts.*--data-parallel-hybrid-lb"),
+        ("-dp 4 --nnodes 2", "other hosts.*--data-parallel-hybrid-lb"),
+        ("-dp 4 -dpl 2 -dpr 2 --headless", "other hosts.*without --headless"),
+        ("-dp 2 -tp 2 -n 4 -dph", "each span hosts need --data-parallel-external-lb"),
+        ("-dp 2 -dpb ray", "--data-parallel-backend ray"),
+        ("-tp 2 -n 2 --headless", "--node-rank above 0"),
+        ("-tp 3 -n 2", "3 ranks do not divide among --nnodes 2"),
+        ("-tp 2 -n 2 -r 2", "--node-rank 2 must be from 0 to 1"),
+        ("-tp 2 -n 2 --master-addr tcp://head", "only a host, not 'tcp://head'"),
+        ("-tp 2 -n 2 --master-addr head:29500", "only a host"),
         ("--config missing.yaml", "cannot read the engine's --config missing.yaml"),
     ],
 )

@@ -26,6 +26,13 @@ _RETRY_CAUSES = ("timeout", "link", "refused")
 _Context = grpc.aio.ServicerContext[FollowRequest, FollowResponse]
 
 
+def with_remote_experts(launch: Launch, config: ExpertsConfig) -> Launch:
+    if flag_values(launch.argv, "--load-format") is not None:
+        raise SetupError("--remote-experts sets the engine's --load-format itself: remove it")
+    argv = [*launch.argv, "--load-format", LOAD_FORMAT]
+    return Launch(argv, {**launch.env, VARIABLE: config.to_json()})
+
+
 @dataclass(eq=False, slots=True)
 class _Rank:
     said: FollowRequest
@@ -46,10 +53,7 @@ class ExpertRelay(ExpertServiceServicer):
         self._config = self._config.for_sidecar(address)
 
     def opt_in(self, launch: Launch) -> Launch:
-        if flag_values(launch.argv, "--load-format") is not None:
-            raise SetupError("--remote-experts sets the engine's --load-format itself: remove it")
-        argv = [*launch.argv, "--load-format", LOAD_FORMAT]
-        return Launch(argv, {**launch.env, VARIABLE: self._config.to_json()})
+        return with_remote_experts(launch, self._config)
 
     def receive(self, latest: ExpertMap) -> None:
         self._map = latest

@@ -21,6 +21,10 @@ _TAIL_LINES = 30
 _MAX_LINE_BYTES = 4096
 
 
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
 class EngineProcess:
     def __init__(self, launch: Launch, log: IO[bytes], private_dir: Path) -> None:
         self._guard = subprocess.Popen(
@@ -61,8 +65,7 @@ class EngineProcess:
         await asyncio.to_thread(self._copier.join, 1.0)
 
     def log_tail(self) -> str:
-        text = b"".join(self._tail.copy()).decode(errors="replace").rstrip()
-        return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+        return printable(b"".join(self._tail.copy()).decode(errors="replace").rstrip())
 
     def _kill_group(self) -> None:
         os.killpg(self._guard.pid, signal.SIGKILL)

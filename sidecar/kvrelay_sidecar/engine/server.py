@@ -30,6 +30,8 @@ class Server(ConnectorServiceServicer):
         self.instances: dict[int, Instance] = {}
         """Both by data-parallel rank."""
         self.on_new_rank: Callable[[int], None] = lambda _: None
+        self.amendments: list[Callable[[InstanceStatus], None]] = []
+        """Each adds to every instance's status what it knows of the server as a whole."""
         self._token = token
         self._declared_ranks = declared_ranks
         self._pid = 0
@@ -52,6 +54,10 @@ class Server(ConnectorServiceServicer):
             self.instances[dp_rank] = instance
             self.relays.append(ConnectorRelay(instance, self._review))
             self.on_new_rank(dp_rank)
+
+    def waiting(self, why: str) -> None:
+        for instance in self.instances.values():
+            instance.not_serving(why)
 
     def started(self, pid: int) -> None:
         self._pid = pid
@@ -95,3 +101,5 @@ class Server(ConnectorServiceServicer):
             status.engine.dp_size = len(self.instances)
         if self.experts:
             self.experts.amend(status)
+        for amend in self.amendments:
+            amend(status)

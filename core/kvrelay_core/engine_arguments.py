@@ -1,0 +1,56 @@
+"""Reads a few of vLLM's options as vLLM would, without the seconds that importing it takes."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import yaml
+
+from kvrelay_core.errors import SetupError
+
+_SHORT_OPTION = re.compile(r"-[a-zA-Z][^=]*")
+
+
+class EngineArguments(argparse.ArgumentParser):
+    """Add the options of interest, and then `read` a command, whose other options are ignored."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False)
+        self.add_argument("--config", type=Path)
+
+    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Any spelling that vLLM takes is understood, and the command overrides its --config."""
+        words = [_with_dashes(word) for word in arguments if not self._is_foreign_short(word)]
+        found, _ = self.parse_known_args(words)
+        if found.config:
+            found, _ = self.parse_known_args([*_words_in(found.config), *words])
+        return found
+
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"the engine's {message}")
+
+    def _is_foreign_short(self, word: str) -> bool:
+        """argparse would take another option, such as -p, for an abbreviation of one of ours."""
+        short = _SHORT_OPTION.match(word)
+        return short is not None and short[0] not in self._option_string_actions
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _words_in(config: Path) -> list[str]:
+    try:
+        options = yaml.safe_load(config.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise SetupError(f"cannot read the engine's --config {config}: {error}") from error
+    if not isinstance(options, dict):
+        raise SetupError(f"the engine's --config {config} must map options to values")
+    return [
+        _with_dashes(f"--{name}" if value is True else f"--{name}={value}")
+        for name, value in options.items()
+        if value is not False and value is not None
+    ]

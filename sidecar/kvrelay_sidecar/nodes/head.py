@@ -1,0 +1,176 @@
+"""Node 0's side of the links: it decides when a life of the engine begins and ends."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import grpc
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.cluster_pb2 import InstanceStatus
+from kvrelay.v1.experts_pb2_grpc import add_ExpertServiceServicer_to_server
+from kvrelay.v1.nodes_pb2 import LinkRequest, LinkResponse
+from kvrelay.v1.nodes_pb2_grpc import NodeServiceServicer, add_NodeServiceServicer_to_server
+from kvrelay_core.address import Address
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.errors import SetupError
+from kvrelay_core.rpc import SERVER_OPTIONS
+from kvrelay_sidecar.engine.auth import require
+from kvrelay_sidecar.engine.process import printable
+from kvrelay_sidecar.engine.server import Server
+from kvrelay_sidecar.engine.supervisor import Ending
+from kvrelay_sidecar.nodes.link import LOST_SECONDS, Terms
+
+log = logging.getLogger(__name__)
+
+_MAX_BEAT_SECONDS = 1.0
+_Context = grpc.aio.ServicerContext[LinkRequest, LinkResponse]
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    rank: int
+    heard: float = field(default_factory=time.monotonic)
+    leaving: bool = False
+
+
+class Head(NodeServiceServicer):
+    def __init__(self, terms: Terms, credentials: ClusterCredentials, server: Server) -> None:
+        self.is_drained: Callable[[], bool] = lambda: True
+        """Whether the engine could stop now without failing a request."""
+        self._terms = terms
+        self._credentials = credentials
+        self._server = server
+        self._instance = server.instances[0]
+        self._nodes: dict[int, _Node] = {}
+        self._nodes_changed = asyncio.Event()
+        self._life: asyncio.Future[Ending] | None = None
+        """None while the nodes assemble. Its result says which of them ended this life."""
+        server.amendments.append(self._amend)
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        """Take links, and the other nodes' requests for the map of FFN workers."""
+        address, tls = self._terms.head, self._credentials.tls
+        if not address.is_loopback:
+            # Like vLLM's own rendezvous, since --master-addr may be a name for some other address.
+            # The KV listener is then public too, so its check has demanded a credential.
+            address = Address("::" if ":" in address.host else "0.0.0.0", address.port)
+        listener = grpc.aio.server(options=SERVER_OPTIONS)
+        add_NodeServiceServicer_to_server(self, listener)
+        if self._server.experts:
+            add_ExpertServiceServicer_to_server(self._server.experts, listener)
+        try:
+            if tls:
+                listener.add_secure_port(str(address), tls.grpc_server())
+            else:
+                listener.add_insecure_port(str(address))
+        except RuntimeError as error:
+            raise SetupError(
+                f"the node listener (--node-port) cannot listen on {address}"
+            ) from error
+        await listener.start()
+        try:
+            yield
+        finally:
+            await listener.stop(None)
+
+    # For the supervisor.
+
+    async def assemble(self) -> None:
+        while missing := [n for n in range(1, self._terms.span.nodes) if n not in self._nodes]:
+            self._server.waiting(f"waiting for the engine's node {', '.join(map(str, missing))}")
+            self._nodes_changed.clear()
+            await self._nodes_changed.wait()
+        self._life = asyncio.get_running_loop().create_future()
+
+    async def broken(self) -> Ending:
+        assert self._life
+        return await asyncio.shield(self._life)
+
+    async def disband(self, ending: Ending) -> None:
+        self._life = None
+        self._nodes.clear()
+
+    # For the other nodes.
+
+    async def Link(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[LinkRequest], context: _Context
+    ) -> None:
+        await require(self._credentials.token, context)
+        requests = aiter(request_iterator)
+        hello = await _next(requests) or LinkRequest()
+        await self._admit(hello, context)
+        node = self._nodes[hello.node_rank] = _Node(hello.node_rank)
+        self._nodes_changed.set()
+        ending = Ending(f"lost its node {node.rank}")
+        try:
+            ending = await self._converse(node, requests, context) or ending
+        finally:
+            if self._is_member(node):
+                del self._nodes[node.rank]
+                self._nodes_changed.set()
+                if self._life and not self._life.done():
+                    self._life.set_result(ending)
+
+    async def _admit(self, hello: LinkRequest, context: _Context) -> None:
+        rank = hello.node_rank
+        problems = [
+            f"{name} is {ours} on node 0, and {printable(hello.settings[name])} on node {rank}"
+            for name, ours in self._terms.settings.items()
+            if hello.settings[name] != ours
+        ]
+        if not 0 < rank < self._terms.span.nodes:
+            problems.append(f"the engine has no place for a node {rank}")
+        if problems:
+            log.warning("refused a node: %s", problems[0])
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problems[0])
+        if rank in self._nodes:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"it already has a node {rank}")
+        if self._life:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is still stopping the engine")
+
+    async def _converse(
+        self, node: _Node, requests: AsyncIterator[LinkRequest], context: _Context
+    ) -> Ending | None:
+        """Exchange heartbeats until the link is over. Say why, if the node has told us."""
+        instance = self._instance
+        while self._is_member(node):
+            await context.write(LinkResponse(run=self._life is not None, up=instance.is_up))
+            if (request := await _next(requests)) is None:
+                break
+            node.heard, node.leaving = time.monotonic(), request.leaving
+            instance.review()
+            if request.ending:
+                how = f"{printable(request.ending)} on node {node.rank}"
+                return Ending(how, printable(request.log_tail))
+            if node.leaving and (not instance.is_up or self.is_drained()):
+                return Ending(f"stopped because its node {node.rank} is shutting down")
+            await asyncio.sleep(min(instance.pulse.heartbeat_interval, _MAX_BEAT_SECONDS))
+        return None
+
+    def _is_member(self, node: _Node) -> bool:
+        return self._nodes.get(node.rank) is node
+
+    def _amend(self, status: InstanceStatus) -> None:
+        """The head's scheduler and API server go on answering, whatever befalls another node."""
+        if not status.HasField("engine"):
+            return
+        for node in self._nodes.values():
+            if time.monotonic() - node.heard > self._instance.pulse.silence_timeout:
+                status.state = types.INSTANCE_STATE_SILENT
+                status.detail = f"the engine's node {node.rank} has stopped answering"
+            elif node.leaving and status.state == types.INSTANCE_STATE_READY:
+                status.state = types.INSTANCE_STATE_DRAINING
+                status.detail = f"the engine's node {node.rank} is shutting down"
+
+
+async def _next(requests: AsyncIterator[LinkRequest]) -> LinkRequest | None:
+    """None if the node has hung up, or has been silent for too long."""
+    try:
+        return await asyncio.wait_for(anext(requests, None), LOST_SECONDS)
+    except TimeoutError:
+        return None

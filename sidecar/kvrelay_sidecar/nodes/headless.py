@@ -1,0 +1,105 @@
+"""The sidecar of a host that has only workers. It takes no requests, and joins no control plane:
+to the cluster, the whole engine is the instance of the host that has its API server."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kvrelay_core.address import listen
+from kvrelay_sidecar import listeners
+from kvrelay_sidecar.chores import Chores
+from kvrelay_sidecar.config import SidecarConfig
+from kvrelay_sidecar.engine.command import plan_launch
+from kvrelay_sidecar.engine.experts import with_remote_experts
+from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
+from kvrelay_sidecar.metrics import Metrics
+from kvrelay_sidecar.nodes.follower import Follower
+from kvrelay_sidecar.nodes.link import Terms
+
+log = logging.getLogger(__name__)
+
+_RESTARTS = "kvrelay_sidecar_engine_restarts_total"
+
+
+@dataclass(frozen=True, slots=True)
+class HeadlessSidecar:
+    follower: Follower
+    chores: Chores
+
+    async def finish_work(self, timeout: float) -> None:
+        log.info("waiting for the head to drain the instance, for at most %g s", timeout)
+        try:
+            await asyncio.wait_for(self.follower.leave(), timeout)
+        except TimeoutError:
+            log.warning("stopping after --drain-timeout")
+
+
+@asynccontextmanager
+async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator[HeadlessSidecar]:
+    listeners.check_kv_exposure(config)
+    async with AsyncExitStack() as stack:
+        probes = stack.enter_context(listen("the health listener", config.listen))
+        private_dir = Path(stack.enter_context(TemporaryDirectory(prefix="kvrelay-")))
+        follower = await stack.enter_async_context(Follower(terms, config.credentials))
+        address = await stack.enter_async_context(
+            listeners.connector_listener(config, private_dir, experts=follower)
+        )
+        connector = listeners.connector_config(config, address)
+        launch = plan_launch(config.engine_command, private_dir / ENGINE_SOCKET, connector)
+        if config.experts:
+            launch = with_remote_experts(launch, config.experts.for_sidecar(address))
+
+        metrics = Metrics()
+        chores = await stack.enter_async_context(Chores())
+        chores.keep_running(
+            supervise(launch, private_dir, config.engine_log, _Part(follower), metrics, follower)
+        )
+        app = _application(follower, metrics)
+        await stack.enter_async_context(listeners.http_listener(app, probes))
+        log.info("this is node %d of the engine whose head is %s", terms.span.node_rank, terms.head)
+        yield HeadlessSidecar(follower, chores)
+
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    """What the supervisor is told of a part that has no instance to report on."""
+
+    follower: Follower
+
+    @property
+    def has_been_ready(self) -> bool:
+        return self.follower.has_been_ready
+
+    def started(self, pid: int) -> None:
+        pass
+
+    def exited(self, ending: str) -> None:
+        pass
+
+
+def _application(follower: Follower, metrics: Metrics) -> web.Application:
+    """/health fails like all other routes, so that a load balancer sends no requests here."""
+
+    async def ready(_: web.Request) -> web.Response:
+        return web.Response(status=200 if follower.is_up else 503)
+
+    async def expose(_: web.Request) -> web.Response:
+        # The other metrics describe an instance, and their zeros would set off its alerts.
+        exposition = generate_latest(metrics.registry.restricted_registry([_RESTARTS]))
+        return web.Response(body=exposition, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def refuse(_: web.Request) -> web.Response:
+        return web.Response(status=503, text="This node is headless: send requests to node 0.\n")
+
+    app = web.Application()
+    app.router.add_get("/ready", ready)
+    app.router.add_get("/metrics", expose)
+    app.router.add_route("*", "/{path:.*}", refuse)
+    return app
