@@ -23,8 +23,8 @@ from vllm.v1.request import Request
 from kvrelay_connector.compatibility import check_supported
 from kvrelay_connector.groups import Groups
 from kvrelay_connector.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
-from kvrelay_connector.messages import Instruction, Result, Settled
-from kvrelay_connector.scheduler.half import SchedulerHalf
+from kvrelay_connector.messages import Instruction, Progress, Result, Settled
+from kvrelay_connector.scheduler.half import SchedulerHalf, start_loads_while_full
 from kvrelay_connector.startup import RankReady, Worker, describe_engine, start_worker
 from kvrelay_connector.transport import offer
 from kvrelay_core.credentials import ClusterCredentials
@@ -82,9 +82,11 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self._config = ConnectorConfig.parse(self._kv_transfer_config.kv_connector_extra_config)
         offer.check(self._config, ClusterCredentials.from_env())
         self._close: Callable[[], None] = lambda: None
-        self._results: list[Result] = []
+        self._unreported: list[Result] = []
+        self._settled: list[Settled] = []
         if role is base.KVConnectorRole.SCHEDULER:
             warn_of_forced_embeddings(vllm_config)
+            start_loads_while_full(vllm_config.scheduler_config)
             self._restore_role = ask_to_defer_frees(self._kv_transfer_config)
 
     @classmethod
@@ -106,6 +108,10 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     @property
     def has_unordered_loads(self) -> bool:
         return True  # Pulls write from threads of their own, whatever the engine's kv_role.
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True  # A load that settles during a step is then reported with that step's output.
 
     def shutdown(self) -> None:
         self._close()
@@ -146,7 +152,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.custody.match(request.request_id, num_computed_tokens)
+        tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     @contained()
@@ -212,9 +218,16 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self._worker.half.publisher.finish_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
-        # One snapshot serves this hook and the next two, which must agree.
-        self._results = self._take_results() or []
-        settled = self._settled()
+        # vLLM may poll this hook and the next many times a step, but it asks for the metadata only
+        # once a load has settled or the step has ended. So results accumulate until then, while
+        # each settled load is named by just one call.
+        results = self._take_results() or []
+        settled = self._settled = [result for result in results if isinstance(result, Settled)]
+        self._unreported += [
+            result
+            for result in results
+            if not (isinstance(result, Progress) and result in self._unreported)
+        ]
         # A load that vLLM hears has failed is thrown away whole, and so is the prefix in it.
         short = [] if self._groups.keeps_prefix else [s for s in settled if s.missing_block_ids]
         return base.KVConnectorTransferResults(
@@ -225,15 +238,12 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         if not self._groups.keeps_prefix:
             return set()
-        return {block for settled in self._settled() for block in settled.missing_block_ids}
+        return {block for settled in self._settled for block in settled.missing_block_ids}
 
     def build_connector_worker_meta(self) -> StepResults | None:
-        results, self._results = self._results, []
+        results, self._unreported = self._unreported, []
         return StepResults(results) if results else None
 
     @contained()
     def _take_results(self) -> list[Result] | None:
         return self._worker.half.puller.take_results()
-
-    def _settled(self) -> list[Settled]:
-        return [result for result in self._results if isinstance(result, Settled)]

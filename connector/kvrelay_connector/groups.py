@@ -4,7 +4,9 @@ vLLM gives a request one block table per group of layers. With a prompt of eight
 
     full attention   # # # # # # # #     every block
     sliding window   . . . . . # # #     the blocks that the next token can see
-    recurrent        . . . . . . . #     one block: the state after the last token
+    recurrent        . . . . . . + #     one block: the state after the last token
+
+The block marked + is the checkpoint, which only a chat's next turn needs: see checkpoints.py.
 """
 
 import math
@@ -16,6 +18,8 @@ from kvrelay.v1.types_pb2 import BlockRun
 Tables = Sequence[Sequence[int]]
 """A request's block ids, by group and then by position."""
 
+_FEW_TOKENS = 16
+
 
 @dataclass(frozen=True, slots=True)
 class Group:
@@ -23,6 +27,8 @@ class Group:
     window: int = 0
     """How many tokens one token attends to, itself included, or 0 for all."""
     recurrent: bool = False
+    extra_states: int = 0
+    """A recurrent group's blocks for speculated tokens, and for a checkpoint saved mid-step."""
 
     @property
     def keeps_all(self) -> bool:
@@ -40,7 +46,7 @@ class Group:
     def max_blocks(self, tokens_in_flight: int) -> int:
         """The most that one request holds, however long it is, or 0 if there is no such limit."""
         if self.recurrent:
-            return 2  # The state, and the one that it is computed from.
+            return 2 + self.extra_states  # The two are a state and the one it is computed from.
         return self.window and -(-(self.window - 1 + tokens_in_flight) // self.block_size) + 1
 
 
@@ -51,6 +57,20 @@ class Groups(tuple[Group, ...]):
     def block_size(self) -> int:
         """The tokens between two places where a block ends in every group that has positions."""
         return math.lcm(*(group.block_size for group in self if not group.recurrent))
+
+    @property
+    def states(self) -> list[int]:
+        """The indices of the recurrent groups."""
+        return [index for index, group in enumerate(self) if group.recurrent]
+
+    @property
+    def not_worth_pulling(self) -> int:
+        """A decode engine computes up to this many missing tokens, and does not wait for a pull.
+
+        That is one block, except with recurrent layers. vLLM then enlarges the blocks to the size
+        of a state, which is hundreds of tokens, and both engines would compute all of those.
+        """
+        return _FEW_TOKENS if self.states else self.block_size
 
     @property
     def can_rewind(self) -> bool:
@@ -64,6 +84,12 @@ class Groups(tuple[Group, ...]):
     def keeps_prefix(self) -> bool:
         """Whether the start of a load is of use without the rest. vLLM allows it for one group."""
         return self.can_rewind and len(self) == 1
+
+    def checkpoint(self, tokens: int) -> int:
+        """The last place within `tokens` at which vLLM can cache the states, or 0 if none."""
+        if not self.states:
+            return 0
+        return tokens - tokens % math.lcm(*(group.block_size for group in self))
 
     def runs(self, tables: Tables, start: int, end: int, total: int) -> list[BlockRun]:
         """What must move of the tokens from `start` to `end` of `total`, group by group.

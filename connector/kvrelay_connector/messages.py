@@ -24,6 +24,15 @@ class Revoke:
 
 
 @dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A recurrent model's state after the first `tokens` of a prompt, which end a block."""
+
+    tokens: int
+    blocks: Sequence[BlockRun]
+    """One block for each recurrent group."""
+
+
+@dataclass(frozen=True, slots=True)
 class Begin:
     """A request waits for the part of `blocks` that lies past its cached prefix."""
 
@@ -33,6 +42,8 @@ class Begin:
     """For each KV cache group, the blocks that it needs filled."""
     cached_tokens: int
     prompt_tokens: int
+    checkpoint: Checkpoint | None = None
+    """Where to put the checkpoint, should the source offer it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +76,8 @@ class Settled:
     request_id: str
     arrived_tokens: int
     missing_block_ids: list[int]
+    has_checkpoint: bool = False
+    """Whether the whole prompt arrived, and its checkpoint with it."""
 
 
 Instruction = Grant | Revoke | Begin | Order | Stop

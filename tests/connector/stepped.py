@@ -2,11 +2,13 @@
 
 The model stores a tag of each token's whole prefix where its keys and values would go. Before it
 computes a token it checks all that this token would read, so any missing or stale byte shows.
+
+The workers' hooks are called by `ActiveKVConnector`, the class that vLLM's GPU model runner uses.
 """
 
 import copy
-import dataclasses
 import functools
+import inspect
 import itertools
 import json
 import time
@@ -19,18 +21,18 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu import kv_connector as runner_side
 
-from kvrelay_connector.connector import KvRelayConnector
-from kvrelay_connector.scheduler.link import Received
+from kvrelay_connector.scheduler.link import SidecarLink
 from kvrelay_connector.vllm_versions import cache_groups
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.timing import Pulse
@@ -75,20 +77,19 @@ def make_config(*, speculation=None, asynchronous=False, caching=True, block=BLO
     return config
 
 
-class Link:
-    """Stands in for the sidecar."""
+class Link(SidecarLink):
+    """The real link's handling of commands, with the test in place of the stream to a sidecar."""
 
-    attached = True
-    pulse = Pulse(lease_duration=600)
+    def __init__(self, _target, _token, engine, _holdings, residency, tell_workers):
+        self.attached, self.pulse = True, Pulse(lease_duration=600)
+        self.engine, self.residency, self.reports = engine, residency, []
+        self._inbox, self._tell_workers = deque(), tell_workers
 
-    def __init__(self, _target, _token, engine, _holdings, residency=None, connect=None):
-        self.engine, self.residency = engine, residency
-        self.reports, self.commands = [], []
-        self.send = self.reports.extend
+    def command(self, command):
+        self._dispatch(command)
 
-    def receive(self):
-        while self.commands:
-            yield Received(time.monotonic(), self.commands.pop(0))
+    def send(self, reports):
+        self.reports.extend(reports)
 
     def reported(self, kind):
         return [getattr(report, kind) for report in self.reports if report.HasField(kind)]
@@ -98,41 +99,68 @@ class Link:
 
 
 class Worker:
+    """Does with a step what vLLM's GPU model runner does, in the same order."""
+
     def __init__(self, config, caches, stage, stages):
         tensors = cache_plans.allocate(config, caches)
-        self.connector = KvRelayConnector(config, KVConnectorRole.WORKER, caches)
+        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, caches)
         shards = SimpleNamespace(rank_in_group=0, world_size=1, broadcast_object=lambda x: x)
         life = f"life of {id(config)}"
         line = SimpleNamespace(
             rank_in_group=stage, world_size=stages, broadcast_object=lambda _: life
         )
+        known = {"vllm_config": config, "kv_cache_config": caches, "kv_caches_dict": tensors}
+        wanted = inspect.signature(runner_side.ActiveKVConnector).parameters
         with (
             mock.patch("kvrelay_connector.startup.get_tp_group", lambda: shards),
             mock.patch("kvrelay_connector.startup.get_pp_group", lambda: line),
+            mock.patch.object(runner_side, "get_kv_transfer_group", lambda: self.connector),
         ):
-            self.connector.register_kv_caches(tensors)
+            self.hooks = runner_side.ActiveKVConnector(**{name: known.get(name) for name in wanted})
         self._layers = sorted(
             (name, index, group.shape, tensors[name].view(torch.int32).numpy())
             for index, group in enumerate(cache_groups(caches))
             for name in group.specs
         )
 
-    def execute(self, metadata, batch):
-        connector = self.connector
-        connector.bind_connector_metadata(metadata)
+    def execute(self, step):
+        """Run a step, and return a function that collects its output."""
+        planned, hooks = step.planned, self.hooks
+        if hasattr(hooks, "handle_preemptions"):
+            hooks.handle_preemptions(planned)
+        if not step.batch:
+            output = hooks.no_forward(planned)
+            return lambda: output
+
+        hooks.pre_forward(planned)
+        self._forward(step)
+        hooks.finish_forward()
+        # Releases that poll add the transfers' results to an output only as it is collected.
+        take_results = getattr(hooks, "transfer_results_taker", lambda: None)()
+        output = cache_plans.runner_output(
+            list(step.batch), step.sampled, hooks.post_forward(planned.finished_req_ids)
+        )
+
+        def collect():
+            if take_results:
+                take_results(output)
+            return output
+
+        return collect
+
+    def _forward(self, step):
+        # Some recurrent kernels save a checkpoint in the middle of a step, to a block of its own.
+        checkpoints = getattr(step.planned, "mamba_prefill_checkpoints", None) or {}
         for name, group, shape, cache in self._layers:
-            for tags, tables, start, end in batch:
+            for request_id, (tags, tables, start, end) in step.batch.items():
                 layer_tags = tags ^ (zlib.crc32(name.encode()) >> 1)
                 compute = _recur if shape.recurrent else _attend
                 compute(cache, shape, np.array(tables[group]), layer_tags, start, end)
-            if batch and not shape.recurrent:
-                connector.save_kv_layer(name, None, None)
-        connector.wait_for_save()
-        return KVConnectorOutput(
-            **dataclasses.asdict(connector.get_transfer_results(set())),
-            invalid_block_ids=connector.get_block_ids_with_load_errors(),
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-        )
+                if request_id in checkpoints.get(group, ()):
+                    offset, block = checkpoints[group][request_id]
+                    cache[block] = layer_tags[start + offset - 1]
+            if not shape.recurrent:
+                self.connector.save_kv_layer(name, None, None)
 
 
 def _attend(cache, shape, table, tags, start, end):
@@ -175,18 +203,21 @@ class Engine:
             config, shared, StructuredOutputManager(config), block_size, hash_size
         )
         self.pool = self.scheduler.kv_cache_manager.block_pool
-        ready = {(n, 0): w.connector.get_handshake_metadata() for n, w in enumerate(self.workers)}
-        with mock.patch("kvrelay_connector.scheduler.half.SidecarLink", Link):
-            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ready)
-        self.link = self.scheduler.connector._scheduler._link
-        self.description = self.link.engine
+        self._shake_hands()
 
         self.computed = {}
         """By request: the tokens of its prompt that this engine has computed."""
         self.cached_tokens = {}
         """By request: what its client would be told."""
         self._aggregator = KVOutputAggregator(stages)
-        self._in_flight = deque()
+        self._scheduled, self._launched = deque(), deque()
+
+    def _shake_hands(self):
+        ready = {(n, 0): w.connector.get_handshake_metadata() for n, w in enumerate(self.workers)}
+        with mock.patch("kvrelay_connector.scheduler.half.SidecarLink", Link):
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ready)
+        self.link = self.scheduler.connector._scheduler._link
+        self.description = self.link.engine
 
     def add(self, name, tokens, max_tokens=1, params=None, **sampling):
         prompt = [7] * tokens if isinstance(tokens, int) else list(tokens)
@@ -198,25 +229,49 @@ class Engine:
 
     def step(self):
         """Schedule a step, and return its instructions. With asynchronous scheduling, it is run
-        only once the next has been scheduled."""
+        only once the next has been scheduled, which is as late as a worker can be."""
+        planned = self.schedule()
+        if len(self._scheduled) > self.config.scheduler_config.async_scheduling:
+            self.launch()
+            self.collect()
+        return planned.kv_connector_metadata.instructions
+
+    def schedule(self):
         planned = self.scheduler.schedule()
-        batch, sampled = [], []
+        step = SimpleNamespace(planned=planned, batch={}, sampled=[])
         for name, count in planned.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
             start, end = request.num_computed_tokens - count, request.num_computed_tokens
             tables = self.scheduler.kv_cache_manager.get_block_ids(name)
-            batch.append((_tags([*request.prompt_token_ids, *[SAMPLED] * end]), tables, start, end))
-            sampled.append([] if request.is_prefill_chunk else [SAMPLED])
+            tags = _tags([*request.prompt_token_ids, *[SAMPLED] * end])
+            step.batch[name] = (tags, tables, start, end)
+            step.sampled.append([] if request.is_prefill_chunk else [SAMPLED])
             self.computed[name] += max(0, min(end, request.num_prompt_tokens) - start)
-        self._in_flight.append((planned, batch, sampled))
-        if len(self._in_flight) > self.config.scheduler_config.async_scheduling:
-            self._run(*self._in_flight.popleft())
-        return planned.kv_connector_metadata.instructions
+        self._scheduled.append(step)
+        return planned
+
+    def launch(self):
+        """Have the workers run the oldest step that they have not seen."""
+        step = self._scheduled.popleft()
+        self._launched.append((step.planned, [worker.execute(step) for worker in self.workers]))
+
+    def collect(self):
+        """Give the scheduler the oldest output that it has not seen, and return the answers."""
+        planned, collectors = self._launched.popleft()
+        output = self._aggregator.aggregate([collect() for collect in collectors])
+        by_client = self.scheduler.update_from_output(planned, output)
+        answers = [answer for client in by_client.values() for answer in client.outputs]
+        for answer in answers:
+            if answer.prefill_stats:
+                self.cached_tokens[answer.request_id] = answer.prefill_stats.num_cached_tokens
+        return answers
 
     def settle(self):
         """Run whatever has been scheduled."""
-        while self._in_flight:
-            self._run(*self._in_flight.popleft())
+        while self._scheduled:
+            self.launch()
+        while self._launched:
+            self.collect()
 
     def preempt(self, request):
         self.settle()
@@ -234,16 +289,3 @@ class Engine:
     def close(self):
         for connector in (self.scheduler.connector, *(w.connector for w in self.workers)):
             connector.shutdown()
-
-    def _run(self, planned, batch, sampled):
-        names = list(planned.num_scheduled_tokens)
-        outputs = [
-            cache_plans.runner_output(
-                names, sampled, worker.execute(planned.kv_connector_metadata, batch)
-            )
-            for worker in self.workers
-        ]
-        answers = self.scheduler.update_from_output(planned, self._aggregator.aggregate(outputs))
-        for answer in (answer for client in answers.values() for answer in client.outputs):
-            if answer.prefill_stats:
-                self.cached_tokens[answer.request_id] = answer.prefill_stats.num_cached_tokens

@@ -6,7 +6,7 @@ import grpc
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1.connector_pb2_grpc import add_ConnectorServiceServicer_to_server
-from kvrelay.v1.types_pb2 import Engine
+from kvrelay.v1.types_pb2 import Chunk, Engine
 from kvrelay_connector.scheduler.link import SidecarLink
 from kvrelay_connector.scheduler.residency import Residency
 from kvrelay_core.credentials import Token
@@ -71,3 +71,19 @@ async def test_an_idle_engine_answers_a_resync_and_hears_of_peers(tmp_path):
             assert (update.stored, update.sequence) == ([7], residency.sequence)
             assert [command.warm.incarnation for command in peers] == ["other"]
             assert not list(link.receive())
+
+
+async def test_a_later_chunks_order_goes_to_the_workers_at_once_and_with_the_step_too(tmp_path):
+    target, errands, received = f"unix:{tmp_path}/s", [], []
+    first, second = (
+        pb.Command(pull_order=pb.PullOrder(chunks=[Chunk(start_token=start)])) for start in (0, 8)
+    )
+    link = SidecarLink(target, Token("right"), Engine(), pb.Holdings, None, errands.append)
+    with contextlib.closing(link):
+        async with sidecar(target) as (_, relay):
+            await until(lambda: relay.usage is not None)
+            relay.command(first)
+            relay.command(second)
+            await until(lambda: errands)
+            received += [entry.command for entry in link.receive()]
+    assert (errands, received) == ([second], [first, second])

@@ -86,3 +86,40 @@ def test_the_next_attempt_waits_for_the_last_read_of_the_one_that_failed(pulls):
     pulls.failed(second, FAILURE)
     assert pulls.take_results(0) == [PullFailed(transfer_id="t", attempt=1, failure=FAILURE)]
     assert [fetch.attempt for fetch in pulls.start_fetches()] == [2, 2]
+
+
+def bare_order(**fields):
+    """An order that opens an attempt, and whose chunks are yet to come."""
+    return Order(changed(order().order, **fields, chunks=[]), 30)
+
+
+def changed(original, **fields):
+    copy = PullOrder()
+    copy.CopyFrom(original)
+    for name in fields:
+        copy.ClearField(name)
+    copy.MergeFrom(PullOrder(**fields))
+    return copy
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"transfer_id": "u"},
+        {"attempt": 1},
+        {"attempt": 3},
+        {"lease_id": "m"},
+        {"prompt_digest": b"x"},
+    ],
+)
+def test_an_order_that_skipped_the_scheduler_can_only_continue_its_own_attempt(difference):
+    pulls, direct = Pulls(D.shards[0, 0].cache.map, tp_rank=0), order(attempt=2).order
+    pulls.extend(direct)  # The worker has not heard of the load.
+    pulls.begin(0, Begin("t", "r", D.runs(), 0, 8))
+    pulls.extend(direct)  # Nor of the attempt.
+    pulls.order(bare_order(attempt=2))
+    pulls.extend(changed(direct, **difference))
+    assert not list(pulls.start_fetches())
+
+    pulls.extend(direct)
+    assert [fetch.attempt for fetch in pulls.start_fetches()] == [2, 2]

@@ -3,107 +3,16 @@
 The toy model fails the test if any token reads a wrong byte, so these assert what moved.
 """
 
-import itertools
-import random
-import time
-
 import pytest
 
-from kvrelay.v1 import connector_pb2 as pb
-from kvrelay_core.engine_config import Ticket
-from kvrelay_core.topology import mismatch
 from tests.connector.families import BLOCK, WINDOW
+from tests.connector.transfers import Transfer, finish, fresh, warm
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 REWINDING = ["full", "mla", "fp8"]
 ONE_WAY = ["window", "only windows", "recurrent", "only recurrent"]
 LONG = 9 * BLOCK + 7
-
-_numbers = itertools.count()
-
-
-def fresh(tokens):
-    return random.Random(next(_numbers)).choices(range(100, 1000), k=tokens)
-
-
-def finish(engine, request):
-    while not request.is_finished():
-        engine.step()
-    engine.settle()
-
-
-def warm(engine, prompt):
-    finish(engine, engine.add(f"warm {next(_numbers)}", [*prompt, 5]))
-
-
-class Transfer:
-    """Plays the control plane for one prompt, and gives up once `cut` tokens have arrived."""
-
-    def __init__(self, p, d, prompt, cut=None):
-        assert mismatch(p.description, d.description) == ""
-        self.id, self._p, self._d, self._cut = f"t{next(_numbers)}", p, d, cut
-        self.chunks, self.bytes_pulled, self.most_pins, self.finished = [], 0, 0, None
-        p.add(self.id, prompt, params=Ticket("prefill", self.id, self.id, "secret").to_params())
-        answer = d.add(self.id, prompt, max_tokens=3, params=Ticket("decode", self.id).to_params())
-        deadline = time.monotonic() + 60
-        while not (p.idle and d.idle):
-            assert time.monotonic() < deadline
-            for engine in (p, d):
-                engine.step()
-                while engine.link.reports:
-                    self._relay(engine.link.reports.pop(0))
-            time.sleep(0.0002)  # Lets the transport's threads run.
-        for engine in (p, d):
-            engine.settle()
-            assert engine.used_blocks == 0
-        assert answer.num_output_tokens == 3
-        self.computed_on_decode = d.computed[self.id]
-
-    @property
-    def account(self):
-        finished = self.finished
-        return finished.tokens_cached, finished.tokens_pulled, finished.tokens_recomputed
-
-    def blocks_by_group(self):
-        runs = sorted((run for c in self.chunks for run in c.blocks), key=lambda run: run.group)
-        groups = itertools.groupby(runs, lambda run: run.group)
-        return sorted(sum(len(run.block_ids) for run in group) for _, group in groups)
-
-    def _relay(self, report):
-        match report.WhichOneof("kind"):
-            case "chunk_announced":
-                self._order(report.chunk_announced)
-            case "usage":
-                self.most_pins = max(self.most_pins, report.usage.pinned_blocks)
-            case "chunk_arrived":
-                self.bytes_pulled += report.chunk_arrived.bytes_pulled
-                if report.chunk_arrived.timeline.end_token == self._cut:
-                    abandon = pb.Abandon(transfer_id=self.id)
-                    self._d.link.commands.append(pb.Command(abandon=abandon))
-            case "load_finished":
-                self.finished = report.load_finished
-                self._p.link.commands.append(pb.Command(release=pb.Release(lease_id=self.id)))
-            case "pull_failed" | "lease_ended":
-                pytest.fail(str(report))
-
-    def _order(self, announced):
-        self.chunks.append(announced.chunk)
-        if self._cut is None or announced.chunk.end_token <= self._cut:
-            source = self._p.description
-            order = pb.PullOrder(
-                transfer_id=self.id,
-                attempt=1,
-                lease_id=self.id,
-                read_token="secret",
-                incarnation=source.incarnation,
-                ranks=source.ranks,
-                topology=source.topology,
-                prompt_digest=announced.prompt_digest,
-                chunks=[announced.chunk],
-                checksum=True,
-            )
-            self._d.link.commands.append(pb.Command(pull_order=order))
 
 
 @pytest.mark.parametrize("caching", [True, False], ids=["prefix cache", "no prefix cache"])
@@ -159,7 +68,8 @@ def test_a_cut_keeps_what_arrived_wherever_that_is_of_use(engine, family):
     [
         # Two layers in each group. A block of attention has 64 bytes a token, and a state has 96.
         ("window", [WINDOW // BLOCK + 1, 10], 2 * 13 * 64 * BLOCK),
-        ("recurrent", [1, 10], 2 * (10 * 64 * BLOCK + 96)),
+        # The second state is the checkpoint.
+        ("recurrent", [2, 10], 2 * (10 * 64 * BLOCK + 2 * 96)),
     ],
 )
 def test_only_what_decode_will_use_is_pinned_and_moved(engine, family, blocks, size):

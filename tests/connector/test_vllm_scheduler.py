@@ -1,15 +1,19 @@
 """The connector under vLLM's own scheduler, stepped by hand into corners that are rare in a run."""
 
+from collections import Counter
+
 import pytest
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.kv_pb2 import Read
-from kvrelay_connector.messages import Begin, Grant
+from kvrelay_connector.messages import Begin, Grant, Progress, Settled
 from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import PrefixKeys, Ticket
 from kvrelay_core.timing import Pulse
 from tests.connector.families import BLOCK
+from tests.connector.transfers import pull_order
+from tests.engines.processes import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
@@ -52,7 +56,7 @@ def test_a_preempted_prefill_keeps_what_it_announced(engine):
     assert request.is_finished() and p.used_blocks == 3
 
     assert not p.idle  # Or the engine would sleep, and never unpin.
-    p.link.commands.append(RELEASE)
+    p.link.command(RELEASE)
     run(p, 1)
     assert p.used_blocks == 0 and p.idle
 
@@ -77,7 +81,7 @@ def test_a_load_is_not_locked_out_by_pins_and_a_stream_that_has_grown(engine):
     while both.used_blocks < POOL:
         both.step()
     both.add("load", 2 * BLOCK, params=DECODE)
-    both.link.commands.append(order_for(2 * BLOCK))
+    both.link.command(order_for(2 * BLOCK))
 
     instructions = run(both, 2 * BLOCK)
     assert stream.num_preemptions == 1
@@ -95,7 +99,7 @@ def test_a_release_may_come_while_the_request_still_runs(engine):
     p = engine()
     request = p.add("leg", 3 * BLOCK, params=PREFILL)
     p.step()
-    p.link.commands.append(RELEASE)
+    p.link.command(RELEASE)
     assert granted(run(p, 2)) == []
     assert request.is_finished() and p.used_blocks == 0
 
@@ -106,7 +110,7 @@ def test_an_aborted_load_gives_its_blocks_back_once_its_workers_have_stopped(eng
 
     d = engine(family)
     d.add("load", 4 * BLOCK, params=DECODE)
-    d.link.commands.append(order_for(4 * BLOCK))
+    d.link.command(order_for(4 * BLOCK))
     run(d, 2)
     d.scheduler.finish_requests("load", RequestStatus.FINISHED_ABORTED)
     assert d.used_blocks >= 4
@@ -178,3 +182,40 @@ def test_a_prefix_is_reported_for_as_long_as_it_is_cached(engine, family):
         p.add(f"later {token}", [token] * 4 * BLOCK)
         run(p, 4)
     assert set(p.link.residency.take_update().evicted) == {11, 22}
+
+
+def test_an_order_that_comes_between_steps_begins_its_load_in_the_next(engine):
+    d = engine()
+    d.add("load", 3 * BLOCK, params=DECODE)
+    d.step()
+    d.link.command(order_for(3 * BLOCK))
+    assert isinstance(d.step()[0], Begin)
+
+
+def test_polls_lose_no_result_and_name_a_settled_load_once(start):
+    """The decode engine takes one step in all, so the second chunk's order goes by errand."""
+    p, d = start(), start()
+    p.add("leg", 4 * BLOCK, params=PREFILL)
+    d.add("load", 4 * BLOCK, params=Ticket("decode", "t").to_params())
+    worker, finished = d.workers[0].connector, []
+    for _ in range(2):
+        p.schedule()
+    first, second = (pull_order(p, chunk) for chunk in p.link.reported("chunk_announced"))
+    d.link.command(first)
+    d.step()
+
+    def has_arrived(tokens):
+        finished.extend(worker.get_transfer_results(set()).finished_recving)
+        arrivals = [r for r in worker._unreported if isinstance(r, pb.ChunkArrived)]
+        assert tokens in [arrival.timeline.end_token for arrival in arrivals]
+
+    p.settle()
+    eventually(lambda: has_arrived(2 * BLOCK), interval=0.001)
+    d.link.command(second)
+    eventually(lambda: has_arrived(4 * BLOCK), interval=0.001)
+    has_arrived(4 * BLOCK)
+
+    assert finished == ["load"]
+    kinds = Counter(type(result) for result in worker.build_connector_worker_meta().results)
+    assert kinds == {pb.ChunkArrived: 2, Progress: 1, Settled: 1}
+    assert worker.build_connector_worker_meta() is None

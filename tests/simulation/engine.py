@@ -99,6 +99,18 @@ class Engine:
             self._stepping = True
             self.loop.spawn(self.host, self._run())
 
+    def command(self, command):
+        self.inbox.append((self.host.now, command))
+        if command.HasField("pull_order") and self.loop.chance(0.8):
+            self.loop.spawn(self.host, self._run_errand(command.pull_order))
+
+    def _run_errand(self, order):
+        """An order's short cut to the worker may be lost, or be overtaken by many steps."""
+        yield self.loop.random.uniform(0, 3 if self.loop.chance(0.2) else 0.01)
+        if self.alive:
+            self.pulls.extend(order)
+            self.start_fetches()
+
     def abort(self, job):
         if job.id in self.jobs and not job.aborted:
             job.aborted = True
@@ -161,6 +173,8 @@ class Engine:
         return batch
 
     def _admit(self, job):
+        if self.custody.loads.expects(job.id):
+            self._obey()
         remote = self.custody.match(job.id, job.cached)
         if remote is None or blocks_for(job.prompt.tokens) > self.pool.free():
             return False
@@ -176,10 +190,13 @@ class Engine:
             self.custody.loads.reserve(job.id, [job.blocks])
         return not remote
 
-    def _plan(self, batch):
+    def _obey(self):
         for received, command in self.inbox:
             self.custody.obey(received, command)
         self.inbox.clear()
+
+    def _plan(self, batch):
+        self._obey()
         self.custody.expire(self.host.now)
         for job, end in batch.items():
             if job.id in self.custody.leases.growing_requests:

@@ -85,7 +85,7 @@ class Sidecar:
         elif kind == "command" and self.engine and body.HasField("resync"):
             self.cache.report(complete=True)
         elif kind == "command" and self.engine:
-            self.engine.inbox.append((self.host.now, body))
+            self.engine.command(body)
             self._journal.forget(body.release.lease_id)
         request = self.requests.get(getattr(body, "request_id", None))
         if request is None:
@@ -234,7 +234,7 @@ class Sidecar:
             self._journal.forget_before(self.host.now - 2 * SILENCE_SECONDS)
             if self._expecting and self.engine:
                 renewal = Renewal(lease_ids=held.lease_ids, transfer_ids=held.load_progress)
-                self.engine.inbox.append((self.host.now, Command(renewal=renewal)))
+                self.engine.command(Command(renewal=renewal))
         self._send(report=report)
 
     def _send(self, **kind):

@@ -12,7 +12,7 @@ from tests.simulation.world import World
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(200)
+SEEDS = range(400)
 
 
 def run_all():

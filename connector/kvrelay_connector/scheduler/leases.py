@@ -11,7 +11,7 @@ from typing import Protocol
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkAnnounced, LeaseEnded, Report
 from kvrelay_connector.groups import Groups, Tables
-from kvrelay_connector.messages import Grant, Revoke
+from kvrelay_connector.messages import Checkpoint, Grant, Revoke
 from kvrelay_connector.scheduler.outbox import Outbox
 from kvrelay_connector.scheduler.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
@@ -72,32 +72,43 @@ class Leases:
             self._by_id[ticket.lease_id] = self._growing[request_id] = lease
 
     def announce(
-        self, request_id: str, computed_tokens: int, tables: Tables, step_tokens: int = 0
+        self,
+        request_id: str,
+        computed_tokens: int,
+        tables: Tables,
+        step_tokens: int = 0,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         """Pin and announce what the coming step adds, which ends at `computed_tokens`.
 
         Only positions past the last announcement are taken from the tables. A request that was
         preempted and resumes in other blocks thus leaves its earlier chunks as they were.
+
+        A chunk holds one state at most, which is the state at its end. So a step that runs past
+        the `checkpoint` is announced as two chunks.
         """
         lease, size = self._growing[request_id], self._groups.block_size
-        start = lease.announced_tokens
+        start, total = lease.announced_tokens, lease.prompt.tokens
         # A later step would write to a partial block while it is being read, so it waits.
-        done = computed_tokens >= lease.prompt.tokens
-        end = lease.prompt.tokens if done else computed_tokens - computed_tokens % size
-        if end <= start:
-            return
+        end = total if computed_tokens >= total else computed_tokens - computed_tokens % size
+        if checkpoint and start < checkpoint.tokens <= min(end, total - 1):
+            runs = self._groups.runs(tables, start, checkpoint.tokens, total)
+            self._offer(lease, checkpoint.tokens, [*runs, *checkpoint.blocks], step_tokens)
+            start = checkpoint.tokens
+        if start < end:
+            self._offer(lease, end, self._groups.runs(tables, start, end, total), step_tokens)
 
-        runs = self._groups.runs(tables, start, end, lease.prompt.tokens)
+    def _offer(self, lease: _Lease, end: int, runs: list[types.BlockRun], step_tokens: int) -> None:
+        chunk = types.Chunk(start_token=lease.announced_tokens, end_token=end, blocks=runs)
         block_ids = [block_id for run in runs for block_id in run.block_ids]
         self._pool.pin(block_ids)
         lease.pins += block_ids
         self.pinned_blocks += len(block_ids)
         lease.announced_tokens = end
         if lease.whole:
-            del self._growing[request_id]
+            del self._growing[lease.request_id]
 
         ticket = lease.ticket
-        chunk = types.Chunk(start_token=start, end_token=end, blocks=runs)
         announced = ChunkAnnounced(
             transfer_id=ticket.transfer_id,
             lease_id=ticket.lease_id,

@@ -13,7 +13,14 @@ from dataclasses import dataclass
 
 import grpc
 
-from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse, Command, Holdings, Report
+from kvrelay.v1.connector_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    Command,
+    Holdings,
+    PullOrder,
+    Report,
+)
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay.v1.types_pb2 import Engine
 from kvrelay_connector.scheduler.residency import Residency
@@ -44,10 +51,11 @@ class SidecarLink:
         engine: Engine,
         holdings: Callable[[], Holdings],
         residency: Residency | None = None,
-        connect: Callable[[Command], None] = lambda _: None,
+        tell_workers: Callable[[Command], None] = lambda _: None,
     ) -> None:
-        """An engine that caches no prefixes has no `residency`. `connect` takes Warm and
-        Disconnect on the link's thread, and must not block."""
+        """An engine that caches no prefixes has no `residency`. `tell_workers` takes the
+        commands that should not wait for a step. It runs on the link's thread, and must not block.
+        """
         self.pulse = Pulse()
         self.attached = False
         self._target = target
@@ -55,7 +63,7 @@ class SidecarLink:
         self._engine = engine
         self._holdings = holdings
         self._residency = residency
-        self._connect = connect
+        self._tell_workers = tell_workers
         self._inbox: deque[Received] = deque()
         self._outbox: Outbox[AttachRequest]
         self._next_beat: asyncio.TimerHandle | None = None
@@ -121,7 +129,11 @@ class SidecarLink:
             case "resync":
                 pass
             case "warm" | "disconnect":
-                self._connect(command)
+                self._tell_workers(command)
+            case "pull_order" if _continues_an_attempt(command.pull_order):
+                # The copy in the inbox is the one that counts. The other only saves time.
+                self._inbox.append(Received(time.monotonic(), command))
+                self._tell_workers(command)
             case _:
                 self._inbox.append(Received(time.monotonic(), command))
 
@@ -141,3 +153,8 @@ class SidecarLink:
             reports = [*reports, Report(cache=self._residency.take_update())]
         for report in reports:
             self._outbox.post(AttachRequest(report=report))
+
+
+def _continues_an_attempt(order: PullOrder) -> bool:
+    """An attempt's first order starts at token 0, and only a step can take it to the workers."""
+    return bool(order.chunks and order.chunks[0].start_token)

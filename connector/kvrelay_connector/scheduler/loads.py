@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.groups import Groups, Tables
-from kvrelay_connector.messages import Begin, Order, Progress, Result, Settled, Stop
+from kvrelay_connector.messages import Begin, Checkpoint, Order, Progress, Result, Settled, Stop
 from kvrelay_connector.scheduler.outbox import Outbox
 from kvrelay_connector.scheduler.prompt import Prompt
 
@@ -58,7 +58,7 @@ class Loads:
         due = [load for load in self._open.values() if load.held_orders]
         for load in due:
             load.steps_due += 1
-        # An order is first seen after its step's blocks have been given out.
+        # An order may first be seen after its step's blocks have been given out.
         return any(load.steps_due > 1 for load in due)
 
     # From the engine.
@@ -80,19 +80,21 @@ class Loads:
             return None
         load.cached_tokens = cached_tokens
         missing = load.prompt.tokens - cached_tokens
-        if missing <= self._groups.block_size:
+        if missing <= self._groups.not_worth_pulling:
             # Computing this here is quicker than waiting for a whole prefill elsewhere.
             self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
             return 0
         return missing if load.held_orders else None
 
-    def reserve(self, request_id: str, tables: Tables) -> None:
+    def reserve(
+        self, request_id: str, tables: Tables, checkpoint: Checkpoint | None = None
+    ) -> None:
         """The engine has allocated blocks for the last match."""
         load = self._by_request[request_id]
         load.reserved = True
         cached, total = load.cached_tokens, load.prompt.tokens
         runs = self._groups.runs(tables, cached, total, total)
-        begin = Begin(load.transfer_id, request_id, runs, cached, total)
+        begin = Begin(load.transfer_id, request_id, runs, cached, total, checkpoint)
         self._outbox.instructions += [begin, *load.held_orders]
         load.held_orders.clear()
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)

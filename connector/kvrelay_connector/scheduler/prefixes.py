@@ -1,6 +1,7 @@
 """Follows vLLM's prefix cache, step by step, for the residency."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -9,16 +10,23 @@ from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from kvrelay_connector.groups import Groups
 from kvrelay_connector.scheduler.residency import Residency
 from kvrelay_core.engine_config import PrefixKeys
 
+# All of a prompt's keys are tied to its checkpoint, and the longest prompt has about a hundred.
+_KEYS_PER_CHECKPOINT = 128
+
 
 class Prefixes:
-    def __init__(self, pool: BlockPool, block_size: int, groups: int) -> None:
-        """`block_size` is a multiple of every KV cache group's."""
-        self.residency = Residency(self._find)
+    def __init__(self, pool: BlockPool, groups: Groups) -> None:
+        self.residency = (
+            Residency(self._find_checkpoint, _KEYS_PER_CHECKPOINT)
+            if groups.states
+            else Residency(self._find)
+        )
         self._pool = pool
-        self._block_size = block_size
+        self._block_size = math.lcm(*(group.block_size for group in groups))
         self._groups = groups
         self._uncached: dict[str, deque[tuple[int, bytes]]] = {}
         """Each request's keys that are not held yet, with the hashes of their blocks."""
@@ -27,11 +35,17 @@ class Prefixes:
         prefix = PrefixKeys.from_params(request.kv_transfer_params)
         if prefix is None or not self._pool.enable_caching:
             return
-        hashes_per_block = self._block_size // self._pool.hash_block_size
+        checkpoint = self._groups.checkpoint(request.num_prompt_tokens - 1)
         pieces = deque[tuple[int, bytes]]()
         for key, estimate in zip(prefix.keys, prefix.end_tokens, strict=False):
             end = estimate * request.num_prompt_tokens // prefix.prompt_tokens
-            hashes = max(-(-end // self._block_size), 1) * hashes_per_block
+            end = max(-(-end // self._block_size), 1) * self._block_size
+            if self._groups.states:
+                # Blocks are of no use without a state to resume from, and a prompt leaves only one.
+                if end > checkpoint:
+                    break
+                end = checkpoint
+            hashes = end // self._pool.hash_block_size
             if hashes > len(request.block_hashes):
                 break  # vLLM caches no partial block.
             pieces.append((key, request.block_hashes[hashes - 1]))
@@ -56,7 +70,12 @@ class Prefixes:
             self._uncached.pop(request_id, None)
 
     def _find(self, content: bytes) -> int | None:
-        for group in range(self._groups):
+        for group in range(len(self._groups)):
             if blocks := self._pool.get_cached_block(BlockHash(content), [group]):
                 return blocks[0].block_id
         return None
+
+    def _find_checkpoint(self, content: bytes) -> int | None:
+        """Every group must have it. The state is the block to watch, since it is freed first."""
+        blocks = self._pool.get_cached_block(BlockHash(content), list(range(len(self._groups))))
+        return blocks[self._groups.states[0]].block_id if blocks else None

@@ -18,10 +18,13 @@ _SPOT_CHECKS = 4
 class Residency:
     """The engine's thread says what it schedules, and the link's thread takes the updates."""
 
-    def __init__(self, find: Callable[[bytes], int | None]) -> None:
+    def __init__(
+        self, find: Callable[[bytes], int | None], keys_per_block: int = _KEYS_PER_BLOCK
+    ) -> None:
         """`find` gives a block that has the content with this hash cached."""
         self.sequence = 0
         self._find = find
+        self._keys_per_block = keys_per_block
         self._blocks: dict[int, int] = {}
         """By key."""
         self._ties: dict[int, dict[int, bytes]] = {}
@@ -79,7 +82,7 @@ class Residency:
         ties = self._ties.setdefault(block_id, {})
         ties[key] = content
         self._note(key, held=True)
-        if len(ties) > _KEYS_PER_BLOCK:
+        if len(ties) > self._keys_per_block:
             self._untie(next(iter(ties)))
         return True
 

@@ -1,7 +1,9 @@
-"""Takes Warm and Disconnect from an engine's scheduler to its workers.
+"""Takes commands from an engine's scheduler to its workers, without waiting for a step.
 
-All other instructions travel with a step, but an idle engine does not step and nothing can wake
-it. Its workers' KV listeners are always awake, so these two go there.
+Instructions normally travel with a step. But an idle engine does not step, and nothing can wake it,
+so Warm and Disconnect would never arrive. A busy engine's next step may be tens of milliseconds
+away, which a pull order should not wait for. The workers' KV listeners are always awake, so these
+commands go there, as errands.
 """
 
 import contextlib
@@ -23,40 +25,65 @@ _DIAL_SECONDS = 5.0
 
 
 class Messenger:
-    """It may lose a command. A read opens what was not warmed, and drops peers that are gone."""
+    """It may lose a command, which costs only time: a read opens what was not warmed and drops
+    peers that are gone, and every pull order also travels with the next step."""
 
     def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
         self._engine = engine
-        self._dialer = Dialer(credentials)
-        self._connections: dict[str, Connection] = {}
-        self._commands = queue.SimpleQueue[Command | None]()
-        threading.Thread(target=self._run, name="kvrelay-messenger", daemon=True).start()
+        # A worker can take seconds to warm a connection, and orders must not queue behind that.
+        self._connecting = _Lane(engine, credentials)
+        self._ordering = _Lane(engine, credentials)
 
     def deliver(self, command: Command) -> None:
         """Never blocks."""
-        if self._commands.qsize() < _BACKLOG:
-            self._commands.put(command)
+        life, topology = self._engine.incarnation, self._engine.topology
+        match command.WhichOneof("kind"):
+            case "warm":
+                self._connecting.put(Errand(incarnation=life, topology=topology, warm=command.warm))
+            case "disconnect":
+                self._connecting.put(Errand(incarnation=life, disconnect=command.disconnect))
+            case "pull_order":
+                self._ordering.put(Errand(incarnation=life, pull_order=command.pull_order))
 
     def close(self) -> None:
-        self._commands.put(None)
+        self._connecting.close()
+        self._ordering.close()
+
+
+class _Lane:
+    """A thread with one connection to each rank, which keeps its errands in order."""
+
+    def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
+        self._addresses = [rank.address for rank in engine.ranks]
+        self._dialer = Dialer(credentials)
+        self._connections: dict[str, Connection] = {}
+        self._unreachable: set[str] = set()
+        self._errands = queue.SimpleQueue[Errand | None]()
+        threading.Thread(target=self._run, name="kvrelay-messenger", daemon=True).start()
+
+    def put(self, errand: Errand) -> None:
+        if self._errands.qsize() < _BACKLOG:
+            self._errands.put(errand)
+
+    def close(self) -> None:
+        self._errands.put(None)
 
     def _run(self) -> None:
-        while (command := self._commands.get()) is not None:
-            errand = Errand(incarnation=self._engine.incarnation, topology=self._engine.topology)
-            if command.HasField("warm"):
-                errand.warm.CopyFrom(command.warm)
-            else:
-                errand.disconnect.CopyFrom(command.disconnect)
-            for rank in self._engine.ranks:
+        while (errand := self._errands.get()) is not None:
+            frame = ReaderFrame(errand=errand)
+            for address in self._addresses:
                 try:
-                    self._tell(rank.address, ReaderFrame(errand=errand))
+                    self._tell(address, frame)
                 except OSError as error:
-                    logger.warning("Cannot reach this engine's rank at %s: %s", rank.address, error)
+                    if address not in self._unreachable:
+                        logger.warning("Cannot reach this engine's rank at %s: %s", address, error)
+                    self._unreachable.add(address)
+                else:
+                    self._unreachable.discard(address)
         for connection in self._connections.values():
             connection.close()
 
     def _tell(self, address: str, frame: ReaderFrame) -> None:
-        # One connection per rank keeps the errands in order.
         connection = self._connections.pop(address, None)
         if connection and connection.has_ended():
             connection.close()

@@ -110,13 +110,16 @@ class WorkerHalf:
             raise ProtocolError("the engine has restarted since the announcement")
 
     def _run(self, errand: Errand) -> None:
-        if errand.HasField("disconnect"):
-            self._reader.disconnect(errand.disconnect.incarnation)
-            return
-        try:
-            self._warm(errand.warm, errand.topology)
-        except (OSError, ReadError, SetupError, ValueError) as error:
-            logger.warning("Cannot connect ahead over %s: %s", errand.warm.transport, error)
+        match errand.WhichOneof("kind"):
+            case "pull_order":
+                self.puller.extend(errand.pull_order)
+            case "disconnect":
+                self._reader.disconnect(errand.disconnect.incarnation)
+            case "warm":
+                try:
+                    self._warm(errand.warm, errand.topology)
+                except (OSError, ReadError, SetupError, ValueError) as error:
+                    logger.warning("Cannot connect ahead over %s: %s", errand.warm.transport, error)
 
     def _warm(self, warm: Warm, own: Topology) -> None:
         places = routes.sources(warm.topology, own, self._tp_rank)

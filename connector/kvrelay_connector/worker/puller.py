@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from kvrelay.v1.connector_pb2 import PullOrder
 from kvrelay.v1.types_pb2 import FAILURE_REASON_INTERNAL, Failure
 from kvrelay_connector.errors import ReadError
 from kvrelay_connector.messages import Begin, Order, Result, Stop
@@ -35,6 +36,11 @@ class Puller:
                     self._pulls.order(instruction)
                 case Stop():
                     self._pulls.stop(instruction.transfer_id)
+            self._start_fetches()
+
+    def extend(self, order: PullOrder) -> None:
+        with self._lock:
+            self._pulls.extend(order)
             self._start_fetches()
 
     def take_results(self) -> list[Result]:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
+from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
 from kvrelay.v1.kv_pb2 import Read
 from kvrelay_connector.layout import CacheMap
 from kvrelay_connector.messages import Begin, Order, Progress, Result, Settled
@@ -32,13 +32,16 @@ class _Pull:
     started: float
     arrived_tokens: int
     order: Order | None = None  # The latest attempt's first.
-    chunks: list[types.Chunk] = field(default_factory=list)
+    chunks: dict[int, types.Chunk] = field(default_factory=dict)
+    """The latest attempt's that have yet to arrive, by their ends."""
     failed: bool = False
     stopping: bool = False
     fetches: set[Fetch] = field(default_factory=set)
     """The current chunk's that are still running."""
     deliveries: dict[Fetch, Delivery] | None = None
     """The current chunk's so far, or None once it cannot count."""
+    fetching_checkpoint: bool = False
+    has_checkpoint: bool = False
 
     @property
     def attempt(self) -> int:
@@ -47,6 +50,9 @@ class _Pull:
     @property
     def over(self) -> bool:
         return self.stopping or self.arrived_tokens == self.load.prompt_tokens
+
+    def add_chunks(self, order: PullOrder) -> None:
+        self.chunks |= {chunk.end_token: chunk for chunk in order.chunks}
 
     def take_progress(self) -> bool:
         # A rank that has delivered may have been the only one that moved.
@@ -79,9 +85,19 @@ class Pulls:
         if pull is None or order.order.attempt < pull.attempt:
             return
         if order.order.attempt > pull.attempt:
-            pull.order, pull.chunks, pull.failed = order, [], False
+            pull.order, pull.chunks, pull.failed = order, {}, False
             pull.cancel_fetches()
-        pull.chunks += order.order.chunks
+        pull.add_chunks(order.order)
+
+    def extend(self, order: PullOrder) -> None:
+        """Take the chunks of an order that has come straight from the sidecar, ahead of its step.
+
+        The scheduler half has not checked it, so it counts only if it continues an attempt that
+        the scheduler half has passed on. Any other is dropped, and its step brings it again.
+        """
+        pull = self._pulls.get(order.transfer_id)
+        if pull and pull.order and _attempt_of(order) == _attempt_of(pull.order.order):
+            pull.add_chunks(order)
 
     def stop(self, transfer_id: str) -> None:
         if pull := self._pulls.get(transfer_id):
@@ -115,8 +131,9 @@ class Pulls:
         if pull.fetches:
             return
         pull.arrived_tokens = fetch.read.chunk.end_token
+        pull.has_checkpoint |= pull.fetching_checkpoint
         kept_tokens = self._kept_tokens(pull)
-        pull.chunks = [chunk for chunk in pull.chunks if chunk.end_token > kept_tokens]
+        pull.chunks = {end: chunk for end, chunk in pull.chunks.items() if end > kept_tokens}
         last = pull.arrived_tokens == pull.load.prompt_tokens
         self._results.append(merge_deliveries(pull.deliveries, self._cache, pull.started, last))
 
@@ -158,7 +175,8 @@ class Pulls:
         for run in load.blocks if kept_tokens < load.prompt_tokens else ():
             filled = kept_tokens // self._block_sizes[run.group] - run.first_index
             missing += run.block_ids[0 if run.group in self._states else max(filled, 0) :]
-        return Settled(load.transfer_id, load.request_id, kept_tokens, missing)
+        has_checkpoint = pull.has_checkpoint and kept_tokens == load.prompt_tokens
+        return Settled(load.transfer_id, load.request_id, kept_tokens, missing, has_checkpoint)
 
     def _kept_tokens(self, pull: _Pull) -> int:
         """What has arrived, less any block that a source with smaller ones has only begun."""
@@ -178,14 +196,31 @@ class Pulls:
             # written again must not count in the meantime.
             pull.arrived_tokens = self._kept_tokens(pull)
         start = pull.arrived_tokens
-        chunk = next((c for c in pull.chunks if c.start_token <= start < c.end_token), None)
+        chunk = next(
+            (c for c in pull.chunks.values() if c.start_token <= start < c.end_token), None
+        )
         if chunk is None:
             return []
-        parts = route.parts(chunk, start, load.blocks, last=chunk.end_token == load.prompt_tokens)
+        with_checkpoint = self._blocks_with_checkpoint(load, chunk)
+        pull.fetching_checkpoint = bool(with_checkpoint)
+        with_states = pull.fetching_checkpoint or chunk.end_token == load.prompt_tokens
+        parts = route.parts(chunk, start, with_checkpoint or load.blocks, with_states)
         return [_fetch(load, instruction, part) for part in parts]
+
+    def _blocks_with_checkpoint(self, load: Begin, chunk: types.Chunk) -> list[types.BlockRun]:
+        """Where a chunk goes if it ends with the checkpoint that the load wants, or else []."""
+        wanted = load.checkpoint
+        offered = any(run.group in self._states for run in chunk.blocks)
+        if not (wanted and offered and chunk.end_token == wanted.tokens):
+            return []
+        return [*(run for run in load.blocks if run.group not in self._states), *wanted.blocks]
 
     def _plan_route(self, topology: bytes, turn: int) -> Route:
         return Route(types.Topology.FromString(topology), self._topology, self._tp_rank, turn)
+
+
+def _attempt_of(order: PullOrder) -> tuple[int, str, bytes]:
+    return order.attempt, order.lease_id, order.prompt_digest
 
 
 def _fetch(load: Begin, instruction: Order, part: Part) -> Fetch:
