@@ -129,7 +129,8 @@ class Worker:
         if hasattr(hooks, "handle_preemptions"):
             hooks.handle_preemptions(planned)
         if not step.batch:
-            output = hooks.no_forward(planned)
+            # An empty output is shared, and the aggregator would write to it.
+            output = copy.copy(hooks.no_forward(planned))
             return lambda: output
 
         hooks.pre_forward(planned)
