@@ -79,8 +79,10 @@ def _projection():
     for (name, prefill), colour in zip(
         projection.DEPLOYMENTS.items(), (_OURS, _PEER, "#009e73"), strict=True
     ):
-        savings = [projection.saving(prefill, speed) for speed in speeds]
-        axes.semilogx(speeds, savings, color=colour, label=name)
+        for state, busy in projection.DECODE_ENGINES.items():
+            savings = [projection.saving(prefill, speed, busy) for speed in speeds]
+            style = "-" if busy else ":"
+            axes.semilogx(speeds, savings, style, color=colour, label=f"{name}, {state} decode")
     names = [link.replace("/s ", "/s\n") for link in projection.LINKS]
     axes.set_xticks(list(projection.LINKS.values()), names, fontsize=8)
     axes.minorticks_off()
@@ -90,7 +92,7 @@ def _projection():
         "SIMULATION, not measured: pulling by layer against pulling after the prefill\n"
         f"{projection.TOKENS:,}-token prompts, with assumed GPU speeds"
     )
-    axes.legend()
+    axes.legend(fontsize=8)
     return plot
 
 

@@ -24,18 +24,20 @@ DEPLOYMENTS = {
     "70B, 4 GPUs": _deployment(80, 2 * 8 * 128 * 2, tokens_per_second=11_000, step_ms=20),
     "MLA 671B, 8 GPUs": _deployment(61, (512 + 64) * 2, tokens_per_second=15_000, step_ms=25),
 }
+DECODE_ENGINES = {"idle": False, "busy": True}
 
 
-def saving(prefill, bits_per_second):
+def saving(prefill, bits_per_second, busy):
     """In percent of the time to first token of a connector that pulls after the prefill."""
-    by_layer = prefill.pulled_by_layer(bits_per_second)
-    return 100 * (1 - by_layer / prefill.pulled_afterwards(bits_per_second))
+    by_layer = prefill.pulled_by_layer(bits_per_second, busy)
+    return 100 * (1 - by_layer / prefill.pulled_afterwards(bits_per_second, busy))
 
 
 def run(logs):
-    table = "Simulated saving in the time to first token"
+    table = "Simulated saving in the time to first token, {} decode engine"
     return [
-        Figure(f"{link}: {name}", "%", [saving(prefill, speed)], table=table)
+        Figure(f"{link}: {name}", "%", [saving(prefill, speed, busy)], table=table.format(state))
+        for state, busy in DECODE_ENGINES.items()
         for link, speed in LINKS.items()
         for name, prefill in DEPLOYMENTS.items()
     ]

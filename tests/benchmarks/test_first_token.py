@@ -21,6 +21,12 @@ def test_a_slow_link_is_busy_from_the_first_layer_on():
     assert PREFILL.pulled_by_layer(8000) == pytest.approx(100 + 8000 + 7)
 
 
+def test_a_busy_decode_engine_adds_its_steps_and_hides_a_read_shorter_than_one():
+    assert PREFILL.pulled_by_layer(800_000, busy=True) == pytest.approx(800 + 10 + 2.5 * 7)
+    assert PREFILL.pulled_afterwards(800_000, busy=True) == pytest.approx(800 + 80 + 2.5 * 7)
+    assert PREFILL.pulled_afterwards(1e12, busy=True) == pytest.approx(800 + 3.5 * 7)
+
+
 def test_the_last_block_moves_whole():
     shorter = dataclasses.replace(PREFILL, tokens=16)
     assert shorter.pulled_afterwards(8000) == PREFILL.pulled_afterwards(8000)
