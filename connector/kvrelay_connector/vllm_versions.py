@@ -73,8 +73,10 @@ def _specified(group: Any) -> CacheGroup:
 
 
 def _shape(block_size: int, policy: Any, kind: str, window_kind: str, state_kind: str) -> Group:
-    window = policy.sliding_window if kind == window_kind else 0
-    return Group(block_size, window, recurrent=kind == state_kind)
+    if kind == state_kind:
+        extra = policy.num_speculative_blocks + policy.num_prefill_checkpoint_blocks
+        return Group(block_size, recurrent=True, extra_states=extra)
+    return Group(block_size, policy.sliding_window if kind == window_kind else 0)
 
 
 def _unknown(specs: Iterable[Any], *known: str) -> list[str]:

@@ -13,7 +13,7 @@ from kvrelay_core.engine_config import PrefixKeys
 from tests.connector.families import BLOCK
 from tests.connector.transfers import Transfer, finish, fresh, warm
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 LONG = 5 * BLOCK + 7
 KEYS = PrefixKeys([1, 2, 3], [2 * BLOCK, 4 * BLOCK, 5 * BLOCK], LONG)

@@ -50,6 +50,8 @@ class Transfer:
         assert mismatch(p.description, d.description) == ""
         self.id, self._p, self._d, self._cut = f"t{next(_numbers)}", p, d, cut
         self.chunks, self.bytes_pulled, self.most_pins, self.finished = [], 0, 0, None
+        self.steps = []
+        """For each chunk, the tokens of the step that computed it."""
         prefix = keys.to_params() if keys else {}
         prefill, decode = Ticket("prefill", self.id, self.id, "secret"), Ticket("decode", self.id)
         p.add(self.id, prompt, params=prefill.to_params() | prefix)
@@ -98,5 +100,6 @@ class Transfer:
 
     def _order(self, announced):
         self.chunks.append(announced.chunk)
+        self.steps.append(announced.step_tokens)
         if self._cut is None or announced.chunk.end_token <= self._cut:
             self._d.link.command(pull_order(self._p, announced))
