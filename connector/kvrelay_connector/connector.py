@@ -6,8 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
-# First, so that a vLLM that lacks the other imports is refused by its version.
-from kvrelay_connector.vllm_versions import NewerHooks, cache_groups
+# First, so that a vLLM that lacks the other imports is refused with a clear message.
+from kvrelay_connector.vllm_versions import (
+    NewerHooks,
+    cache_groups,
+    refuse_if_lacking,
+    warn_if_untested,
+)
 
 # isort: split
 import torch
@@ -27,6 +32,7 @@ from kvrelay_connector.messages import Instruction, Progress, Result, Settled
 from kvrelay_connector.scheduler.half import SchedulerHalf, start_loads_while_full
 from kvrelay_connector.startup import RankReady, Worker, describe_engine, start_worker
 from kvrelay_connector.transport import offer
+from kvrelay_connector.untested import changed_hooks
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
 
@@ -247,3 +253,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     @contained()
     def _take_results(self) -> list[Result] | None:
         return self._worker.half.puller.take_results()
+
+
+refuse_if_lacking(changed_hooks(KvRelayConnector, base.KVConnectorBase_V1, base.SupportsHMA))
+warn_if_untested()

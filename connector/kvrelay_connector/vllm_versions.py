@@ -3,8 +3,10 @@
 0.33   connectors say whether they can follow sleep mode
 0.34   connectors say how they reach the cache's memory; a prompt is an array, and no list
 0.35   a KV cache group has a manager and a spec per layer, where it had one spec for both
+0.36   connectors say whether their loads are ordered with the engine's own work
 """
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,21 +14,52 @@ from typing import Any
 import vllm
 
 from kvrelay_connector.groups import Group
+from kvrelay_connector.untested import missing_names
+from kvrelay_connector.vllm_surface import CONNECTOR
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
 
+logger = logging.getLogger("vllm.kvrelay")
+
 OLDEST, NEWEST = (0, 32), (0, 36)
+"""The first and the last release that are tested."""
 
 
 def release_of(version: str) -> tuple[int, ...]:
     release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-    if not OLDEST <= release <= NEWEST:
-        oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))
-        raise SetupError(f"kvrelay works with vLLM {oldest} to {newest}, and this is {version}")
+    if release < OLDEST:
+        raise SetupError(f"kvrelay needs vLLM {_name(OLDEST)} or later, and this is {version}")
     return release
 
 
+def refuse_if_lacking(missing: Iterable[str]) -> None:
+    """Stop a release newer than any tested, if anything is `missing` from it.
+
+    Pass a generator from `untested.py`, so that a tested release pays nothing for the search.
+    """
+    if RELEASE > NEWEST and (names := list(missing)):
+        raise SetupError(
+            f"vLLM {vllm.__version__} lacks what kvrelay uses: {'; '.join(names)}. "
+            f"Upgrade kvrelay, or use vLLM {_name(OLDEST)} to {_name(NEWEST)}"
+        )
+
+
+def warn_if_untested() -> None:
+    if RELEASE > NEWEST:
+        logger.warning(
+            "kvrelay is tested with vLLM up to %s. All that it uses is in vLLM %s, so it goes on. "
+            "Run `kvrelay check` before you rely on it",
+            _name(NEWEST),
+            vllm.__version__,
+        )
+
+
+def _name(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
+
+
 RELEASE = release_of(vllm.__version__)
+refuse_if_lacking(missing_names(CONNECTOR))
 
 
 @dataclass(frozen=True, slots=True)

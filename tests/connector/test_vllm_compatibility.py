@@ -159,12 +159,12 @@ def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
     assert not asks or (access("nixl").REGISTERS in access("nixl") and not access("tcp"))
 
 
-@pytest.mark.parametrize("version", ["0.31.2", "0.36.0rc1", "1.32.0", "dev"])
-def test_any_other_release_of_vllm_is_refused(engine_env, version):
+@pytest.mark.parametrize("version", ["0.31.2", "0.1.dev7+g1234", "dev"])
+def test_an_older_release_of_vllm_is_refused(engine_env, version):
     from kvrelay_connector.vllm_versions import release_of
 
     assert release_of("0.35.1.dev3+g1234.cu130") == (0, 35)
-    with pytest.raises(SetupError, match=f"works with vLLM 0.32 to 0.35, and this is {version}"):
+    with pytest.raises(SetupError, match=f"needs vLLM 0.32 or later, and this is {version[:5]}"):
         release_of(version)
 
 

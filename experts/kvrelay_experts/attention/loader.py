@@ -6,6 +6,9 @@ import logging
 import socket
 from contextlib import ExitStack
 
+import kvrelay_experts.vllm_surface  # noqa: F401  It names whatever the imports below would miss.
+
+# isort: split
 from torch import nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts

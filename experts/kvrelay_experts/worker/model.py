@@ -13,6 +13,9 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, cast
 
+import kvrelay_experts.vllm_surface  # noqa: F401  It names whatever the imports below would miss.
+
+# isort: split
 import torch
 from torch import nn
 from vllm import ir

@@ -1,0 +1,74 @@
+"""All that the connector uses of the newest tested vLLM, apart from the hooks that it implements.
+
+A later release is checked against this list at start-up: see `untested.py`. Each key is a module,
+or a class as `module:Class`, and its value names what is used of it. A test keeps the list whole.
+"""
+
+CONNECTOR = {
+    "vllm.config:CacheConfig": "cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype",
+    "vllm.config:CompilationConfig": "static_forward_context",
+    "vllm.config:DeviceConfig": "device_type",
+    "vllm.config:KVTransferConfig": """
+        is_kv_consumer kv_connector_extra_config kv_load_failure_policy kv_role""",
+    "vllm.config:ModelConfig": """
+        dtype enable_sleep_mode get_total_num_hidden_layers get_total_num_kv_heads hf_text_config
+        max_model_len model multimodal_config quantization revision use_mla""",
+    "vllm.config:MultiModalConfig": "enable_mm_embeds",
+    "vllm.config:ParallelConfig": """
+        data_parallel_rank_local decode_context_parallel_size nnodes_within_dp node_rank
+        prefill_context_parallel_size tensor_parallel_size use_ray use_ubatching""",
+    "vllm.config:SchedulerConfig": "max_num_seqs",
+    "vllm.config:SpeculativeConfig": "draft_model_config method",
+    "vllm.config:VllmConfig": """
+        cache_config compilation_config device_config kv_transfer_config max_in_flight_tokens
+        model_config num_lookahead_tokens num_prefill_lookahead_tokens parallel_config
+        scheduler_config speculative_config""",
+    "vllm.config.kv_transfer:KVCacheAccess": "IN_PROCESS REGISTERS",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base": """
+        KVConnectorHandshakeMetadata KVConnectorMetadata KVConnectorWorkerMetadata SupportsHMA""",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": """
+        _kv_cache_config _kv_transfer_config _vllm_config""",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorTransferResults": """
+        failed_recving finished_recving""",
+    "vllm.distributed.parallel_state": "get_pp_group get_tp_group",
+    "vllm.distributed.parallel_state:GroupCoordinator": "broadcast_object rank_in_group world_size",
+    "vllm.lora.request:LoRARequest": "lora_int_id lora_path",
+    "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "get_attn_backend",
+    "vllm.model_executor.layers.mamba.mamba_utils": "get_conv_state_layout",
+    "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
+    "vllm.multimodal.inputs:PlaceholderRange": "length offset",
+    "vllm.sampling_params:SamplingParams": "prompt_logprobs",
+    "vllm.v1.attention.backend:AttentionBackend": "get_name",
+    "vllm.v1.core.block_pool:BlockPool": """
+        blocks cache_full_blocks enable_caching free_blocks get_cached_block get_new_blocks
+        get_num_free_blocks hash_block_size null_block touch""",
+    "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
+    "vllm.v1.core.kv_cache_utils": "BlockHash",
+    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_id",
+    "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids",
+    "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
+    "vllm.v1.core.sched.output:NewRequestData": "block_ids",
+    "vllm.v1.core.sched.output:SchedulerOutput": """
+        finished_req_ids kv_connector_block_state num_scheduled_tokens preempted_req_ids
+        scheduled_cached_reqs scheduled_new_reqs total_num_scheduled_tokens""",
+    "vllm.v1.core.single_type_kv_cache_manager": """
+        FullAttentionManager MambaManager SlidingWindowManager""",
+    "vllm.v1.kv_cache_interface": "MLAAttentionSpec",
+    "vllm.v1.kv_cache_interface:AttentionSpec": """
+        kv_quant_mode max_tp_shards num_head_slots num_heads state_content_bytes""",
+    "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups kv_cache_layout num_blocks",
+    "vllm.v1.kv_cache_interface:KVCacheGroup": """
+        block_size enable_kv_transfer host_resident kv_cache_specs layer_names manager_cls
+        manager_config prefix_cacheable""",
+    "vllm.v1.kv_cache_interface:KVCacheSpec": "tokens_per_state",
+    "vllm.v1.kv_cache_interface:KVQuantMode": "FP8_PER_TENSOR NONE",
+    "vllm.v1.kv_cache_interface:MambaSpec": "shapes tp_replicated",
+    "vllm.v1.kv_cache_interface:ManagerConfig": "params",
+    "vllm.v1.metrics.stats:PrefillStats": "num_cached_tokens num_local_cached_tokens",
+    "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
+    "vllm.v1.request:Request": """
+        _all_token_ids block_hashes cache_salt kv_transfer_params lora_request max_tokens
+        mm_features num_computed_tokens num_prompt_tokens prefill_stats prompt_embeds
+        prompt_token_ids request_id sampling_params update_block_hashes""",
+}
