@@ -11,14 +11,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.figures import Figure, percent
 from benchmarks.systems import pin, two_cores
 from tests.engines.answers import STREAMED, ask, assert_equal, greedy, token_ids
-from tests.engines.experts.pool import GRANITE, GRANITE_LAYERS, TOKENS, PooledFleet, total
+from tests.engines.experts.pool import TOKENS, PooledFleet, total
 from tests.engines.fleet import Engine
-from tests.engines.models import engine_args, tiny_model
+from tests.engines.models import GRANITE_LAYERS, engine_args, granite_shaped, tiny_model
 from tests.engines.processes import family
 
 STEP_ROUNDS, STEPS = 15, 10
@@ -27,12 +25,12 @@ THROUGHPUT_ROUNDS, CLIENTS, ANSWER = 2, 16, 24
 BLOCKS = 24
 TINY_BLOCKS = BLOCKS * 48
 """As many bytes: a token takes 2 KiB of KV in the tiny model, and 96 KiB in Granite."""
-TINY_WEIGHTS = 103
-"""In MiB: its checkpoint's 55, and the two embeddings of 24 that vLLM packs copies of."""
+TINY_WEIGHTS = 15
+"""In MiB: its checkpoint's 11, and the two embeddings of 2 that vLLM packs copies of."""
 
 
 def run(logs):
-    model = snapshot_download(GRANITE, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    model = granite_shaped()
     args, tiny = engine_args(512, BLOCKS, max_len=1024), tiny_model("moe")
     with contextlib.ExitStack() as stack:
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 from kvrelay.v1.admin_pb2 import Transfer
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_COMPLETED
 from kvrelay_cli.admin import dial
@@ -20,16 +22,32 @@ from kvrelay_cli.up.plan import Addresses
 from kvrelay_core.address import Address
 
 KVRELAY = (sys.executable, "-m", "kvrelay_cli")
+ROOT = Path(__file__).resolve().parent.parent
 STORY = Path(__file__).with_name("demo_story.txt").read_text("utf-8")
 QUESTION = "What is the name of the lighthouse keeper's dog?"
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def choose_model() -> str:
+    """The default model if it can be downloaded, or else random weights in its shape."""
+    try:
+        snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except OSError as error:
+        cause = printable(str(error).partition("\n")[0])
+        print(f"Cannot download {DEFAULT_MODEL}: {cause}")
+        print("Going on with random weights, so the answer will be nonsense.", flush=True)
+        # The tests' own generator makes them.
+        generate = "from tests.engines.models import smollm_shaped; print(smollm_shaped())"
+        path = subprocess.check_output([sys.executable, "-c", generate], cwd=ROOT, text=True)
+        return path.strip()
+    return DEFAULT_MODEL
+
+
 @contextmanager
-def cluster(addresses: Addresses) -> Iterator[None]:
+def cluster(model: str, addresses: Addresses) -> Iterator[None]:
     ports = (f"--port={addresses.clients.port}", f"--control-port={addresses.control.port}")
-    shape = (f"--model={DEFAULT_MODEL}", "--prefill=1", "--decode=1")
+    shape = (f"--model={model}", "--prefill=1", "--decode=1")
     up = subprocess.Popen([*KVRELAY, "up", *shape, *ports])
     try:
         while not is_healthy(addresses.clients):
@@ -51,10 +69,10 @@ def is_healthy(gateway: Address) -> bool:
     return True
 
 
-def chat(gateway: Address) -> str:
+def chat(model: str, gateway: Address) -> str:
     """Stream the answer to the terminal, and return its transfer's id."""
     message = {"role": "user", "content": f"{STORY}\n{QUESTION}"}
-    body = {"model": DEFAULT_MODEL, "messages": [message], "stream": True}
+    body = {"model": model, "messages": [message], "stream": True}
     request = urllib.request.Request(
         f"http://{gateway}/v1/chat/completions",
         json.dumps(body | {"temperature": 0, "max_tokens": 48}).encode(),
@@ -84,9 +102,10 @@ def completed(control: Address, transfer_id: str) -> Transfer:
 
 
 def main() -> None:
+    model = choose_model()
     addresses = Addresses.claim(port=0, control_port=0)
-    with cluster(addresses):
-        transfer_id = chat(addresses.clients)
+    with cluster(model, addresses):
+        transfer_id = chat(model, addresses.clients)
         if not transfer_id:
             sys.exit("\ndemo: the request ran on one engine, so no KV was pulled")
         transfer = completed(addresses.control, transfer_id)

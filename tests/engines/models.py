@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from tests.engines import tokenizer
@@ -65,6 +66,20 @@ _SMOLLM_SHAPE = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
     "initializer_range": 1 / 24,
+}
+
+GRANITE_LAYERS = 24
+_GRANITE_SHAPE = {
+    "vocab_size": 49155,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": GRANITE_LAYERS,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
 }
 
 # What sets each tiny model apart: its type in transformers, and its own settings.
@@ -142,6 +157,22 @@ def tiny_model(family="llama"):
 def smollm_shaped():
     """The path of a model that takes as long as SmolLM2-135M, and has random weights."""
     return _generated("random-smollm", "llama", _SMOLLM_SHAPE)
+
+
+def granite_shaped():
+    """The same for granite-3.1-1b-a400m, a mixture of experts."""
+    return _generated("random-granite", "granitemoe", _GRANITE_SHAPE)
+
+
+def hub_model(name):
+    """The name of a trained model, once it is downloaded. Mark a test that calls this `trained`."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"it needs the trained weights of {name}: {error}")
+    return name
 
 
 def write_adapter(folder):

@@ -9,9 +9,6 @@ from tests.engines.checks import assert_pulled
 from tests.engines.fleet import START_SECONDS, Fleet, http, metrics
 from tests.engines.processes import Process, eventually, free_port
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-GRANITE_LAYERS = 24
-
 TOKENS = "kvrelay_ffn_tokens_total"
 CALLS = "kvrelay_ffn_calls_total"
 

@@ -8,8 +8,6 @@ import pytest
 import kvrelay.client
 from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
 from tests.engines.experts.pool import (
-    GRANITE,
-    GRANITE_LAYERS,
     TOKENS,
     PooledFleet,
     check_alone,
@@ -18,9 +16,11 @@ from tests.engines.experts.pool import (
 from tests.engines.fleet import START_SECONDS, Engine, http, metrics
 from tests.engines.models import (
     ENGINE_ENV,
+    GRANITE_LAYERS,
     TINY_LAYERS,
     TORCH_ROPE,
     engine_args,
+    hub_model,
     tiny_args,
     tiny_model,
 )
@@ -111,7 +111,9 @@ def test_kvrelay_up_keeps_shared_experts_and_dense_layers_local(tmp_path, tp):
         assert up.signal(signal.SIGTERM) == 0
 
 
+@pytest.mark.trained
 def test_granite(tmp_path):
+    granite = hub_model("ibm-granite/granite-3.1-1b-a400m-instruct")
     args = engine_args(chunk=256, blocks=32, max_len=1024)
 
     def stories(seed):
@@ -121,10 +123,10 @@ def test_granite(tmp_path):
             for topic in topics
         ]
 
-    with beside_plain(tmp_path, GRANITE, args) as (fleet, plain):
-        fleet.add_workers(2, GRANITE, [*args, "-pp", 2])
-        fleet.attend("prefill-0", GRANITE, args, *BY_TOKEN)
-        fleet.attend("decode-0", GRANITE, args, *BY_REQUEST)
+    with beside_plain(tmp_path, granite, args) as (fleet, plain):
+        fleet.add_workers(2, granite, [*args, "-pp", 2])
+        fleet.attend("prefill-0", granite, args, *BY_TOKEN)
+        fleet.attend("decode-0", granite, args, *BY_REQUEST)
         check_every_way(fleet, plain, stories, GRANITE_LAYERS)
 
 

@@ -1,4 +1,4 @@
-"""A real model at 1P+1D, with each scheduler and worker in a process of its own."""
+"""A model of a real size at 1P+1D, with each scheduler and worker in a process of its own."""
 
 import contextlib
 import re
@@ -8,25 +8,31 @@ import pytest
 from tests.engines.answers import ask, greedy, greedy_chat, token_ids
 from tests.engines.checks import check_batch, check_cached_prefixes
 from tests.engines.fleet import Engine, Fleet
-from tests.engines.models import BLOCK, SMOLLM, engine_args
+from tests.engines.models import BLOCK, engine_args, hub_model, smollm_shaped
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARGS = engine_args(chunk=2 * BLOCK)
+
+
+@contextlib.contextmanager
+def serving(folder, model):
+    with (
+        contextlib.closing(Engine(folder / "plain.log", model, ARGS)) as plain,
+        contextlib.closing(Fleet(folder, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})) as fleet,
+    ):
+        for name in ("prefill-0", "decode-0"):
+            fleet.serve(name, model, ARGS, proxied=False)
+        fleet.wait_ready()
+        plain.wait_ready()
+        yield fleet, plain
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smollm")
-    with (
-        contextlib.closing(Engine(folder / "plain.log", SMOLLM, ARGS)) as plain,
-        contextlib.closing(Fleet(folder, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})) as fleet,
-    ):
-        for name in ("prefill-0", "decode-0"):
-            fleet.serve(name, SMOLLM, ARGS, proxied=False)
-        fleet.wait_ready()
-        plain.wait_ready()
-        yield fleet, plain
+    with serving(tmp_path_factory.mktemp("smollm"), smollm_shaped()) as running:
+        yield running
 
 
 @pytest.fixture
@@ -35,18 +41,18 @@ def both(running):
     running[0].assert_clean()
 
 
-def test_concurrent_requests_equal_plain_vllm(both):
+@pytest.mark.trained
+def test_a_trained_model_equals_plain_vllm_and_is_known_by_its_commit(tmp_path):
     story = " ".join(f"On day {n} the ferry carried {n * 7} sheep." for n in range(40))
     bodies = [greedy(token_ids(length, "smollm")) for length in (255, 256, 257)]
-    transfers = check_batch(*both, [*bodies, greedy_chat(story)])
+    with serving(tmp_path, hub_model(SMOLLM)) as (fleet, plain):
+        transfers = check_batch(fleet, plain, [*bodies, greedy_chat(story)])
+        fleet.assert_clean()
+        for record in fleet.records():
+            assert re.fullmatch(f"{SMOLLM}@[0-9a-f]{{40}}", record.engine.fingerprint["weights"])
 
     chunks = transfers[-1].attempts[0].chunks
     assert len(chunks) >= 3 and all(len(chunk.layer_pulled_ms) == 30 for chunk in chunks)
-
-
-def test_a_hub_models_weights_are_known_by_their_commit(both):
-    for record in both[0].records():
-        assert re.fullmatch(f"{SMOLLM}@[0-9a-f]{{40}}", record.engine.fingerprint["weights"])
 
 
 def test_every_chunk_is_on_its_way_before_its_last_layer_is_computed(both):
