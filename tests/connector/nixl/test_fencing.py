@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import PullFailed
-from kvrelay_connector.messages import Settled, Stop
+from kvrelay_connector.messages import Progress, Settled, Stop
 from kvrelay_connector.transport.nixl.agent import may_use_rdma
 from tests.connector.nixl.distant import LARGE, WHOLE, Distant
 from tests.connector.nixl.reads import pull, sockets
@@ -116,6 +117,50 @@ def test_a_source_that_dies_fails_its_reads_at_once_and_others_are_still_read(wo
     d.follow([healthy.order(WHOLE, transport="nixl", attempt=2)])
     assert d.next(Settled).arrived_tokens == 8
     assert d.contents([1, 2]) == healthy.contents([2, 0])
+
+
+@pytest.fixture
+def registration(d, monkeypatch):
+    """Holds up the making of `d`'s agents until its `over` is set, as a large cache would."""
+    sources, over = d._reader._nixl._sources, threading.Event()
+    make = sources._new_agent
+    slow = mock.Mock(side_effect=lambda: over.wait(60) and make(), over=over)
+    monkeypatch.setattr(sources, "_new_agent", slow)
+    yield slow
+    over.set()
+
+
+def test_reads_that_wait_for_a_slow_registration_show_progress_and_can_be_stopped(
+    p, d, registration
+):
+    p.compute(WHOLE)
+    pull(d, p, WHOLE, into=[1, 2], transfer_id="kept")
+    pull(d, p, WHOLE, into=[3, 4], transfer_id="stopped")
+    moving = set()
+    while len(moving) < 2:
+        moving.add(d.next(Progress).transfer_id)
+    d.follow([Stop("stopped")])
+    assert d.next(Settled).transfer_id == "stopped"
+
+    registration.over.set()
+    assert d.next(Settled).arrived_tokens == 8
+    assert d.contents([1, 2]) == p.contents([2, 0])
+    assert registration.call_count == 1
+
+
+def test_a_read_that_gives_up_on_a_registration_does_not_start_it_again(
+    p, d, registration, monkeypatch
+):
+    p.compute(WHOLE)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvrelay_connector.transport.nixl.sources._REGISTRATION_SECONDS", 0)
+        pull(d, p, WHOLE, into=[1, 2])
+        assert "registering the KV cache takes over" in d.next(PullFailed).failure.detail
+
+    d.follow([p.order(WHOLE, transport="nixl", attempt=2)])
+    registration.over.set()
+    assert d.next(Settled).arrived_tokens == 8
+    assert registration.call_count == 1
 
 
 @pytest.mark.parametrize(

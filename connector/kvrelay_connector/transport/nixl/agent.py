@@ -101,9 +101,11 @@ class ReadingAgent(_Agent):
     """Reads from peers. It has no thread, so software moves its bytes only inside these calls."""
 
     def __init__(self, regions: Regions, *, loopback: bool) -> None:
+        self._gpus = {region.gpu for region in regions.allocations if region.HasField("gpu")}
+        for gpu in self._gpus:
+            torch.cuda.set_device(gpu)  # UCX registers memory in the calling thread's context.
         super().__init__(regions, loopback=loopback, serves=False)
         self._rdma = may_use_rdma(loopback=loopback)
-        self._gpus = {region.gpu for region in regions.allocations if region.HasField("gpu")}
         self._lock = threading.Lock()
         self._known: set[str] = set()
         self._unfinished: dict[int, str] = {}

@@ -29,12 +29,18 @@ class Flight:
     """On leaving its `with`, for whatever reason, each read is either whole or fenced."""
 
     def __init__(
-        self, sources: Sources, source: Source, timeout: float, on_progress: Callable[[], None]
+        self,
+        sources: Sources,
+        source: Source,
+        timeout: float,
+        on_progress: Callable[[], None] = lambda: None,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
         self._sources = sources
         self._source = source
         self._timeout = timeout
         self._on_progress = on_progress
+        self._check = check
         self._failures = source.failures
         self._reads: deque[_Read] = deque()
 
@@ -83,10 +89,15 @@ class Flight:
     def _start_all(self) -> None:
         for read in self._reads:
             if not read.started:
-                agent = self._sources.agent()
+                agent = self._sources.agent(self._while_registering)
                 handle = agent.prepare(self._source.exposure, *read.piece)
                 read.started = agent, handle
                 agent.start(handle)
+
+    def _while_registering(self) -> None:
+        """The wait for a new agent is no fault of the link, so the read must not look stalled."""
+        self._check()
+        self._on_progress()
 
     def _restart(self) -> None:
         """Another thread has fenced the agent. Reading twice does no harm, but trying the peer

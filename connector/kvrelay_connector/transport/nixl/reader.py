@@ -28,7 +28,7 @@ class NixlReader:
             if len(layers) != len(targets):
                 raise ProtocolError(f"its cache has {len(layers)} layers for {len(targets)} here")
             cutter = Cutter(source.exposure.allocations, self._regions.allocations)
-            with Flight(self._sources, source, timeout, fetch.note_progress) as flight:
+            with Flight(self._sources, source, timeout, fetch.note_progress, fetch.check) as flight:
                 while (first := conversation.announced) < len(targets):
                     conversation.await_layers()
                     for index in range(first, conversation.announced):
@@ -42,7 +42,7 @@ class NixlReader:
         """UCX finishes connecting during the first read, so this makes one."""
         with (
             self._sources.using(peer, timeout, nullcontext) as source,
-            Flight(self._sources, source, timeout, lambda: None) as flight,
+            Flight(self._sources, source, timeout) as flight,
         ):
             flight.add(Piece.whole(source.exposure.probe, self._regions.probe))
             flight.land()

@@ -1,13 +1,15 @@
 """The peers that a worker reads through NIXL, and the agent that it reads them with.
 
 One agent serves all peers, so KV memory is registered once. When a read cannot be finished the
-agent is fenced and another takes its place, where the other reads carry on.
+agent is fenced and another takes its place, where the other reads carry on. Registering tens of
+gigabytes again can take longer than any read's timeout, so a thread of its own does that.
 """
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -16,10 +18,14 @@ from kvrelay_connector.layout import CacheMap
 from kvrelay_connector.transport.connection import Connection
 from kvrelay_connector.transport.conversation import checked
 from kvrelay_connector.transport.dialer import Dialer, Interruptible, RemoteRank
-from kvrelay_connector.transport.nixl.agent import ReadingAgent
+from kvrelay_connector.transport.memory import Patience
+from kvrelay_connector.transport.nixl.agent import NixlError, ReadingAgent
 
 # Each keeps sockets and buffers. Past this the oldest goes, though its peer may then abort.
 _MAX_PARKED = 8
+# After this a read stops waiting for a new agent. The registration goes on, for later reads.
+_REGISTRATION_SECONDS = 60.0
+_PATIENCE_SECONDS = 0.05
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +63,8 @@ class Sources:
         self._lock = threading.Lock()
         self._by_peer: dict[RemoteRank, Source] = {}
         self._agent: ReadingAgent | None = None
+        self._registrar = futures.ThreadPoolExecutor(1, "kvrelay-register")
+        self._registration: futures.Future[ReadingAgent] | None = None
         self._parked: deque[_Parked] = deque()
 
     @contextmanager
@@ -72,10 +80,19 @@ class Sources:
                 if self._parked or not source.wanted:
                     self._sweep()
 
-    def agent(self) -> ReadingAgent:
+    def agent(self, patience: Patience = lambda: None) -> ReadingAgent:
+        """The current agent. If there is none, wait for one and call `patience` meanwhile."""
         with self._lock:
-            self._agent = self._agent or self._new_agent()
-            return self._agent
+            if self._agent:
+                return self._agent
+            registration = self._registration or self._registrar.submit(self._register)
+            self._registration = registration
+        deadline = time.monotonic() + _REGISTRATION_SECONDS
+        while not futures.wait([registration], _PATIENCE_SECONDS).done:
+            patience()
+            if time.monotonic() > deadline:
+                raise NixlError(f"registering the KV cache takes over {_REGISTRATION_SECONDS:g} s")
+        return registration.result()
 
     def fence(self, agent: ReadingAgent, culprit: Source) -> None:
         with self._lock:
@@ -93,6 +110,7 @@ class Sources:
             self._sweep()
 
     def close(self) -> None:
+        self._registrar.shutdown()
         with self._lock:
             while self._parked:
                 self._parked.pop().agent.close()
@@ -101,6 +119,15 @@ class Sources:
                 self._agent = None
             while self._by_peer:
                 self._by_peer.popitem()[1].witness.close()
+
+    def _register(self) -> ReadingAgent:
+        agent = None
+        try:
+            agent = self._new_agent()
+            return agent
+        finally:
+            with self._lock:
+                self._agent, self._registration = agent, None
 
     def _take(self, peer: RemoteRank) -> Source | None:
         with self._lock:
