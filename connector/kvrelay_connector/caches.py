@@ -1,7 +1,7 @@
 """vLLM's KV cache tensors, seen as plain bytes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from kvrelay_core.errors import SetupError
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
-    """What a layer's tensor does not show. `PageFormat` explains the fields."""
+    """What a layer's tensor does not show. `PageFormat` and `Sharding` explain the fields."""
 
     group: int
     block_size: int
@@ -21,6 +21,9 @@ class LayerSpec:
     packing: types.Packing.ValueType
     retention: types.Retention.ValueType = types.RETENTION_FULL
     window: int = 0
+    sections: Sequence[types.Section] = ()
+    cautious: tuple[int, types.Packing.ValueType] | None = None
+    """The heads and packing that a connector without `Sharding` finds, if they can differ."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,17 +76,19 @@ def _describe(
         raise unknown("its rows are not tokens")
 
     kernel_block_stride, head_stride, row_stride, _ = (n * cache.itemsize for n in cache.stride())
+    cautious_heads, cautious_packing = spec.cautious or (spec.heads, spec.packing)
     page = types.PageFormat(
         group=spec.group,
         retention=spec.retention,
         window=spec.window,
         block_size=spec.block_size,
         kernel_block_size=spec.block_size // split,
-        heads=spec.heads,
+        heads=cautious_heads,
         rows=rows,
         row_size=content * cache.itemsize,
-        packing=spec.packing,
+        packing=cautious_packing,
         heads_interleaved=rows > 1 and head_stride <= row_stride,
+        sharding=types.Sharding(heads=spec.heads, packing=spec.packing, sections=spec.sections),
     )
     return types.LayerCache(
         name=name,

@@ -11,6 +11,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvrelay_connector.layers import has_draft_cache
 from kvrelay_connector.vllm_versions import CacheGroup, cache_groups
 from kvrelay_connector.weights import sample_weights
 
@@ -79,7 +80,7 @@ def _draft_model(config: VllmConfig) -> str:
     """A draft model's layers share the blocks, and are useless unless the prefill engine fills
     them. Speculation that keeps no KV, such as by n-grams, is the decode engine's own affair."""
     speculation = config.speculative_config
-    if speculation is None or not config.num_lookahead_tokens:
+    if speculation is None or not has_draft_cache(config):
         return ""
     return f"{speculation.method} {_weights(speculation.draft_model_config)}"
 

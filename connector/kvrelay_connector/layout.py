@@ -25,6 +25,8 @@ class Selection:
 
     blocks: Sequence[types.BlockRun]
     slices: Sequence[types.Slice]
+    blanks: Sequence[types.Slice] = ()
+    """In a reader's selection, what the source has no bytes for and the reader must zero."""
 
     @classmethod
     def of(cls, read: Read) -> Self:
@@ -98,8 +100,8 @@ def pair(source: Ranges, reader: Ranges) -> list[tuple[int, int, int]]:
     return copies
 
 
-def heads_per_rank(page: types.PageFormat, tp_size: int) -> int:
-    return max(1, page.heads // tp_size)
+def heads_per_rank(heads: int, tp_size: int) -> int:
+    return max(1, heads // tp_size)
 
 
 def run_of(runs: Sequence[types.BlockRun], group: int) -> types.BlockRun:
@@ -129,7 +131,8 @@ class CacheMap:
                 _Layout(layer.format, description.tp_size, *strides),
             )
             self._layouts.setdefault(layout, set()).add(index)
-        # No hook says when a recurrent layer is done, so the others must not wait behind one.
+        # This is the layer order, to which a source keeps unless its reader allows any. No hook
+        # says when a recurrent layer is done, so the others must not wait behind one.
         order = sorted(
             enumerate(description.layers),
             key=lambda item: item[1].format.retention == types.RETENTION_STATE,
@@ -154,12 +157,12 @@ class CacheMap:
                 layout.check(piece, selection.blocks)
 
     def layers_of(self, selection: Selection) -> list[int]:
-        """The selected layers, in the order in which they travel."""
+        """The selected layers, in the layer order."""
         selected = set(selection.layers)
         return [layer for layer, _, _ in self._origins if layer in selected]
 
     def locate(self, selection: Selection) -> list[LayerRanges]:
-        """The selected bytes, in the order in which they travel."""
+        """The selected bytes, in the layer order."""
         ranges: dict[int, Ranges] = {}
         for piece in selection.slices:
             for layout, layers in self._by_layout(piece):
@@ -190,7 +193,7 @@ class _Layout:
         tokens = tokens_of(run_of(blocks, self.page.group), self.page.block_size)
         return types.Slice(
             layers=layers,
-            heads=heads_per_rank(self.page, self.tp_size),
+            heads=heads_per_rank(self.page.heads, self.tp_size),
             start_token=tokens.start,
             end_token=tokens.stop,
             tile_size=self.page.kernel_block_size,
@@ -200,15 +203,26 @@ class _Layout:
     def check(self, piece: types.Slice, blocks: Sequence[types.BlockRun]) -> None:
         page, tile = self.page, piece.tile_size
         start, end = piece.start_token, piece.end_token
-        heads = heads_per_rank(page, self.tp_size)
+        heads = heads_per_rank(page.heads, self.tp_size)
         if not piece.heads or piece.first_head + piece.heads > heads:
             raise ValueError(f"{piece.heads} heads from {piece.first_head} are not among {heads}")
-        cuts_blocks = tile != page.kernel_block_size and page.packing != types.PACKING_TOKEN
+        packing = page.sharding.packing or page.packing
+        cuts_blocks = tile != page.kernel_block_size and packing != types.PACKING_TOKEN
         if not tile or cuts_blocks or math.gcd(page.kernel_block_size, start, end) % tile:
             raise ValueError(f"tokens {start} to {end} cannot be cut into tiles of {tile}")
         held = tokens_of(run_of(blocks, page.group), page.block_size)
         if start != end and not held.start <= start < end <= held.stop:
             raise ValueError(f"tokens {start} to {end} are not in group {page.group}'s blocks")
+        if piece.spans:
+            self._check_spans(piece.spans)
+
+    def _check_spans(self, spans: Sequence[types.Span]) -> None:
+        sizes = [span.size for span in spans]
+        edges = [edge for span in spans for edge in (span.offset, span.offset + span.size)]
+        if len(spans) > len(self.page.sharding.sections):
+            raise ValueError(f"it has more spans than group {self.page.group} has sections")
+        if edges != sorted(edges) or edges[-1] > self.page.row_size or not all(sizes):
+            raise ValueError(f"its spans are not in order within {self.page.row_size} bytes")
 
     def ranges(self, piece: types.Slice, blocks: Sequence[types.BlockRun]) -> Ranges:
         start, end, tile = piece.start_token, piece.end_token, piece.tile_size
@@ -217,12 +231,23 @@ class _Layout:
         size, run = self.page.block_size, run_of(blocks, self.page.group)
         first, stop = start // size - run.first_index, -(-end // size) - run.first_index
         stride = self.kernel_block_stride * (size // self.page.kernel_block_size)
-        block = _block_ranges(self, piece.first_head, piece.heads, tile, piece.heads_interleaved)
+        if piece.spans:
+            block = _span_ranges(piece.spans)
+        else:
+            order = piece.heads_interleaved
+            block = _block_ranges(self, piece.first_head, piece.heads, tile, order)
         starts = [n * stride + offset for n in run.block_ids[first:stop] for offset in block.starts]
         # The first and the last block may be wanted only in part.
         per_block = len(block.starts)
         skipped, taken = start % size * per_block // size, (end - start) * per_block // size
         return Ranges(starts[skipped : skipped + taken], block.length)
+
+
+def _span_ranges(spans: Sequence[types.Span]) -> Ranges:
+    """Some bytes of block 0's state, cut into ranges of one length."""
+    length = math.gcd(*(span.size for span in spans))
+    starts = (range(span.offset, span.offset + span.size, length) for span in spans)
+    return Ranges(list(itertools.chain.from_iterable(starts)), length)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,6 +1,5 @@
 """How an engine comes to describe itself: each worker speaks, and the scheduler sums them up."""
 
-import re
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from kvrelay.v1.types_pb2 import BlockGroup, Engine, Rank, RankCache
 from kvrelay_connector.caches import map_caches
 from kvrelay_connector.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.groups import Groups
+from kvrelay_connector.layers import runs_once
 from kvrelay_connector.listener import Host, open_listener
 from kvrelay_connector.routes import topology_of
 from kvrelay_connector.sharding import layer_spec
@@ -82,7 +82,7 @@ def start_worker(
         config=config,
     )
     fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, layer_index)
-    hooked = {name: index for name, index in layer_index.items() if _runs_once(vllm, name)}
+    hooked = {name: index for name, index in layer_index.items() if runs_once(vllm, name)}
     return Worker(half, RankReady(rank, incarnation, fields, scales, cache.map.description), hooked)
 
 
@@ -111,16 +111,3 @@ def describe_engine(
         topology=topology,
         groups=[] if groups.keeps_prefix else demands,
     )
-
-
-def _runs_once(vllm: VllmConfig, layer_name: str) -> bool:
-    """In one step, a layer runs for each micro-batch, and a draft model's for each guess."""
-    return not (vllm.parallel_config.use_ubatching or _is_draft(vllm, layer_name))
-
-
-def _is_draft(vllm: VllmConfig, layer_name: str) -> bool:
-    if not vllm.num_lookahead_tokens:
-        return False
-    number = re.search(r"\d+", layer_name)
-    target_layers = vllm.model_config.get_total_num_hidden_layers()
-    return layer_name.startswith("draft_model") or not number or int(number[0]) >= target_layers

@@ -1,5 +1,6 @@
 """Whether one engine's KV cache can be cut and joined to fill another's."""
 
+import copy
 import hashlib
 from collections.abc import Iterator
 
@@ -11,6 +12,9 @@ _DIGEST = "topology"
 # and control planes that know no topology, and so can pair only like with like.
 _SUPERSEDED = {"tensor_parallel_size", "block_size", "block_shape", "layers", "layout", _DIGEST}
 
+# Values that an operator can spell in two ways.
+_SYNONYMS: dict[tuple[str, str | None], str] = {("kv_cache_dtype", "fp8"): "fp8_e4m3"}
+
 _Difference = tuple[str, object, object, str]
 """A field, its value on each engine, and why that matters if it is not plain."""
 
@@ -20,9 +24,11 @@ def mismatch(prefill: types.Engine, decode: types.Engine) -> str:
     convertible = bool(prefill.topology.layers and decode.topology.layers)
     for name in sorted({*prefill.fingerprint, *decode.fingerprint}, key=_causes_first):
         ours, theirs = prefill.fingerprint.get(name), decode.fingerprint.get(name)
-        if ours != theirs and name not in _SUPERSEDED:
+        if _SYNONYMS.get((name, ours), ours) == _SYNONYMS.get((name, theirs), theirs):
+            continue
+        if name not in _SUPERSEDED:
             return _explain((name, ours, theirs, ""))
-        if ours != theirs and not convertible:
+        if not convertible:
             older = prefill.topology.layers or decode.topology.layers
             why = "one engine's connector is too old to convert" if older else ""
             return _explain((name, ours, theirs, why))
@@ -40,6 +46,21 @@ def topology_mismatch(prefill: types.Topology, decode: types.Topology) -> str:
     return next(map(_explain, differences), "")
 
 
+def paired_formats(
+    prefill: types.Topology, decode: types.Topology
+) -> list[tuple[types.PageFormat, types.PageFormat]]:
+    """The engines' formats side by side, each pair in the finest terms that both engines know."""
+    pairs = copy.deepcopy(list(zip(prefill.formats, decode.formats, strict=False)))
+    for pair in pairs:
+        both_know = all(page.HasField("sharding") for page in pair)
+        for page in pair:
+            if both_know:
+                page.heads, page.packing = page.sharding.heads, page.sharding.packing
+            else:
+                page.ClearField("sharding")
+    return pairs
+
+
 def fingerprint_fields(topology: types.Topology) -> dict[str, str]:
     """What a fingerprint needs on top, so that equal fingerprints mean equal topologies.
 
@@ -50,7 +71,11 @@ def fingerprint_fields(topology: types.Topology) -> dict[str, str]:
     simple = page.retention == types.RETENTION_FULL and page.kernel_block_size == page.block_size
     if simple and not others and len(topology.stage_layers) == 1:
         return {}
-    digest = hashlib.sha256(topology.SerializeToString(deterministic=True))
+    # The sharding follows from the rest, and connectors without it must get the same digest.
+    digested = copy.deepcopy(topology)
+    for page in digested.formats:
+        page.ClearField("sharding")
+    digest = hashlib.sha256(digested.SerializeToString(deterministic=True))
     return {_DIGEST: digest.hexdigest()[:16]}
 
 
@@ -58,9 +83,9 @@ def _comparisons(prefill: types.Topology, decode: types.Topology) -> Iterator[_D
     """All that must be equal, causes before their effects."""
     yield "layers", len(prefill.layers), len(decode.layers), ""
     yield "layer_names", prefill.names_digest, decode.names_digest, ""
-    pairs = list(zip(prefill.formats, decode.formats, strict=False))
-    for page in prefill.formats:
-        if page.packing == types.PACKING_RANK:
+    pairs = paired_formats(prefill, decode)
+    for page, other in pairs:
+        if page.packing == types.PACKING_RANK and not _have_sections(page, other):
             state = page.retention == types.RETENTION_STATE
             why = f"{'recurrent state' if state else 'this KV format'} cannot be cut by head"
             yield "tensor_parallel_size", prefill.tp_size, decode.tp_size, why
@@ -75,7 +100,15 @@ def _page_comparisons(ours: types.PageFormat, theirs: types.PageFormat) -> Itera
     yield "window", ours.window, theirs.window, ""
     yield "kv_cache_group", ours.group, theirs.group, ""
     yield "kv_packing", word(packing, ours.packing), word(packing, theirs.packing), ""
+    if _have_sections(ours, theirs):
+        yield "state_sections", _sections(ours), _sections(theirs), ""
+        return
     yield "kv_heads", ours.heads, theirs.heads, ""
+    if ours.retention == types.RETENTION_STATE and ours.HasField("sharding"):
+        # A state is one page whatever its block size, which prefix caching and the longest
+        # prompt decide. Only connectors from before the sharding insist on equal sizes.
+        yield "row_size", ours.row_size, theirs.row_size, ""
+        return
     if ours.retention != types.RETENTION_FULL:
         why = "windows and recurrent state move in whole blocks"
         yield "block_size", ours.block_size, theirs.block_size, why
@@ -86,6 +119,14 @@ def _page_comparisons(ours: types.PageFormat, theirs: types.PageFormat) -> Itera
         yield "layout", _order(ours), _order(theirs), why
         yield "rows_per_block", ours.rows, theirs.rows, ""
     yield "row_size", ours.row_size, theirs.row_size, ""
+
+
+def _have_sections(*pages: types.PageFormat) -> bool:
+    return all(page.sharding.sections for page in pages)
+
+
+def _sections(page: types.PageFormat) -> list[tuple[int, int]]:
+    return [(section.size, section.max_shares) for section in page.sharding.sections]
 
 
 def _order(page: types.PageFormat) -> str:

@@ -11,7 +11,9 @@ from kvrelay_connector.caches import LayerSpec, map_caches
 from kvrelay_connector.groups import Group, Groups
 from kvrelay_connector.routes import topology_of
 
-CONTENT, STATE, WINDOW = 2, 5, 7
+CONTENT, WINDOW = 2, 7
+SECTIONS = [(24, 0), (4, 2), (3, 1), (48, 0)]
+"""A state's sections, as their items over all ranks and their most shares."""
 MAX_TOKENS = 48
 RETENTION = {"f": types.RETENTION_FULL, "w": types.RETENTION_WINDOW, "s": types.RETENTION_STATE}
 
@@ -33,6 +35,14 @@ class Model:
         values = torch.arange(layer * size + 1, (layer + 1) * size + 1, dtype=torch.int32)
         return values.view(self.heads, -1, CONTENT)
 
+    def state(self, layer, tp, tp_rank):
+        """One rank's share of each section, with no value twice in the model's."""
+        sizes = [size for size, _ in SECTIONS]
+        values = -torch.arange(1, sum(sizes) + 1, dtype=torch.int32) - 100 * layer
+        counts = [min(tp, most or tp) for _, most in SECTIONS]
+        sections = zip(values.split(sizes), counts, strict=True)
+        return torch.cat([whole.chunk(n)[tp_rank * n // tp] for whole, n in sections])
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -42,6 +52,11 @@ class Shape:
     layout: str = "LBHN"
     block_size: int = 4
     kernel_blocks: int = 1
+    state_block_size: int = 0
+    """If it is not `block_size`, as without prefix caching."""
+
+    def block_size_of(self, kind):
+        return (kind == "s" and self.state_block_size) or self.block_size
 
 
 class Shard:
@@ -60,18 +75,21 @@ class Shard:
         }
         pages = torch.zeros(*(sizes[axis] for axis in shape.layout), CONTENT, dtype=torch.int32)
         pages = pages.permute(*map(shape.layout.index, "LBHN"), 4)
-        padded = torch.zeros(len(layers), engine.blocks, 1, 1, STATE + 3, dtype=torch.int32)
+        state = len(model.state(0, shape.tp, tp_rank)) if "s" in model.layers else 0
+        padded = torch.zeros(len(layers), engine.blocks, 1, 1, state + 3, dtype=torch.int32)
+        sections = [types.Section(size=4 * size, max_shares=most) for size, most in SECTIONS]
 
         self.tensors, specs = {}, {}
         for layer in layers:
             kind = model.layers[layer]
             slot = model.layers[layers.start : layer].count(kind)
-            self.tensors[layer] = padded[slot, ..., :STATE] if kind == "s" else pages[slot]
+            self.tensors[layer] = padded[slot, ..., :state] if kind == "s" else pages[slot]
             specs[f"layers.{layer}"] = LayerSpec(
                 model.kinds.index(kind),
-                shape.block_size,
+                shape.block_size_of(kind),
                 *((shape.tp, types.PACKING_RANK) if kind == "s" else (model.heads, model.packing)),
                 RETENTION[kind],
+                sections=sections if kind == "s" else (),
             )
         named = {f"layers.{layer}": tensor for layer, tensor in self.tensors.items()}
         self.cache = map_caches(named, specs, engine.blocks, shape.tp)
@@ -85,9 +103,7 @@ class Shard:
             if self.model.kinds[run.group] != kind or (layers is not None and layer not in layers):
                 continue
             if kind == "s":
-                tensor[run.block_ids[0]] = (
-                    -torch.arange(1, STATE + 1) - 10 * layer - 1000 * self.place[1]
-                )
+                tensor[run.block_ids[0]] = self.model.state(layer, self.shape.tp, self.place[1])
                 continue
             first = run.first_index * size
             tokens = torch.arange(first, first + len(run.block_ids) * size)
@@ -107,7 +123,9 @@ class Engine:
     def __init__(self, model, shape, tokens, seed=0):
         self.model, self.shape, self.tokens = model, shape, tokens
         size = shape.block_size
-        self.groups = Groups(Group(size, WINDOW * (k == "w"), k == "s") for k in model.kinds)
+        self.groups = Groups(
+            Group(shape.block_size_of(k), WINDOW * (k == "w"), k == "s") for k in model.kinds
+        )
         length = -(-tokens // size)
         self.blocks = length * len(model.kinds) + 2
         # Some neighbours and some gaps, so that ranges both join and part.

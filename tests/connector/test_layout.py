@@ -24,15 +24,15 @@ LAYOUTS = list(map("".join, itertools.permutations("LBHN")))
 @st.composite
 def transfers(draw):
     """Two engines that fit, the tokens that the second has cached, and where the chunks end."""
-    layers = draw(st.sampled_from(["f", "ff", "ffff", "wfwf", "ww", "sfsf", "fswff"]))
+    layers = draw(st.sampled_from(["f", "ff", "ffff", "wfwf", "ww", "sfsf", "sf", "fswff"]))
     heads = draw(st.sampled_from([1, 2, 4, 6]))
     packing = draw(st.sampled_from([types.PACKING_TOKEN] * 3 + [types.PACKING_HEAD]))
     sizes = [tp for tp in (1, 2, 3, 4, 6, 8) if not max(tp, heads) % min(tp, heads)]
     packed = packing == types.PACKING_HEAD
 
     def shape(like=None):
-        tp = like.tp if like and "s" in layers else draw(st.sampled_from(sizes))
-        if like and set(layers) != {"f"}:
+        tp = draw(st.sampled_from([tp for tp in sizes if tp != 3 or "s" not in layers]))
+        if like and "w" in layers:
             size = like.block_size
             splits = [like.kernel_blocks] if packed else [k for k in (1, 2, 3) if not size % k]
             split = draw(st.sampled_from(splits))
@@ -43,7 +43,8 @@ def transfers(draw):
             size = rows * split
         # Packed blocks only occur with heads outside tokens.
         layouts = ["LBHN", "BLHN", "LHBN", "BHLN"] if packed else LAYOUTS
-        return Shape(tp, (), draw(st.sampled_from(layouts)), size, split)
+        state_size = draw(st.sampled_from([size, MAX_TOKENS, 2 * MAX_TOKENS]))
+        return Shape(tp, (), draw(st.sampled_from(layouts)), size, split, state_size)
 
     cuts = tuple(n for n in range(1, len(layers)) if draw(st.booleans()))
     source = dataclasses.replace(shape(), cuts=cuts)
@@ -124,6 +125,29 @@ def test_a_reader_gets_exactly_what_indexing_gives_it(transfer, move, turn):
 @any_transfer
 def test_the_same_over_many_more_topologies(transfer, move, turn):
     check_transfer(transfer, move, turn)
+
+
+@pytest.mark.parametrize("move", [streamed, one_sided, gathered])
+@pytest.mark.parametrize(("source_tp", "reader_tp"), [(8, 1), (1, 4), (4, 6), (2, 2)])
+def test_a_state_is_cut_by_its_sections_whatever_its_block_size(source_tp, reader_tp, move):
+    source = Shape(source_tp, block_size=4)
+    reader = Shape(reader_tp, block_size=6, state_block_size=MAX_TOKENS)
+    check_transfer((Model("sfsf"), source, reader, 0, [8, 19]), move, turn=1)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [[(0, 4), (316, 4)], [(8, 4), (0, 4)], [(0, 8), (4, 8)], [(0, 0)], [(n, 1) for n in range(5)]],
+    ids=["past the end", "out of order", "overlapping", "empty", "too many"],
+)
+def test_spans_that_are_no_parts_of_a_state_are_refused(spans):
+    engine = Engine(Model("s"), Shape(), tokens=4)
+    cache = engine.shards[0, 0].cache.map
+    selection = cache.whole(engine.runs())
+    for offset, size in spans:
+        selection.slices[0].spans.add(offset=offset, size=size)
+    with pytest.raises(ValueError, match="spans"):
+        cache.check(selection)
 
 
 def test_a_slice_that_passes_the_check_stays_in_its_blocks():

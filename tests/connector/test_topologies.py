@@ -12,7 +12,7 @@ from kvrelay_connector.messages import Begin, Grant, Order, Revoke, Settled, Sto
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials
-from tests.connector.shards import CONTENT, STATE, Engine, Model, Shape
+from tests.connector.shards import CONTENT, Engine, Model, Shape
 from tests.engines.processes import eventually
 from tests.kv_proxy import Cut, KvProxy
 
@@ -137,7 +137,17 @@ def test_only_the_window_and_the_last_state_move(serve):
     d.wait_for(Settled)
     assert d.holds()
     moved = [arrival.bytes_pulled for arrival in d.results(ChunkArrived)[0]]
-    assert moved == [8 * ROW_BYTES, (16 + 2 * 8) * ROW_BYTES + STATE * 4]
+    assert moved == [8 * ROW_BYTES, (16 + 2 * 8) * ROW_BYTES + d.model.state(0, 2, 0).nbytes]
+
+
+def test_a_hybrid_crosses_tensor_parallel_sizes_and_the_rest_of_its_last_block_is_zeroed(serve):
+    p, d = serve(Model("sf"), tp=4, block_size=4), serve(Model("sf"), block_size=10)
+    last_block = d.shards[0, 0].tensors[1][d.tables[0][-1]]
+    last_block.fill_(-1)  # What a former owner left, which a kernel could read as NaN.
+    d.follow(d.begin(), p.compute(8))
+
+    assert d.wait_for(Settled)[0].arrived_tokens == TOKENS
+    assert d.contents() == Engine(d.model, d.shape, TOKENS, d.seed).write(0, TOKENS).contents()
 
 
 def test_a_chunk_with_no_blocks_still_arrives(serve):
@@ -257,7 +267,7 @@ def edited(order, edit):
         (lambda o: o.ranks.pop(), "no address for stage 1, rank 0"),
         (lambda o: o.ClearField("topology"), "pipeline stages, and no topology"),
         (lambda o: o.topology.ClearField("tp_size"), "topology is malformed"),
-        (lambda o: setattr(o.topology.formats[0], "heads", 4), "kv_heads differs: 4 for prefill"),
+        (lambda o: setattr(o.topology.formats[0].sharding, "heads", 4), "kv_heads differs: 4 for"),
         (lambda o: setattr(o.topology, "tp_size", 2), "no address for stage 0, rank 1"),
     ],
 )

@@ -32,7 +32,10 @@ def judge(spec, tp, total_heads=HEADS, backend="FLASH_ATTN"):
     layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
     config = SimpleNamespace(
         parallel_config=SimpleNamespace(tensor_parallel_size=tp),
-        model_config=SimpleNamespace(get_total_num_kv_heads=lambda: total_heads),
+        speculative_config=None,
+        model_config=SimpleNamespace(
+            get_total_num_kv_heads=lambda: total_heads, get_total_num_hidden_layers=lambda: 1
+        ),
         compilation_config=SimpleNamespace(static_forward_context={"layer": layer}),
     )
     return layer_spec(config, "layer", spec, 0, Group(spec.block_size))
@@ -109,8 +112,17 @@ def test_attention_is_cut_only_where_that_is_known_to_be_safe(
     assert (spec.heads, spec.packing) == expected
 
 
+@pytest.mark.parametrize(
+    "backend", ["TRITON_FLASH_ATTN", "TRITON_FLASHINFER", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"]
+)
+def test_a_backend_that_earlier_connectors_kept_whole_is_cut_only_among_later_ones(vllm, backend):
+    spec = judge(attention(vllm, 1), tp=8, backend=backend)
+    assert ((spec.heads, spec.packing), spec.cautious) == ((4, TOKEN), (8, RANK))
+
+
 @pytest.mark.parametrize(("replicated", "expected"), [(False, (2, RANK)), (True, (1, HEAD))])
-def test_recurrent_state_is_never_cut(vllm, replicated, expected):
+def test_a_state_whose_sections_are_unknown_is_never_cut(vllm, replicated, expected):
     state = vllm.MambaSpec(16, ((3, 8),), (torch.float32,), tp_replicated=replicated)
     spec = judge(state, tp=2)
     assert (spec.heads, spec.packing, spec.retention) == (*expected, types.RETENTION_STATE)
+    assert not spec.sections

@@ -156,7 +156,7 @@ def test_a_step_that_vllm_never_closes_lends_its_layers_to_no_later_one(engine):
         life, publisher = p.description.incarnation, connector._worker.half.publisher
         read = Read(lease_id="l", read_token="secret", incarnation=life, chunk=grant.chunk)
         reading = publisher.open(read, 0)
-        return [publisher.wait_for_layer(reading, layer, 0) for layer in (0, 1)]
+        return [publisher.wait_for_any(reading, [layer], 0) == layer for layer in (0, 1)]
 
     assert (readable(first), readable(second)) == ([True, True], [False, False])
 

@@ -7,6 +7,22 @@ PACKED = {"packing": types.PACKING_HEAD}
 WINDOW = {"retention": types.RETENTION_WINDOW, "window": 256}
 STATE = {"retention": types.RETENTION_STATE, "packing": types.PACKING_RANK}
 
+WHOLE_STATE = STATE | {"heads": 1, "sharding": {"heads": 1, "packing": types.PACKING_RANK}}
+
+
+def cut_state(tp, size=512):
+    """A state whose sections are known."""
+    sharding = {"heads": tp, "packing": types.PACKING_RANK, "sections": [{"size": size}]}
+    return STATE | {"tp": tp, "heads": tp, "row_size": size // tp, "sharding": sharding}
+
+
+def cautious(tp):
+    """Four heads that can be cut by token, which an earlier connector does not know."""
+    return {"tp": tp, "heads": tp, "packing": types.PACKING_RANK}
+
+
+FINER = {"sharding": {"heads": 4, "packing": types.PACKING_TOKEN}}
+
 
 def engine(tp=1, stages=(4,), block=16, kernel=None, dtype="float16", names="a", **page):
     kernel = kernel or block
@@ -47,6 +63,11 @@ def without_topology(**options):
         (engine(tp=2, stages=(2, 2), **STATE), engine(tp=2, **STATE)),
         (without_topology(tp=2), engine(tp=2)),
         (engine(), without_topology()),
+        (engine(**cut_state(8)), engine(block=4096, **cut_state(1))),
+        (engine(**WHOLE_STATE), engine(block=4096, **WHOLE_STATE)),
+        (engine(**cut_state(2)), engine(tp=2, heads=2, row_size=256, **STATE)),
+        (engine(**cautious(2), **FINER), engine(**cautious(8), **FINER)),
+        (engine(**cautious(8)), engine(**cautious(8), **FINER)),
     ],
 )
 def test_engines_that_fit(prefill, decode):
@@ -63,6 +84,15 @@ def test_engines_that_fit(prefill, decode):
         (engine(**WINDOW), engine(block=32, **WINDOW), "block_size", (16, 32)),
         (engine(**WINDOW), engine(), "retention", ("window", "full")),
         (engine(tp=2, heads=2, **STATE), engine(heads=1, **STATE), "tensor_parallel_size", (2, 1)),
+        (engine(**cut_state(2)), engine(heads=1, **STATE), "tensor_parallel_size", (2, 1)),
+        (engine(**WHOLE_STATE), engine(block=64, heads=1, **STATE), "block_size", (16, 64)),
+        (engine(**cautious(2), **FINER), engine(**cautious(8)), "tensor_parallel_size", (2, 8)),
+        (
+            engine(**cut_state(2)),
+            engine(**cut_state(1, 8)),
+            "state_sections",
+            ([(512, 0)], [(8, 0)]),
+        ),
         (engine(), engine(**PACKED), "kv_packing", ("token", "head")),
         (engine(), engine(heads=4), "kv_heads", (8, 4)),
         (engine(), engine(row_size=256), "row_size", (512, 256)),
@@ -80,6 +110,18 @@ def test_engines_that_do_not(prefill, decode, field, values):
 
 def test_an_engine_without_a_topology_is_called_too_old():
     assert "too old to convert" in mismatch(engine(tp=2), without_topology())
+
+
+def test_the_sharding_changes_no_fingerprint():
+    earlier = engine(tp=2, heads=2, row_size=256, **STATE)
+    assert engine(**cut_state(2)).fingerprint == earlier.fingerprint
+
+
+@pytest.mark.parametrize(("other", "pairs"), [("fp8_e4m3", True), ("fp8_e5m2", False)])
+def test_fp8_is_another_name_for_fp8_e4m3(other, pairs):
+    prefill, decode = engine(), engine()
+    prefill.fingerprint["kv_cache_dtype"], decode.fingerprint["kv_cache_dtype"] = "fp8", other
+    assert (mismatch(prefill, decode) == mismatch(decode, prefill) == "") == pairs
 
 
 def test_only_prefill_can_have_stages():

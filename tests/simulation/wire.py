@@ -54,7 +54,7 @@ def _read(world, reader, job, fetch):
     theirs = source.cache.locate(reading.selection)[0].ranges.starts
     ours = reader.cache.locate(fetch.target)[0].ranges.starts
     for layer in range(world.layers):
-        yield from wait(lambda layer=layer: reading.is_ready(layer))
+        yield from wait(lambda layer=layer: reading.first_ready([layer]) == layer)
         yield lag()
         tags = [source.memory.get((block, layer)) for block in theirs]
         yield lag()

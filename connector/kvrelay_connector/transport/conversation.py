@@ -13,40 +13,53 @@ from kvrelay_connector.transport.memory import Memory, extend_checksum
 
 
 class Conversation:
-    """Each of `layers` is first announced by the source, and then arrives. Both go in order."""
+    """Each of `layers` is first announced by the source, and then arrives.
+
+    The source announces them as they are computed, and they arrive in that same order.
+    """
 
     def __init__(
         self, connection: Connection, fetch: Fetch, memory: Memory, layers: Sequence[LayerRanges]
     ) -> None:
         self.fetch = fetch
         self.layers = layers
-        self.announced = 0
+        self._announced: list[int] = []
+        self._unannounced = set(range(len(layers)))
         self._connection = connection
         self._memory = memory
         self._layers_computed: int | None = None
         self._first_byte: float | None = None
-        self._arrived: list[float] = []
+        self._arrived: dict[int, float] = {}
         self._crc = 0
 
     def ask(self, *, one_sided: bool) -> None:
-        frame = ReaderFrame(read=Read(one_sided=one_sided))
+        frame = ReaderFrame(read=Read(one_sided=one_sided, any_order=True))
         frame.read.MergeFrom(self.fetch.read)
         self._connection.send(frame)
 
-    def await_layer(self) -> None:
+    @property
+    def all_announced(self) -> bool:
+        return not self._unannounced
+
+    def await_layer(self) -> int:
+        """Wait for the next announcement, and return its layer's index in `layers`."""
         while not self._hear_layer():
             pass
+        return self._announced[-1]
 
-    def await_layers(self) -> None:
+    def await_layers(self) -> list[int]:
         """Wait for one more layer, and take any others that are announced by then. Only for a
         one-sided read, where no bytes lie between the announcements."""
+        known = len(self._announced)
         self.await_layer()
-        while self.announced < len(self.layers) and self._connection.is_readable():
+        while self._unannounced and self._connection.is_readable():
             self._hear_layer()
+        return self._announced[known:]
 
     def layer_arrived(self) -> None:
-        layer = self.layers[len(self._arrived)]
-        self._arrived.append(time.monotonic())
+        """Note that the oldest announced layer that was still on its way is now in memory."""
+        index = self._announced[len(self._arrived)]
+        self._arrived[index], layer = time.monotonic(), self.layers[index]
         if self.fetch.read.checksum:
             self._crc = extend_checksum(self._crc, self._memory.read_back, layer, self.fetch.check)
 
@@ -60,19 +73,20 @@ class Conversation:
             raise ReadError(FAILURE_REASON_CHECKSUM_MISMATCH, detail)
         size = sum(layer.size for layer in self.layers)
         first_byte = self._first_byte or confirmed
-        return Delivery(size, first_byte, self._arrived, confirmed, frame.receipt)
+        arrived = [self._arrived[index] for index in range(len(self.layers))]
+        return Delivery(size, first_byte, arrived, confirmed, frame.receipt)
 
     def _hear_layer(self) -> bool:
         if (frame := self._hear("layer")) is None:
             return False
-        index, size = self.announced, self.layers[self.announced].size
-        if (frame.layer.index, frame.layer.size) != (index, size):
-            raise ProtocolError(
-                f"expected {size} bytes of layer {index}, "
-                f"not {frame.layer.size} of layer {frame.layer.index}"
-            )
+        index, size = frame.layer.index, frame.layer.size
+        if index not in self._unannounced:
+            raise ProtocolError(f"layer {index} has been sent already, or was not asked for")
+        if size != (expected := self.layers[index].size):
+            raise ProtocolError(f"expected {expected} bytes of layer {index}, not {size}")
         self._first_byte = self._first_byte or time.monotonic()
-        self.announced += 1
+        self._unannounced.remove(index)
+        self._announced.append(index)
         return True
 
     def _hear(self, kind: str) -> SourceFrame | None:

@@ -4,12 +4,12 @@ import functools
 
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LINK_FAILED
 from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import CacheMap
+from kvrelay_connector.layout import CacheMap, Selection
 from kvrelay_connector.transport.base import Delivery, Fetch
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_connector.transport.conversation import Conversation
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
-from kvrelay_connector.transport.memory import Memory
+from kvrelay_connector.transport.memory import Memory, Segments
 from kvrelay_connector.transport.nixl.reader import NixlReader
 from kvrelay_connector.transport.offer import NIXL, TCP
 
@@ -27,6 +27,8 @@ class KvReader:
         layers = self._cache.locate(fetch.target)
         self._memory.wait_until_writable()
         try:
+            for blank in self._cache.locate(Selection(fetch.target.blocks, fetch.target.blanks)):
+                self._memory.write(blank, _zero, fetch.check)
             nixl = self._nixl_for(fetch.transport)
             with self._dialer.lend(fetch) as connection:
                 conversation = Conversation(connection, fetch, self._memory, layers)
@@ -67,7 +69,12 @@ class KvReader:
         fetch = conversation.fetch
         fill = functools.partial(connection.receive_into, on_progress=fetch.note_progress)
         conversation.ask(one_sided=False)
-        for layer in conversation.layers:
-            conversation.await_layer()
+        while not conversation.all_announced:
+            layer = conversation.layers[conversation.await_layer()]
             self._memory.write(layer, fill, fetch.check)
             conversation.layer_arrived()
+
+
+def _zero(segments: Segments) -> None:
+    for segment in segments:
+        segment[:] = bytes(len(segment))

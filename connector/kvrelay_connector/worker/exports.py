@@ -49,13 +49,13 @@ class Reading:
     _export: _Export
     _step: Step
 
-    def is_ready(self, layer: int) -> bool:
+    def first_ready(self, layers: Iterable[int]) -> int | None:
         self._check_lease()
         if self._after_tokens:
             gate = self._export.offer_reaching(self._after_tokens)
             if gate is None or not gate.step.finished:
-                return False
-        return layer in self._step.computed
+                return None
+        return next(filter(self._step.computed.__contains__, layers), None)
 
     def confirm(self, now: float) -> Receipt:
         """Vouch for the read, once its last byte is in the reader's memory."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from kvrelay.v1.kv_pb2 import Read, Receipt
@@ -55,8 +55,11 @@ class Publisher:
     def open(self, read: Read, timeout: float) -> Reading | None:
         return self._wait(lambda: self._exports.open(read), timeout)
 
-    def wait_for_layer(self, reading: Reading, layer: int, timeout: float) -> bool:
-        return self._wait(lambda: reading.is_ready(layer), timeout)
+    def wait_for_any(self, reading: Reading, layers: Collection[int], timeout: float) -> int | None:
+        """The first of these layers that may be read, or None if the time runs out."""
+        with self._changed:
+            self._changed.wait_for(lambda: reading.first_ready(layers) is not None, timeout)
+            return reading.first_ready(layers)
 
     def confirm(self, reading: Reading) -> Receipt:
         with self._changed:

@@ -27,9 +27,14 @@ class KvSource:
         timeout = min(max(seconds(read.silence_timeout), 0.1), 60)
         reading = self._open(read, timeout, keep_alive)
         crc = 0
-        for index, layer in enumerate(self._cache.locate(reading.selection)):
-            while not self._publisher.wait_for_layer(reading, layer.layer, timeout / 4):
+        unsent = {it.layer: (n, it) for n, it in enumerate(self._cache.locate(reading.selection))}
+        while unsent:
+            # A layer without a hook, such as a draft model's or an indexer's, is ready only when
+            # its step ends. If the reader allows it, the layers behind it do not wait.
+            candidates = unsent.keys() if read.any_order else [next(iter(unsent))]
+            while (ready := self._publisher.wait_for_any(reading, candidates, timeout / 4)) is None:
                 keep_alive()
+            index, layer = unsent.pop(ready)
             frame = SourceFrame(layer=Layer(index=index, size=layer.size))
             if read.one_sided or not layer.size:
                 connection.send(frame)

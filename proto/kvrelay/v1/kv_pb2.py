@@ -27,7 +27,7 @@ from kvrelay.v1 import connector_pb2 as kvrelay_dot_v1_dot_connector__pb2
 from kvrelay.v1 import types_pb2 as kvrelay_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1akvrelay/v1/connector.proto\x1a\x16kvrelay/v1/types.proto\"\xd3\x01\n\x0bReaderFrame\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.HelloH\x00\x12 \n\x04read\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.ReadH\x00\x12&\n\x07\x63onfirm\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.ConfirmH\x00\x12(\n\x08\x64\x65scribe\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.DescribeH\x00\x12$\n\x06\x65rrand\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.ErrandH\x00\x42\x06\n\x04kind\"\xdb\x01\n\x0bSourceFrame\x12&\n\x07waiting\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.WaitingH\x00\x12\"\n\x05layer\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.LayerH\x00\x12&\n\x07receipt\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.ReceiptH\x00\x12&\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.FailureH\x00\x12(\n\x08\x65xposure\x18\x05 \x01(\x0b\x32\x14.kvrelay.v1.ExposureH\x00\x42\x06\n\x04kind\"8\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x15\n\rcluster_token\x18\x02 \x01(\t\"\xf5\x01\n\x04Read\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x12\n\nread_token\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12 \n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.Chunk\x12\x14\n\x0c\x61\x66ter_tokens\x18\x05 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x08\x12\x32\n\x0fsilence_timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12!\n\x06slices\x18\x08 \x03(\x0b\x32\x11.kvrelay.v1.Slice\x12\x11\n\tone_sided\x18\t \x01(\x08\"\"\n\x07Waiting\x12\x17\n\x0flayers_computed\x18\x01 \x01(\x04\"$\n\x05Layer\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\"\t\n\x07\x43onfirm\"U\n\x07Receipt\x12\x1c\n\x14\x63ompute_start_ago_ms\x18\x01 \x01(\x01\x12\x1d\n\x15layer_computed_ago_ms\x18\x02 \x03(\x01\x12\r\n\x05\x63rc32\x18\x03 \x01(\x07\"\x1f\n\x08\x44\x65scribe\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\xa3\x01\n\x08\x45xposure\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12$\n\x05\x63\x61\x63he\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.RankCache\x12\'\n\x0b\x61llocations\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Region\x12!\n\x05probe\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.Region\"A\n\x06Region\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"\xca\x01\n\x06\x45rrand\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x08topology\x18\x02 \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12 \n\x04warm\x18\x03 \x01(\x0b\x32\x10.kvrelay.v1.WarmH\x00\x12,\n\ndisconnect\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.DisconnectH\x00\x12+\n\npull_order\x18\x05 \x01(\x0b\x32\x15.kvrelay.v1.PullOrderH\x00\x42\x06\n\x04kindb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13kvrelay/v1/kv.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1akvrelay/v1/connector.proto\x1a\x16kvrelay/v1/types.proto\"\xd3\x01\n\x0bReaderFrame\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.HelloH\x00\x12 \n\x04read\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.ReadH\x00\x12&\n\x07\x63onfirm\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.ConfirmH\x00\x12(\n\x08\x64\x65scribe\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.DescribeH\x00\x12$\n\x06\x65rrand\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.ErrandH\x00\x42\x06\n\x04kind\"\xdb\x01\n\x0bSourceFrame\x12&\n\x07waiting\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.WaitingH\x00\x12\"\n\x05layer\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.LayerH\x00\x12&\n\x07receipt\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.ReceiptH\x00\x12&\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.FailureH\x00\x12(\n\x08\x65xposure\x18\x05 \x01(\x0b\x32\x14.kvrelay.v1.ExposureH\x00\x42\x06\n\x04kind\"8\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x15\n\rcluster_token\x18\x02 \x01(\t\"\x88\x02\n\x04Read\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x12\n\nread_token\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12 \n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.Chunk\x12\x14\n\x0c\x61\x66ter_tokens\x18\x05 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x08\x12\x32\n\x0fsilence_timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12!\n\x06slices\x18\x08 \x03(\x0b\x32\x11.kvrelay.v1.Slice\x12\x11\n\tone_sided\x18\t \x01(\x08\x12\x11\n\tany_order\x18\n \x01(\x08\"\"\n\x07Waiting\x12\x17\n\x0flayers_computed\x18\x01 \x01(\x04\"$\n\x05Layer\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\"\t\n\x07\x43onfirm\"U\n\x07Receipt\x12\x1c\n\x14\x63ompute_start_ago_ms\x18\x01 \x01(\x01\x12\x1d\n\x15layer_computed_ago_ms\x18\x02 \x03(\x01\x12\r\n\x05\x63rc32\x18\x03 \x01(\x07\"\x1f\n\x08\x44\x65scribe\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\xa3\x01\n\x08\x45xposure\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12$\n\x05\x63\x61\x63he\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.RankCache\x12\'\n\x0b\x61llocations\x18\x04 \x03(\x0b\x32\x12.kvrelay.v1.Region\x12!\n\x05probe\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.Region\"A\n\x06Region\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"\xca\x01\n\x06\x45rrand\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x08topology\x18\x02 \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12 \n\x04warm\x18\x03 \x01(\x0b\x32\x10.kvrelay.v1.WarmH\x00\x12,\n\ndisconnect\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.DisconnectH\x00\x12+\n\npull_order\x18\x05 \x01(\x0b\x32\x15.kvrelay.v1.PullOrderH\x00\x42\x06\n\x04kindb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,21 +41,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=555
   _globals['_HELLO']._serialized_end=611
   _globals['_READ']._serialized_start=614
-  _globals['_READ']._serialized_end=859
-  _globals['_WAITING']._serialized_start=861
-  _globals['_WAITING']._serialized_end=895
-  _globals['_LAYER']._serialized_start=897
-  _globals['_LAYER']._serialized_end=933
-  _globals['_CONFIRM']._serialized_start=935
-  _globals['_CONFIRM']._serialized_end=944
-  _globals['_RECEIPT']._serialized_start=946
-  _globals['_RECEIPT']._serialized_end=1031
-  _globals['_DESCRIBE']._serialized_start=1033
-  _globals['_DESCRIBE']._serialized_end=1064
-  _globals['_EXPOSURE']._serialized_start=1067
-  _globals['_EXPOSURE']._serialized_end=1230
-  _globals['_REGION']._serialized_start=1232
-  _globals['_REGION']._serialized_end=1297
-  _globals['_ERRAND']._serialized_start=1300
-  _globals['_ERRAND']._serialized_end=1502
+  _globals['_READ']._serialized_end=878
+  _globals['_WAITING']._serialized_start=880
+  _globals['_WAITING']._serialized_end=914
+  _globals['_LAYER']._serialized_start=916
+  _globals['_LAYER']._serialized_end=952
+  _globals['_CONFIRM']._serialized_start=954
+  _globals['_CONFIRM']._serialized_end=963
+  _globals['_RECEIPT']._serialized_start=965
+  _globals['_RECEIPT']._serialized_end=1050
+  _globals['_DESCRIBE']._serialized_start=1052
+  _globals['_DESCRIBE']._serialized_end=1083
+  _globals['_EXPOSURE']._serialized_start=1086
+  _globals['_EXPOSURE']._serialized_end=1249
+  _globals['_REGION']._serialized_start=1251
+  _globals['_REGION']._serialized_end=1316
+  _globals['_ERRAND']._serialized_start=1319
+  _globals['_ERRAND']._serialized_end=1521
 # @@protoc_insertion_point(module_scope)

@@ -183,6 +183,7 @@ class Read(_message.Message):
     SILENCE_TIMEOUT_FIELD_NUMBER: _builtins.int
     SLICES_FIELD_NUMBER: _builtins.int
     ONE_SIDED_FIELD_NUMBER: _builtins.int
+    ANY_ORDER_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The lease that pins it."""
     read_token: _builtins.str
@@ -195,6 +196,10 @@ class Read(_message.Message):
     """Whether the receipt should carry a checksum."""
     one_sided: _builtins.bool
     """Whether the reader moves the bytes by itself, so that none should be sent."""
+    any_order: _builtins.bool
+    """Whether a computed layer may overtake one that is not. A source that does not
+    know this field keeps to the layer order, which such a reader also accepts.
+    """
     @_builtins.property
     def chunk(self) -> _types_pb2.Chunk:
         """An announced chunk, less any leading blocks that the reader has."""
@@ -219,10 +224,11 @@ class Read(_message.Message):
         silence_timeout: _duration_pb2.Duration | None = ...,
         slices: _abc.Iterable[_types_pb2.Slice] | None = ...,
         one_sided: _builtins.bool = ...,
+        any_order: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "silence_timeout", b"silence_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_tokens", b"after_tokens", "checksum", b"checksum", "chunk", b"chunk", "incarnation", b"incarnation", "lease_id", b"lease_id", "one_sided", b"one_sided", "read_token", b"read_token", "silence_timeout", b"silence_timeout", "slices", b"slices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_tokens", b"after_tokens", "any_order", b"any_order", "checksum", b"checksum", "chunk", b"chunk", "incarnation", b"incarnation", "lease_id", b"lease_id", "one_sided", b"one_sided", "read_token", b"read_token", "silence_timeout", b"silence_timeout", "slices", b"slices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -259,7 +265,7 @@ class Layer(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Its place in the layer order."""
+    """Its place in the layer order: the read's attention layers, then its recurrent ones."""
     size: _builtins.int
     """Its bytes: the layer's part of each block, in token order."""
     def __init__(
@@ -307,7 +313,7 @@ class Receipt(_message.Message):
     compute_start_ago_ms: _builtins.float
     """The start of the chunk's step."""
     crc32: _builtins.int
-    """The CRC-32 of the chunk's bytes, if one was asked for."""
+    """The CRC-32 of the chunk's bytes in the order of their Layer frames, if one was asked for."""
     @_builtins.property
     def layer_computed_ago_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The end of each layer."""

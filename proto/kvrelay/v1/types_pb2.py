@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/types.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\"D\n\x07\x46\x61ilure\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.kvrelay.v1.FailureReason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\xa6\x01\n\x06Timing\x12\x35\n\x12heartbeat_interval\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0fsilence_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x0elease_duration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\";\n\x04Rank\x12\n\n\x02\x64p\x18\x01 \x01(\r\x12\n\n\x02pp\x18\x02 \x01(\r\x12\n\n\x02tp\x18\x03 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\xcb\x02\n\x06\x45ngine\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x38\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32#.kvrelay.v1.Engine.FingerprintEntry\x12\x1f\n\x05ranks\x18\x03 \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x12\n\ntransports\x18\x06 \x03(\t\x12&\n\x08topology\x18\x07 \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12\x0f\n\x07\x64p_size\x18\x08 \x01(\r\x12&\n\x06groups\x18\t \x03(\x0b\x32\x16.kvrelay.v1.BlockGroup\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\nBlockGroup\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x12\n\nmax_blocks\x18\x02 \x01(\r\"\x94\x01\n\x08Topology\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x0f\n\x07tp_size\x18\x02 \x01(\r\x12\x14\n\x0cstage_layers\x18\x03 \x03(\r\x12\'\n\x07\x66ormats\x18\x04 \x03(\x0b\x32\x16.kvrelay.v1.PageFormat\x12\x0e\n\x06layers\x18\x05 \x03(\r\x12\x14\n\x0cnames_digest\x18\x06 \x01(\t\"\xf4\x01\n\nPageFormat\x12\r\n\x05group\x18\x01 \x01(\r\x12(\n\tretention\x18\x02 \x01(\x0e\x32\x15.kvrelay.v1.Retention\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x19\n\x11kernel_block_size\x18\x04 \x01(\r\x12\r\n\x05heads\x18\x05 \x01(\r\x12\x0c\n\x04rows\x18\x06 \x01(\r\x12\x10\n\x08row_size\x18\x07 \x01(\x04\x12$\n\x07packing\x18\x08 \x01(\x0e\x32\x13.kvrelay.v1.Packing\x12\x19\n\x11heads_interleaved\x18\t \x01(\x08\x12\x0e\n\x06window\x18\n \x01(\r\"D\n\tRankCache\x12\x0f\n\x07tp_size\x18\x01 \x01(\r\x12&\n\x06layers\x18\x02 \x03(\x0b\x32\x16.kvrelay.v1.LayerCache\"\xac\x01\n\nLayerCache\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06\x66ormat\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.PageFormat\x12\x12\n\nallocation\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x1b\n\x13kernel_block_stride\x18\x05 \x01(\x04\x12\x13\n\x0bhead_stride\x18\x06 \x01(\x04\x12\x12\n\nrow_stride\x18\x07 \x01(\x04\"\x90\x01\n\x05Slice\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\x12\x13\n\x0bstart_token\x18\x04 \x01(\r\x12\x11\n\tend_token\x18\x05 \x01(\r\x12\x11\n\ttile_size\x18\x06 \x01(\r\x12\x19\n\x11heads_interleaved\x18\x07 \x01(\x08\"A\n\x08\x42lockRun\x12\r\n\x05group\x18\x01 \x01(\r\x12\x13\n\x0b\x66irst_index\x18\x02 \x01(\r\x12\x11\n\tblock_ids\x18\x03 \x03(\r\"U\n\x05\x43hunk\x12\x13\n\x0bstart_token\x18\x01 \x01(\r\x12\x11\n\tend_token\x18\x02 \x01(\r\x12$\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x14.kvrelay.v1.BlockRun\"\x9c\x01\n\rChunkTimeline\x12\x13\n\x0bstart_token\x18\x01 \x01(\r\x12\x11\n\tend_token\x18\x02 \x01(\r\x12\x18\n\x10\x63ompute_start_ms\x18\x03 \x01(\x01\x12\x19\n\x11layer_computed_ms\x18\x04 \x03(\x02\x12\x15\n\rpull_start_ms\x18\x05 \x01(\x01\x12\x17\n\x0flayer_pulled_ms\x18\x06 \x03(\x02*\\\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\r\n\tROLE_BOTH\x10\x03\x12\x0c\n\x08ROLE_FFN\x10\x04*\xd6\x01\n\rInstanceState\x12\x1e\n\x1aINSTANCE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17INSTANCE_STATE_STARTING\x10\x01\x12\x18\n\x14INSTANCE_STATE_READY\x10\x02\x12\x1b\n\x17INSTANCE_STATE_DRAINING\x10\x03\x12\x1a\n\x16INSTANCE_STATE_DRAINED\x10\x04\x12\x19\n\x15INSTANCE_STATE_SILENT\x10\x05\x12\x1a\n\x16INSTANCE_STATE_EVICTED\x10\x06*\x97\x02\n\rTransferState\x12\x1e\n\x1aTRANSFER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15TRANSFER_STATE_PAIRED\x10\x01\x12\x1c\n\x18TRANSFER_STATE_ANNOUNCED\x10\x02\x12\x1a\n\x16TRANSFER_STATE_PULLING\x10\x03\x12\x1b\n\x17TRANSFER_STATE_ORPHANED\x10\x04\x12\x1c\n\x18TRANSFER_STATE_COMPLETED\x10\x05\x12\x1d\n\x19TRANSFER_STATE_RECOMPUTED\x10\x06\x12\x19\n\x15TRANSFER_STATE_FAILED\x10\x07\x12\x1c\n\x18TRANSFER_STATE_CANCELLED\x10\x08*\xa5\x04\n\rFailureReason\x12\x1e\n\x1a\x46\x41ILURE_REASON_UNSPECIFIED\x10\x00\x12 \n\x1c\x46\x41ILURE_REASON_QUEUE_TIMEOUT\x10\x01\x12\x1a\n\x16\x46\x41ILURE_REASON_STALLED\x10\x02\x12\x1f\n\x1b\x46\x41ILURE_REASON_PREFILL_LOST\x10\x03\x12\x1e\n\x1a\x46\x41ILURE_REASON_DECODE_LOST\x10\x04\x12!\n\x1d\x46\x41ILURE_REASON_PREFILL_FAILED\x10\x05\x12\x1e\n\x1a\x46\x41ILURE_REASON_LINK_FAILED\x10\x06\x12\x1f\n\x1b\x46\x41ILURE_REASON_LEASE_LAPSED\x10\x07\x12$\n FAILURE_REASON_CHECKSUM_MISMATCH\x10\x08\x12\"\n\x1e\x46\x41ILURE_REASON_PROMPT_MISMATCH\x10\t\x12 \n\x1c\x46\x41ILURE_REASON_REQUEST_ENDED\x10\n\x12\x1f\n\x1b\x46\x41ILURE_REASON_GATEWAY_LOST\x10\x0b\x12%\n!FAILURE_REASON_CONTROL_PLANE_LOST\x10\x0c\x12\x1b\n\x17\x46\x41ILURE_REASON_OPERATOR\x10\r\x12#\n\x1f\x46\x41ILURE_REASON_NOT_TRANSFERABLE\x10\x0e\x12\x1b\n\x17\x46\x41ILURE_REASON_INTERNAL\x10\x0f*Z\n\x07Overlap\x12\x17\n\x13OVERLAP_UNSPECIFIED\x10\x00\x12\x11\n\rOVERLAP_LAYER\x10\x01\x12\x11\n\rOVERLAP_CHUNK\x10\x02\x12\x10\n\x0cOVERLAP_NONE\x10\x03*e\n\tRetention\x12\x19\n\x15RETENTION_UNSPECIFIED\x10\x00\x12\x12\n\x0eRETENTION_FULL\x10\x01\x12\x14\n\x10RETENTION_WINDOW\x10\x02\x12\x13\n\x0fRETENTION_STATE\x10\x03*Y\n\x07Packing\x12\x17\n\x13PACKING_UNSPECIFIED\x10\x00\x12\x11\n\rPACKING_TOKEN\x10\x01\x12\x10\n\x0cPACKING_HEAD\x10\x02\x12\x10\n\x0cPACKING_RANK\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/types.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\"D\n\x07\x46\x61ilure\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.kvrelay.v1.FailureReason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\xa6\x01\n\x06Timing\x12\x35\n\x12heartbeat_interval\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0fsilence_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x0elease_duration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\";\n\x04Rank\x12\n\n\x02\x64p\x18\x01 \x01(\r\x12\n\n\x02pp\x18\x02 \x01(\r\x12\n\n\x02tp\x18\x03 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\xcb\x02\n\x06\x45ngine\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x38\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32#.kvrelay.v1.Engine.FingerprintEntry\x12\x1f\n\x05ranks\x18\x03 \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x12\n\ntransports\x18\x06 \x03(\t\x12&\n\x08topology\x18\x07 \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12\x0f\n\x07\x64p_size\x18\x08 \x01(\r\x12&\n\x06groups\x18\t \x03(\x0b\x32\x16.kvrelay.v1.BlockGroup\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\nBlockGroup\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x12\n\nmax_blocks\x18\x02 \x01(\r\"\x94\x01\n\x08Topology\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x0f\n\x07tp_size\x18\x02 \x01(\r\x12\x14\n\x0cstage_layers\x18\x03 \x03(\r\x12\'\n\x07\x66ormats\x18\x04 \x03(\x0b\x32\x16.kvrelay.v1.PageFormat\x12\x0e\n\x06layers\x18\x05 \x03(\r\x12\x14\n\x0cnames_digest\x18\x06 \x01(\t\"\x9c\x02\n\nPageFormat\x12\r\n\x05group\x18\x01 \x01(\r\x12(\n\tretention\x18\x02 \x01(\x0e\x32\x15.kvrelay.v1.Retention\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x19\n\x11kernel_block_size\x18\x04 \x01(\r\x12\r\n\x05heads\x18\x05 \x01(\r\x12\x0c\n\x04rows\x18\x06 \x01(\r\x12\x10\n\x08row_size\x18\x07 \x01(\x04\x12$\n\x07packing\x18\x08 \x01(\x0e\x32\x13.kvrelay.v1.Packing\x12\x19\n\x11heads_interleaved\x18\t \x01(\x08\x12\x0e\n\x06window\x18\n \x01(\r\x12&\n\x08sharding\x18\x0b \x01(\x0b\x32\x14.kvrelay.v1.Sharding\"f\n\x08Sharding\x12\r\n\x05heads\x18\x01 \x01(\r\x12$\n\x07packing\x18\x02 \x01(\x0e\x32\x13.kvrelay.v1.Packing\x12%\n\x08sections\x18\x03 \x03(\x0b\x32\x13.kvrelay.v1.Section\"+\n\x07Section\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x12\n\nmax_shares\x18\x02 \x01(\r\"D\n\tRankCache\x12\x0f\n\x07tp_size\x18\x01 \x01(\r\x12&\n\x06layers\x18\x02 \x03(\x0b\x32\x16.kvrelay.v1.LayerCache\"\xac\x01\n\nLayerCache\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06\x66ormat\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.PageFormat\x12\x12\n\nallocation\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x1b\n\x13kernel_block_stride\x18\x05 \x01(\x04\x12\x13\n\x0bhead_stride\x18\x06 \x01(\x04\x12\x12\n\nrow_stride\x18\x07 \x01(\x04\"\xb1\x01\n\x05Slice\x12\x0e\n\x06layers\x18\x01 \x03(\r\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\x12\x13\n\x0bstart_token\x18\x04 \x01(\r\x12\x11\n\tend_token\x18\x05 \x01(\r\x12\x11\n\ttile_size\x18\x06 \x01(\r\x12\x19\n\x11heads_interleaved\x18\x07 \x01(\x08\x12\x1f\n\x05spans\x18\x08 \x03(\x0b\x32\x10.kvrelay.v1.Span\"$\n\x04Span\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\"A\n\x08\x42lockRun\x12\r\n\x05group\x18\x01 \x01(\r\x12\x13\n\x0b\x66irst_index\x18\x02 \x01(\r\x12\x11\n\tblock_ids\x18\x03 \x03(\r\"U\n\x05\x43hunk\x12\x13\n\x0bstart_token\x18\x01 \x01(\r\x12\x11\n\tend_token\x18\x02 \x01(\r\x12$\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x14.kvrelay.v1.BlockRun\"\x9c\x01\n\rChunkTimeline\x12\x13\n\x0bstart_token\x18\x01 \x01(\r\x12\x11\n\tend_token\x18\x02 \x01(\r\x12\x18\n\x10\x63ompute_start_ms\x18\x03 \x01(\x01\x12\x19\n\x11layer_computed_ms\x18\x04 \x03(\x02\x12\x15\n\rpull_start_ms\x18\x05 \x01(\x01\x12\x17\n\x0flayer_pulled_ms\x18\x06 \x03(\x02*\\\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\r\n\tROLE_BOTH\x10\x03\x12\x0c\n\x08ROLE_FFN\x10\x04*\xd6\x01\n\rInstanceState\x12\x1e\n\x1aINSTANCE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17INSTANCE_STATE_STARTING\x10\x01\x12\x18\n\x14INSTANCE_STATE_READY\x10\x02\x12\x1b\n\x17INSTANCE_STATE_DRAINING\x10\x03\x12\x1a\n\x16INSTANCE_STATE_DRAINED\x10\x04\x12\x19\n\x15INSTANCE_STATE_SILENT\x10\x05\x12\x1a\n\x16INSTANCE_STATE_EVICTED\x10\x06*\x97\x02\n\rTransferState\x12\x1e\n\x1aTRANSFER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15TRANSFER_STATE_PAIRED\x10\x01\x12\x1c\n\x18TRANSFER_STATE_ANNOUNCED\x10\x02\x12\x1a\n\x16TRANSFER_STATE_PULLING\x10\x03\x12\x1b\n\x17TRANSFER_STATE_ORPHANED\x10\x04\x12\x1c\n\x18TRANSFER_STATE_COMPLETED\x10\x05\x12\x1d\n\x19TRANSFER_STATE_RECOMPUTED\x10\x06\x12\x19\n\x15TRANSFER_STATE_FAILED\x10\x07\x12\x1c\n\x18TRANSFER_STATE_CANCELLED\x10\x08*\xa5\x04\n\rFailureReason\x12\x1e\n\x1a\x46\x41ILURE_REASON_UNSPECIFIED\x10\x00\x12 \n\x1c\x46\x41ILURE_REASON_QUEUE_TIMEOUT\x10\x01\x12\x1a\n\x16\x46\x41ILURE_REASON_STALLED\x10\x02\x12\x1f\n\x1b\x46\x41ILURE_REASON_PREFILL_LOST\x10\x03\x12\x1e\n\x1a\x46\x41ILURE_REASON_DECODE_LOST\x10\x04\x12!\n\x1d\x46\x41ILURE_REASON_PREFILL_FAILED\x10\x05\x12\x1e\n\x1a\x46\x41ILURE_REASON_LINK_FAILED\x10\x06\x12\x1f\n\x1b\x46\x41ILURE_REASON_LEASE_LAPSED\x10\x07\x12$\n FAILURE_REASON_CHECKSUM_MISMATCH\x10\x08\x12\"\n\x1e\x46\x41ILURE_REASON_PROMPT_MISMATCH\x10\t\x12 \n\x1c\x46\x41ILURE_REASON_REQUEST_ENDED\x10\n\x12\x1f\n\x1b\x46\x41ILURE_REASON_GATEWAY_LOST\x10\x0b\x12%\n!FAILURE_REASON_CONTROL_PLANE_LOST\x10\x0c\x12\x1b\n\x17\x46\x41ILURE_REASON_OPERATOR\x10\r\x12#\n\x1f\x46\x41ILURE_REASON_NOT_TRANSFERABLE\x10\x0e\x12\x1b\n\x17\x46\x41ILURE_REASON_INTERNAL\x10\x0f*Z\n\x07Overlap\x12\x17\n\x13OVERLAP_UNSPECIFIED\x10\x00\x12\x11\n\rOVERLAP_LAYER\x10\x01\x12\x11\n\rOVERLAP_CHUNK\x10\x02\x12\x10\n\x0cOVERLAP_NONE\x10\x03*e\n\tRetention\x12\x19\n\x15RETENTION_UNSPECIFIED\x10\x00\x12\x12\n\x0eRETENTION_FULL\x10\x01\x12\x14\n\x10RETENTION_WINDOW\x10\x02\x12\x13\n\x0fRETENTION_STATE\x10\x03*Y\n\x07Packing\x12\x17\n\x13PACKING_UNSPECIFIED\x10\x00\x12\x11\n\rPACKING_TOKEN\x10\x01\x12\x10\n\x0cPACKING_HEAD\x10\x02\x12\x10\n\x0cPACKING_RANK\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,20 +34,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ENGINE_FINGERPRINTENTRY']._loaded_options = None
   _globals['_ENGINE_FINGERPRINTENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=1861
-  _globals['_ROLE']._serialized_end=1953
-  _globals['_INSTANCESTATE']._serialized_start=1956
-  _globals['_INSTANCESTATE']._serialized_end=2170
-  _globals['_TRANSFERSTATE']._serialized_start=2173
-  _globals['_TRANSFERSTATE']._serialized_end=2452
-  _globals['_FAILUREREASON']._serialized_start=2455
-  _globals['_FAILUREREASON']._serialized_end=3004
-  _globals['_OVERLAP']._serialized_start=3006
-  _globals['_OVERLAP']._serialized_end=3096
-  _globals['_RETENTION']._serialized_start=3098
-  _globals['_RETENTION']._serialized_end=3199
-  _globals['_PACKING']._serialized_start=3201
-  _globals['_PACKING']._serialized_end=3290
+  _globals['_ROLE']._serialized_start=2121
+  _globals['_ROLE']._serialized_end=2213
+  _globals['_INSTANCESTATE']._serialized_start=2216
+  _globals['_INSTANCESTATE']._serialized_end=2430
+  _globals['_TRANSFERSTATE']._serialized_start=2433
+  _globals['_TRANSFERSTATE']._serialized_end=2712
+  _globals['_FAILUREREASON']._serialized_start=2715
+  _globals['_FAILUREREASON']._serialized_end=3264
+  _globals['_OVERLAP']._serialized_start=3266
+  _globals['_OVERLAP']._serialized_end=3356
+  _globals['_RETENTION']._serialized_start=3358
+  _globals['_RETENTION']._serialized_end=3459
+  _globals['_PACKING']._serialized_start=3461
+  _globals['_PACKING']._serialized_end=3550
   _globals['_FAILURE']._serialized_start=70
   _globals['_FAILURE']._serialized_end=138
   _globals['_TIMING']._serialized_start=141
@@ -63,17 +63,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOPOLOGY']._serialized_start=759
   _globals['_TOPOLOGY']._serialized_end=907
   _globals['_PAGEFORMAT']._serialized_start=910
-  _globals['_PAGEFORMAT']._serialized_end=1154
-  _globals['_RANKCACHE']._serialized_start=1156
-  _globals['_RANKCACHE']._serialized_end=1224
-  _globals['_LAYERCACHE']._serialized_start=1227
-  _globals['_LAYERCACHE']._serialized_end=1399
-  _globals['_SLICE']._serialized_start=1402
-  _globals['_SLICE']._serialized_end=1546
-  _globals['_BLOCKRUN']._serialized_start=1548
-  _globals['_BLOCKRUN']._serialized_end=1613
-  _globals['_CHUNK']._serialized_start=1615
-  _globals['_CHUNK']._serialized_end=1700
-  _globals['_CHUNKTIMELINE']._serialized_start=1703
-  _globals['_CHUNKTIMELINE']._serialized_end=1859
+  _globals['_PAGEFORMAT']._serialized_end=1194
+  _globals['_SHARDING']._serialized_start=1196
+  _globals['_SHARDING']._serialized_end=1298
+  _globals['_SECTION']._serialized_start=1300
+  _globals['_SECTION']._serialized_end=1343
+  _globals['_RANKCACHE']._serialized_start=1345
+  _globals['_RANKCACHE']._serialized_end=1413
+  _globals['_LAYERCACHE']._serialized_start=1416
+  _globals['_LAYERCACHE']._serialized_end=1588
+  _globals['_SLICE']._serialized_start=1591
+  _globals['_SLICE']._serialized_end=1768
+  _globals['_SPAN']._serialized_start=1770
+  _globals['_SPAN']._serialized_end=1806
+  _globals['_BLOCKRUN']._serialized_start=1808
+  _globals['_BLOCKRUN']._serialized_end=1873
+  _globals['_CHUNK']._serialized_start=1875
+  _globals['_CHUNK']._serialized_end=1960
+  _globals['_CHUNKTIMELINE']._serialized_start=1963
+  _globals['_CHUNKTIMELINE']._serialized_end=2119
 # @@protoc_insertion_point(module_scope)

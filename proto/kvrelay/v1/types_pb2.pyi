@@ -573,6 +573,7 @@ class PageFormat(_message.Message):
     PACKING_FIELD_NUMBER: _builtins.int
     HEADS_INTERLEAVED_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    SHARDING_FIELD_NUMBER: _builtins.int
     group: _builtins.int
     """The KV cache group whose block table the layer uses."""
     retention: Global___Retention.ValueType
@@ -595,6 +596,12 @@ class PageFormat(_message.Message):
     """Whether a row's heads lie together in memory, and not a head's rows."""
     window: _builtins.int
     """With RETENTION_WINDOW, how many tokens a query can see."""
+    @_builtins.property
+    def sharding(self) -> Global___Sharding:
+        """Takes the place of `heads` and `packing` between two engines that both have it.
+        Those keep the more cautious values that a connector without it expects.
+        """
+
     def __init__(
         self,
         *,
@@ -608,14 +615,79 @@ class PageFormat(_message.Message):
         packing: Global___Packing.ValueType = ...,
         heads_interleaved: _builtins.bool = ...,
         window: _builtins.int = ...,
+        sharding: Global___Sharding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sharding", b"sharding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group", b"group", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "kernel_block_size", b"kernel_block_size", "packing", b"packing", "retention", b"retention", "row_size", b"row_size", "rows", b"rows", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "group", b"group", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "kernel_block_size", b"kernel_block_size", "packing", b"packing", "retention", b"retention", "row_size", b"row_size", "rows", b"rows", "sharding", b"sharding", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PageFormat: _TypeAlias = PageFormat  # noqa: Y015
+
+@_typing.final
+class Sharding(_message.Message):
+    """How a layer's cache is shared out among tensor-parallel ranks, and can be cut."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADS_FIELD_NUMBER: _builtins.int
+    PACKING_FIELD_NUMBER: _builtins.int
+    SECTIONS_FIELD_NUMBER: _builtins.int
+    heads: _builtins.int
+    """The distinct heads over all ranks, as in PageFormat."""
+    packing: Global___Packing.ValueType
+    """How finely it can be cut."""
+    @_builtins.property
+    def sections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Section]:
+        """With RETENTION_STATE, what a state consists of, if that is known. A rank's
+        state is its share of each section, one after the other.
+        """
+
+    def __init__(
+        self,
+        *,
+        heads: _builtins.int = ...,
+        packing: Global___Packing.ValueType = ...,
+        sections: _abc.Iterable[Global___Section] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "packing", b"packing", "sections", b"sections"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sharding: _TypeAlias = Sharding  # noqa: Y015
+
+@_typing.final
+class Section(_message.Message):
+    """A part of a recurrent state, such as a convolution's keys, of which ranks take
+    equal shares in order.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    MAX_SHARES_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    """Its distinct bytes over all ranks."""
+    max_shares: _builtins.int
+    """The most shares that it has, or 0 for no limit. Where there are more ranks,
+    neighbours hold replicas.
+    """
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        max_shares: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_shares", b"max_shares", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Section: _TypeAlias = Section  # noqa: Y015
 
 @_typing.final
 class RankCache(_message.Message):
@@ -710,6 +782,7 @@ class Slice(_message.Message):
     END_TOKEN_FIELD_NUMBER: _builtins.int
     TILE_SIZE_FIELD_NUMBER: _builtins.int
     HEADS_INTERLEAVED_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
     first_head: _builtins.int
     """The first head, counted on that rank."""
     heads: _builtins.int
@@ -726,6 +799,10 @@ class Slice(_message.Message):
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The layers, by their index on that rank. All have one format."""
 
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """Which bytes of a recurrent state, in ascending order. None means all of them."""
+
     def __init__(
         self,
         *,
@@ -736,14 +813,41 @@ class Slice(_message.Message):
         end_token: _builtins.int = ...,
         tile_size: _builtins.int = ...,
         heads_interleaved: _builtins.bool = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "first_head", b"first_head", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "layers", b"layers", "start_token", b"start_token", "tile_size", b"tile_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "first_head", b"first_head", "heads", b"heads", "heads_interleaved", b"heads_interleaved", "layers", b"layers", "spans", b"spans", "start_token", b"start_token", "tile_size", b"tile_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Slice: _TypeAlias = Slice  # noqa: Y015
+
+@_typing.final
+class Span(_message.Message):
+    """Consecutive bytes of one rank's recurrent state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """The first, counted from the start of the state."""
+    size: _builtins.int
+    """How many."""
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Span: _TypeAlias = Span  # noqa: Y015
 
 @_typing.final
 class BlockRun(_message.Message):

@@ -29,9 +29,8 @@ class NixlReader:
                 raise ProtocolError(f"its cache has {len(layers)} layers for {len(targets)} here")
             cutter = Cutter(source.exposure.allocations, self._regions.allocations)
             with Flight(self._sources, source, timeout, fetch.note_progress, fetch.check) as flight:
-                while (first := conversation.announced) < len(targets):
-                    conversation.await_layers()
-                    for index in range(first, conversation.announced):
+                while not conversation.all_announced:
+                    for index in conversation.await_layers():
                         for piece in cutter.pieces(layers[index], targets[index]):
                             fetch.check()
                             flight.add(piece)
