@@ -1,7 +1,8 @@
 """Which tests run in which environment, and which of them may skip.
 
 `.venv` runs all but `tests/newest`. An environment with the makers' vLLM, such as `.venv-newest`,
-runs that folder and the tests marked `every_release`.
+runs that folder and the tests marked `every_release`. With `every_release(matrix=True)`, a test is
+left to the matrix there.
 
 A test skips when an outside program is missing. CI installs them all, so there a skip fails.
 Only a GPU and a model's trained weights cannot be installed.
@@ -21,11 +22,16 @@ NEWEST = Path(__file__).with_name("newest")
 collect_ignore = [NEWEST.name] if CPU_BUILD else []
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m looks at the marks.
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
         marked = any(map(item.get_closest_marker, ("every_release", "gpu")))
         return CPU_BUILD or marked or NEWEST in item.path.parents
 
+    for item in items:
+        mark = item.get_closest_marker("every_release")
+        if mark and mark.kwargs.get("matrix") and not CPU_BUILD:
+            item.add_marker("matrix")
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
 

@@ -36,7 +36,8 @@ if CPU_BUILD:
 
 # The CPU's RoPE kernel mixes up tokens if heads have an axis of their own, as in MLA and LFM2.
 # Plain vLLM's answers then depend on the batch, and there is nothing to be equal to.
-TORCH_ROPE = ["--compilation-config", json.dumps({"custom_ops": ["all", "-rotary_embedding"]})]
+_NO_ROPE_KERNEL = json.dumps({"custom_ops": ["all", "-rotary_embedding"]})
+TORCH_ROPE = ["--compilation-config", _NO_ROPE_KERNEL] if CPU_BUILD else []
 
 BLOCK = 128
 TINY_CHUNK = 256
@@ -134,6 +135,22 @@ FAMILIES["shared-experts"] = (
         "topk_group": 1,
     },
 )
+FAMILIES["mtp"] = (
+    "deepseek_v3",
+    FAMILIES["shared-experts"][1] | {"initializer_range": 0.1, "num_nextn_predict_layers": 1},
+)
+FAMILIES["gated-delta"] = (
+    "qwen3_next",
+    FAMILIES["moe"][1]
+    | {
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "shared_expert_intermediate_size": 128,
+    },
+)
 
 
 def engine_args(chunk, blocks=None, max_len=4096):
@@ -202,8 +219,11 @@ def _generated(name, model_type, settings):
 
 
 def _build(path, model_type, settings):
+    import safetensors.torch
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
+
+    from tests.engines import weights
 
     words = tokenizer.make_tokenizer(settings["vocab_size"])
     special = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
@@ -211,7 +231,13 @@ def _build(path, model_type, settings):
     torch.manual_seed(0)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=path.parent))
-    AutoModelForCausalLM.from_config(config).save_pretrained(draft)
+    model = AutoModelForCausalLM.from_config(config)
+    weights.lengthen_memory(model.state_dict())
+    model.save_pretrained(draft)
+    if settings.get("num_nextn_predict_layers"):
+        checkpoint = safetensors.torch.load_file(file := draft / "model.safetensors")
+        weights.add_mtp_layer(checkpoint, config)
+        file.write_bytes(safetensors.torch.save(checkpoint, {"format": "pt"}))
     words.save_pretrained(draft)
     try:
         draft.rename(path)

@@ -71,18 +71,29 @@ class Pair:
 
 @contextlib.contextmanager
 def pair(
-    folder, model, args, *, prefill=(), decode=(), env=None, plain=None, shape=None, **options
+    folder,
+    model,
+    args,
+    *,
+    prefill=(),
+    decode=(),
+    env=None,
+    prefill_env=None,
+    plain=None,
+    shape=None,
+    **options,
 ):
     """Serve `model` with `args`, to which `prefill` and `decode` add their own.
 
-    `plain` is a reference engine that already runs, and `options` go to `Fleet.serve`.
+    `env` is for both instances, and `prefill_env` for one. `plain` is a reference engine that
+    already runs, and `options` go to `Fleet.serve`.
     """
     with contextlib.ExitStack() as stack:
         if plain is None:
             plain = Engine(folder / "plain.log", model, args)
             stack.callback(plain.close)
         fleet = stack.enter_context(contextlib.closing(Fleet(folder, env)))
-        fleet.serve("prefill-0", model, [*args, *prefill], **options)
+        fleet.serve("prefill-0", model, [*args, *prefill], env=prefill_env, **options)
         fleet.serve("decode-0", model, [*args, *decode], **options)
         plain.wait_ready()
         fleet.wait_ready()

@@ -11,7 +11,7 @@ from tests.engines.api.replies import assert_same, digest
 from tests.engines.checks import assert_pulled
 from tests.engines.models import BLOCK
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.every_release(matrix=True)]
 
 _turns = itertools.count()
 

@@ -84,6 +84,7 @@ def test_attention_with_tp_2_on_four_shards_and_a_spare(tmp_path):
 
 
 @pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.every_release
 def test_kvrelay_up_keeps_shared_experts_and_dense_layers_local(tmp_path, tp):
     model, args = tiny_model("shared-experts"), [*tiny_args(max_len=1024, chunk=1024), *TORCH_ROPE]
     port, control = free_port(), free_port(2)

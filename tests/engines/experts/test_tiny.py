@@ -81,12 +81,14 @@ def assert_retried(instance, cause, before):
     eventually(counted)
 
 
+@pytest.mark.every_release(matrix=True)
 def test_prefill_and_decode_share_one_pool(fleet, plain):
     growth = check_disaggregated(fleet, plain, bodies("shared"), TINY_LAYERS)
     assert all(worker[TOKENS] for worker in growth)
 
 
 @pytest.mark.parametrize("name", ["prefill-0", "decode-0"], ids=["by token", "by request"])
+@pytest.mark.every_release(matrix=True)
 def test_a_batch_is_equal_however_it_is_split(fleet, plain, name):
     check_alone(fleet, plain, fleet[name], bodies(name), TINY_LAYERS)
 
@@ -96,6 +98,7 @@ def test_a_batch_is_equal_however_it_is_split(fleet, plain, name):
     [("prefill-0", 3), ("decode-0", 1)],
     ids=["token mode cuts a request", "request mode does not"],
 )
+@pytest.mark.every_release(matrix=True)
 def test_where_a_prompt_is_cut(fleet, plain, name, calls):
     body = greedy(token_ids(100, f"cut {name}"), 1)
     growth = check_alone(fleet, plain, fleet[name], [body], TINY_LAYERS)
@@ -133,6 +136,7 @@ def test_a_drained_worker_gets_no_calls(fleet, plain):
     assert growth[0][CALLS] == 0
 
 
+@pytest.mark.every_release(matrix=True)
 def test_a_call_to_a_frozen_replica_is_repeated(fleet, plain):
     decode, body = fleet["decode-0"], long_stream("frozen")
     before = metrics(decode.http)

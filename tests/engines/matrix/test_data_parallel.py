@@ -7,7 +7,7 @@ from tests.engines.models import tiny_args, tiny_model
 from tests.engines.pair import pair
 from tests.engines.processes import eventually
 
-pytestmark = [pytest.mark.engine, pytest.mark.matrix]
+pytestmark = [pytest.mark.engine, pytest.mark.matrix, pytest.mark.every_release]
 
 
 @pytest.fixture(scope="module")

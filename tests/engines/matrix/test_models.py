@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.engines.answers import greedy
+from tests.engines.builds import CPU_BUILD
 from tests.engines.checks import decode_counters
 from tests.engines.fleet import Engine
 from tests.engines.models import (
@@ -38,6 +39,7 @@ def test_mla(tmp_path):
         assert transfers[3].bytes_pulled == 256 * TINY_LAYERS * (512 + 64) * 4
 
 
+@pytest.mark.every_release
 def test_sliding_window(tmp_path):
     with pair(tmp_path, tiny_model("window"), tiny_args(), shape={"spared": 1}) as engines:
         engines.assert_equal([1, BLOCK + 1, WINDOW - 1, WINDOW + 1, *LENGTHS])
@@ -51,6 +53,7 @@ def test_sliding_window(tmp_path):
         engines.assert_survives_cut(kept=0)
 
 
+@pytest.mark.every_release
 def test_recurrent_hybrid(tmp_path):
     args = [*tiny_args(), *TORCH_ROPE]
     with pair(tmp_path, tiny_model("recurrent"), args, shape={"spared": 1}) as engines:
@@ -76,6 +79,7 @@ print(torch.allclose(by_head.flatten(1), flat))
     assert _answer_of(asked) == "False"
 
 
+@pytest.mark.every_release
 def test_ngram_speculation_on_decode_alone(tmp_path):
     ngram = {"method": "ngram", "num_speculative_tokens": 3}
     ngram |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -97,9 +101,10 @@ def test_ngram_speculation_on_decode_alone(tmp_path):
         engines.assert_survives_cut()
 
 
+@pytest.mark.every_release
 def test_fp8_cache(tmp_path):
     args = [*tiny_args(), "--kv-cache-dtype", "fp8"]
-    if _answer_of("import torch; print(torch.cpu._is_avx512_supported())") != "True":
+    if CPU_BUILD and _answer_of("import torch; print(torch.cpu._is_avx512_supported())") != "True":
         plain = Engine(tmp_path / "plain.log", tiny_model(), args)
         with pytest.raises(RuntimeError, match="has exited"):
             plain.wait_ready()

@@ -12,7 +12,12 @@ from tests.engines.processes import eventually
 from tests.engines.traps import cut_at
 
 # Eighteen processes import vLLM before the first test.
-pytestmark = [pytest.mark.engine, pytest.mark.matrix, pytest.mark.timeout(1200)]
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.matrix,
+    pytest.mark.every_release,
+    pytest.mark.timeout(1200),
+]
 
 # Keys and values of two heads, each 32 floats.
 TOKEN_BYTES = TINY_LAYERS * 2 * 2 * 32 * 4

@@ -6,7 +6,7 @@ from tests.engines.answers import STREAMED, ask, assert_equal, greedy, token_ids
 from tests.engines.checks import assert_pulled, check_batch, check_cached_prefixes, warm
 from tests.engines.models import BLOCK
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.every_release]
 
 LENGTHS = [1, 127, 128, 129, 255, 256, 257, 383, 384, 385, 511, 512, 513, 1000, 2049]
 

@@ -24,6 +24,7 @@ def recoveries(instance):
 
 
 @pytest.mark.parametrize(("chunks", "layer"), [(0, 0), (1, 2), (3, TINY_LAYERS - 1)])
+@pytest.mark.every_release
 def test_a_cut_keeps_the_chunks_that_arrived_whole(fleet, plain, chunks, layer):
     body, kept = greedy(token_ids(1000, f"cut {layer}")), chunks * TINY_CHUNK
     with fleet.drained("prefill-1"), fleet.kv_rule(cut_at(kept, layer)):
@@ -37,6 +38,7 @@ def test_a_cut_keeps_the_chunks_that_arrived_whole(fleet, plain, chunks, layer):
     assert recoveries(fleet[transfer.decode])[-1] == (1, 1000 - kept)
 
 
+@pytest.mark.every_release
 def test_another_prefill_instance_supplies_only_the_rest(fleet, plain):
     once = threading.Lock()
 
@@ -52,6 +54,7 @@ def test_another_prefill_instance_supplies_only_the_rest(fleet, plain):
     assert first.chunks[-1].end_token == second.chunks[0].start_token == 2 * TINY_CHUNK
 
 
+@pytest.mark.every_release
 def test_batch_mates_neither_wait_for_a_failing_pull_nor_recompute(fleet, plain):
     victim = greedy(token_ids(1000, "victim"))
     mates = [greedy(token_ids(400, f"mate {n}"), 40) for n in range(8)]
@@ -135,6 +138,7 @@ def test_a_bad_link_is_avoided_until_a_probe_gets_through(fleet, plain):
         heal()
 
 
+@pytest.mark.every_release
 def test_a_client_that_leaves_mid_pull_harms_nobody_who_gets_its_blocks(fleet, plain):
     with holding(fleet, TINY_CHUNK) as hold:
         with client_that_leaves(fleet["prefill-0"], greedy(token_ids(1000, "leaves"))):
@@ -146,6 +150,7 @@ def test_a_client_that_leaves_mid_pull_harms_nobody_who_gets_its_blocks(fleet, p
         check_batch(fleet, plain, [greedy(token_ids(1000, f"heir {n}"), 30) for n in range(4)])
 
 
+@pytest.mark.every_release
 def test_a_client_that_leaves_mid_stream_stops_its_engine(fleet):
     body = greedy(token_ids(300, "leaves later"), 3700, stream=True)
     generated = "vllm:generation_tokens_total"

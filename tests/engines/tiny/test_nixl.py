@@ -6,7 +6,7 @@ from tests.engines.models import BLOCK, TINY_LAYERS, tiny_args, tiny_model
 from tests.engines.pair import pair
 from tests.engines.processes import eventually
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.every_release(matrix=True)]
 
 # Keys and values, two heads of 32, in float32.
 BLOCK_BYTES = TINY_LAYERS * BLOCK * 2 * 2 * 32 * 4

@@ -1,6 +1,6 @@
 """Faults that kill or freeze a process. The `fleet` fixture checks that each ends clean.
 
-Those that wait for an engine to start again are left to the matrix. The short soak kills too.
+Most that wait for an engine to start again are left to the matrix. The short soak kills too.
 """
 
 import secrets
@@ -26,7 +26,7 @@ def assert_gone(processes):
     eventually(gone)
 
 
-@pytest.mark.matrix
+@pytest.mark.every_release
 def test_prefill_killed_mid_prefill(fleet, plain):
     body = greedy(token_ids(4000, "prefill killed"))
     with holding(fleet, TINY_CHUNK) as hold:
@@ -65,6 +65,7 @@ def test_prefill_frozen(fleet, plain, spare):
 
 
 @pytest.mark.parametrize("fate", [pytest.param("killed", marks=pytest.mark.matrix), "frozen"])
+@pytest.mark.every_release
 def test_decode_lost_before_the_first_token_reuses_the_held_blocks(fleet, plain, fate):
     body = greedy(token_ids(1000, f"decode {fate}"), **STREAMED)
     prefills = fleet.having_role("prefill")
@@ -89,6 +90,7 @@ def test_decode_lost_before_the_first_token_reuses_the_held_blocks(fleet, plain,
 
 
 @pytest.mark.matrix
+@pytest.mark.every_release
 def test_decode_killed_mid_stream(fleet, plain):
     words = " ".join(map(str, token_ids(60, "chat")))
     chat = greedy_chat(words, 400, **STREAMED)

@@ -1,0 +1,70 @@
+"""The models and cache formats that only the makers' GPU code path has, on real engines."""
+
+import json
+
+import pytest
+
+from tests.engines.answers import greedy
+from tests.engines.checks import decode_counters
+from tests.engines.fleet import metrics
+from tests.engines.models import BLOCK, TINY_LAYERS, tiny_args, tiny_model
+from tests.engines.pair import fresh_prompt, pair
+from tests.engines.processes import eventually
+
+pytestmark = [pytest.mark.engine, pytest.mark.matrix]
+
+LATENT_BYTES = (512 + 64) * 4
+DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
+ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
+
+
+def test_mla_in_chunks_from_two_ranks_into_larger_blocks(tmp_path):
+    prefill = ["-tp", 2, "--block-size", BLOCK // 2]
+    with pair(tmp_path, tiny_model("mla"), tiny_args(blocks=256), prefill=prefill) as engines:
+        _, whole_blocks, _, longest = engines.assert_equal()
+        assert whole_blocks.bytes_pulled == 2 * BLOCK * TINY_LAYERS * LATENT_BYTES
+        assert len(longest.attempts[0].chunks) >= 4
+        for role in ("prefill", "decode"):
+            engines.assert_pulls_only_the_rest(role)
+        engines.assert_survives_cut()
+
+
+def test_mtp_accepts_the_drafts_that_plain_vllm_accepts(tmp_path):
+    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+    args = [*tiny_args(blocks=256), "--speculative-config", speculation]
+    with pair(tmp_path, tiny_model("mtp"), args) as engines:
+        for length in (2 * BLOCK, 2 * BLOCK + 1, 600):
+            [transfer] = engines.check([greedy(fresh_prompt(length), 24)])
+            blocks = -(-length // BLOCK)
+            assert transfer.bytes_pulled == blocks * BLOCK * (TINY_LAYERS + 1) * LATENT_BYTES
+
+        # Wrong KV in the draft layer would leave the text right, and change only these counts.
+        def speculated_alike():
+            ours, plain = decode_counters(engines.fleet), metrics(engines.plain.http)
+            assert (ours[ACCEPTED], ours[DRAFTED]) == (plain[ACCEPTED], plain[DRAFTED])
+            assert 0 < ours[ACCEPTED] < ours[DRAFTED]
+
+        eventually(speculated_alike, timeout=20)
+        engines.assert_survives_cut()
+
+
+def test_gated_delta_hybrid(tmp_path):
+    with pair(tmp_path, tiny_model("gated-delta"), tiny_args(), shape={"spared": 1}) as engines:
+        engines.assert_equal([2 * BLOCK, 2 * BLOCK + 1, 2 * BLOCK + 2, 600])
+        engines.assert_pulls_only_the_rest()
+        engines.assert_survives_cut(kept=0)
+
+
+def test_another_layout_and_block_size_on_each_side(tmp_path):
+    with pair(
+        tmp_path,
+        tiny_model(),
+        tiny_args(),
+        prefill=["--block-size", BLOCK // 4],
+        prefill_env={"VLLM_KV_CACHE_LAYOUT": "BLNHC"},
+    ) as engines:
+        layouts = {record.engine.fingerprint["layout"] for record in engines.fleet.records()}
+        assert layouts == {"BLNHC", "LBHNC"}
+        engines.assert_equal()
+        engines.assert_pulls_only_the_rest()
+        engines.assert_survives_cut()
