@@ -5,7 +5,9 @@
 # It has been validated as a file, and has not run on a GPU. docs/gpus.md has the rest.
 #
 # Docker gives every replica the host's first GPU, so each engine takes a fifth of its memory.
-# For a GPU each, define one service per GPU with `device_ids` in place of `count`.
+# They load in turn, by a lock on the volume that they share, since vLLM would charge each for what
+# the others took meanwhile. For a GPU each, define one service per GPU with `device_ids` in place
+# of `count`, and without KVRELAY_START_LOCK.
 
 x-gpu-instance: &gpu-instance
   build:
@@ -15,9 +17,13 @@ x-gpu-instance: &gpu-instance
     kvrelay sidecar -- vllm serve "${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
     --gpu-memory-utilization ${GPU_MEMORY_UTILIZATION:-0.2}
   environment:
+    KVRELAY_START_LOCK: /home/kvrelay/.cache/huggingface/gpu-0.lock
     VLLM_TARGET_DEVICE: !reset null
     VLLM_CPU_KVCACHE_SPACE: !reset null
     VLLM_CPU_OMP_THREADS_BIND: !reset null
+  healthcheck:
+    # The last engine waits for the three before it.
+    start_period: 40m
   # The staging buffers are pinned, and so is whatever RDMA registers.
   ulimits:
     memlock: -1

@@ -88,6 +88,16 @@ def running(command, log, env=None, cwd=None):
         started.process.wait()
 
 
+def fake_gpus(folder, count):
+    """A PATH whose nvidia-smi lists this many GPUs. With none it fails, as the real one does."""
+    script = folder / "bin/nvidia-smi"
+    script.parent.mkdir(exist_ok=True)
+    listing = "".join(f"echo {index}\n" for index in range(count))
+    script.write_text("#!/bin/sh\n" + (listing or "echo No devices were found; exit 6\n"))
+    script.chmod(0o755)
+    return f"{script.parent}{os.pathsep}{os.environ['PATH']}"
+
+
 def free_addresses():
     """Not port 0: the page's is the one after the control plane's, which must stay free too."""
     first = free_port(3)

@@ -1,14 +1,16 @@
 """`kvrelay up` with its real children, whose vLLM is a stand-in that starts at once."""
 
+import os
 import signal
 import socket
+import sys
 
 import psutil
 import pytest
 
 from kvrelay.client import connect
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, OVERLAP_CHUNK
-from tests.cli.processes import answers, up
+from tests.cli.processes import answers, fake_gpus, up
 from tests.project.tools import ROOT
 
 ENTRY = """
@@ -27,7 +29,8 @@ def env(tmp_path):
     entry.parent.mkdir(parents=True)
     entry.write_text(ENTRY)
     (package / "__init__.py").touch()
-    return {"PYTHONPATH": f"{package.parent}:{ROOT}"}
+    paths = (package.parent, ROOT, os.environ.get("PYTHONPATH"))
+    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
 
 
 @pytest.fixture
@@ -63,6 +66,32 @@ def test_a_clusters_life(tmp_path, env):
         cluster.wait_for(lambda: "prefill-0 got signal 9" in cluster.output)
         assert instances(addresses)["decode-0"].state == INSTANCE_STATE_READY
         assert cluster.stop(signal.SIGTERM) == 0
+
+
+@pytest.mark.slow
+def test_engines_that_share_a_gpu_divide_it_and_load_in_turn(tmp_path, env, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    env["PATH"] = fake_gpus(tmp_path, 1)
+    # `up` must take this environment's vLLM for one that uses GPUs.
+    as_if = "from kvrelay_cli.up import vllm_build as b; b._version = lambda _: ''"
+    kvrelay = (sys.executable, "-c", f"{as_if}; import kvrelay_cli.main as m; m.main()")
+    with up(tmp_path, "--", "--hold", env=env, kvrelay=kvrelay) as (cluster, addresses):
+        cluster.wait_for(lambda: answers(f"http://{addresses.page}/health"))
+
+        def waiting():
+            return [i for i in instances(addresses).values() if "another engine" in i.detail]
+
+        [second] = cluster.wait_for(waiting, 60)
+        assert not second.engine_pid
+
+        (tmp_path / "go").touch()
+        cluster.wait_for(lambda: "Serving at" in cluster.output)
+        for name, instance in instances(addresses).items():
+            engine = psutil.Process(instance.engine_pid)
+            assert engine.environ()["CUDA_VISIBLE_DEVICES"] == "0"
+            assert "--gpu-memory-utilization=0.45" in engine.cmdline()
+            assert f"{name}: GPU 0 (shared, --gpu-memory-utilization 0.45)" in cluster.output
+        assert cluster.stop() == 0
 
 
 @pytest.mark.slow

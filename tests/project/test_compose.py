@@ -53,6 +53,16 @@ def test_the_gpu_override_swaps_the_build_and_the_cpu_settings():
         assert "VLLM_TARGET_DEVICE" not in service["environment"]
 
 
+def test_the_engines_that_share_a_gpu_lock_one_file():
+    services = render_compose(GPU)["services"]
+    locks = set()
+    for service in (services["prefill"], services["decode"]):
+        lock = Path(service["environment"]["KVRELAY_START_LOCK"])
+        [volume] = (v for v in service["volumes"] if Path(v["target"]) == lock.parent)
+        locks.add((volume["source"], lock.name))
+    assert len(locks) == 1
+
+
 def test_prometheus_accepts_its_configuration():
     config = (ROOT / "deploy/prometheus/prometheus.yml").read_text()
     mounted = {secret["target"] for secret in render_compose()["services"]["prometheus"]["secrets"]}

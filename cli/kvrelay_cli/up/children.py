@@ -28,7 +28,7 @@ class Child:
             with part.log.open("wb") as log:
                 self._process = subprocess.Popen(
                     (*tether, *python, "kvrelay_cli", *part.arguments),
-                    env=env,
+                    env={**env, **self.part.allotment.env},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

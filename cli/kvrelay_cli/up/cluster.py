@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,9 +18,10 @@ from kvrelay.v1 import types_pb2
 from kvrelay.v1.admin_pb2 import Instance
 from kvrelay_cli import admin, options
 from kvrelay_cli.output import printable
-from kvrelay_cli.up import plan
+from kvrelay_cli.up import gpus, plan
 from kvrelay_cli.up.api_key import api_key
 from kvrelay_cli.up.children import Child
+from kvrelay_cli.up.inventory import find_gpus
 from kvrelay_cli.up.progress import Progress
 from kvrelay_cli.up.vllm_build import EngineDefaults, engine_defaults
 from kvrelay_core.credentials import MutualTls
@@ -41,9 +42,10 @@ class _Stopped(Exception):
 def run(options: plan.Options, state_dir: Path | None) -> None:
     addresses = plan.Addresses.claim(options.port, options.control_port)
     defaults = engine_defaults()
+    allotments = gpus.allot(find_gpus() if defaults.uses_gpus else [], plan.tenants(options))
     with admin.dial(addresses.control) as client:
         directory = _prepare(state_dir)
-        cluster = _Cluster(options, addresses, directory, defaults, client)
+        cluster = _Cluster(options, addresses, directory, defaults, allotments, client)
         try:
             cluster.start()
             cluster.serve()
@@ -75,16 +77,18 @@ class _Cluster:
         addresses: plan.Addresses,
         state_dir: Path,
         defaults: EngineDefaults,
+        allotments: Mapping[str, gpus.Allotment],
         client: Client,
     ) -> None:
         self._options = options
         self._addresses = addresses
         self._state_dir = state_dir
+        self._allotments = allotments
         self._client = client
         self._env = plan.environment(defaults)
         self._control = plan.control_part(options, addresses, state_dir)
-        self._sidecars = plan.sidecar_parts(options, addresses, state_dir, defaults)
-        self._workers = plan.ffn_parts(options, addresses, state_dir, defaults)
+        self._sidecars = plan.sidecar_parts(options, addresses, state_dir, defaults, allotments)
+        self._workers = plan.ffn_parts(options, addresses, state_dir, defaults, allotments)
         self._children: list[Child] = []
         self._instances: dict[str, Instance] = {}
         self._signals: list[int] = []
@@ -99,13 +103,19 @@ class _Cluster:
             f"Starting {options.prefill} prefill and {options.decode} decode instances{pool} of "
             f"{printable(options.model)}. Logs: {self._state_dir}"
         )
+        if self._allotments:
+            _say("\n".join(map(printable, gpus.describe(self._allotments, plan.tenants(options)))))
         *others, front = self._sidecars
         members = [*self._sidecars, *self._workers]
         with Progress(members) as progress:
             self._launch([self._control])
             self._wait(progress, lambda: True, _JOIN_SECONDS)
+            self._launch(self._workers)
+            # An engine would be charged for the memory that a worker takes while it loads.
+            sharing = {worker.name for worker in self._workers if worker.allotment.shared}
+            self._wait(progress, lambda: sharing <= self._loaded().keys(), float("inf"))
             # The front's /health waits only for the instances that it has heard of.
-            self._launch([*self._workers, *others])
+            self._launch(others)
             self._wait(progress, lambda: self._have_joined(others), _JOIN_SECONDS)
             self._launch([front])
             # No limit: a large model's download takes as long as it takes.

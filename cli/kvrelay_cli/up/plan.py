@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from kvrelay_cli.up.gpus import MEMORY_OPTION, Allotment, Tenant
 from kvrelay_cli.up.pool import PoolOptions
 from kvrelay_cli.up.vllm_build import EngineDefaults
 from kvrelay_core.address import Address, listen
@@ -14,6 +15,7 @@ from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
 
 _HOST = "127.0.0.1"
+_NO_GPUS: Mapping[str, Allotment] = {}
 
 # These place one process in a cluster, which is `up`'s job. Inherited, they would give every
 # child the same port or name. Credentials, policy and the rest do pass through.
@@ -22,7 +24,7 @@ _WIRING = frozenset(
     for option in (
         *("CONTROL", "PORT", "LISTEN", "HTTP", "STORE", "ID", "ROLE", "RANKS"),
         *("PEER_LISTEN", "KV_LISTEN", "CONNECTOR_LISTEN", "ADVERTISE", "KV_ADVERTISE"),
-        *("ENGINE_URL", "ENGINE_LOG", "REMOTE_EXPERTS"),
+        *("ENGINE_URL", "ENGINE_LOG", "REMOTE_EXPERTS", "START_LOCK"),
     )
 )
 
@@ -76,6 +78,23 @@ class Part:
     arguments: tuple[str, ...]
     log: Path
     engine_log: Path | None = None
+    allotment: Allotment = field(default_factory=Allotment)
+
+
+def tenants(options: Options) -> list[Tenant]:
+    """The parts that compute."""
+    roles = (
+        ("prefill", options.prefill, options.prefill_args),
+        ("decode", options.decode, options.decode_args),
+    )
+    return [
+        *(
+            Tenant.engine(f"{role}-{n}", role, args)
+            for role, count, args in roles
+            for n in range(count)
+        ),
+        *(Tenant(f"ffn-{n}", "ffn") for n in range(options.pool.workers)),
+    ]
 
 
 def control_part(options: Options, addresses: Addresses, state_dir: Path) -> Part:
@@ -89,7 +108,11 @@ def control_part(options: Options, addresses: Addresses, state_dir: Path) -> Par
 
 
 def sidecar_parts(
-    options: Options, addresses: Addresses, state_dir: Path, defaults: EngineDefaults
+    options: Options,
+    addresses: Addresses,
+    state_dir: Path,
+    defaults: EngineDefaults,
+    allotments: Mapping[str, Allotment] = _NO_GPUS,
 ) -> list[Part]:
     """Every sidecar. The last is the one on `--port`."""
 
@@ -98,13 +121,17 @@ def sidecar_parts(
         engine_log = state_dir / f"{name}.engine.log"
         if options.pool.workers:
             given = ("--enforce-eager", *given)  # No graph can hold a call to a worker.
+        allotment = allotments.get(name, Allotment())
+        if allotment.memory:
+            given = (f"{MEMORY_OPTION}={allotment.memory}", *given)
         arguments = (
             *("sidecar", f"--role={role}", f"--id={name}", f"--control={addresses.control}"),
             *(f"--listen={_HOST}:{port}", f"--engine-log={engine_log}"),
             *(f"--transport={options.transport}", *options.pool.sidecar_flags),
+            *(f"--start-lock={state_dir / f'gpu-{place}.lock'}" for place in allotment.shared),
             *("--", "vllm", "serve", options.model, *defaults.arguments(given)),
         )
-        return Part(name, arguments, state_dir / f"{name}.log", engine_log)
+        return Part(name, arguments, state_dir / f"{name}.log", engine_log, allotment)
 
     return [
         *(part("prefill", index, options.prefill_args) for index in range(options.prefill)),
@@ -114,7 +141,11 @@ def sidecar_parts(
 
 
 def ffn_parts(
-    options: Options, addresses: Addresses, state_dir: Path, defaults: EngineDefaults
+    options: Options,
+    addresses: Addresses,
+    state_dir: Path,
+    defaults: EngineDefaults,
+    allotments: Mapping[str, Allotment] = _NO_GPUS,
 ) -> list[Part]:
     pool = options.pool
 
@@ -123,7 +154,9 @@ def ffn_parts(
             *("ffn", f"--id={name}", f"--control={addresses.control}", f"--ranks={pool.workers}"),
             *(options.model, "--", *defaults.arguments(pool.vllm_args)),
         )
-        return Part(name, arguments, state_dir / f"{name}.log")
+        return Part(
+            name, arguments, state_dir / f"{name}.log", None, allotments.get(name, Allotment())
+        )
 
     return [part(f"ffn-{index}") for index in range(pool.workers)]
 

@@ -15,6 +15,7 @@ class EngineDefaults:
 
     env: Mapping[str, str] = field(default_factory=dict)
     options: Sequence[Sequence[str]] = ()
+    uses_gpus: bool = True
 
     def arguments(self, given: Sequence[str]) -> list[str]:
         names = {_option_name(argument) for argument in given if argument.startswith("--")}
@@ -34,6 +35,7 @@ CPU_DEFAULTS = EngineDefaults(
         "VLLM_NO_USAGE_STATS": "1",
     },
     options=(("--enforce-eager",), ("--dtype", "float32"), ("--max-num-batched-tokens", "512")),
+    uses_gpus=False,
 )
 
 
