@@ -1,5 +1,6 @@
 """Where one rank serves KV, and the address that it gives its peers."""
 
+import importlib
 import socket
 from dataclasses import dataclass
 
@@ -13,6 +14,13 @@ from kvrelay_core.errors import SetupError
 _WHAT = "the KV listener"
 _ANY_PORT = 9
 """Looking up a route takes a port, though nothing is sent to it."""
+
+
+def host_name(*, on_ray: bool) -> str:
+    """Ray's workers all have node rank 0, and containers may share a host name, so ask Ray."""
+    if on_ray:
+        return str(importlib.import_module("ray.util").get_node_ip_address())
+    return socket.gethostname()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """How an engine comes to describe itself: each worker speaks, and the scheduler sums them up."""
 
 import secrets
-import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from kvrelay_connector.caches import map_caches
 from kvrelay_connector.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.groups import Groups
 from kvrelay_connector.layers import runs_once
-from kvrelay_connector.listener import Host, open_listener
+from kvrelay_connector.listener import Host, host_name, open_listener
 from kvrelay_connector.routes import topology_of
 from kvrelay_connector.sharding import layer_spec
 from kvrelay_connector.transport.offer import offered
@@ -66,7 +65,7 @@ def start_worker(
     per_host = stage.world_size * shard.world_size // parallel.nnodes_within_dp
     place = rank.dp * per_host + (rank.pp * shard.world_size + rank.tp) % per_host
     if parallel.nnodes_within_dp > 1 or parallel.use_ray:
-        host = Host(socket.gethostname(), parallel.node_rank, config)
+        host = Host(host_name(on_ray=parallel.use_ray), parallel.node_rank, config)
         config = host.own_config(first=stage.broadcast_object(shard.broadcast_object(host)))
     credentials = ClusterCredentials.from_env()
     listener, address = open_listener(config, credentials, place)
