@@ -1,6 +1,8 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 BIN := .venv/bin
 NEWEST := .venv-newest/bin
+BUNDLE := build/kvrelay-gpu.pyz
 SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
 # Merely collecting these takes many seconds, so even their quick tests are left to `make test`.
 SLOW_TO_IMPORT := tests/engines $(wildcard tests/connector/test_vllm_*.py) tests/connector/nixl \
@@ -9,9 +11,10 @@ SLOW_TO_IMPORT := tests/engines $(wildcard tests/connector/test_vllm_*.py) tests
 TWO_AT_ONCE := --numprocesses=2 --dist=loadfile
 
 .PHONY: help setup venv venv-newest demo test test-quick lint proto baseline bench matrix soak simulate secrets
+.PHONY: test-gpu gpu-bundle gpu-rehearsal
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 setup: ## .venv with CPU vLLM, and .venv-newest with the makers' newest on stand-in kernels
 	@$(MAKE) --no-print-directory --jobs=2 venv venv-newest
@@ -34,6 +37,21 @@ test: setup lint ## lint, types, and every test but the matrix and the soak
 test-quick: venv ## the tests that take under a minute together
 	$(BIN)/pytest -m "not engine and not slow and not matrix and not soak" $(TWO_AT_ONCE) \
 		$(addprefix --ignore=,$(SLOW_TO_IMPORT))
+
+# The tests would only skip if torch could not use the GPU, as with a driver that is too old.
+test-gpu: ## the CUDA tests and whole engines on this machine's GPU, with the makers' vLLM
+	@$(PYTHON) scripts/install.py .venv-gpu gpu-tests
+	.venv-gpu/bin/python -c "import torch; torch.ones(1, device='cuda')"
+	PATH="$(CURDIR)/.venv-gpu/bin:$$PATH" pytest tests/gpu --junitxml=build/gpu-results.xml
+
+gpu-bundle: ## one file that runs those tests on a GPU host with no network
+	@$(PYTHON) tests/gpu/bundle/build.py $(BUNDLE)
+
+gpu-rehearsal: gpu-bundle ## run that file on the CPU, with such a host's packages and no network
+	@$(PYTHON312) scripts/install.py build/gpu-host gpu-host
+	cd build && for device in none standin; do \
+		unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' - \
+		gpu-host/bin/python ../$(BUNDLE) --device=$$device --seconds=1800 || exit; done
 
 lint: venv ## style, types, and whether the stubs are stale
 	$(BIN)/ruff check

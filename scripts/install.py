@@ -6,6 +6,7 @@ Each step leaves a stamp of its inputs in the environment, and runs again only w
 from __future__ import annotations
 
 import argparse
+import ctypes
 import hashlib
 import platform
 import subprocess
@@ -78,19 +79,46 @@ def editable(folder: Path) -> list[str]:
     return ["--no-deps", "--no-build-isolation", "--editable", str(folder)]
 
 
+def require_gpu() -> None:
+    """Ask NVIDIA's driver, which takes a moment, before pip downloads several gigabytes."""
+    advice = "Without one, `make gpu-rehearsal` runs the same engines' tests on stand-in kernels"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        sys.exit(f"the GPU tests need an NVIDIA GPU, and this machine has no driver. {advice}")
+    if status := driver.cuInit(0):
+        sys.exit(
+            "the GPU tests need an NVIDIA GPU, and the driver finds none that it can use "
+            f"(CUDA error {status}): see nvidia-smi and CUDA_VISIBLE_DEVICES. {advice}"
+        )
+
+
+def install_for_gpu_tests(environment: Environment) -> None:
+    """The makers' vLLM with all that it asks for, as on a user's machine."""
+    # Its hash is left out, since pip would then want one for each dependency too.
+    pin = (REQUIREMENTS / "vllm-newest.txt").read_text()
+    [vllm] = [word for word in pin.split() if word.startswith("vllm==")]
+    wanted = [vllm, "httpx", "pytest", "pytest-asyncio", "pytest-timeout"]
+    environment.install(ROOT / "pyproject.toml", [*wanted, "--editable", f"{ROOT}[nixl]"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("home", type=Path, help="the virtual environment, created if missing")
     parser.add_argument(
         "flavor",
-        choices=("dev", "bench", "newest", "cpu", "gpu"),
+        choices=("dev", "bench", "newest", "cpu", "gpu", "gpu-tests", "gpu-host"),
         help="dev: editable, with CPU vLLM and the tools; bench: also the benchmarks' peers; "
         "newest: as dev, with the makers' newest vLLM on stand-in kernels; "
-        "cpu: with CPU vLLM; gpu: with `vllm` and NIXL",
+        "cpu: with CPU vLLM; gpu: with `vllm` and NIXL; "
+        "gpu-tests: editable, with the makers' newest vLLM on a GPU, NIXL and pytest; "
+        "gpu-host: only what the offline GPU bundle expects to find",
     )
     arguments = parser.parse_args()
     host = f"{platform.system()} {platform.machine()}"
-    if arguments.flavor != "gpu" and host != "Linux x86_64":
+    if arguments.flavor == "gpu-tests":
+        require_gpu()
+    if not arguments.flavor.startswith("gpu") and host != "Linux x86_64":
         sys.exit(
             f"the pinned CPU build of vLLM is for Linux x86_64, and this is {host}. "
             "Install vLLM for this platform, then run `pip install .` in its environment"
@@ -101,6 +129,11 @@ def main() -> None:
     project = ROOT / "pyproject.toml"
     if arguments.flavor == "gpu":
         environment.install(project, [f"{ROOT}[vllm,nixl,etcd]"])
+    elif arguments.flavor == "gpu-tests":
+        install_for_gpu_tests(environment)
+    elif arguments.flavor == "gpu-host":
+        packages = REQUIREMENTS / "gpu-host.txt"
+        environment.install(packages, ["--requirement", str(packages)])
     elif arguments.flavor == "cpu":
         install_vllm(environment, "cpu")
         environment.install(project, ["--no-deps", str(ROOT)])
@@ -113,7 +146,7 @@ def main() -> None:
             environment.install(STANDIN / "pyproject.toml", editable(STANDIN))
         environment.install(project, editable(ROOT))
     if environment.changed:
-        environment.compile(editable=arguments.flavor not in ("cpu", "gpu"))
+        environment.compile(editable=arguments.flavor not in ("cpu", "gpu", "gpu-host"))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,20 @@
+"""The `uncompiled` platform, less the three things that only a driver can do."""
+
+from uncompiled.platform import UncompiledPlatform
+
+
+class DryRunPlatform(UncompiledPlatform):
+    dist_backend = "gloo"
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        super().check_and_update_config(config)
+        config.parallel_config.worker_cls = "no_device.worker.DryRunWorker"
+
+    @classmethod
+    def device_count(cls):
+        return 1
+
+    @classmethod
+    def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor):
+        return cpu_tensor
