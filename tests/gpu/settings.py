@@ -1,5 +1,6 @@
 """How the engines of the GPU tests are started, so that several share one device."""
 
+import json
 import os
 from pathlib import Path
 
@@ -32,7 +33,11 @@ _EXACT = [*_COMMON, "--dtype", "float32", "--attention-backend", "TRITON_ATTN"]
 _EXACT += ["--kv-cache-memory-bytes", 128 << 20, "--gpu-memory-utilization", 0.05]
 
 # A whole chunk of a prompt gets a piecewise graph, and each batch of decodes a full one.
-_GRAPHS = ["--cudagraph-capture-sizes", 1, 4, TINY_CHUNK, "--cudagraph-metrics"]
+_SIZES = {
+    "prefill_cudagraph_capture_token_sizes": [16, TINY_CHUNK],
+    "decode_cudagraph_capture_request_sizes": [1, 8],
+}
+_GRAPHS = ["--compilation-config", json.dumps(_SIZES), "--cudagraph-metrics"]
 
 EAGER = [*_EXACT, "--enforce-eager"]
 GRAPHS = [*_EXACT, *_GRAPHS]

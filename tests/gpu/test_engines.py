@@ -68,10 +68,12 @@ class TestPair:
     @classmethod
     def engines(cls, request, tmp_path_factory, plain):
         folder = tmp_path_factory.mktemp("pair")
-        with pair(folder, tiny_model(), env=ENV, plain=plain, **request.param) as running:
+        with (
+            pair(folder, tiny_model(), env=ENV, plain=plain, **request.param) as running,
             # An eager engine compiles each Triton kernel in the step that first needs it.
-            with running.fleet.policy(silence_timeout="60s", stall_timeout="120s"):
-                yield running
+            running.fleet.policy(silence_timeout="60s", stall_timeout="120s"),
+        ):
+            yield running
 
     def test_answers_equal_plain_vllms(self, engines):
         engines.assert_equal()

@@ -21,7 +21,8 @@ H100 = SimpleNamespace(
 class Idle(contextlib.nullcontext):
     """A stream, an event or a graph with nothing to do."""
 
-    device, cuda_stream = torch.device("cpu"), 0
+    device = torch.device("cpu")
+    cuda_stream = stream_id = device_index = device_type = 0
 
     def __init__(self, *_, **__):
         super().__init__()
@@ -72,7 +73,6 @@ _both = {
     "memory_reserved": 0,
     "memory_stats": {},
     "reset_peak_memory_stats": None,
-    "set_stream": None,
     "synchronize": None,
 }
 _answer(
@@ -80,10 +80,12 @@ _answer(
     current_device_index=0,
     get_memory_info=(H100.total_memory, H100.total_memory),
     set_device_index=None,
+    set_stream=None,
     **_both,
 )
 _answer(
     torch.cuda,
+    _set_stream_by_id=None,  # vLLM wraps `set_stream` itself.
     current_device=0,
     get_device_capability=(H100.major, H100.minor),
     get_device_name=H100.name,
