@@ -54,7 +54,7 @@ def test_another_prefill_instance_supplies_only_the_rest(fleet, plain):
     assert first.chunks[-1].end_token == second.chunks[0].start_token == 2 * TINY_CHUNK
 
 
-@pytest.mark.every_release
+@pytest.mark.every_release(matrix=True)
 def test_batch_mates_neither_wait_for_a_failing_pull_nor_recompute(fleet, plain):
     victim = greedy(token_ids(1000, "victim"))
     mates = [greedy(token_ids(400, f"mate {n}"), 40) for n in range(8)]
