@@ -12,7 +12,7 @@ CONNECTOR = {
         is_kv_consumer kv_connector_extra_config kv_load_failure_policy kv_role""",
     "vllm.config:ModelConfig": """
         dtype enable_sleep_mode get_total_num_hidden_layers get_total_num_kv_heads hf_text_config
-        max_model_len model multimodal_config quantization revision use_mla""",
+        max_model_len model model_arch_config multimodal_config quantization revision use_mla""",
     "vllm.config:MultiModalConfig": "enable_mm_embeds",
     "vllm.config:ParallelConfig": """
         data_parallel_rank_local decode_context_parallel_size nnodes_within_dp node_rank
@@ -24,6 +24,7 @@ CONNECTOR = {
         model_config num_lookahead_tokens num_prefill_lookahead_tokens parallel_config
         scheduler_config speculative_config""",
     "vllm.config.kv_transfer:KVCacheAccess": "IN_PROCESS REGISTERS",
+    "vllm.config.model_arch:ModelArchitectureConfig": "total_num_kv_heads",
     "vllm.distributed.kv_transfer.kv_connector.v1.base": """
         KVConnectorHandshakeMetadata KVConnectorMetadata KVConnectorWorkerMetadata SupportsHMA""",
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": """
@@ -57,13 +58,15 @@ CONNECTOR = {
     "vllm.v1.kv_cache_interface": "MLAAttentionSpec",
     "vllm.v1.kv_cache_interface:AttentionSpec": """
         kv_quant_mode max_tp_shards num_head_slots num_heads state_content_bytes""",
+    "vllm.v1.kv_cache_interface:ComponentSpec": "max_tp_shards",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups kv_cache_layout num_blocks",
     "vllm.v1.kv_cache_interface:KVCacheGroup": """
         block_size enable_kv_transfer host_resident kv_cache_specs layer_names manager_cls
         manager_config prefix_cacheable""",
     "vllm.v1.kv_cache_interface:KVCacheSpec": "tokens_per_state",
     "vllm.v1.kv_cache_interface:KVQuantMode": "FP8_PER_TENSOR NONE",
-    "vllm.v1.kv_cache_interface:MambaSpec": "shapes tp_replicated",
+    "vllm.v1.kv_cache_interface:MambaSpec": """
+        components shapes split state_content_size_bytes tp_replicated""",
     "vllm.v1.kv_cache_interface:ManagerConfig": "params",
     "vllm.v1.metrics.stats:PrefillStats": "num_cached_tokens num_local_cached_tokens",
     "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",

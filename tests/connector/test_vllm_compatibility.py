@@ -119,6 +119,38 @@ def test_a_draft_layer_is_not_published_when_its_attention_first_runs(start):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "marked", "hooked"),
+    [
+        ("model.layers.1.attn", False, True),
+        ("model.layers.1.attn", True, False),
+        ("mtp.layers.0.self_attn.attn", False, False),
+        ("model.layers.61.self_attn.attn", False, False),
+    ],
+)
+def test_a_draft_layer_is_known_by_vllms_mark_or_else_by_its_name(start, name, marked, hooked):
+    from kvrelay_connector.layers import runs_once
+
+    config = start(speculation="draft_model").config
+    config.compilation_config.static_forward_context[name] = SimpleNamespace(is_draft_layer=marked)
+    assert runs_once(config, name) == hooked
+
+
+def test_an_engine_that_fills_a_drafts_cache_without_drafting_pairs_with_one_that_drafts(
+    start, monkeypatch
+):
+    def fill_only(config):
+        config.speculative_config.prefill_context_kv_only = True
+        monkeypatch.setattr(type(config), "num_lookahead_tokens", 0)
+
+    d = start(speculation="draft_model")
+    p = start(speculation="draft_model", edit=fill_only)
+    assert mismatch(p.description, d.description) == ""
+    assert p.workers[0].connector._worker.hooked_layers.keys() == {
+        f"model.layers.{n}.attn" for n in (0, 1)
+    }
+
+
 def test_no_layer_is_published_after_the_first_of_several_micro_batches(start):
     [worker] = start(edit=setting("parallel_config.ubatch_size", 2)).workers
     assert worker.connector._worker.hooked_layers == {}

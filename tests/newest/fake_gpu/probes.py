@@ -1,0 +1,134 @@
+"""What tests can ask of an engine on the fake GPU. Each answer is plain data."""
+
+import copy
+import functools
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends import utils as backends
+from vllm.v1.core import kv_cache_planning as planning
+from vllm.v1.worker import utils as worker_utils
+from vllm.v1.worker.gpu import attn_utils
+
+from kvrelay.v1.types_pb2 import Engine
+from kvrelay_connector.caches import map_caches
+from kvrelay_connector.compatibility import check_supported
+from kvrelay_connector.fingerprint import fingerprint
+from kvrelay_connector.routes import topology_of
+from kvrelay_connector.sharding import layer_spec
+from kvrelay_connector.vllm_versions import cache_groups
+from tests.newest.fake_gpu.hardware import OnMeta
+from tests.newest.fake_gpu.models import MODELS
+
+BLOCKS = 8
+
+
+def settings(transfer, environment=None, **flags):
+    """What vLLM decides for Llama, given the JSON of `--kv-transfer-config` or None."""
+    with mock.patch.dict(os.environ, environment or {}):
+        config = _configure("llama", transfer, **flags)
+    return SimpleNamespace(
+        graph_mode=config.compilation_config.cudagraph_mode.name,
+        extensible_cache=config.cache_config.enable_extensible_kv_cache,
+    )
+
+
+def engine(transfer, model, tp=1, **flags):
+    """The engine as its connector would describe it, and where its first rank keeps its cache."""
+    config = _configure(model, transfer, tensor_parallel_size=tp, **flags)
+    with set_current_vllm_config(config):
+        _build_model(config)
+        plan = _plan_cache(config)
+        tensors = _allocate(config, plan)
+    groups = cache_groups(plan)
+    check_supported(config, groups)
+    specs = {
+        name: layer_spec(config, name, spec, index, group.shape)
+        for index, group in enumerate(groups)
+        for name, spec in group.specs.items()
+    }
+    cache = map_caches(tensors, specs, BLOCKS, tp).map.description
+    described = Engine(
+        fingerprint=fingerprint(config, plan, tensors), topology=topology_of([cache])
+    )
+    return described.SerializeToString(), cache.SerializeToString()
+
+
+def _configure(model, transfer, **flags):
+    return EngineArgs(
+        model=_saved(model),
+        skip_tokenizer_init=True,
+        load_format="dummy",
+        max_model_len=8192,
+        kv_transfer_config=transfer and KVTransferConfig(**json.loads(transfer)),
+        **flags,
+    ).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+@functools.cache
+def _saved(model):
+    folder = Path(model).resolve()
+    folder.mkdir()
+    common = {"dtype": "bfloat16", "max_position_embeddings": 8192}
+    (folder / "config.json").write_text(json.dumps(common | MODELS[model]))
+    return str(folder)
+
+
+def _build_model(config):
+    """As the first rank does. Its layers enter themselves in the configuration."""
+
+    def group(size):
+        first = {"rank": 0, "rank_in_group": 0, "is_first_rank": True, "is_last_rank": True}
+        return mock.MagicMock(world_size=size, **first)
+
+    parallel_state._TP = parallel_state._EP = group(config.parallel_config.tensor_parallel_size)
+    for name in ("_PP", "_DP", "_DCP", "_PCP", "_WORLD"):
+        setattr(parallel_state, name, group(1))
+    with (
+        set_default_torch_dtype(config.model_config.dtype),
+        torch.device("meta"),
+        OnMeta(),
+        mock.patch("torch.compile", lambda function=None, **_: function or (lambda it: it)),
+    ):
+        initialize_model(config)
+
+
+def _plan_cache(config):
+    """As `EngineCore._initialize_kv_caches` does, with a fixed number of blocks."""
+    current_platform.update_block_size_for_backend(config)
+    layers = attn_utils.get_kv_cache_layer_configs(config)
+    if size := planning.resolve_mamba_block_size(config, [layers]):
+        config.cache_config.mamba_block_size = size
+        layers = attn_utils.get_kv_cache_layer_configs(config)
+    supported = backends.get_supported_kv_cache_layouts(get_current_attn_backends(config))
+    layout = backends.resolve_kv_cache_layout(
+        config, [[layout.name for layout in supported]], layers.values()
+    )
+    groups = planning.get_global_kv_cache_groups(config, [layers])
+    plan = planning.get_kv_cache_config_from_groups(config, groups, BLOCKS)
+    plan.kv_cache_layout = layout.name
+    return plan
+
+
+def _allocate(config, plan):
+    host = torch.device("cpu")
+    with (
+        mock.patch.object(worker_utils.AttentionGroup, "create_metadata_builders"),
+        mock.patch.object(attn_utils, "get_attn_cg_support"),
+    ):
+        *_, kernel_block_sizes = attn_utils.init_attn_backend(copy.deepcopy(plan), config, host)
+    layout = config.cache_config.get_resolved_kv_cache_layout()
+    untouched = functools.partial(torch.empty, dtype=torch.int8)
+    return worker_utils.allocate_kv_cache(plan, host, layout, kernel_block_sizes, untouched)
