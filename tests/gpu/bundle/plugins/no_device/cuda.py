@@ -100,6 +100,7 @@ _answer(
 )
 _answer(torch.cuda.memory, _snapshot={"allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": ""}})
 torch.Stream = torch.Event = torch.cuda.Stream = torch.cuda.Event = torch.cuda.CUDAGraph = Idle
+torch.Tensor.is_cuda = True
 
 # `with torch.device(...)` sits below every other mode, where OnTheHost cannot see what it adds.
 _enter_device = DeviceContext.__init__

@@ -1,9 +1,10 @@
-"""The `uncompiled` platform, less the three things that only a driver can do."""
+"""The `uncompiled` platform, less what only a driver can do."""
 
 from uncompiled.platform import UncompiledPlatform
 
 
 class DryRunPlatform(UncompiledPlatform):
+    dispatch_key = "CPU"
     dist_backend = "gloo"
 
     @classmethod

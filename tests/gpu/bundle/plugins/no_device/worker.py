@@ -1,9 +1,9 @@
-from vllm.v1.worker.gpu_worker import Worker
+from uncompiled.worker import UncompiledWorker
 
 from no_device.cuda import OnTheHost
 
 
-class DryRunWorker(Worker):
+class DryRunWorker(UncompiledWorker):
     def init_device(self):
         OnTheHost().__enter__()
         super().init_device()

@@ -10,6 +10,7 @@ class UncompiledPlatform(CudaPlatform):
         super().apply_config_platform_defaults(config)
         config.compilation_config.custom_ops = ["none"]
         config.parallel_config.disable_custom_all_reduce = True
+        config.parallel_config.worker_cls = "uncompiled.worker.UncompiledWorker"
 
     @classmethod
     def get_default_ir_op_priority(cls, config):
