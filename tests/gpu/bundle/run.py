@@ -24,7 +24,7 @@ SITE_PACKAGES = "lib/python3.12/site-packages"
 # For each --device: the platform plug-in of vLLM, and the tests.
 DEVICES = {
     "cuda": ("uncompiled", "tests/gpu"),
-    "standin": ("standin", "tests/gpu/test_engines.py"),
+    "standin": ("standin", "tests/gpu"),
     "none": ("no_device", "tests/gpu/bundle/dry_run.py"),
 }
 SCRIPT = "#!{python}\nfrom {module} import main\nif __name__ == '__main__':\n    main()\n"

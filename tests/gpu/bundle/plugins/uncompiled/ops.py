@@ -31,9 +31,10 @@ def silu_and_mul(out, gate_and_up):
 @_op("(Tensor pinned) -> Tensor")
 def get_cuda_view_from_cpu_tensor(pinned):
     """Under unified addressing, a GPU reaches pinned host memory at the host's own address."""
-    assert pinned.is_pinned() and pinned.is_contiguous()
+    device = torch.device("cuda", torch.cuda.current_device())
     if not pinned.numel():
-        return torch.empty_like(pinned, device="cuda")
+        return torch.empty_like(pinned, device=device)
+    assert pinned.is_pinned() and pinned.is_contiguous()
     interface = {
         "data": (pinned.data_ptr(), False),
         "shape": (pinned.nbytes,),
@@ -42,7 +43,7 @@ def get_cuda_view_from_cpu_tensor(pinned):
     }
     # The view keeps this object alive, and so the memory.
     memory = SimpleNamespace(__cuda_array_interface__=interface, owner=pinned)
-    return torch.as_tensor(memory, device="cuda").view(pinned.dtype).view(pinned.shape)
+    return torch.as_tensor(memory, device=device).view(pinned.dtype).view(pinned.shape)
 
 
 # vLLM asks these as it is imported.
