@@ -44,6 +44,7 @@ class Exit(IntEnum):
     REFUSED = 5
     WRONG_STATE = 6
     TIMED_OUT = 7
+    UNSOUND = 8
 
 
 _EXITS = {

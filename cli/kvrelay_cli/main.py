@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kvrelay_cli import instances, policy, store, transfers
+from kvrelay_cli.check.command import check
 from kvrelay_cli.control import control
 from kvrelay_cli.ffn import ffn
 from kvrelay_cli.sidecar import sidecar
@@ -22,6 +23,7 @@ app.command()(control)
 app.command()(sidecar)
 app.command()(ffn)
 app.command()(status)
+app.command()(check)
 app.add_typer(instances.app, name="instances")
 app.add_typer(transfers.app, name="transfers")
 app.add_typer(policy.app, name="policy")

@@ -17,11 +17,14 @@ from kvrelay_core.names import word
 _STATE_STYLES = {
     "ready": "green",
     "completed": "green",
+    "sound": "green",
+    "inconclusive": "yellow",
     "draining": "yellow",
     "recomputed": "yellow",
     "silent": "red",
     "evicted": "red",
     "failed": "red",
+    "unsound": "red",
 }
 
 Cell = str | int | Text
@@ -79,7 +82,10 @@ def cell(value: Cell) -> Text:
 
 
 def state(enum: EnumDescriptor, value: int) -> Text:
-    name = word(enum, value)
+    return styled(word(enum, value))
+
+
+def styled(name: str) -> Text:
     return Text(name, _STATE_STYLES.get(name, ""))
 
 

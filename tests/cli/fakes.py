@@ -18,6 +18,8 @@ class FakeAdmin(admin_pb2_grpc.AdminServiceServicer):
         self.transfers = []
         self.states_after_drain = []
         self.requests = []
+        self.run_trial = None
+        """Answers a RunTrialRequest. Without it, this is a release that has no such call."""
 
     def GetStatus(self, request, context):
         self._receive(request, context)
@@ -72,6 +74,12 @@ class FakeAdmin(admin_pb2_grpc.AdminServiceServicer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it is already over")
         transfer.state = types_pb2.TRANSFER_STATE_CANCELLED
         return pb.CancelTransferResponse(transfer=transfer)
+
+    def RunTrial(self, request, context):
+        self._receive(request, context)
+        if self.run_trial is None:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
+        return self.run_trial(request, context)
 
     def UpdatePolicy(self, request, context):
         self._receive(request, context)
