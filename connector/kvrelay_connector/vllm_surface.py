@@ -55,6 +55,8 @@ CONNECTOR = {
         scheduled_cached_reqs scheduled_new_reqs total_num_scheduled_tokens""",
     "vllm.v1.core.single_type_kv_cache_manager": """
         FullAttentionManager MambaManager SlidingWindowManager""",
+    "vllm.v1.core.single_type_kv_cache_manager:MambaManager.Params": """
+        num_prefill_checkpoint_blocks num_speculative_blocks""",
     "vllm.v1.kv_cache_interface": "MLAAttentionSpec",
     "vllm.v1.kv_cache_interface:AttentionSpec": """
         kv_quant_mode max_tp_shards num_head_slots num_heads state_content_bytes""",

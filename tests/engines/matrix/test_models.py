@@ -56,8 +56,9 @@ def test_sliding_window(tmp_path):
 @pytest.mark.every_release
 def test_recurrent_hybrid(tmp_path):
     args = [*tiny_args(), *TORCH_ROPE]
-    with pair(tmp_path, tiny_model("recurrent"), args, shape={"spared": 1}) as engines:
-        engines.assert_equal([1, 2, BLOCK + 1, *LENGTHS])
+    shape = {"spared": 1, "block": 16}  # A hybrid pulls all but a few tokens, whatever its blocks.
+    with pair(tmp_path, tiny_model("recurrent"), args, shape=shape) as engines:
+        engines.assert_equal([1, 2, 17, 18, BLOCK + 1, *LENGTHS])
         for role in ("prefill", "decode"):
             engines.assert_pulls_only_the_rest(role)
         engines.assert_survives_cut(kept=0)
@@ -65,6 +66,9 @@ def test_recurrent_hybrid(tmp_path):
         [transfer] = engines.assert_equal([8 * BLOCK + 1])
         state = 2 * 128 * 4  # The convolution's last two inputs.
         assert transfer.bytes_pulled == TINY_LAYERS // 2 * (8 * LAYER_BLOCK_BYTES + state)
+        # Past a block boundary, the checkpoint is a second state.
+        [transfer] = engines.assert_equal([8 * BLOCK + 2])
+        assert transfer.bytes_pulled == TINY_LAYERS // 2 * (9 * LAYER_BLOCK_BYTES + 2 * state)
 
 
 def test_mla_and_recurrent_cases_need_torch_rope_since_the_cpu_kernel_is_wrong():
