@@ -126,9 +126,9 @@ def _ranks_behind_server(found: argparse.Namespace, span: Span | None) -> int:
             "--data-parallel-backend ray starts schedulers that cannot reach this sidecar: "
             "remove it, and give each host its own sidecar with --data-parallel-hybrid-lb"
         )
-    if total == 1 or found.data_parallel_external_lb or found.data_parallel_rank is not None:
+    if found.data_parallel_external_lb or found.data_parallel_rank is not None:
         return 1
-    if span:
+    if span and total > 1:
         raise SetupError(
             "data-parallel ranks that each span hosts need --data-parallel-external-lb"
         )

@@ -54,6 +54,7 @@ def test_the_command_overrides_its_config_file(tmp_path):
         ("-tp two", "--tensor-parallel-size.*'two' is not a positive whole number"),
         ("-pp 0", "--pipeline-parallel-size.*'0'"),
         ("-dp 4 -dpl 2", "other hosts.*--data-parallel-hybrid-lb"),
+        ("-dpl 0", "other hosts"),
         ("-dp 4 --nnodes 2", "other hosts.*--data-parallel-hybrid-lb"),
         ("-dp 4 -dpl 2 -dpr 2 --headless", "other hosts.*without --headless"),
         ("-dp 2 -tp 2 -n 4 -dph", "each span hosts need --data-parallel-external-lb"),
