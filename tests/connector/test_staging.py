@@ -83,6 +83,31 @@ def test_staging_moves_what_plain_indexing_names(stream_kind, slots, length, gap
     assert torch.equal(target, expected)
 
 
+class CountedCalls(torch.overrides.TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("direction", ["read", "write"])
+def test_a_layer_of_32_mib_takes_few_calls_that_give_up_the_gil(direction):
+    """This is a layer of 8,192 tokens of an 8B model, in a read that has already moved one."""
+    block = 256 << 10
+    layer = LayerRanges(0, 0, 0, Ranges(list(range(127 * block, -1, -block)), block))
+    device, socket_calls = FakeDevice(EarlyStream), []
+    cache = torch.empty(layer.size, dtype=torch.uint8)
+    with contextlib.closing(StagedMemory([cache], device, lanes=1)) as memory:
+        move = getattr(memory, direction)
+        move(layer, lambda _: None, None)
+        events = sum(stream.submitted for stream in device.streams)
+        with CountedCalls() as torch_calls:
+            move(layer, socket_calls.append, None)
+    assert sum(len(segment) for [segment] in socket_calls) == 32 << 20
+    assert (torch_calls.count, events, len(socket_calls)) == (4, 2, 2)
+
+
 def test_many_reads_share_a_fixed_set_of_buffers(staged):
     p, d = staged(), staged()
     p.compute(CHUNK)

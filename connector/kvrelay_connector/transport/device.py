@@ -61,7 +61,8 @@ class _CudaEvent:
 
     def wait(self) -> None:
         _adopt(self._device)
-        self._event.synchronize()
+        if not self._event.query():  # Asking first spares a hand-over of the GIL.
+            self._event.synchronize()
 
 
 def _adopt(device: torch.device) -> None:

@@ -2,16 +2,20 @@
 
 A layer travels in pieces. One kernel gathers a piece's scattered rows and one copy takes it to
 the host, while the piece before it is on the socket. Receiving is the mirror image.
+
+Every call into torch or a socket gives up the GIL, and a busy engine thread keeps it for up to
+5 ms before giving it back. So speed depends on the calls per byte: pieces are large, and the
+tensor views that they need are made once for all layers of a read.
 """
 
 import functools
+import itertools
 import logging
 import math
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
@@ -21,10 +25,11 @@ from kvrelay_connector.transport.memory import Patience, Segments
 
 logger = logging.getLogger("vllm.kvrelay")
 
-PIECE_BYTES = 2 << 20
-LANES = 8
+PIECE_BYTES = 16 << 20
+LANES = 4
 """How many layers can be on their way out at once, and as many on their way in."""
 _PATIENCE_SECONDS = 0.05
+_REMEMBERED_TABLES = 1024
 
 
 class StagedMemory:
@@ -38,9 +43,11 @@ class StagedMemory:
         self.allocations = allocations
         self._device = device
         self._piece_bytes = piece_bytes
+        self._table = functools.lru_cache(maxsize=_REMEMBERED_TABLES)(self._new_table)
         # Apart, or two instances that send to each other could wait for each other's lanes.
         self._outbound, self._inbound = (
-            _Lanes([self._new_lane() for _ in range(lanes)]) for _ in range(2)
+            _Lanes([_Lane(device, allocations[0].new_empty(piece_bytes)) for _ in range(lanes)])
+            for _ in range(2)
         )
         self._last_use = device.mark()
         self._watched = queue.SimpleQueue[tuple[Event, Callable[[], None]] | None]()
@@ -66,38 +73,40 @@ class StagedMemory:
         self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
     ) -> None:
         with self._outbound.take(patience) as lane:
-            _download(lane, self._pieces(layer), consume)
+            self._download(lane, layer, consume)
 
     def read_back(
         self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
     ) -> None:
         with self._inbound.take(patience) as lane:
-            _download(lane, self._pieces(layer), consume)
+            self._download(lane, layer, consume)
 
     def write(
         self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
     ) -> None:
-        pieces = self._pieces(layer)
         with self._inbound.take(patience) as lane:
-            for number, piece in enumerate(pieces):
-                buffer = lane[number % 2]
-                fill([buffer.view(piece)])
-                buffer.upload(piece)
+            for piece in lane.pieces(layer.ranges):
+                fill([piece.host_bytes()])
+                piece.upload(self._table(layer.allocation, layer.offset, piece.width))
 
-    def _new_lane(self) -> "_Lane":
-        stream, size = self._device.side_stream(), self._piece_bytes
-        return [
-            _Buffer(stream, self._device.pinned(size), self.allocations[0].new_empty(size))
-            for _ in range(2)
-        ]
+    def _download(
+        self, lane: "_Lane", layer: LayerRanges, consume: Callable[[Segments], None]
+    ) -> None:
+        def start(piece: _Piece) -> None:
+            piece.download(self._table(layer.allocation, layer.offset, piece.width))
 
-    def _pieces(self, layer: LayerRanges) -> list["_Piece"]:
-        if not layer.size:
-            return []
-        width, indices = _rows(layer.ranges, self._piece_bytes)
-        data = self.allocations[layer.allocation][layer.offset :]
-        table = data[: len(data) // width * width].view(-1, width)
-        return [_Piece(table, rows) for rows in indices.split(self._piece_bytes // width)]
+        pieces = lane.pieces(layer.ranges)
+        for piece in pieces[:2]:
+            start(piece)
+        for piece, next_in_buffer in itertools.zip_longest(pieces, pieces[2:]):
+            consume([piece.host_bytes()])
+            if next_in_buffer:
+                start(next_in_buffer)
+
+    def _new_table(self, allocation: int, offset: int, width: int) -> torch.Tensor:
+        """An allocation from `offset` on, as rows of `width` bytes."""
+        data = self.allocations[allocation][offset:]
+        return data[: len(data) // width * width].view(-1, width)
 
     def _watch(self) -> None:
         while watched := self._watched.get():
@@ -110,82 +119,88 @@ class StagedMemory:
 
 
 @functools.lru_cache(maxsize=64)
-def _rows(ranges: Ranges, piece_bytes: int) -> tuple[int, torch.Tensor]:
-    """The ranges as rows of the widest table that fits them. Layers of one format share this."""
+def _rows(ranges: Ranges, piece_bytes: int) -> tuple[int, Sequence[torch.Tensor]]:
+    """The ranges as rows of the widest table that fits them: its width, and each piece's rows."""
     width = math.gcd(piece_bytes, ranges.length, *ranges.starts)
     firsts = torch.tensor(ranges.starts, dtype=torch.int64, device="cpu") // width
     within = torch.arange(ranges.length // width, device="cpu")
-    return width, (firsts[:, None] + within).flatten()
-
-
-@dataclass(frozen=True, slots=True)
-class _Piece:
-    table: torch.Tensor
-    rows: torch.Tensor
-
-    @property
-    def size(self) -> int:
-        return len(self.rows) * self.table.shape[1]
-
-    def rows_on_device(self) -> torch.Tensor:
-        return self.rows.to(self.table.device, non_blocking=True)
+    return width, (firsts[:, None] + within).flatten().split(piece_bytes // width)
 
 
 class _Buffer:
-    """Pinned bytes and their twin on the device. The host sees them only between copies."""
+    """Pinned bytes, which the host may touch only between copies."""
 
-    def __init__(self, stream: Stream, pinned: torch.Tensor, twin: torch.Tensor) -> None:
+    def __init__(self, stream: Stream, pinned: torch.Tensor) -> None:
+        self.pinned = pinned
+        self.bytes = pinned.numpy().data
         self._stream = stream
-        self._pinned = pinned
-        self._twin = twin
-        self._bytes = pinned.numpy().data
         self._copy: Event | None = None
 
-    def view(self, piece: _Piece) -> memoryview:
-        self.settle()
-        return self._bytes[: piece.size]
+    def submit(self, copy: Callable[[], None]) -> None:
+        # vLLM may have made the cache in inference mode, which is per thread.
+        self._copy = self._stream.submit(torch.inference_mode()(copy))
 
     def settle(self) -> None:
         if self._copy:
             self._copy.wait()
             self._copy = None
 
-    def download(self, piece: _Piece) -> None:
-        def work(pinned: torch.Tensor, twin: torch.Tensor) -> None:
-            torch.index_select(piece.table, 0, piece.rows_on_device(), out=twin)
-            pinned.copy_(twin, non_blocking=True)
 
-        self._submit(piece, work)
+class _Piece:
+    """Some rows of a layer, and their place in a lane. It serves every layer with those rows."""
 
-    def upload(self, piece: _Piece) -> None:
-        def work(pinned: torch.Tensor, twin: torch.Tensor) -> None:
-            twin.copy_(pinned, non_blocking=True)
-            piece.table.index_copy_(0, piece.rows_on_device(), twin)
+    def __init__(
+        self, rows: torch.Tensor, width: int, buffer: _Buffer, dense: torch.Tensor
+    ) -> None:
+        self.width = width
+        self._host_rows = rows
+        self._buffer = buffer
+        self._size = size = len(rows) * width
+        self._pinned = buffer.pinned[:size].view(-1, width)
+        self._dense = dense[:size].view(-1, width)
 
-        self._submit(piece, work)
+    def host_bytes(self) -> memoryview:
+        self._buffer.settle()
+        return self._buffer.bytes[: self._size]
 
-    def _submit(self, piece: _Piece, work: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-        # vLLM may have made the cache in inference mode, which is per thread.
-        @torch.inference_mode()
-        def run() -> None:
-            shape = len(piece.rows), -1
-            work(self._pinned[: piece.size].view(shape), self._twin[: piece.size].view(shape))
+    def download(self, table: torch.Tensor) -> None:
+        def copy() -> None:
+            torch.index_select(table, 0, self._rows, out=self._dense)
+            self._pinned.copy_(self._dense, non_blocking=True)
 
-        self._copy = self._stream.submit(run)
+        self._buffer.submit(copy)
+
+    def upload(self, table: torch.Tensor) -> None:
+        def copy() -> None:
+            self._dense.copy_(self._pinned, non_blocking=True)
+            table.index_copy_(0, self._rows, self._dense)
+
+        self._buffer.submit(copy)
+
+    @functools.cached_property
+    def _rows(self) -> torch.Tensor:
+        # The first copy makes this, so it belongs to the lane's stream, which alone uses it.
+        return self._host_rows.to(self._dense.device, non_blocking=True)
 
 
-_Lane = list[_Buffer]
-"""Two buffers on one stream: one is on the socket while the other is being copied."""
+class _Lane:
+    """A stream with two pinned buffers: one is on the socket while the other is being copied.
 
+    The stream runs its copies in order, so they can all pass through one `dense` device buffer.
+    """
 
-def _download(lane: _Lane, pieces: list[_Piece], consume: Callable[[Segments], None]) -> None:
-    for buffer, piece in zip(lane, pieces, strict=False):
-        buffer.download(piece)
-    for number, piece in enumerate(pieces):
-        buffer = lane[number % 2]
-        consume([buffer.view(piece)])
-        if number + 2 < len(pieces):
-            buffer.download(pieces[number + 2])
+    def __init__(self, device: Device, dense: torch.Tensor) -> None:
+        stream = device.side_stream()
+        self.buffers = [_Buffer(stream, device.pinned(len(dense))) for _ in range(2)]
+        self._dense = dense
+        self.pieces = functools.lru_cache(maxsize=16)(self._cut)
+
+    def _cut(self, ranges: Ranges) -> list[_Piece]:
+        if not ranges.starts:
+            return []
+        width, parts = _rows(ranges, len(self._dense))
+        turns = zip(parts, itertools.cycle(self.buffers))
+        return [_Piece(rows, width, buffer, self._dense) for rows, buffer in turns]
 
 
 class _Lanes:
@@ -202,7 +217,7 @@ class _Lanes:
             yield lane
         finally:
             try:
-                for buffer in lane:
+                for buffer in lane.buffers:
                     buffer.settle()
             finally:
                 self._free.append(lane)
