@@ -30,7 +30,7 @@ def held_keys(engine):
 
 
 @pytest.mark.parametrize("answer_tokens", [3, BLOCK + 3], ids=["short", "past a block"])
-@pytest.mark.parametrize("family", ["recurrent", "only recurrent"])
+@pytest.mark.parametrize("family", ["recurrent", "only recurrent", "window"])
 def test_each_turn_computes_at_most_a_block_more_than_its_new_tokens(engine, family, answer_tokens):
     from tests.connector.stepped import SAMPLED
 
@@ -94,6 +94,17 @@ def test_an_end_that_knows_no_checkpoints_still_transfers_and_none_is_claimed(en
         assert Transfer(p, d, prompt, keys=KEYS).account == (0, LONG - 1, 0)
     assert held_keys(d) == set()
     assert computed_alone(d, prompt + fresh(13)) == LONG + 13
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(BLOCK, 2 * BLOCK), (2 * BLOCK, BLOCK)])
+@pytest.mark.parametrize(("length", "shared"), [(4 * BLOCK + 7, True), (LONG, False)])
+def test_unequal_blocks_keep_the_checkpoint_only_at_a_shared_boundary(
+    start, theirs, ours, length, shared
+):
+    p, d, prompt = start("recurrent", block=theirs), start("recurrent", block=ours), fresh(length)
+    Transfer(p, d, prompt, keys=PrefixKeys([1], [2 * BLOCK], length))
+    assert held_keys(d) == ({1} if shared else set())
+    assert computed_alone(d, prompt + fresh(13)) == (7 if shared else length) + 13
 
 
 def test_a_cut_after_the_checkpoint_gives_its_blocks_back(engine):
