@@ -23,7 +23,7 @@ ENV = {
 }
 
 _COMMON = ["--served-model-name", "tiny", "--max-model-len", 4096, "--block-size", BLOCK]
-_COMMON += ["--max-num-batched-tokens", TINY_CHUNK, "--max-num-seqs", 8]
+_COMMON += ["--max-num-batched-tokens", TINY_CHUNK, "--max-num-seqs", 8, "--cudagraph-metrics"]
 _COMMON += ["--worker-extension-cls", "tests.gpu.slow_attention.SlowAttention"]
 
 # Only in float32 can answers be held to plain vLLM's within 0.001, and FlashAttention has none.
@@ -37,7 +37,7 @@ _SIZES = {
     "prefill_cudagraph_capture_token_sizes": [16, TINY_CHUNK],
     "decode_cudagraph_capture_request_sizes": [1, 8],
 }
-_GRAPHS = ["--compilation-config", json.dumps(_SIZES), "--cudagraph-metrics"]
+_GRAPHS = ["--compilation-config", json.dumps(_SIZES)]
 
 EAGER = [*_EXACT, "--enforce-eager"]
 GRAPHS = [*_EXACT, *_GRAPHS]

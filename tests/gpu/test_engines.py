@@ -58,9 +58,16 @@ def slow_attention(instance):
             engine.post("/collective_rpc", json={"method": "restore_attention"}).raise_for_status()
 
 
-def graph_modes(instance):
-    """The kinds of graph in which an engine has run steps, by the table that vLLM logs."""
-    return set(re.findall(r"\| (FULL|PIECEWISE) +\| \d", instance.log.read_text()))
+def assert_graphs_ran(fleet):
+    """vLLM logs a table of its steps, with the kind of graph that each ran in."""
+
+    def logged():
+        for name, mode in {"prefill-0": "PIECEWISE", "decode-0": "FULL"}.items():
+            eager = REHEARSAL or "--enforce-eager" in fleet[name].args
+            modes = set(re.findall(r"\| ([A-Z]+) +\| \d", fleet[name].log.read_text()))
+            assert modes == {"NONE"} if eager else mode in modes, modes
+
+    eventually(logged, timeout=15)
 
 
 class TestPair:
@@ -93,13 +100,6 @@ class TestPair:
         leads_ms = [chunk.layer_computed_ms[-1] - chunk.layer_pulled_ms[0] for chunk in chunks]
         assert max(leads_ms) > 1000 * LAYER_SECONDS, transfer
 
-    def test_steps_run_in_graphs_unless_the_engine_is_eager(self, engines):
-        prefill, decode = engines.fleet["prefill-0"], engines.fleet["decode-0"]
-        if REHEARSAL or "--enforce-eager" in decode.args:
-            pytest.skip("these engines have no CUDA graphs")
+    def test_steps_run_in_graphs_unless_the_engines_are_eager(self, engines):
         engines.assert_equal([2 * TINY_CHUNK])
-
-        def logged():
-            assert "PIECEWISE" in graph_modes(prefill) and "FULL" in graph_modes(decode)
-
-        eventually(logged, timeout=15)
+        assert_graphs_ran(engines.fleet)
