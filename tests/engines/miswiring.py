@@ -56,7 +56,7 @@ def _install(switch):
 
     def locate_wrongly(cache, selection):
         located = locate(cache, selection)
-        if not switch.exists():
+        if not (located and switch.exists()):
             return located
         fault, right = json.loads(switch.read_text()), {each.layer: each for each in located}
         wrong = {n: with_heads_swapped(cache, selection, n) for n in fault["heads_of"]}
