@@ -47,9 +47,9 @@ def _install(switch):
     def with_heads_swapped(cache, selection, layer):
         (piece,) = (piece for piece in selection.slices if layer in piece.layers)
         heads = []
-        for head in (1, 0, *range(2, piece.heads)):
+        for head in range(piece.first_head, piece.first_head + piece.heads):
             one = Slice.FromString(piece.SerializeToString())
-            one.first_head, one.heads, one.layers[:] = piece.first_head + head, 1, [layer]
+            one.first_head, one.heads, one.layers[:] = {0: 1, 1: 0}.get(head, head), 1, [layer]
             heads += locate(cache, dataclasses.replace(selection, slices=[one]))
         starts = itertools.chain(*zip(*(head.ranges.starts for head in heads), strict=True))
         return dataclasses.replace(heads[0], ranges=Ranges(list(starts), heads[0].ranges.length))
