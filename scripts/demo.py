@@ -33,7 +33,7 @@ def choose_model() -> str:
     """The default model if it can be downloaded, or else random weights in its shape."""
     try:
         snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    except OSError as error:
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
         cause = printable(str(error).partition("\n")[0])
         print(f"Cannot download {DEFAULT_MODEL}: {cause}")
         print("Going on with random weights, so the answer will be nonsense.", flush=True)
