@@ -25,6 +25,7 @@ BENCHMARKS = [
     "token_gaps",
     "projection",
     "transport",
+    "staging",
     "gateway",
     "control_plane",
     "prefix_hits",
