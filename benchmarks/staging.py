@@ -20,13 +20,13 @@ from benchmarks.network import in_private_network
 from benchmarks.transport import clear_the_way
 from kvrelay.v1.kv_pb2 import Read
 from kvrelay.v1.types_pb2 import BlockRun, Chunk
-from kvrelay_connector.caches import KvCache
-from kvrelay_connector.messages import Grant
-from kvrelay_connector.transport.base import Fetch
+from kvrelay_connector.memory.host import HostMemory
+from kvrelay_connector.memory.staging import LANES, PIECE_BYTES, StagedMemory
+from kvrelay_connector.memory.tensors import KvCache
+from kvrelay_connector.state.fetch import Fetch
+from kvrelay_connector.state.messages import Grant
 from kvrelay_connector.transport.dialer import Dialer
-from kvrelay_connector.transport.memory import HostMemory
 from kvrelay_connector.transport.reader import KvReader
-from kvrelay_connector.transport.staging import LANES, PIECE_BYTES, StagedMemory
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.timing import duration

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import connector_pb2 as connector
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_sidecar.api.prefixes import piece_ends
-from kvrelay_sidecar.control_link import ControlLink
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
 LAYERS, BLOCK, POOL, BYTES_PER_TOKEN = 32, 16, 8192, 131_072

@@ -8,9 +8,9 @@ from benchmarks.prefix_hits.trace import BLOCK
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_controlplane.base.effects import Send
+from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import Send
-from kvrelay_controlplane.policy import Policy
 from kvrelay_sidecar.api.prefixes import piece_ends
 
 ENGINES, BLOCKS, TOKENS_PER_SECOND, STEP_TOKENS = 8, 2000, 7000, 8192

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from kvrelay_connector.caches import KvCache
+from kvrelay_connector.memory.tensors import KvCache
 from tests.connector.dense import dense_map
 
 MIB = 1 << 20

@@ -10,10 +10,10 @@ from benchmarks.transport.bare import NixlEnd, socket_loop, ucx_settings
 from benchmarks.transport.blocks import SIZE_MIB, Blocks, scattered
 from kvrelay.v1.kv_pb2 import Read
 from kvrelay.v1.types_pb2 import BlockRun, Chunk
-from kvrelay_connector.messages import Grant
-from kvrelay_connector.transport.base import Fetch
+from kvrelay_connector.memory.host import HostMemory
+from kvrelay_connector.state.fetch import Fetch
+from kvrelay_connector.state.messages import Grant
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
-from kvrelay_connector.transport.memory import HostMemory
 from kvrelay_connector.transport.nixl.agent import Regions
 from kvrelay_connector.transport.nixl.reader import NixlReader
 from kvrelay_connector.transport.reader import KvReader

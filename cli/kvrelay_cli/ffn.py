@@ -62,7 +62,7 @@ def ffn(
 
     SIGTERM drains first. SIGINT, or a second SIGTERM, stops at once.
     """
-    from kvrelay_sidecar.control_link import ControlLink
+    from kvrelay_core.control_link import ControlLink
 
     if model.startswith("-"):  # With no MODEL before the --, this is vLLM's first argument.
         model, vllm_args = os.environ.get("KVRELAY_MODEL", ""), [model, *(vllm_args or ())]

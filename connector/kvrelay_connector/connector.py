@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
 # First, so that a vLLM that lacks the other imports is refused with a clear message.
-from kvrelay_connector.vllm_versions import (
+from kvrelay_connector.adapter.vllm_versions import (
     NewerHooks,
     cache_groups,
     refuse_if_lacking,
@@ -25,14 +25,14 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvrelay_connector.compatibility import check_supported
-from kvrelay_connector.groups import Groups
-from kvrelay_connector.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
-from kvrelay_connector.messages import Instruction, Progress, Result, Settled
-from kvrelay_connector.scheduler.half import SchedulerHalf, start_loads_while_full
-from kvrelay_connector.startup import RankReady, Worker, describe_engine, start_worker
+from kvrelay_connector.adapter.compatibility import check_supported
+from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
+from kvrelay_connector.adapter.scheduler import SchedulerHalf, start_loads_while_full
+from kvrelay_connector.adapter.startup import RankReady, Worker, describe_engine, start_worker
+from kvrelay_connector.adapter.untested import changed_hooks
+from kvrelay_connector.layout.groups import Groups
+from kvrelay_connector.state.messages import Instruction, Progress, Result, Settled
 from kvrelay_connector.transport import offer
-from kvrelay_connector.untested import changed_hooks
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
 

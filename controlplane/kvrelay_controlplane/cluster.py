@@ -16,29 +16,29 @@ from kvrelay.v1.admin_pb2 import RunTrialRequest
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.connector_pb2 import PoolUsage, Report
 from kvrelay.v1.types_pb2 import Failure
-from kvrelay_controlplane.admission import Admission
-from kvrelay_controlplane.auction import Scorer
-from kvrelay_controlplane.caches import Caches
-from kvrelay_controlplane.context import Context
-from kvrelay_controlplane.effects import Effect
-from kvrelay_controlplane.experts.pools import ExpertPools
-from kvrelay_controlplane.handover import Handover
-from kvrelay_controlplane.instance import Decision, Instance
-from kvrelay_controlplane.ledger import Ledger
-from kvrelay_controlplane.links import Links
+from kvrelay_controlplane.base.context import Context
+from kvrelay_controlplane.base.effects import Effect
+from kvrelay_controlplane.base.policy import Policy
+from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.experts.pools import ExpertPools
+from kvrelay_controlplane.controllers.rebalancing import Rebalancer
+from kvrelay_controlplane.controllers.warming import Warming
+from kvrelay_controlplane.fleet.candidates import CandidateSets
+from kvrelay_controlplane.fleet.instance import Decision, Instance
+from kvrelay_controlplane.fleet.ledger import Ledger
+from kvrelay_controlplane.fleet.links import Links
+from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
+from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.membership import IdTaken, JoinRefused, Membership, WrongProtocol
-from kvrelay_controlplane.pairing import Pairer, load_for
-from kvrelay_controlplane.policy import Policy
-from kvrelay_controlplane.pools import Pools
-from kvrelay_controlplane.prefixes import PrefixIndex
-from kvrelay_controlplane.rebalancing import Rebalancer
-from kvrelay_controlplane.registry import Registry
-from kvrelay_controlplane.reports import Reports
-from kvrelay_controlplane.speeds import Speeds
-from kvrelay_controlplane.tracker import Tracker
-from kvrelay_controlplane.trials import Trials
+from kvrelay_controlplane.planning.pair_search import Scorer
+from kvrelay_controlplane.planning.planner import Pairer, load_for
+from kvrelay_controlplane.requests.admission import Admission
+from kvrelay_controlplane.requests.handover import Handover
+from kvrelay_controlplane.requests.trials import Trials
+from kvrelay_controlplane.transfers.reports import Reports
+from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_controlplane.view import View
-from kvrelay_controlplane.warming import Warming
 
 __all__ = ["Cluster", "IdTaken", "JoinRefused", "WrongProtocol"]
 
@@ -58,7 +58,7 @@ class Cluster:
     ) -> None:
         """`new_id` makes ids and read tokens. `wall_time` turns a `now` into seconds since 1970."""
         self._context = context = Context(policy, new_id, wall_time, term)
-        self._pools = pools = Pools(load_for(policy.strategy))
+        self._pools = pools = CandidateSets(load_for(policy.strategy))
         self._ledger = ledger = Ledger(on_change=pools.note_change)
         self._registry = registry = Registry(context, ledger, pools)
         self._speeds = speeds = Speeds(context)

@@ -7,18 +7,18 @@ from kvrelay.v1 import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Register
 from kvrelay.v1.types_pb2 import Failure
-from kvrelay_controlplane.admission import Admission
-from kvrelay_controlplane.caches import Caches
-from kvrelay_controlplane.context import MAX_NAME, Context
-from kvrelay_controlplane.effects import Disconnect
-from kvrelay_controlplane.experts.pools import ExpertPools
-from kvrelay_controlplane.handover import Handover
-from kvrelay_controlplane.instance import ROLES, Decision, Instance
-from kvrelay_controlplane.links import Links
-from kvrelay_controlplane.registry import Registry
-from kvrelay_controlplane.speeds import Speeds
-from kvrelay_controlplane.tracker import Tracker
-from kvrelay_controlplane.warming import Warming
+from kvrelay_controlplane.base.context import MAX_NAME, Context
+from kvrelay_controlplane.base.effects import Disconnect
+from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.experts.pools import ExpertPools
+from kvrelay_controlplane.controllers.warming import Warming
+from kvrelay_controlplane.fleet.instance import ROLES, Decision, Instance
+from kvrelay_controlplane.fleet.links import Links
+from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.requests.admission import Admission
+from kvrelay_controlplane.requests.handover import Handover
+from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_core.names import sidecar_id
 
 SILENCES_BEFORE_DROP = 3

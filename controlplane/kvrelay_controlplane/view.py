@@ -9,20 +9,20 @@ from typing import NamedTuple
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.cluster_pb2 import Prefix
 from kvrelay.v1.experts_pb2 import ExpertPool
-from kvrelay_controlplane.admission import Admission
-from kvrelay_controlplane.caches import Caches
-from kvrelay_controlplane.context import Context
-from kvrelay_controlplane.experts.pools import ExpertPools
-from kvrelay_controlplane.instance import Instance
-from kvrelay_controlplane.kinds import Kind
-from kvrelay_controlplane.ledger import Ledger
-from kvrelay_controlplane.links import Links
-from kvrelay_controlplane.pools import Duty
-from kvrelay_controlplane.prefixes import PrefixIndex, tokens_held
-from kvrelay_controlplane.rebalancing import Rebalancer
-from kvrelay_controlplane.records import Entry, describe
-from kvrelay_controlplane.registry import Registry
-from kvrelay_controlplane.tracker import Tracker
+from kvrelay_controlplane.base.context import Context
+from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.experts.pools import ExpertPools
+from kvrelay_controlplane.controllers.rebalancing import Rebalancer
+from kvrelay_controlplane.fleet.candidates import Phase
+from kvrelay_controlplane.fleet.instance import Instance
+from kvrelay_controlplane.fleet.ledger import Ledger
+from kvrelay_controlplane.fleet.links import Links
+from kvrelay_controlplane.fleet.prefix_index import PrefixIndex, tokens_held
+from kvrelay_controlplane.fleet.profiles import EngineProfile
+from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.requests.admission import Admission
+from kvrelay_controlplane.transfers.records import Entry, describe
+from kvrelay_controlplane.transfers.tracker import Tracker
 
 
 class Gauges(NamedTuple):
@@ -82,14 +82,14 @@ class View:
     def blocked_pairs(self) -> Iterator[admin.BlockedPair]:
         for link, why in self._links.down().items():
             yield admin.BlockedPair(prefill=link.prefill, decode=link.decode, detail=why)
-        alike: dict[tuple[str, Kind], list[Instance]] = {}
+        alike: dict[tuple[str, EngineProfile], list[Instance]] = {}
         for instance in self._registry:
             if instance.kind:
                 alike.setdefault((instance.model, instance.kind), []).append(instance)
         for ours, theirs in itertools.product(alike, repeat=2):
             if ours[0] == theirs[0] and (why := ours[1].feeding(theirs[1]).obstacle):
-                prefills = [i for i in alike[ours] if Duty.PREFILL.suits(i.role)]
-                decodes = [i for i in alike[theirs] if Duty.DECODE.suits(i.role)]
+                prefills = [i for i in alike[ours] if Phase.PREFILL.suits(i.role)]
+                decodes = [i for i in alike[theirs] if Phase.DECODE.suits(i.role)]
                 for p, d in itertools.product(prefills, decodes):
                     if p is not d:
                         yield admin.BlockedPair(prefill=p.id, decode=d.id, detail=why)

@@ -19,7 +19,7 @@ def duration(seconds: float) -> Duration:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class Timings:
     """`Timing` in seconds. The defaults hold until a control plane has spoken."""
 
     heartbeat_interval: float = 1.0

@@ -3,8 +3,8 @@
 Importing this module refuses a later release that lacks any of it.
 """
 
-from kvrelay_connector.untested import missing_names
-from kvrelay_connector.vllm_versions import refuse_if_lacking
+from kvrelay_connector.adapter.untested import missing_names
+from kvrelay_connector.adapter.vllm_versions import refuse_if_lacking
 
 EXPERTS = {
     "vllm.config": "get_current_vllm_config set_current_vllm_config",

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from kvrelay_sidecar.directory import DRAINED, EVICTED
+from kvrelay_sidecar.cluster.directory import DRAINED, EVICTED
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.server import Server
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.server import Gateway
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    cluster: Cluster
+    cluster: GatewayContext
     engine: EngineClient
     server: Server
     gateway: Gateway

@@ -17,6 +17,7 @@ from opentelemetry.trace import Tracer
 from kvrelay.v1.cluster_pb2 import Peer, Register
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address, listen
+from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.names import word
@@ -24,11 +25,12 @@ from kvrelay_core.process import allow_many_sockets, collect_garbage_seldom, let
 from kvrelay_core.races import first_of
 from kvrelay_core.telemetry import tracing
 from kvrelay_sidecar import listeners
-from kvrelay_sidecar.chores import Chores
+from kvrelay_sidecar.background_tasks import BackgroundTasks
+from kvrelay_sidecar.cluster.directory import READY, STARTING, Directory
+from kvrelay_sidecar.cluster.leg_client import Engines
+from kvrelay_sidecar.cluster.membership import GatewayMembership, Membership
+from kvrelay_sidecar.cluster.peer_server import PeerServer
 from kvrelay_sidecar.config import SidecarConfig
-from kvrelay_sidecar.connections import Connections
-from kvrelay_sidecar.control_link import ControlLink
-from kvrelay_sidecar.directory import READY, STARTING, Directory
 from kvrelay_sidecar.drain import Drain
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.command import flag_values, parallelism, plan_launch
@@ -37,17 +39,15 @@ from kvrelay_sidecar.engine.monitor import Monitor
 from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, Company, supervise
 from kvrelay_sidecar.engine.turns import Turns
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.server import Gateway
+from kvrelay_sidecar.http.client import Connections
 from kvrelay_sidecar.keys import client_keys, engine_keys, peer_token
-from kvrelay_sidecar.membership import GatewayMembership, Membership
-from kvrelay_sidecar.metrics import Metrics
 from kvrelay_sidecar.nodes.follower import Follower
 from kvrelay_sidecar.nodes.head import Head
 from kvrelay_sidecar.nodes.headless import HeadlessSidecar, started_headless
 from kvrelay_sidecar.nodes.link import Terms
-from kvrelay_sidecar.peer_server import PeerServer
-from kvrelay_sidecar.peers import Engines
+from kvrelay_sidecar.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Sidecar:
     identity: Register
     connector_address: str
     drain: Drain
-    chores: Chores
+    chores: BackgroundTasks
 
     async def finish_work(self, timeout: float) -> None:
         await self.drain.run(timeout)
@@ -139,7 +139,7 @@ async def _started_instance(
             experts.metrics.add_to(cluster.metrics.registry)
         connector = listeners.connector_config(config, connector_address)
         company = await _company(config, terms, server, stack)
-        chores = await stack.enter_async_context(Chores())
+        chores = await stack.enter_async_context(BackgroundTasks())
 
         def enlist(dp_rank: int) -> None:
             instance = server.instances[dp_rank]
@@ -230,14 +230,14 @@ def _cluster(
     server: Server,
     engine: EngineClient,
     stack: AsyncExitStack,
-) -> Cluster:
+) -> GatewayContext:
     credentials = config.credentials
     connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
     stack.push_async_callback(connections.close)
     directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
     engines = Engines(directory, server.instances, engine, connections, peer_token(config))
     control = ControlLink(config.control, credentials)
-    return Cluster(control, directory, server.instances[0], engines, Metrics())
+    return GatewayContext(control, directory, server.instances[0], engines, Metrics())
 
 
 def _membership(
@@ -245,7 +245,7 @@ def _membership(
     identity: Register,
     dp_rank: int,
     server: Server,
-    cluster: Cluster,
+    cluster: GatewayContext,
     engine: EngineClient,
     tracer: Tracer,
 ) -> Membership:
@@ -255,7 +255,7 @@ def _membership(
     return Membership(identity, dp_rank, control, cluster.directory, server, engine)
 
 
-def _bind_gauges(cluster: Cluster, engine: EngineClient, gateway: Gateway) -> None:
+def _bind_gauges(cluster: GatewayContext, engine: EngineClient, gateway: Gateway) -> None:
     metrics = cluster.metrics
     metrics.active_requests.set_function(lambda: gateway.active_requests)
     metrics.active_legs.set_function(lambda: engine.active_legs)

@@ -9,7 +9,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import ModelRunnerOutput
 
-from kvrelay_connector.vllm_versions import RELEASE, cache_groups
+from kvrelay_connector.adapter.vllm_versions import RELEASE, cache_groups
 from tests.connector.families import WINDOW
 
 LAYOUT = KVCacheLayout.LBHNC

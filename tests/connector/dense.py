@@ -1,7 +1,7 @@
 """The plainest cache there is, for tests that are about something other than layouts."""
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.layout import CacheMap
+from kvrelay_connector.layout.ranges import CacheMap
 
 
 def dense_map(layers, block_size, block_bytes):

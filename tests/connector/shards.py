@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.caches import LayerSpec, map_caches
-from kvrelay_connector.groups import Group, Groups
-from kvrelay_connector.routes import topology_of
+from kvrelay_connector.layout.groups import Group, Groups
+from kvrelay_connector.layout.read_plan import topology_of
+from kvrelay_connector.memory.tensors import LayerSpec, map_caches
 
 CONTENT, WINDOW = 2, 7
 SECTIONS = [(24, 0), (4, 2), (3, 1), (48, 0)]

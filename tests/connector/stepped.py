@@ -32,10 +32,10 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import kv_connector as runner_side
 
-from kvrelay_connector.scheduler.link import SidecarLink
-from kvrelay_connector.vllm_versions import cache_groups
+from kvrelay_connector.adapter.vllm_versions import cache_groups
+from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.engine_config import ConnectorConfig
-from kvrelay_core.timing import Pulse
+from kvrelay_core.timing import Timings
 from tests.connector import cache_plans
 from tests.connector.families import BLOCK, FAMILIES
 from tests.engines.models import tiny_model
@@ -81,7 +81,7 @@ class Link(SidecarLink):
     """The real link's handling of commands, with the test in place of the stream to a sidecar."""
 
     def __init__(self, _target, _token, engine, _holdings, residency, tell_workers):
-        self.attached, self.pulse = True, Pulse(lease_duration=600)
+        self.attached, self.pulse = True, Timings(lease_duration=600)
         self.engine, self.residency, self.reports = engine, residency, []
         self._inbox, self._tell_workers = deque(), tell_workers
 
@@ -112,8 +112,8 @@ class Worker:
         known = {"vllm_config": config, "kv_cache_config": caches, "kv_caches_dict": tensors}
         wanted = inspect.signature(runner_side.ActiveKVConnector).parameters
         with (
-            mock.patch("kvrelay_connector.startup.get_tp_group", lambda: shards),
-            mock.patch("kvrelay_connector.startup.get_pp_group", lambda: line),
+            mock.patch("kvrelay_connector.adapter.startup.get_tp_group", lambda: shards),
+            mock.patch("kvrelay_connector.adapter.startup.get_pp_group", lambda: line),
             mock.patch.object(runner_side, "get_kv_transfer_group", lambda: self.connector),
         ):
             self.hooks = runner_side.ActiveKVConnector(**{name: known.get(name) for name in wanted})
@@ -215,7 +215,7 @@ class Engine:
 
     def _shake_hands(self):
         ready = {(n, 0): w.connector.get_handshake_metadata() for n, w in enumerate(self.workers)}
-        with mock.patch("kvrelay_connector.scheduler.half.SidecarLink", Link):
+        with mock.patch("kvrelay_connector.adapter.scheduler.SidecarLink", Link):
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ready)
         self.link = self.scheduler.connector._scheduler._link
         self.description = self.link.engine

@@ -6,10 +6,10 @@ import pytest
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.groups import Group, Groups
-from kvrelay_connector.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
-from kvrelay_connector.scheduler.custody import Custody
-from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_connector.layout.groups import Group, Groups
+from kvrelay_connector.state.engine_transfers import EngineTransfers
+from kvrelay_connector.state.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
+from kvrelay_connector.state.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 
 PROMPT = Prompt.of(list(range(14)))
@@ -39,7 +39,7 @@ def pool():
 
 @pytest.fixture
 def custody(pool):
-    return Custody(pool, PLAIN, ranks=1)
+    return EngineTransfers(pool, PLAIN, ranks=1)
 
 
 def prefill(lease_id="l"):
@@ -190,7 +190,7 @@ def test_samples_share_one_pull_and_a_used_transfer_matches_nothing(custody):
 
 
 def test_what_counts_is_what_every_rank_has(pool):
-    custody = Custody(pool, PLAIN, ranks=2)
+    custody = EngineTransfers(pool, PLAIN, ranks=2)
     reserve(custody, cached=0)
     custody.loads.record(Progress("t"))
     assert custody.holdings().load_progress == {"t": 1}

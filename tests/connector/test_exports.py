@@ -4,9 +4,9 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.kv_pb2 import Read
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.messages import Grant
-from kvrelay_connector.worker.exports import Exports
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.exports import Exports
+from kvrelay_connector.state.messages import Grant
 from tests.connector.shards import CONTENT, Engine, Model, Shape
 
 ENGINE = Engine(Model("fw"), Shape(), tokens=24)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.connector_pb2 import PullFailed
 from kvrelay.v1.kv_pb2 import Confirm, Hello, ReaderFrame, SourceFrame
-from kvrelay_connector.listener import open_listener
-from kvrelay_connector.messages import Begin, Grant, Revoke, Settled, Stop
+from kvrelay_connector.state.messages import Begin, Grant, Revoke, Settled, Stop
 from kvrelay_connector.transport.connection import encode, padding
+from kvrelay_connector.transport.listener import open_listener
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError

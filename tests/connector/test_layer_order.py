@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
 from kvrelay.v1.kv_pb2 import Layer, SourceFrame
-from kvrelay_connector.messages import Grant
+from kvrelay_connector.state.messages import Grant
 from kvrelay_connector.worker.source import KvSource
 from tests.connector.workers import chunk, load
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.caches import LayerSpec, map_caches
-from kvrelay_connector.layout import Ranges, Selection, pair
-from kvrelay_connector.routes import Route, sources
+from kvrelay_connector.layout.ranges import Ranges, Selection, pair
+from kvrelay_connector.layout.read_plan import Route, sources
+from kvrelay_connector.memory.tensors import LayerSpec, map_caches
 from kvrelay_core.errors import SetupError
 from tests.connector.shards import MAX_TOKENS, Engine, Model, Shape
 

@@ -7,10 +7,10 @@ import grpc
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1.connector_pb2_grpc import add_ConnectorServiceServicer_to_server
 from kvrelay.v1.types_pb2 import Chunk, Engine
-from kvrelay_connector.scheduler.link import SidecarLink
-from kvrelay_connector.scheduler.residency import Residency
+from kvrelay_connector.state.cached_keys import CachedKeys
+from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.credentials import Token
-from kvrelay_core.timing import Pulse
+from kvrelay_core.timing import Timings
 from kvrelay_sidecar.engine.server import Server
 from tests.sidecar.rig import until
 
@@ -28,7 +28,7 @@ async def sidecar(target):
 
 
 async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay_connector.scheduler.link._RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("kvrelay_connector.transport.sidecar_stream._RETRY_SECONDS", 0.05)
     target, usage = f"unix:{tmp_path}/s", pb.PoolUsage(free_blocks=7)
     link = SidecarLink(
         target, Token("right"), Engine(incarnation="life"), lambda: pb.Holdings(usage=usage)
@@ -46,18 +46,18 @@ async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
         await until(lambda: not link.attached)
 
         async with sidecar(target) as (instance, relay):
-            instance.set_pulse(Pulse(heartbeat_interval=3600))
+            instance.set_pulse(Timings(heartbeat_interval=3600))
             await until(lambda: link.pulse.heartbeat_interval == 3600 and relay.usage)
 
             # A shorter pulse must not wait for the beat that is due in an hour.
             usage.free_blocks = 8
-            instance.set_pulse(Pulse())
+            instance.set_pulse(Timings())
             relay.send_timing()
             await until(lambda: relay.usage.free_blocks == 8)
 
 
 async def test_an_idle_engine_answers_a_resync_and_hears_of_peers(tmp_path):
-    target, residency, peers, reports = f"unix:{tmp_path}/s", Residency(lambda _: 1), [], []
+    target, residency, peers, reports = f"unix:{tmp_path}/s", CachedKeys(lambda _: 1), [], []
     residency.hold(7, b"content")
     link = SidecarLink(target, Token("right"), Engine(), pb.Holdings, residency, peers.append)
     with contextlib.closing(link):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay_connector.listener import Host, open_listener
+from kvrelay_connector.transport.listener import Host, open_listener
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError

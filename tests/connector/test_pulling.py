@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
-from kvrelay_connector.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
+from kvrelay_connector.state.messages import Begin, Grant, Order, Progress, Revoke, Settled, Stop
 from tests.connector.workers import LAYERS, chunk
 from tests.kv_proxy import Cut
 

@@ -5,9 +5,9 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
 from kvrelay.v1.kv_pb2 import Receipt
-from kvrelay_connector.messages import Begin, Order, Progress, Settled
-from kvrelay_connector.transport.base import Delivery
-from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_connector.state.fetch import Delivery
+from kvrelay_connector.state.messages import Begin, Order, Progress, Settled
+from kvrelay_connector.state.pulls import Pulls
 from tests.connector.shards import Engine, Model, Shape
 
 P, D = Engine(Model("ff"), Shape(tp=2), tokens=8), Engine(Model("ff"), Shape(), tokens=8)

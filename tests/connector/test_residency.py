@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay_connector.scheduler.residency import Residency
+from kvrelay_connector.state.cached_keys import CachedKeys
 
 
 class Pool(dict):
@@ -18,7 +18,7 @@ def changes(residency):
 
 def test_a_key_is_held_while_any_block_has_its_content():
     pool = Pool({1: b"a", 2: b"a"})
-    residency = Residency(pool.find)
+    residency = CachedKeys(pool.find)
     assert residency.hold(7, b"a") and not residency.hold(8, b"b")
     assert changes(residency) == ([7], [])
 
@@ -33,7 +33,7 @@ def test_a_key_is_held_while_any_block_has_its_content():
 
 def test_a_reset_is_noticed_without_a_step():
     pool = Pool({block: bytes([block]) for block in range(50)})
-    residency = Residency(pool.find)
+    residency = CachedKeys(pool.find)
     for block, content in pool.items():
         residency.hold(block, content)
     residency.take_update()
@@ -43,7 +43,7 @@ def test_a_reset_is_noticed_without_a_step():
 
 
 def test_one_block_cannot_gather_keys_without_bound():
-    residency = Residency(Pool({1: b"a"}).find)
+    residency = CachedKeys(Pool({1: b"a"}).find)
     for key in range(1000):
         residency.hold(key, b"a")
     assert changes(residency) == (list(range(984, 1000)), [])
@@ -52,7 +52,7 @@ def test_one_block_cannot_gather_keys_without_bound():
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5), st.booleans())))
 def test_the_updates_add_up_to_what_the_pool_holds(steps):
     pool, told = Pool(), set()
-    residency = Residency(pool.find)
+    residency = CachedKeys(pool.find)
     for block, key, reports in [*steps, (0, 0, True)]:
         pool[block] = bytes([key])
         residency.review([block])

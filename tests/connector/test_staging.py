@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
-from kvrelay_connector.layout import LayerRanges, Ranges
-from kvrelay_connector.messages import Grant, Revoke, Settled, Stop
-from kvrelay_connector.transport.staging import StagedMemory
+from kvrelay_connector.layout.ranges import LayerRanges, Ranges
+from kvrelay_connector.memory.staging import StagedMemory
+from kvrelay_connector.state.messages import Grant, Revoke, Settled, Stop
 from tests.connector.devices import EarlyStream, FakeDevice, LateStream
 from tests.connector.workers import LAYERS, chunk, load
 from tests.kv_proxy import Cut, KvProxy

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
-from kvrelay_connector.messages import Begin, Grant, Order, Revoke, Settled, Stop
+from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials

@@ -129,7 +129,7 @@ def test_a_draft_layer_is_not_published_when_its_attention_first_runs(start):
     ],
 )
 def test_a_draft_layer_is_known_by_vllms_mark_or_else_by_its_name(start, name, marked, hooked):
-    from kvrelay_connector.layers import runs_once
+    from kvrelay_connector.adapter.layers import runs_once
 
     config = start(speculation="draft_model").config
     config.compilation_config.static_forward_context[name] = SimpleNamespace(is_draft_layer=marked)
@@ -179,8 +179,8 @@ def test_a_data_parallel_rank_listens_past_the_ports_of_those_before_it(start):
 def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
+    from kvrelay_connector.adapter.vllm_versions import RELEASE
     from kvrelay_connector.connector import KvRelayConnector
-    from kvrelay_connector.vllm_versions import RELEASE
 
     def access(transport):
         config = SimpleNamespace(kv_connector_extra_config={"transport": transport})
@@ -193,7 +193,7 @@ def test_releases_that_ask_are_told_that_nixl_registers_the_cache(engine_env):
 
 @pytest.mark.parametrize("version", ["0.31.2", "0.1.dev7+g1234", "dev"])
 def test_an_older_release_of_vllm_is_refused(engine_env, version):
-    from kvrelay_connector.vllm_versions import release_of
+    from kvrelay_connector.adapter.vllm_versions import release_of
 
     assert release_of("0.35.1.dev3+g1234.cu130") == (0, 35)
     with pytest.raises(SetupError, match=f"needs vLLM 0.32 or later, and this is {version[:5]}"):
@@ -205,7 +205,7 @@ def test_an_adapter_is_known_by_its_weights_and_not_its_name(engine_env, tmp_pat
     from vllm.lora.request import LoRARequest
     from vllm.v1.request import Request
 
-    from kvrelay_connector.scheduler.requests import prompt_of
+    from kvrelay_connector.adapter.requests import prompt_of
 
     def prompt_with(folder, weights):
         (tmp_path / folder).mkdir()

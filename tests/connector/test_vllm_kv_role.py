@@ -43,7 +43,7 @@ def test_clients_may_send_embeddings_only_if_they_could_to_plain_vllm(configure,
 
 @pytest.mark.parametrize(("transfer", "warned"), [(RELEASED, True), (OURS, False)])
 def test_an_engine_with_a_consumers_role_is_told_what_that_opens(configure, transfer, warned):
-    from kvrelay_connector import kv_role
+    from kvrelay_connector.adapter import kv_role
 
     with mock.patch.object(kv_role.logger, "warning") as warning:
         kv_role.warn_of_forced_embeddings(configure(transfer))

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.caches import map_caches
-from kvrelay_connector.groups import Group
-from kvrelay_connector.layout import Selection, pair
-from kvrelay_connector.routes import Route, topology_of
+from kvrelay_connector.layout.groups import Group
+from kvrelay_connector.layout.ranges import Selection, pair
+from kvrelay_connector.layout.read_plan import Route, topology_of
+from kvrelay_connector.memory.tensors import map_caches
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
@@ -27,7 +27,7 @@ def vllm():
 
 
 def judge(spec, tp, total_heads=HEADS, backend="FLASH_ATTN"):
-    from kvrelay_connector.sharding import layer_spec
+    from kvrelay_connector.adapter.sharding import layer_spec
 
     layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
     config = SimpleNamespace(

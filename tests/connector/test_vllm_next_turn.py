@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from kvrelay_connector.messages import Settled
+from kvrelay_connector.state.messages import Settled
 from kvrelay_core.engine_config import PrefixKeys
 from tests.connector.families import BLOCK
 from tests.connector.transfers import Transfer, finish, fresh, warm
@@ -121,7 +121,7 @@ def test_each_pipeline_stage_supplies_its_part_of_the_checkpoint(engine):
 
 @pytest.mark.parametrize("second_rank_has_it", [True, False])
 def test_a_checkpoint_is_cached_only_once_every_rank_has_it(start, second_rank_has_it):
-    from kvrelay_connector.scheduler.checkpoints import Checkpoints
+    from kvrelay_connector.adapter.checkpoints import Checkpoints
 
     d = start("recurrent")
     checkpoints = Checkpoints(d.pool, d.scheduler.connector._groups, ranks=2)

@@ -7,10 +7,10 @@ import pytest
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.kv_pb2 import Read
-from kvrelay_connector.messages import Begin, Grant, Progress, Settled
-from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_connector.state.messages import Begin, Grant, Progress, Settled
+from kvrelay_connector.state.prompt import Prompt
 from kvrelay_core.engine_config import PrefixKeys, Ticket
-from kvrelay_core.timing import Pulse
+from kvrelay_core.timing import Timings
 from tests.connector.families import BLOCK
 from tests.connector.transfers import pull_order
 from tests.engines.processes import eventually
@@ -90,7 +90,7 @@ def test_a_load_is_not_locked_out_by_pins_and_a_stream_that_has_grown(engine):
 
 def test_the_first_lease_after_a_quiet_time_follows_the_current_pulse(engine):
     p = engine()
-    p.link.pulse = Pulse(lease_duration=0)
+    p.link.pulse = Timings(lease_duration=0)
     p.add("leg", BLOCK, params=PREFILL)
     assert granted(p.step()) == []
 
@@ -162,7 +162,7 @@ def test_a_step_that_vllm_never_closes_lends_its_layers_to_no_later_one(engine):
 
 
 def test_a_fault_in_a_hook_costs_the_transfer_and_not_the_engine(engine, monkeypatch):
-    monkeypatch.setattr("kvrelay_connector.scheduler.leases.Leases.announce", None)
+    monkeypatch.setattr("kvrelay_connector.state.leases.Leases.announce", None)
     p = engine()
     request = p.add("leg", BLOCK, params=PREFILL)
     assert run(p, 1) == []

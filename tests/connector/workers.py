@@ -7,8 +7,8 @@ import torch
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.caches import KvCache
-from kvrelay_connector.messages import Begin, Grant, Order
+from kvrelay_connector.memory.tensors import KvCache
+from kvrelay_connector.state.messages import Begin, Grant, Order
 from kvrelay_connector.worker.half import WorkerHalf
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials

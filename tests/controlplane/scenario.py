@@ -8,10 +8,10 @@ import itertools
 
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_controlplane.base.effects import Broadcast, Disconnect, Send
+from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import Broadcast, Disconnect, Send
-from kvrelay_controlplane.instance import Decision
-from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_core.names import word
 from tests.controlplane import messages as m
 

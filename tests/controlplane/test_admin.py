@@ -8,7 +8,7 @@ from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.base.policy import Policy
 from kvrelay_core.credentials import Token
 from kvrelay_core.timing import duration
 from tests.controlplane import messages as m

@@ -7,9 +7,9 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse
 from kvrelay_controlplane.shell import streams
+from kvrelay_core import control_link
 from kvrelay_core.frames import unpack
-from kvrelay_core.timing import Pulse
-from kvrelay_sidecar import control_link
+from kvrelay_core.timing import Timings
 from tests.controlplane import messages as m
 from tests.controlplane.wire import control_plane
 
@@ -71,7 +71,7 @@ async def test_news_of_many_instances_lingers_but_precedes_a_pairing_that_needs_
 def test_the_linger_grows_with_the_cluster_and_stays_within_a_beat(
     instances, silence_timeout, linger
 ):
-    assert streams.linger_for(instances, Pulse.for_silence(silence_timeout)) == linger
+    assert streams.linger_for(instances, Timings.for_silence(silence_timeout)) == linger
 
 
 def test_whatever_a_request_or_a_pin_waits_for_is_sent_at_once():

@@ -15,7 +15,7 @@ import pytest
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_cli.control import control
-from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.base.policy import Policy
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_core.timing import duration
 from tests.controlplane.wire import PATIENCE, Plane

@@ -7,11 +7,11 @@ import pytest
 
 from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
 from kvrelay.v1.connector_pb2 import PoolUsage
-from kvrelay_controlplane import costs
-from kvrelay_controlplane.instance import Decision, Instance
-from kvrelay_controlplane.ledger import Account
-from kvrelay_controlplane.pools import Member
-from kvrelay_controlplane.speeds import wire_ms
+from kvrelay_controlplane.fleet.candidates import Member
+from kvrelay_controlplane.fleet.instance import Decision, Instance
+from kvrelay_controlplane.fleet.ledger import Account
+from kvrelay_controlplane.fleet.speeds import wire_ms
+from kvrelay_controlplane.planning import costs
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 

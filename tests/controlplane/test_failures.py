@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.v1.admin_pb2 import ON_FAILURE_FAIL
 from kvrelay.v1.connector_pb2 import Holdings
-from kvrelay_controlplane.instance import Hold
+from kvrelay_controlplane.fleet.instance import Hold
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 

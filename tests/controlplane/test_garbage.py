@@ -8,9 +8,9 @@ from google.protobuf.json_format import MessageToJson
 
 from kvrelay.v1.cluster_pb2 import JoinRequest
 from kvrelay.v1.connector_pb2 import Holdings
-from kvrelay_controlplane.effects import TransferChanged, TransferFinished
-from kvrelay_controlplane.shell.election import Standing
-from kvrelay_controlplane.shell.metrics import Metrics
+from kvrelay_controlplane.base.effects import TransferChanged, TransferFinished
+from kvrelay_controlplane.shell.election import LeaderStatus
+from kvrelay_controlplane.shell.telemetry.metrics import Metrics
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 
@@ -88,7 +88,7 @@ def test_garbage_leaves_nothing_behind(seed):
     assert began
     assert sorted(transfer.id for transfer in finished) == sorted(began)
     assert not any(odd in MessageToJson(t) for t in finished for odd in ("NaN", "Infinity"))
-    metrics = Metrics(s.cluster.view, Standing(""))
+    metrics = Metrics(s.cluster.view, LeaderStatus(""))
     for effect in s.effects:
         metrics.observe(effect)
     assert sum(metrics.finished_by_state().values()) == len(began)

@@ -6,7 +6,8 @@ from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.cluster_pb2 import Heartbeat, Model
-from kvrelay_controlplane.shell import mailbox, turnstile
+from kvrelay_controlplane.shell import mailbox
+from kvrelay_controlplane.shell.services import join_limiter
 from tests.controlplane import messages as m
 from tests.controlplane.wire import PATIENCE, control_plane
 
@@ -55,7 +56,7 @@ async def test_a_reconnection_ends_the_old_stream_and_not_the_membership(plane):
 
 async def test_a_sidecar_that_must_wait_to_join_hears_heartbeats(tmp_path, monkeypatch):
     turns = asyncio.Semaphore(0)
-    monkeypatch.setattr(turnstile.asyncio, "Semaphore", lambda _: turns)
+    monkeypatch.setattr(join_limiter.asyncio, "Semaphore", lambda _: turns)
     async with control_plane(tmp_path, policy={"silence_timeout": 0.2}) as plane:
         sidecar = await plane.open(m.register("d0"))
         assert (await sidecar.stream.read()).HasField("heartbeat")
@@ -65,17 +66,17 @@ async def test_a_sidecar_that_must_wait_to_join_hears_heartbeats(tmp_path, monke
 
 
 async def test_a_crowd_is_let_in_a_few_at_a_time_and_in_order():
-    gate, inside = turnstile.Turnstile(), []
+    gate, inside = join_limiter.JoinLimiter(), []
 
     async def enter(number):
         async with gate.turn(PATIENCE, reassure=None):
             inside.append(number)
 
-    crowd = asyncio.gather(*map(enter, range(3 * turnstile.AT_ONCE)))
+    crowd = asyncio.gather(*map(enter, range(3 * join_limiter.AT_ONCE)))
     await asyncio.sleep(0)
-    assert len(inside) == turnstile.AT_ONCE
+    assert len(inside) == join_limiter.AT_ONCE
     await crowd
-    assert inside == list(range(3 * turnstile.AT_ONCE))
+    assert inside == list(range(3 * join_limiter.AT_ONCE))
 
 
 async def test_deadlines_run_without_any_message(tmp_path):

@@ -5,10 +5,10 @@ import pytest
 from kvrelay.v1.cluster_pb2 import Heartbeat, RunningRequest
 from kvrelay.v1.connector_pb2 import PoolUsage
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_STARTING, ROLE_BOTH
+from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
-from kvrelay_controlplane.instance import Decision, Hold
-from kvrelay_controlplane.policy import Policy
-from kvrelay_core.timing import Pulse
+from kvrelay_controlplane.fleet.instance import Decision, Hold
+from kvrelay_core.timing import Timings
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 
@@ -17,7 +17,7 @@ def test_a_newcomer_gets_the_whole_directory_and_the_others_each_change():
     s = Scenario("p0")
     s.join("d0", "starting")
     (settings,), (directory,) = s.sent("settings", "d0"), s.sent("directory", "d0")
-    assert Pulse.from_proto(settings.timing) == Pulse(1, 4, 5)
+    assert Timings.from_proto(settings.timing) == Timings(1, 4, 5)
     assert directory.complete
     assert [peer.id for peer in directory.peers] == ["p0", "d0"]
 
@@ -150,7 +150,7 @@ def test_an_empty_cluster_has_nothing_to_wake_for():
 def test_a_faster_pulse_gives_sidecars_time_to_hear_of_it():
     s = Scenario("d0")
     s.hear(s.cluster.set_policy(s.now, Policy(silence_timeout=0.4)))
-    assert Pulse.from_proto(s.sent("settings", "d0")[-1].timing).heartbeat_interval == 0.1
+    assert Timings.from_proto(s.sent("settings", "d0")[-1].timing).heartbeat_interval == 0.1
     s.say("d0", Heartbeat())
     s.freeze("d0")
     s.wait(3.9)

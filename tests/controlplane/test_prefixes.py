@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvrelay.v1.connector_pb2 import Holdings
-from kvrelay_controlplane.prefixes import PrefixIndex, positions, tokens_held
+from kvrelay_controlplane.fleet.prefix_index import PrefixIndex, positions, tokens_held
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 

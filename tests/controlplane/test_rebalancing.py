@@ -7,7 +7,7 @@ import pytest
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.connector_pb2 import PoolUsage
 from kvrelay.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
-from kvrelay_controlplane.rebalancing import Side, moves
+from kvrelay_controlplane.controllers.rebalancing import Side, moves
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 

@@ -19,13 +19,13 @@ from prometheus_client.openmetrics.parser import (
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.v1.connector_pb2 import CacheUpdate
-from kvrelay_controlplane.shell import logs
-from kvrelay_controlplane.shell.election import Standing
-from kvrelay_controlplane.shell.metrics import Metrics
+from kvrelay_controlplane.shell.election import LeaderStatus
+from kvrelay_controlplane.shell.telemetry import logs
+from kvrelay_controlplane.shell.telemetry.metrics import Metrics
 from kvrelay_core.credentials import Token
 from kvrelay_core.experts_config import ExpertsConfig
 from kvrelay_sidecar.engine.experts import ExpertRelay
-from kvrelay_sidecar.metrics import Metrics as SidecarMetrics
+from kvrelay_sidecar.telemetry.metrics import Metrics as SidecarMetrics
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 from tests.controlplane.wire import control_plane, output_of
@@ -180,7 +180,7 @@ def exported(*histogram_suffixes):
     suffixes = {"counter": ["_total"], "gauge": [""], "histogram": histogram_suffixes}
     sidecar = SidecarMetrics().registry
     ExpertRelay(ExpertsConfig(), Token()).metrics.add_to(sidecar)
-    text, _ = Metrics(Scenario().cluster.view, Standing("")).scrape()
+    text, _ = Metrics(Scenario().cluster.view, LeaderStatus("")).scrape()
     families = [*text_string_to_metric_families(text.decode()), *sidecar.collect()]
     families = [family for family in families if not family.name.endswith("_created")]
     names = {family.name + suffix for family in families for suffix in suffixes[family.type]}

@@ -185,5 +185,5 @@ def test_history_is_bounded_by_count_and_by_size(monkeypatch):
 
     assert remembered_after("r1", "r2", "r3", "r4") == ["r2", "r3", "r4"]
     two_records = 2.5 * s.record(s.legs["r4"]).ByteSize()
-    monkeypatch.setattr("kvrelay_controlplane.records.MAX_HISTORY_BYTES", two_records)
+    monkeypatch.setattr("kvrelay_controlplane.transfers.records.MAX_HISTORY_BYTES", two_records)
     assert remembered_after("r5") == ["r4", "r5"]

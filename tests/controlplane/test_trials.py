@@ -8,9 +8,9 @@ from grpc import StatusCode
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import TrialAnswer
-from kvrelay_controlplane import trials
-from kvrelay_controlplane.effects import TrialFinished
-from kvrelay_controlplane.instance import Hold
+from kvrelay_controlplane.base.effects import TrialFinished
+from kvrelay_controlplane.fleet.instance import Hold
+from kvrelay_controlplane.requests import trials
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 from tests.controlplane.wire import code_of

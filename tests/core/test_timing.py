@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay_core.timing import Pulse, duration, seconds
+from kvrelay_core.timing import Timings, duration, seconds
 
 
 @pytest.mark.parametrize("value", [0, 0.001, 2.5, 86400])
@@ -9,7 +9,7 @@ def test_seconds_survive_the_wire(value):
 
 
 def test_a_lease_outlasts_a_silence_which_outlasts_several_beats():
-    pulse = Pulse.for_silence(2)
+    pulse = Timings.for_silence(2)
     assert 3 * pulse.heartbeat_interval < pulse.silence_timeout < pulse.lease_duration
-    assert Pulse.from_proto(pulse.to_proto()) == pulse
-    assert Pulse.for_silence(Pulse().silence_timeout) == Pulse()
+    assert Timings.from_proto(pulse.to_proto()) == pulse
+    assert Timings.for_silence(Timings().silence_timeout) == Timings()

@@ -40,7 +40,7 @@ class Extension:
 
 def _install(switch):
     from kvrelay.v1.types_pb2 import Slice
-    from kvrelay_connector.layout import CacheMap, Ranges
+    from kvrelay_connector.layout.ranges import CacheMap, Ranges
 
     locate = CacheMap.locate
 

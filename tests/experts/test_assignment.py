@@ -5,7 +5,7 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus
 from kvrelay.v1.experts_pb2 import ExpertNeed, ExpertShard, FfnStatus
-from kvrelay_controlplane.instance import Hold
+from kvrelay_controlplane.fleet.instance import Hold
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 

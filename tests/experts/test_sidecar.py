@@ -10,7 +10,7 @@ from kvrelay.v1.experts_pb2 import ExpertMap, ExpertNeed, ExpertReplica, FollowR
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceStub
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.experts_config import ExpertsConfig
-from kvrelay_sidecar.directory import READY, STARTING
+from kvrelay_sidecar.cluster.directory import READY, STARTING
 from tests.sidecar.rig import Rig, until
 
 pytestmark = pytest.mark.slow

@@ -5,10 +5,10 @@ import contextlib
 import pytest
 import torch
 
-from kvrelay_connector.layout import LayerRanges, Ranges
-from kvrelay_connector.messages import Grant, Settled
-from kvrelay_connector.transport.device import CudaDevice
-from kvrelay_connector.transport.staging import StagedMemory
+from kvrelay_connector.layout.ranges import LayerRanges, Ranges
+from kvrelay_connector.memory.device import CudaDevice
+from kvrelay_connector.memory.staging import StagedMemory
+from kvrelay_connector.state.messages import Grant, Settled
 from tests.connector.workers import LAYERS, Worker, chunk, load
 
 pytestmark = [

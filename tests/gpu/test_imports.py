@@ -12,5 +12,5 @@ from tests.project.tools import ROOT
 def test_the_gpu_tests_import_no_engine():
     script = "import sys, tests.gpu.test_cuda; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    assert "kvrelay_connector.transport.staging" in loaded
+    assert "kvrelay_connector.memory.staging" in loaded
     assert {"vllm", "transformers", "safetensors", "nixl"}.isdisjoint(loaded)

@@ -20,7 +20,7 @@ from vllm.platforms import current_platform
 
 from benchmarks import pipeline
 from kvrelay.v1 import connector_pb2 as pb
-from kvrelay_connector.messages import Begin
+from kvrelay_connector.state.messages import Begin
 from kvrelay_core.engine_config import Ticket
 from tests.connector import conftest, stepped
 from tests.connector.families import BLOCK

@@ -8,8 +8,8 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.kv_pb2 import Region
-from kvrelay_connector.layout import CacheMap, Selection
-from kvrelay_connector.routes import Route
+from kvrelay_connector.layout.ranges import CacheMap, Selection
+from kvrelay_connector.layout.read_plan import Route
 from kvrelay_connector.transport.nixl.pieces import Cutter
 from kvrelay_core.address import Address
 from kvrelay_core.engine_config import ConnectorConfig

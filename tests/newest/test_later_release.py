@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from kvrelay_connector import untested
-from kvrelay_connector.vllm_surface import CONNECTOR
+from kvrelay_connector.adapter import untested
+from kvrelay_connector.adapter.vllm_surface import CONNECTOR
 from kvrelay_core.errors import SetupError
 from kvrelay_experts.vllm_surface import EXPERTS
 from tests.project.tools import ROOT

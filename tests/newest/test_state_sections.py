@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.caches import LayerSpec, map_caches
-from kvrelay_connector.layout import Selection, pair
-from kvrelay_connector.routes import Route, topology_of
-from kvrelay_connector.states import sections_of
+from kvrelay_connector.layout.ranges import Selection, pair
+from kvrelay_connector.layout.read_plan import Route, topology_of
+from kvrelay_connector.layout.states import sections_of
+from kvrelay_connector.memory.tensors import LayerSpec, map_caches
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ import typer
 from kvrelay_cli.admin import Exit
 from kvrelay_cli.main import app
 from kvrelay_cli.output import as_json
-from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.base.policy import Policy
 from kvrelay_core.engine_config import ConnectorConfig
 from tests.cli.processes import KVRELAY, answers, free_addresses, running
 from tests.project.tools import ROOT, program, run

@@ -8,8 +8,8 @@ from functools import cache
 import pytest
 
 from kvrelay.v1.types_pb2 import OVERLAP_CHUNK, Role
-from kvrelay_controlplane.policy import Policy
-from kvrelay_controlplane.shell.gauges import ClusterGauges
+from kvrelay_controlplane.base.policy import Policy
+from kvrelay_controlplane.shell.telemetry.gauges import ClusterGauges
 from kvrelay_core.address import Address
 from kvrelay_core.parallelism import Parallelism
 from kvrelay_experts.worker.metrics import Metrics as WorkerMetrics

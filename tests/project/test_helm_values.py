@@ -8,7 +8,7 @@ from dataclasses import asdict
 import pytest
 import yaml
 
-from kvrelay_controlplane.policy import Policy, PolicyError
+from kvrelay_controlplane.base.policy import Policy, PolicyError
 from tests.project.helm_chart import CHART, VALUES, helm, of_kind, render
 from tests.project.tools import ROOT
 

@@ -23,10 +23,10 @@ SHELL = "kvrelay_controlplane.shell"
 PURE = [
     "kvrelay_controlplane",
     "kvrelay_sidecar.api",
-    "kvrelay_connector.scheduler.leases",
-    "kvrelay_connector.scheduler.loads",
-    "kvrelay_connector.worker.exports",
-    "kvrelay_connector.worker.pulls",
+    "kvrelay_connector.state.leases",
+    "kvrelay_connector.state.loads",
+    "kvrelay_connector.state.exports",
+    "kvrelay_connector.state.pulls",
 ]
 # A clock or a random number would make a simulation's seed worthless, as I/O would.
 IMPURE = {
@@ -91,26 +91,26 @@ def with_import(graph, module, name):
 
 
 def test_an_upward_import_is_caught(graph):
-    fault = "kvrelay_core.names", "kvrelay_sidecar.wire"
+    fault = "kvrelay_core.names", "kvrelay_sidecar.api.calls"
     assert upward(with_import(graph, *fault), "kvrelay_core") == [fault]
 
 
 def test_a_cycle_is_caught(graph):
-    ends = "kvrelay_controlplane.ranking", "kvrelay_controlplane.cluster"
+    ends = "kvrelay_controlplane.fleet.ranking", "kvrelay_controlplane.cluster"
     assert cycle(with_import(graph, *ends)) > set(ends)
 
 
 @pytest.mark.parametrize(
     ("logic", "module", "name"),
     [
-        (PURE[0], "kvrelay_controlplane.tracker", f"{SHELL}.runtime"),
-        (PURE[0], "kvrelay_controlplane.experts.pool", "asyncio"),
-        (PURE[0], "kvrelay_controlplane.ledger", "kvrelay.v1.admin_pb2_grpc"),
-        (PURE[1], "kvrelay_sidecar.wire", "aiohttp.web"),
+        (PURE[0], "kvrelay_controlplane.transfers.tracker", f"{SHELL}.runtime"),
+        (PURE[0], "kvrelay_controlplane.controllers.experts.shard_table", "asyncio"),
+        (PURE[0], "kvrelay_controlplane.fleet.ledger", "kvrelay.v1.admin_pb2_grpc"),
+        (PURE[1], "kvrelay_sidecar.api.calls", "aiohttp.web"),
         (PURE[2], "kvrelay_connector.scheduler", "vllm.config"),
-        (PURE[3], "kvrelay_connector.scheduler.loads", "time"),
-        (PURE[4], "kvrelay_connector.worker.exports", "kvrelay_core.credentials"),
-        (PURE[5], "kvrelay_connector.transport.base", "socket"),
+        (PURE[3], "kvrelay_connector.state.loads", "time"),
+        (PURE[4], "kvrelay_connector.state.exports", "kvrelay_core.credentials"),
+        (PURE[5], "kvrelay_connector.state.fetch", "socket"),
     ],
 )
 def test_io_in_logic_is_caught(graph, logic, module, name):

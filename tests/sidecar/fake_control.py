@@ -23,7 +23,7 @@ from kvrelay.v1.cluster_pb2_grpc import (
     add_ClusterServiceServicer_to_server,
 )
 from kvrelay.v1.types_pb2 import InstanceState, Role
-from kvrelay_core.timing import Pulse, duration
+from kvrelay_core.timing import Timings, duration
 
 
 class FakeControl(ClusterServiceServicer):
@@ -42,7 +42,7 @@ class FakeControl(ClusterServiceServicer):
         self._outboxes = {}
         self._numbers = itertools.count(1)
         self._settings = Settings(
-            timing=Pulse.for_silence(silence).to_proto(),
+            timing=Timings.for_silence(silence).to_proto(),
             queue_timeout=duration(60),
             stall_timeout=duration(stall),
             max_attempts=3,
@@ -85,7 +85,7 @@ class FakeControl(ClusterServiceServicer):
         self.broadcast(directory=Directory(peers=[self.peers[name]]))
 
     def set_silence(self, seconds):
-        self._settings.timing.CopyFrom(Pulse.for_silence(seconds).to_proto())
+        self._settings.timing.CopyFrom(Timings.for_silence(seconds).to_proto())
         self.broadcast(settings=self._settings)
 
     def leg(self, request_id, prefill, transfer_id=None):

@@ -11,8 +11,8 @@ from aiohttp import web
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_sidecar.cluster.directory import READY
 from kvrelay_sidecar.config import SidecarConfig
-from kvrelay_sidecar.directory import READY
 from kvrelay_sidecar.sidecar import Sidecar, started
 from tests.sidecar.fake_control import FakeControl
 from tests.sidecar.fake_engine import MODEL, FakeConnector, FakeEngine

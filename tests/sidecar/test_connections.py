@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 from multidict import CIMultiDict
 
-from kvrelay_sidecar import connections
-from kvrelay_sidecar.connections import Connections
-from kvrelay_sidecar.wire import Call, InstanceLost
+from kvrelay_sidecar.api.calls import Call, InstanceLost
+from kvrelay_sidecar.http import client
+from kvrelay_sidecar.http.client import Connections
 from tests.sidecar.rig import until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -95,8 +95,8 @@ async def test_what_is_not_http_or_not_there_is_a_lost_instance():
 
 
 async def test_an_idle_connection_is_closed_before_vllm_would(monkeypatch):
-    assert 2 * connections._SWEEP_SECONDS < 5
-    monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.01)
+    assert 2 * client._SWEEP_SECONDS < 5
+    monkeypatch.setattr(client, "_SWEEP_SECONDS", 0.01)
     async with serving(SIZED, SIZED) as server:
         await server.ask()
         await until(lambda: server.closed)

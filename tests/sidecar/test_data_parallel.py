@@ -7,7 +7,7 @@ import pytest
 from kvrelay.v1.cluster_pb2 import Pairing
 from kvrelay.v1.connector_pb2 import Command, LoadWaiting, Release
 from kvrelay_core.errors import SetupError
-from kvrelay_sidecar.directory import DRAINING
+from kvrelay_sidecar.cluster.directory import DRAINING
 from tests.sidecar.rig import OPENING, PROMPT, second_rank, until
 
 

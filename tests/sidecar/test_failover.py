@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from kvrelay.v1.cluster_pb2 import Directory, Pairing
-from kvrelay_sidecar.directory import EVICTED, SILENT
+from kvrelay_sidecar.cluster.directory import EVICTED, SILENT
 from kvrelay_sidecar.gateway.responder import Responder
 from tests.sidecar.fake_engine import event
 from tests.sidecar.rig import (

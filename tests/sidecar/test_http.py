@@ -11,7 +11,8 @@ import pytest
 from yarl import URL
 
 from kvrelay_core.address import Address
-from kvrelay_sidecar import intake, listeners
+from kvrelay_sidecar import listeners
+from kvrelay_sidecar.http import body_reader
 from tests.sidecar.rig import COMPLETIONS, OPENING, PROMPT, STREAM, until
 
 MIB = 1 << 20
@@ -122,7 +123,7 @@ async def test_a_chunked_body_ten_times_the_limit_is_not_held(rig):
 
 async def test_a_slow_sender_is_refused(rig, monkeypatch):
     (d,) = await rig.start("d")
-    monkeypatch.setattr(intake, "MAX_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(body_reader, "MAX_PAUSE_SECONDS", 0.1)
     async with raw_request(d, "Content-Length: 100000") as (reader, writer):
         status = asyncio.create_task(reader.readline())
         await until(lambda: writer.write(b" ") or status.done())

@@ -2,12 +2,12 @@ from types import SimpleNamespace
 
 from kvrelay.v1.cluster_pb2 import Model
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, INSTANCE_STATE_SILENT, Engine
-from kvrelay_sidecar.engine.instance import Instance
+from kvrelay_sidecar.engine.status import Instance
 
 
 def test_a_sidecar_does_not_blame_its_engine_for_its_own_pause(monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("kvrelay_sidecar.engine.instance.time", clock)
+    monkeypatch.setattr("kvrelay_sidecar.engine.status.time", clock)
     instance = Instance()
     instance.connector_attached(Engine(incarnation="life"))
     instance.serving([Model(name="model")])

@@ -8,9 +8,9 @@ import pytest
 from kvrelay.v1.cluster_pb2 import Directory, JoinResponse, Peer, Refusal
 from kvrelay.v1.connector_pb2 import Abandon, ChunkAnnounced, Command, LoadWaiting, Release
 from kvrelay_core.address import Address
+from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_sidecar.control_link import ControlLink
-from kvrelay_sidecar.directory import DRAINED, DRAINING, READY, SILENT, STARTING
+from kvrelay_sidecar.cluster.directory import DRAINED, DRAINING, READY, SILENT, STARTING
 from tests.sidecar.rig import OPENING, PROMPT, STREAM, text_of, until
 
 ABANDON = Command(abandon=Abandon(transfer_id="t"))
@@ -70,7 +70,7 @@ async def test_health_waits_for_instances_that_were_loading_but_not_for_ever(rig
     await until(lambda: d.cluster.directory.is_listed("p") and d.cluster.directory.own.models)
     assert await health(d) == 503
     with monkeypatch.context() as patch:
-        patch.setattr("kvrelay_sidecar.directory.STRAGGLER_SECONDS", 0)
+        patch.setattr("kvrelay_sidecar.cluster.directory.STRAGGLER_SECONDS", 0)
         assert await health(d) == 200
     rig.attach(p)
     await rig.all_ready()

@@ -16,8 +16,8 @@ from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import VARIABLE, ExpertsConfig
+from kvrelay_sidecar.cluster.directory import DRAINED, DRAINING, READY, SILENT
 from kvrelay_sidecar.config import SidecarConfig
-from kvrelay_sidecar.directory import DRAINED, DRAINING, READY, SILENT
 from kvrelay_sidecar.nodes import follower, head
 from kvrelay_sidecar.sidecar import started
 from tests.engines.processes import free_port, is_alive

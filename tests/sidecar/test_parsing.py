@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvrelay_sidecar.api import body as limits
-from kvrelay_sidecar.api import events, splitting
+from kvrelay_sidecar.api import eligibility, events
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.output import prefill_body
@@ -59,7 +59,7 @@ def test_whatever_vllm_can_read_loses_its_transfer_parameters_and_nothing_else(d
 @given(st.sampled_from(GENERATING), st.dictionaries(st.sampled_from(NAMES), values, max_size=5))
 def test_fields_of_any_type_are_left_for_the_engine_to_judge(route, fields):
     body = Body.parse(json.dumps(fields).encode())
-    splitting.separable_prompts(body)
+    eligibility.separable_prompts(body)
     assert estimate_prompt_tokens(body) > 0
     assert json.loads(Transcript(route, body).request().encode()).keys() >= fields.keys()
     leg = json.loads(prefill_body(route, body, 100).encode())

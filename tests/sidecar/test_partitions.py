@@ -10,7 +10,8 @@ import psutil
 import pytest
 from yarl import URL
 
-from kvrelay_sidecar import connections, lookout, peer_server
+from kvrelay_sidecar.cluster import peer_server
+from kvrelay_sidecar.http import client, dead_peers
 from tests.sidecar.rig import COMPLETIONS, OPENING, PROMPT, STREAM, payloads, text_of, until
 
 pytestmark = pytest.mark.slow
@@ -22,8 +23,8 @@ _RETURN_NOTHING = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0)
 
 @pytest.fixture(autouse=True)
 def hurry(monkeypatch):
-    monkeypatch.setattr(lookout, "_LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(connections, "_CONNECT_SECONDS", SILENCE)
+    monkeypatch.setattr(dead_peers, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(client, "_CONNECT_SECONDS", SILENCE)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay_core.engine_config import PrefixKeys
-from kvrelay_sidecar.api import splitting
+from kvrelay_sidecar.api import eligibility
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.prefixes import prefix_keys
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, MESSAGES, RESPONSES
@@ -26,7 +26,7 @@ TOOL = {"type": "function", "function": {"name": "pick", "description": TEXT}}
 
 def prefix(route, fields, model="m", limit=None, **spelling):
     body = Body.parse(json.dumps(fields, **spelling).encode())
-    return prefix_keys(route, body, model, splitting.demand(route, body, limit))
+    return prefix_keys(route, body, model, eligibility.demand(route, body, limit))
 
 
 def keys(*args, **options):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvrelay_sidecar.directory import DRAINED, DRAINING, READY
+from kvrelay_sidecar.cluster.directory import DRAINED, DRAINING, READY
 from tests.engines.processes import is_alive
 from tests.project.tools import ROOT
 from tests.sidecar.rig import COMPLETIONS, PROMPT, until

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.v1.cluster_pb2 import Directory, InstanceStatus, Pairing, Peer
 from kvrelay.v1.types_pb2 import Role
-from kvrelay_sidecar.directory import DRAINED, READY
+from kvrelay_sidecar.cluster.directory import DRAINED, READY
 from tests.sidecar.rig import OPENING, PROMPT, second_rank, until
 
 RANK = "x-data-parallel-rank"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay_sidecar.api.splitting import PROMPTS_AT_ONCE
+from kvrelay_sidecar.api.eligibility import PROMPTS_AT_ONCE
 from tests.sidecar.rig import MESSAGES, OPENING, PROMPT, payloads, until
 
 SAME_ID = {"x-request-id": "same"}

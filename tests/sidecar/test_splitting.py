@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvrelay_sidecar.api import splitting
+from kvrelay_sidecar.api import eligibility
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.api.prompt import estimate_prompt_tokens
@@ -39,7 +39,7 @@ def body(fields):
     ],
 )
 def test_local_reasons(route, fields, reason):
-    assert splitting.local_reason(route, body(fields)) == reason
+    assert eligibility.local_reason(route, body(fields)) == reason
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_the_prefill_leg_keeps_only_what_shapes_the_prompt(route, fields, leg):
     ],
 )
 def test_a_list_is_separated_only_if_the_merge_is_exact(fields, count):
-    assert len(splitting.separable_prompts(body(fields))) == count
+    assert len(eligibility.separable_prompts(body(fields))) == count
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ PAYLOAD = "A" * 100_000
 )
 def test_media_is_not_counted_as_text(part):
     content = [part, {"type": "text", "text": "x" * 400}]
-    demand = splitting.demand(CHAT, body({"messages": [{"content": content}]}), 1000)
+    demand = eligibility.demand(CHAT, body({"messages": [{"content": content}]}), 1000)
     assert demand.local_reason == "multimodal"
     assert 100 < demand.prompt_tokens < 150
 
@@ -129,10 +129,10 @@ def test_media_is_not_counted_as_text(part):
     ],
 )
 def test_no_demand_is_above_the_models_limit(route, fields, tokens, reason):
-    assert splitting.demand(route, body(fields), 100) == splitting.Demand(tokens, reason)
+    assert eligibility.demand(route, body(fields), 100) == eligibility.Demand(tokens, reason)
 
 
 def test_a_list_with_large_other_fields_stays_whole():
-    fields = {"prompt": ["a" * splitting.MAX_SHARED_BYTES, "b"]}
-    assert len(splitting.separable_prompts(body(fields))) == 2
-    assert not splitting.separable_prompts(body(fields | {"user": fields["prompt"][0]}))
+    fields = {"prompt": ["a" * eligibility.MAX_SHARED_BYTES, "b"]}
+    assert len(eligibility.separable_prompts(body(fields))) == 2
+    assert not eligibility.separable_prompts(body(fields | {"user": fields["prompt"][0]}))

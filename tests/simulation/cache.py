@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from kvrelay.v1.cluster_pb2 import Prefix
 from kvrelay.v1.connector_pb2 import Report
-from kvrelay_connector.scheduler.residency import Residency
+from kvrelay_connector.state.cached_keys import CachedKeys
 from tests.simulation.engine import BLOCK
 
 FAMILIES, PIECES, CAPACITY = 4, 6, 7
@@ -22,7 +22,7 @@ class Cache:
 
     def __init__(self, send):
         self.held = OrderedDict()
-        self.residency = Residency(lambda content: content[0] if content[0] in self.held else None)
+        self.residency = CachedKeys(lambda content: content[0] if content[0] in self.held else None)
         self._send = send
 
     def use(self, prefix):

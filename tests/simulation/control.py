@@ -1,7 +1,6 @@
 """The real control plane's logic, behind streams that are worse than gRPC's."""
 
-from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import (
+from kvrelay_controlplane.base.effects import (
     Broadcast,
     Disconnect,
     InstanceChanged,
@@ -9,6 +8,7 @@ from kvrelay_controlplane.effects import (
     Send,
     TransferFinished,
 )
+from kvrelay_controlplane.cluster import Cluster
 from tests.simulation.loop import Host
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.groups import Group, Groups
-from kvrelay_connector.messages import Begin, Grant, Order, Revoke, Settled, Stop
-from kvrelay_connector.scheduler.custody import Custody
-from kvrelay_connector.scheduler.prompt import Prompt
-from kvrelay_connector.worker.exports import Exports
-from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_connector.layout.groups import Group, Groups
+from kvrelay_connector.state.engine_transfers import EngineTransfers
+from kvrelay_connector.state.exports import Exports
+from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop
+from kvrelay_connector.state.prompt import Prompt
+from kvrelay_connector.state.pulls import Pulls
 from kvrelay_core.engine_config import Ticket
 from tests.connector.dense import dense_map
 from tests.simulation.loop import require
@@ -83,7 +83,7 @@ class Engine:
         )
         self.alive = True
         self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
-        self.custody = Custody(self.pool, Groups([Group(BLOCK)]), ranks=1)
+        self.custody = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
         self.cache = dense_map(LAYERS, BLOCK, block_bytes=1)
         self.exports = Exports(self.description.incarnation, self.cache)
         self.pulls = Pulls(self.cache, 0)

@@ -6,7 +6,7 @@ from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import Command, Renewal
-from kvrelay_connector.scheduler.prompt import Prompt
+from kvrelay_connector.state.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 from kvrelay_sidecar.engine.journal import Journal
 from tests.simulation.cache import Cache

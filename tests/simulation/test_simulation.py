@@ -3,10 +3,10 @@ from collections import Counter
 import pytest
 
 from kvrelay.v1.kv_pb2 import Receipt
-from kvrelay_connector.scheduler.loads import Loads
-from kvrelay_connector.worker.exports import Reading
-from kvrelay_connector.worker.pulls import Pulls
-from kvrelay_controlplane.caches import Caches
+from kvrelay_connector.state.exports import Reading
+from kvrelay_connector.state.loads import Loads
+from kvrelay_connector.state.pulls import Pulls
+from kvrelay_controlplane.controllers.cache_sync import Caches
 from tests.simulation.loop import Violation
 from tests.simulation.world import World
 

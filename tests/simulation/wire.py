@@ -5,8 +5,8 @@ land some time after that, and may land though the read has been cancelled.
 """
 
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LINK_FAILED
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.transport.base import Delivery
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.fetch import Delivery
 from tests.simulation.loop import require
 
 _POLL = 0.1

@@ -6,9 +6,9 @@ from collections import Counter
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Prefix
-from kvrelay_connector.scheduler.prompt import Prompt
-from kvrelay_controlplane.instance import Decision
-from kvrelay_controlplane.policy import Policy
+from kvrelay_connector.state.prompt import Prompt
+from kvrelay_controlplane.base.policy import Policy
+from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_core.names import word
 from tests.simulation.cache import FAMILIES, KEYS, prefix_of
 from tests.simulation.control import Control

@@ -6,8 +6,8 @@ from itertools import product
 
 from kvrelay.v1.admin_pb2 import Instance
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_FFN, InstanceState
-from kvrelay_controlplane.kinds import Kinds
-from kvrelay_controlplane.pools import DECODE, PREFILL
+from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL
+from kvrelay_controlplane.fleet.profiles import EngineProfiles
 from kvrelay_core.names import word
 
 
@@ -48,7 +48,7 @@ def plan(instances: Iterable[Instance], source: str, sink: str, *, every_pair: b
     """
     engines = [instance for instance in instances if instance.role != ROLE_FFN]
     ready = [instance for instance in engines if instance.state == INSTANCE_STATE_READY]
-    kinds = Kinds()
+    kinds = EngineProfiles()
     kind = {instance.id: kinds.of(instance.engine) for instance in ready}
     hosts = {instance.id: _hosts(instance) for instance in ready}
 

@@ -28,7 +28,7 @@ from kvrelay_cli.check.answers import Answer, distance, request_json
 from kvrelay_cli.check.links import Link
 from kvrelay_cli.check.prompts import OUTPUT_TOKENS, prompt_lengths, prompt_text
 from kvrelay_cli.check.trials import Inconclusive, Unsound, run_alone, run_over
-from kvrelay_controlplane.speeds import wire_ms
+from kvrelay_controlplane.fleet.speeds import wire_ms
 
 NOISE_FACTOR = 3.0
 FLOAT32_TOLERANCE, HALF_TOLERANCE, FP8_TOLERANCE = 0.002, 0.1, 0.15

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from kvrelay.v1.kv_pb2 import Confirm, Read, ReaderFrame, SourceFrame
 from kvrelay.v1.types_pb2 import FAILURE_REASON_CHECKSUM_MISMATCH
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import LayerRanges
-from kvrelay_connector.transport.base import Delivery, Fetch
+from kvrelay_connector.layout.ranges import LayerRanges
+from kvrelay_connector.memory.host import Memory, extend_checksum
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.fetch import Delivery, Fetch
 from kvrelay_connector.transport.connection import Connection, ProtocolError
-from kvrelay_connector.transport.memory import Memory, extend_checksum
 
 
 class Conversation:

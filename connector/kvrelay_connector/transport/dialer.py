@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.kv_pb2 import Hello, ReaderFrame
-from kvrelay_connector.transport.base import Fetch
+from kvrelay_connector.state.fetch import Fetch
 from kvrelay_connector.transport.connection import Connection, wrap
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials

@@ -3,13 +3,13 @@
 import functools
 
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LINK_FAILED
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import CacheMap, Selection
-from kvrelay_connector.transport.base import Delivery, Fetch
+from kvrelay_connector.layout.ranges import CacheMap, Selection
+from kvrelay_connector.memory.host import Memory, Segments
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.fetch import Delivery, Fetch
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_connector.transport.conversation import Conversation
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
-from kvrelay_connector.transport.memory import Memory, Segments
 from kvrelay_connector.transport.nixl.reader import NixlReader
 from kvrelay_connector.transport.offer import NIXL, TCP
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.kv_pb2 import ReaderFrame, SourceFrame
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LINK_FAILED, Failure
-from kvrelay_connector.errors import ReadError
+from kvrelay_connector.state.errors import ReadError
 from kvrelay_connector.transport.acceptor import Acceptor, greeting
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_core.credentials import ClusterCredentials

@@ -7,24 +7,24 @@ from collections.abc import Iterable
 from kvrelay.v1.connector_pb2 import Warm
 from kvrelay.v1.kv_pb2 import Errand, ReaderFrame, SourceFrame
 from kvrelay.v1.types_pb2 import Topology
-from kvrelay_connector import routes
-from kvrelay_connector.caches import KvCache
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.messages import Begin, Grant, Instruction, Revoke
+from kvrelay_connector.layout import read_plan
+from kvrelay_connector.memory.device import CudaDevice
+from kvrelay_connector.memory.host import HostMemory, Memory
+from kvrelay_connector.memory.staging import StagedMemory
+from kvrelay_connector.memory.tensors import KvCache
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.exports import Exports
+from kvrelay_connector.state.messages import Begin, Grant, Instruction, Revoke
+from kvrelay_connector.state.pulls import Pulls
 from kvrelay_connector.transport.connection import Connection, ProtocolError
-from kvrelay_connector.transport.device import CudaDevice
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
-from kvrelay_connector.transport.memory import HostMemory, Memory
 from kvrelay_connector.transport.nixl.agent import NixlError, Regions, ServingAgent
 from kvrelay_connector.transport.nixl.reader import NixlReader
 from kvrelay_connector.transport.offer import NIXL
 from kvrelay_connector.transport.reader import KvReader
 from kvrelay_connector.transport.server import KvServer
-from kvrelay_connector.transport.staging import StagedMemory
-from kvrelay_connector.worker.exports import Exports
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_connector.worker.puller import Puller
-from kvrelay_connector.worker.pulls import Pulls
 from kvrelay_connector.worker.source import KvSource
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
@@ -122,7 +122,7 @@ class WorkerHalf:
                     logger.warning("Cannot connect ahead over %s: %s", errand.warm.transport, error)
 
     def _warm(self, warm: Warm, own: Topology) -> None:
-        places = routes.sources(warm.topology, own, self._tp_rank)
+        places = read_plan.sources(warm.topology, own, self._tp_rank)
         for rank in warm.ranks:
             if (rank.pp, rank.tp) in places:
                 peer = RemoteRank(rank.address, warm.incarnation)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from kvrelay.v1.kv_pb2 import Read, Receipt
-from kvrelay_connector.messages import Grant, Revoke
-from kvrelay_connector.transport.memory import Memory
-from kvrelay_connector.worker.exports import Exports, Reading, Step
+from kvrelay_connector.memory.host import Memory
+from kvrelay_connector.state.exports import Exports, Reading, Step
+from kvrelay_connector.state.messages import Grant, Revoke
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kvrelay.v1.connector_pb2 import PullOrder
 from kvrelay.v1.types_pb2 import FAILURE_REASON_INTERNAL, Failure
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.messages import Begin, Order, Result, Stop
-from kvrelay_connector.transport.base import Delivery, Fetch, Reader
-from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.fetch import Delivery, Fetch, Reader
+from kvrelay_connector.state.messages import Begin, Order, Result, Stop
+from kvrelay_connector.state.pulls import Pulls
 
 logger = logging.getLogger("vllm.kvrelay")
 

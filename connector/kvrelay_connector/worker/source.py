@@ -4,11 +4,11 @@ import time
 
 from kvrelay.v1.kv_pb2 import Layer, Read, ReaderFrame, SourceFrame, Waiting
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import CacheMap, LayerRanges
+from kvrelay_connector.layout.ranges import CacheMap, LayerRanges
+from kvrelay_connector.memory.host import Memory, Patience, Segments, extend_checksum
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.exports import Reading
 from kvrelay_connector.transport.connection import Connection, ProtocolError, encode
-from kvrelay_connector.transport.memory import Memory, Patience, Segments, extend_checksum
-from kvrelay_connector.worker.exports import Reading
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_core.timing import seconds
 

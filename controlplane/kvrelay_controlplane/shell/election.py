@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from kvrelay_controlplane.shell.runtime import now
-from kvrelay_controlplane.shell.store.base import Deposed, Saved, Store, StoreError, Tenure
+from kvrelay_controlplane.shell.store.base import Deposed, Saved, Store, StoreError, StoreSession
 from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
 
@@ -32,7 +32,7 @@ _MAX_TERM = 2**63
 
 
 @dataclass(slots=True)
-class Standing:
+class LeaderStatus:
     """What this control plane knows of the leadership."""
 
     address: str
@@ -62,8 +62,8 @@ class Election:
     def __init__(
         self,
         store: Store,
-        standing: Standing,
-        lead: Callable[[Tenure, Saved], AbstractAsyncContextManager[object]],
+        standing: LeaderStatus,
+        lead: Callable[[StoreSession, Saved], AbstractAsyncContextManager[object]],
         vet: Callable[[Saved], object],
     ) -> None:
         """`vet` raises SetupError if this control plane could not lead with what is stored."""
@@ -97,7 +97,7 @@ class Election:
             self.decided.set()
             await asyncio.sleep(CAMPAIGN_SECONDS)
 
-    async def _hold(self, tenure: Tenure) -> None:
+    async def _hold(self, tenure: StoreSession) -> None:
         standing = self._standing
         try:
             saved = await asyncio.to_thread(tenure.load)
@@ -114,7 +114,7 @@ class Election:
             standing.leads, standing.leader, standing.term = False, "", 0
             await asyncio.to_thread(tenure.resign)
 
-    async def _renew(self, tenure: Tenure) -> str:
+    async def _renew(self, tenure: StoreSession) -> str:
         """Keep the tenure for as long as possible, and say what ended it."""
         while True:
             began = now()

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import grpc
 
+from kvrelay_controlplane.base.effects import Broadcast, Disconnect, Effect, Send
 from kvrelay_controlplane.cluster import Cluster
-from kvrelay_controlplane.effects import Broadcast, Disconnect, Effect, Send
 from kvrelay_controlplane.shell.streams import Streams
 
 Observer = Callable[[Effect], None]

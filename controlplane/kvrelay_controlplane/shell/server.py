@@ -20,10 +20,10 @@ from opentelemetry.trace import Tracer
 from kvrelay.v1 import admin_pb2
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.cluster_pb2_grpc import add_ClusterServiceServicer_to_server
-from kvrelay_controlplane.policy import PolicyChanges
-from kvrelay_controlplane.shell.auth import Guard
-from kvrelay_controlplane.shell.election import Election, Standing
-from kvrelay_controlplane.shell.seat import SERVICES, Seat
+from kvrelay_controlplane.base.policy import PolicyChanges
+from kvrelay_controlplane.shell.election import Election, LeaderStatus
+from kvrelay_controlplane.shell.leader_gate import SERVICES, LeaderGate
+from kvrelay_controlplane.shell.services.auth import Guard
 from kvrelay_controlplane.shell.store.base import Store
 from kvrelay_controlplane.shell.web import web_app
 from kvrelay_core import process
@@ -94,7 +94,9 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
         server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
         stack.push_async_callback(server.stop, grace=0.2)
         address = _bind(server, config)
-        seat = Seat(Standing(str(advertised(address, config.advertise))), config.policy, tracer)
+        seat = LeaderGate(
+            LeaderStatus(str(advertised(address, config.advertise))), config.policy, tracer
+        )
         await _add_services(server, seat)
         page_socket = stack.enter_context(listen("the status page", config.http))
         page = replace(config.http, port=page_socket.getsockname()[1])
@@ -111,7 +113,7 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
         yield Listening(address, page, election)
 
 
-async def _elect(store: Store, seat: Seat, stack: AsyncExitStack) -> asyncio.Task[NoReturn]:
+async def _elect(store: Store, seat: LeaderGate, stack: AsyncExitStack) -> asyncio.Task[NoReturn]:
     """Returns after the first campaign, so that a store which cannot be used stops the start."""
     election = Election(store, seat.standing, seat.lead, seat.policy_from)
     running = asyncio.create_task(election.run())
@@ -134,7 +136,7 @@ def _bind(server: grpc.aio.Server, config: Config) -> Address:
     return replace(config.listen, port=port)
 
 
-async def _add_services(server: grpc.aio.Server, seat: Seat) -> None:
+async def _add_services(server: grpc.aio.Server, seat: LeaderGate) -> None:
     calls = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
     admin: Any = SimpleNamespace(**{call: seat.leader_only("admin", call) for call in calls})
     members: Any = SimpleNamespace(

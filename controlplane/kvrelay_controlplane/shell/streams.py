@@ -13,7 +13,7 @@ import grpc
 from kvrelay.v1.cluster_pb2 import Batching, JoinResponse
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_COMPLETED
 from kvrelay_controlplane.shell.mailbox import Mailbox
-from kvrelay_core.timing import Pulse, duration
+from kvrelay_core.timing import Timings, duration
 
 Stream = Mailbox[JoinResponse]
 
@@ -21,7 +21,7 @@ _LINGER_PER_STREAM = 0.0005
 _LEAST_LINGER = 0.002
 
 
-def linger_for(streams: int, pulse: Pulse) -> float:
+def linger_for(streams: int, pulse: Timings) -> float:
     """It moves in powers of two, since each change must be told to everyone."""
     rounded_down = (1 << streams.bit_length()) // 2
     linger = max(rounded_down * _LINGER_PER_STREAM, _LEAST_LINGER)
@@ -74,7 +74,7 @@ class Streams:
             if stream is not None:
                 stream.post_encoded(encoded, urgent=urgent)
 
-    def pace(self, pulse: Pulse) -> None:
+    def pace(self, pulse: Timings) -> None:
         """Call this when the number of streams or the pulse may have changed."""
         if (linger := linger_for(len(self._open), pulse)) != self._linger:
             self._linger = linger

@@ -13,10 +13,10 @@ from google.protobuf.message import Message
 
 from kvrelay.v1.admin_pb2 import Instance, TransferFilter
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
-from kvrelay_controlplane.records import without_timelines
-from kvrelay_controlplane.shell.metrics import scrape_standby
+from kvrelay_controlplane.shell.leader_gate import LeaderGate, LeaderServices
 from kvrelay_controlplane.shell.runtime import now
-from kvrelay_controlplane.shell.seat import Office, Seat
+from kvrelay_controlplane.shell.telemetry.metrics import scrape_standby
+from kvrelay_controlplane.transfers.records import without_timelines
 from kvrelay_controlplane.view import View
 from kvrelay_core.credentials import Token
 
@@ -44,8 +44,8 @@ _HEADERS = {
 }
 
 
-def web_app(seat: Seat, token: Token) -> web.Application:
-    def office() -> Office:
+def web_app(seat: LeaderGate, token: Token) -> web.Application:
+    def office() -> LeaderServices:
         if seat.office is None:
             raise web.HTTPServiceUnavailable(text=f"{seat.refusal}\n", headers=_HEADERS)
         return seat.office

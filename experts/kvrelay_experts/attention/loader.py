@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from kvrelay.v1.experts_pb2 import ExpertNeed
-from kvrelay_connector.fingerprint import model_fingerprint
+from kvrelay_connector.adapter.fingerprint import model_fingerprint
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import ExpertsConfig

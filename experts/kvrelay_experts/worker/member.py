@@ -9,7 +9,7 @@ from typing import NoReturn, Protocol
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.experts_pb2 import ExpertShard, FfnAssignment
-from kvrelay_core.timing import Pulse
+from kvrelay_core.timing import Timings
 from kvrelay_experts.worker.kernel import Kernel
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class Link(Protocol):
     """The stream itself, which is the same as a sidecar's."""
 
     joined: bool
-    pulse: Pulse
+    pulse: Timings
 
     def send(self, message: JoinRequest) -> None: ...
     async def run(self, member: "Member") -> NoReturn: ...

@@ -33,7 +33,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from kvrelay.v1.experts_pb2 import ExpertShard
-from kvrelay_connector.fingerprint import model_fingerprint
+from kvrelay_connector.adapter.fingerprint import model_fingerprint
 from kvrelay_core.errors import SetupError
 from kvrelay_experts.layers import META, PooledExperts, expert_layers
 from kvrelay_experts.wire import Batch, LayerShape

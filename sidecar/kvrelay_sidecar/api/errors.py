@@ -5,9 +5,9 @@ from http import HTTPStatus
 import msgspec
 from multidict import CIMultiDict
 
+from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.events import DONE, encode_event
 from kvrelay_sidecar.api.routes import RESPONSES, Route
-from kvrelay_sidecar.wire import Answer
 
 
 class ApiError(Exception):

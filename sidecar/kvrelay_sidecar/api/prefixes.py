@@ -18,9 +18,9 @@ import msgspec
 
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.eligibility import Demand
 from kvrelay_sidecar.api.prompt import ANY_TOKEN_IDS, BYTES_PER_TOKEN, truncates
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES, Route
-from kvrelay_sidecar.api.splitting import Demand
 
 _GRAIN = 64
 _MAX_TOKENS = 1 << 20

@@ -15,7 +15,7 @@ from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS
-from kvrelay_sidecar.api.spelling import Detokenize, find_seam, split_by_token
+from kvrelay_sidecar.api.token_text import Detokenize, find_seam, split_by_token
 from kvrelay_sidecar.api.transcript import Inexact, Json, Transcript, is_opening
 
 # The ids are of a prompt that these have already shaped.

@@ -10,8 +10,8 @@ import msgspec
 
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.eligibility import local_reason
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, Route
-from kvrelay_sidecar.api.splitting import local_reason
 
 Json = dict[str, Any]
 """An object in an answer or an event, untyped so that fields from a newer vLLM pass through."""

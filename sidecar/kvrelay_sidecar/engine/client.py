@@ -6,9 +6,9 @@ from functools import partial
 from opentelemetry.trace import SpanKind, Tracer
 
 from kvrelay_core.credentials import Token
-from kvrelay_sidecar.connections import Connections, Reply
-from kvrelay_sidecar.spans import Trace, is_off, start_trace
-from kvrelay_sidecar.wire import Answer, Call, InstanceLost
+from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
+from kvrelay_sidecar.http.client import Connections, Reply
+from kvrelay_sidecar.telemetry.spans import Trace, is_off, start_trace
 
 
 class EngineClient:

@@ -17,7 +17,7 @@ from kvrelay_core.telemetry import otlp_traces_endpoint, otlp_traces_protocol
 
 _SET_BY_SIDECAR = ("--host", "--port", "--uds", "--kv-transfer-config")
 _API_SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"
-_HEADLESS_MODULE = "kvrelay_connector.headless"
+_HEADLESS_MODULE = "kvrelay_connector.adapter.headless"
 
 
 @dataclass(frozen=True, slots=True)

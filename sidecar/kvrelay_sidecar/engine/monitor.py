@@ -10,9 +10,9 @@ import msgspec
 
 from kvrelay.v1.cluster_pb2 import Model
 from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_sidecar.api.calls import InstanceLost
 from kvrelay_sidecar.engine.client import EngineClient
-from kvrelay_sidecar.engine.instance import Instance
-from kvrelay_sidecar.wire import InstanceLost
+from kvrelay_sidecar.engine.status import Instance
 
 _STARTING_INTERVAL = 0.25
 _MODELS_INTERVAL = 5.0

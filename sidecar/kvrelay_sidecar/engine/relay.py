@@ -17,8 +17,8 @@ from kvrelay.v1.connector_pb2 import (
     Report,
 )
 from kvrelay_core.frames import Outbox, unpack
-from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.engine.journal import Journal
+from kvrelay_sidecar.engine.status import Instance
 
 # A frozen connector reads nothing. Holdings make up for a dropped command once it thaws.
 _MAX_QUEUED_COMMANDS = 100_000

@@ -15,8 +15,8 @@ from kvrelay.v1.types_pb2 import INSTANCE_STATE_STARTING
 from kvrelay_core.credentials import Token
 from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.experts import ExpertRelay
-from kvrelay_sidecar.engine.instance import Instance
 from kvrelay_sidecar.engine.relay import ConnectorRelay
+from kvrelay_sidecar.engine.status import Instance
 
 MAX_DP_RANKS = 256
 

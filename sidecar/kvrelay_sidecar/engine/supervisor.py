@@ -14,7 +14,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
 from kvrelay_sidecar.engine.command import Launch
 from kvrelay_sidecar.engine.process import EngineProcess
-from kvrelay_sidecar.metrics import Metrics
+from kvrelay_sidecar.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 

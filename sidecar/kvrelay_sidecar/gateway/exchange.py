@@ -10,19 +10,19 @@ from kvrelay_core.engine_config import Ticket
 from kvrelay_core.telemetry import bind_log_ids
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.resumption import Resumption
 from kvrelay_sidecar.api.routes import CHAT, DETOKENIZE, RESPONSES
 from kvrelay_sidecar.api.transcript import Inexact, Transcript
-from kvrelay_sidecar.connections import Reply
-from kvrelay_sidecar.gateway.cluster import Cluster
-from kvrelay_sidecar.gateway.job import Assignment, Job, Outlet
+from kvrelay_sidecar.gateway.context import GatewayContext
+from kvrelay_sidecar.gateway.job import Assignment, Job, ResponseWriter
 from kvrelay_sidecar.gateway.placement import Placement
 from kvrelay_sidecar.gateway.stored import tag_response
 from kvrelay_sidecar.gateway.stream import read_events
 from kvrelay_sidecar.gateway.unpaired import ask_any
-from kvrelay_sidecar.gateway.vigil import Interrupter, Vigil
-from kvrelay_sidecar.wire import Answer, Call, InstanceLost
+from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog, Interrupter
+from kvrelay_sidecar.http.client import Reply
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class _Detokenized(msgspec.Struct):
 
 
 class Exchange:
-    def __init__(self, cluster: Cluster, job: Job, outlet: Outlet) -> None:
+    def __init__(self, cluster: GatewayContext, job: Job, outlet: ResponseWriter) -> None:
         self._cluster = cluster
         self._job = job
         self._outlet = outlet
@@ -93,7 +93,7 @@ class Exchange:
         if self._job.route is RESPONSES:
             body = tag_response(body, decode)
         call = self._job.call("decode", body, assignment.transfer_id)
-        vigil = Vigil(self._cluster, decode, lambda: self._can_leave(decode))
+        vigil = InstanceWatchdog(self._cluster, decode, lambda: self._can_leave(decode))
         with vigil, await self._cluster.engines.send(decode, call, vigil.gives_up) as reply:
             if reply.is_stream:
                 await self._pass_stream(placement, reply, vigil)
@@ -107,7 +107,9 @@ class Exchange:
         placement.answered = answer.status == 200
         return answer
 
-    async def _pass_stream(self, placement: Placement, reply: Reply, vigil: Vigil) -> None:
+    async def _pass_stream(
+        self, placement: Placement, reply: Reply, vigil: InstanceWatchdog
+    ) -> None:
         self._outlet.accepted(reply.headers)
         if reply.parses_reasoning and self._job.route is CHAT:
             self._transcript.obstacle = self._transcript.obstacle or "a reasoning parser"

@@ -8,24 +8,24 @@ import msgspec
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost, end_to_end
+from kvrelay_sidecar.api.eligibility import separable_prompts
 from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
-from kvrelay_sidecar.api.splitting import separable_prompts
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Assignment, Job, bounded_name
 from kvrelay_sidecar.gateway.prompt_list import PromptList
 from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.gateway.stored import find_holder, tag_response
 from kvrelay_sidecar.gateway.unpaired import ask, ask_any, pass_to
-from kvrelay_sidecar.wire import Answer, Call, InstanceLost, end_to_end
 
 _PARSE_IN_THREAD_BYTES = 1 << 20
 _MAX_ATTRIBUTE = 1 << 63
 _COUNTS_FIELDS = b"'input': '<dict of "
 
 
-async def generate(cluster: Cluster, responder: Responder, data: bytes) -> Answer | None:
+async def generate(cluster: GatewayContext, responder: Responder, data: bytes) -> Answer | None:
     body = await _parse(data)
     if body is None:
         responder.assigned(Assignment("", local_reason="invalid_request"))
@@ -40,32 +40,32 @@ async def generate(cluster: Cluster, responder: Responder, data: bytes) -> Answe
     return answer
 
 
-async def stored_response(cluster: Cluster, responder: Responder, _: bytes) -> Answer | None:
+async def stored_response(cluster: GatewayContext, responder: Responder, _: bytes) -> Answer | None:
     call = _as_sent(responder, b"")
     if holder := await find_holder(cluster, responder.request.match_info["response_id"]):
         return await pass_to(cluster, holder, call, responder)
     return await describe(cluster, responder, b"")
 
 
-async def tokenize(cluster: Cluster, responder: Responder, data: bytes) -> Answer:
+async def tokenize(cluster: GatewayContext, responder: Responder, data: bytes) -> Answer:
     body = await _parse(data)
     if body is None:
         return await ask_any(cluster, _as_sent(responder, data), None)
     return await ask_any(cluster, _as_sent(responder, body.encode()), body.text("model"))
 
 
-async def describe(cluster: Cluster, responder: Responder, _: bytes) -> Answer:
+async def describe(cluster: GatewayContext, responder: Responder, _: bytes) -> Answer:
     """Answer what every engine answers alike, such as its version."""
     return await ask_any(cluster, _as_sent(responder, b""), None)
 
 
-async def list_models(cluster: Cluster, _: Responder, __: bytes) -> Answer:
+async def list_models(cluster: GatewayContext, _: Responder, __: bytes) -> Answer:
     cards = [msgspec.Raw(model.card_json) for model in cluster.directory.models()]
     listing = msgspec.json.encode({"object": "list", "data": cards})
     return Answer(200, CIMultiDict({"Content-Type": "application/json"}), listing)
 
 
-async def _run(cluster: Cluster, job: Job, responder: Responder) -> Answer | None:
+async def _run(cluster: GatewayContext, job: Job, responder: Responder) -> Answer | None:
     if job.route is COMPLETIONS and (prompts := separable_prompts(job.body)):
         return await PromptList(cluster, job, prompts, responder).run()
     previous = job.body.text("previous_response_id") if job.route is RESPONSES else ""

@@ -7,9 +7,9 @@ import msgspec
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.calls import Call, Leg
 from kvrelay_sidecar.api.routes import Route
-from kvrelay_sidecar.spans import Trace
-from kvrelay_sidecar.wire import Call, Leg
+from kvrelay_sidecar.telemetry.spans import Trace
 
 _MAX_NAME_LENGTH = 512
 _INT64 = 1 << 63
@@ -46,7 +46,7 @@ class Assignment(msgspec.Struct, frozen=True):
     local_reason: str = ""
 
 
-class Outlet(Protocol):
+class ResponseWriter(Protocol):
     """Where the news of a request goes: to its client, or to a merge with other prompts'."""
 
     def assigned(self, assignment: Assignment) -> None: ...

@@ -30,16 +30,16 @@ from kvrelay.v1.types_pb2 import FailureReason
 from kvrelay_core.engine_config import Ticket
 from kvrelay_core.names import word
 from kvrelay_core.timing import duration, seconds
-from kvrelay_sidecar.api import splitting
+from kvrelay_sidecar.api import eligibility
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.calls import InstanceLost
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.api.prefixes import prefix_keys
 from kvrelay_sidecar.api.routes import RESPONSES
-from kvrelay_sidecar.directory import max_model_len
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.cluster.directory import max_model_len
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.job import Assignment, Job
-from kvrelay_sidecar.wire import InstanceLost
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ _Answer = Pairing | Refusal | Assignment | None
 
 class Placement:
     def __init__(
-        self, cluster: Cluster, job: Job, body: Body, fail: Callable[[ApiError], None]
+        self, cluster: GatewayContext, job: Job, body: Body, fail: Callable[[ApiError], None]
     ) -> None:
         self.answered = False
         self._cluster = cluster
@@ -61,7 +61,7 @@ class Placement:
         self._body = body
         self._fail = fail
         directory = cluster.directory
-        demand = splitting.demand(job.route, body, directory.longest_context(job.model))
+        demand = eligibility.demand(job.route, body, directory.longest_context(job.model))
         self._prefix = prefix_keys(job.route, body, directory.resolve(job.model), demand)
         local_reason = demand.local_reason
         if not local_reason and job.route is RESPONSES and directory.is_data_parallel(job.model):

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from multidict import CIMultiDict
 
 from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api.calls import Answer
+from kvrelay_sidecar.api.eligibility import PROMPTS_AT_ONCE
 from kvrelay_sidecar.api.merging import StreamMerge, merge_bodies
-from kvrelay_sidecar.api.splitting import PROMPTS_AT_ONCE
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Assignment, Job
 from kvrelay_sidecar.gateway.responder import Responder
-from kvrelay_sidecar.wire import Answer
 
 _MAX_HELD_BYTES = 4 << 20
 
@@ -29,7 +29,7 @@ class _Stopped(Exception):
 
 class PromptList:
     def __init__(
-        self, cluster: Cluster, job: Job, prompts: Sequence[Raw], responder: Responder
+        self, cluster: GatewayContext, job: Job, prompts: Sequence[Raw], responder: Responder
     ) -> None:
         self._cluster = cluster
         self._job = job

@@ -8,13 +8,13 @@ from aiohttp import web
 from aiohttp.http import StreamWriter
 from multidict import CIMultiDict
 
+from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.events import ends_stream
 from kvrelay_sidecar.api.routes import Route
 from kvrelay_sidecar.gateway.job import Assignment
-from kvrelay_sidecar.metrics import Metrics
-from kvrelay_sidecar.spans import Trace
-from kvrelay_sidecar.wire import Answer
+from kvrelay_sidecar.telemetry.metrics import Metrics
+from kvrelay_sidecar.telemetry.spans import Trace
 
 CLIENT_LEFT = 499
 

@@ -11,20 +11,20 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvrelay_core.credentials import Token
 from kvrelay_core.telemetry import bind_log_ids
-from kvrelay_sidecar import intake
 from kvrelay_sidecar.api import routes
+from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import Route
-from kvrelay_sidecar.directory import DRAINING, READY
+from kvrelay_sidecar.cluster.directory import DRAINING, READY
 from kvrelay_sidecar.gateway import handlers
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.responder import CLIENT_LEFT, Responder
-from kvrelay_sidecar.spans import start_trace
-from kvrelay_sidecar.wire import Answer
+from kvrelay_sidecar.http import body_reader
+from kvrelay_sidecar.telemetry.spans import start_trace
 
 log = logging.getLogger(__name__)
 
-RouteHandler = Callable[[Cluster, Responder, bytes], Awaitable[Answer | None]]
+RouteHandler = Callable[[GatewayContext, Responder, bytes], Awaitable[Answer | None]]
 
 _HANDLERS: dict[Route, RouteHandler] = {
     **dict.fromkeys(routes.GENERATING, handlers.generate),
@@ -38,7 +38,7 @@ _HANDLERS: dict[Route, RouteHandler] = {
 class Gateway:
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: GatewayContext,
         tracer: Tracer,
         api_keys: Sequence[Token],
         max_body_bytes: int,
@@ -85,7 +85,7 @@ class Gateway:
         try:
             data = b""
             if responder.route.method == "POST":
-                data = await intake.read_body(responder.request, self._max_body_bytes)
+                data = await body_reader.read_body(responder.request, self._max_body_bytes)
             answer = await _HANDLERS[responder.route](self._cluster, responder, data)
         except ApiError as error:
             return await responder.fail(error)

@@ -10,10 +10,10 @@ import secrets
 from urllib.parse import quote
 
 from kvrelay_sidecar.api.body import Body
-from kvrelay_sidecar.directory import STARTING
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.api.calls import Call, InstanceLost
+from kvrelay_sidecar.cluster.directory import STARTING
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.unpaired import ask
-from kvrelay_sidecar.wire import Call, InstanceLost
 
 _TAGGED = re.compile(r"resp_[0-9a-f]{16}([0-9a-f]{16})")
 _MAX_ID_LENGTH = 1024
@@ -26,7 +26,7 @@ def tag_response(body: Body, instance_id: str) -> Body:
     return body.edited(request_id=f"resp_{secrets.token_hex(8)}{_tag(instance_id)}")
 
 
-async def find_holder(cluster: Cluster, response_id: str) -> str | None:
+async def find_holder(cluster: GatewayContext, response_id: str) -> str | None:
     instance_ids = [peer.id for peer in cluster.directory.peers() if peer.state != STARTING]
     if tagged := _TAGGED.fullmatch(response_id):
         for instance_id in instance_ids:

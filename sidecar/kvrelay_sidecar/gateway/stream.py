@@ -3,14 +3,14 @@
 from collections.abc import AsyncGenerator
 
 from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api.calls import InstanceLost
 from kvrelay_sidecar.api.routes import STORED, Route
-from kvrelay_sidecar.connections import Reply
-from kvrelay_sidecar.gateway.vigil import Vigil
-from kvrelay_sidecar.wire import InstanceLost
+from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog
+from kvrelay_sidecar.http.client import Reply
 
 
 async def read_events(
-    route: Route, reply: Reply, vigil: Vigil, *, hold_opening: bool
+    route: Route, reply: Reply, vigil: InstanceWatchdog, *, hold_opening: bool
 ) -> AsyncGenerator[bytes, None]:
     """Whole events as they come. It raises InstanceLost unless the stream ends as it should.
 

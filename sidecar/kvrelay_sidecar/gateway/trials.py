@@ -10,13 +10,13 @@ from opentelemetry.trace import SpanKind, Tracer
 from kvrelay.v1.cluster_pb2 import JoinRequest, TrialAnswer, TrialOrder
 from kvrelay_core.timing import seconds
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import COMPLETIONS
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Assignment, Job
-from kvrelay_sidecar.spans import Trace, start_trace
-from kvrelay_sidecar.wire import Answer
+from kvrelay_sidecar.telemetry.spans import Trace, start_trace
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ MAX_ANSWER_BYTES = 4 << 20
 
 
 class Trials:
-    def __init__(self, cluster: Cluster, tracer: Tracer) -> None:
+    def __init__(self, cluster: GatewayContext, tracer: Tracer) -> None:
         self._cluster = cluster
         self._tracer = tracer
         self._tasks: set[asyncio.Task[None]] = set()

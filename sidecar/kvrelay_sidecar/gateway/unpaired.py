@@ -4,16 +4,16 @@ from collections.abc import Collection
 from contextlib import aclosing
 
 from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.gateway.cluster import Cluster
+from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.gateway.stream import read_events
-from kvrelay_sidecar.gateway.vigil import Vigil
-from kvrelay_sidecar.wire import Answer, Call, InstanceLost
+from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog
 
 
 async def ask_any(
-    cluster: Cluster, call: Call, model: str | None, avoid: Collection[str] = ()
+    cluster: GatewayContext, call: Call, model: str | None, avoid: Collection[str] = ()
 ) -> Answer:
     """The answer of an instance with the model or, if it is None or unknown, of any."""
     directory = cluster.directory
@@ -32,8 +32,8 @@ async def ask_any(
     raise ApiError(503, "No instance can take the request.", retry_after=1)
 
 
-async def ask(cluster: Cluster, instance_id: str, call: Call) -> Answer:
-    vigil = Vigil(cluster, instance_id, can_move=lambda: True)
+async def ask(cluster: GatewayContext, instance_id: str, call: Call) -> Answer:
+    vigil = InstanceWatchdog(cluster, instance_id, can_move=lambda: True)
     with vigil, await cluster.engines.send(instance_id, call) as reply:
         answer = await reply.whole()
     if events.says_engine_died(answer.status, answer.body):
@@ -42,10 +42,10 @@ async def ask(cluster: Cluster, instance_id: str, call: Call) -> Answer:
 
 
 async def pass_to(
-    cluster: Cluster, instance_id: str, call: Call, responder: Responder
+    cluster: GatewayContext, instance_id: str, call: Call, responder: Responder
 ) -> Answer | None:
     """Make a call that only this instance can answer, and whose answer may be a stream."""
-    vigil = Vigil(cluster, instance_id, can_move=lambda: False)
+    vigil = InstanceWatchdog(cluster, instance_id, can_move=lambda: False)
     try:
         with vigil, await cluster.engines.send(instance_id, call, vigil.gives_up) as reply:
             if not reply.is_stream:

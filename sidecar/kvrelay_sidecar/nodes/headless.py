@@ -14,14 +14,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvrelay_core.address import listen
 from kvrelay_sidecar import listeners
-from kvrelay_sidecar.chores import Chores
+from kvrelay_sidecar.background_tasks import BackgroundTasks
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.engine.command import plan_launch
 from kvrelay_sidecar.engine.experts import with_remote_experts
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
-from kvrelay_sidecar.metrics import Metrics
 from kvrelay_sidecar.nodes.follower import Follower
 from kvrelay_sidecar.nodes.link import Terms
+from kvrelay_sidecar.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _RESTARTS = "kvrelay_sidecar_engine_restarts_total"
 @dataclass(frozen=True, slots=True)
 class HeadlessSidecar:
     follower: Follower
-    chores: Chores
+    chores: BackgroundTasks
 
     async def finish_work(self, timeout: float) -> None:
         log.info("waiting for the head to drain the instance, for at most %g s", timeout)
@@ -57,7 +57,7 @@ async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator
             launch = with_remote_experts(launch, config.experts.for_sidecar(address))
 
         metrics = Metrics()
-        chores = await stack.enter_async_context(Chores())
+        chores = await stack.enter_async_context(BackgroundTasks())
         chores.keep_running(
             supervise(launch, private_dir, config.engine_log, _Part(follower), metrics, follower)
         )

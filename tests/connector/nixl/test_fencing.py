@@ -12,7 +12,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import PullFailed
-from kvrelay_connector.messages import Progress, Settled, Stop
+from kvrelay_connector.state.messages import Progress, Settled, Stop
 from kvrelay_connector.transport.nixl.agent import may_use_rdma
 from tests.connector.nixl.distant import LARGE, WHOLE, Distant
 from tests.connector.nixl.reads import pull, sockets

@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
-from kvrelay_connector.messages import Grant, Revoke, Settled, Stop
+from kvrelay_connector.state.messages import Grant, Revoke, Settled, Stop
 from kvrelay_core.credentials import ClusterCredentials, Token
 from tests.certificates import issue_certificates
 from tests.connector.nixl.reads import FIRST, LOCAL, REMOTE, SECOND, pull

@@ -7,9 +7,9 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import Command, Disconnect, Warm
-from kvrelay_connector.messages import Settled
-from kvrelay_connector.routes import topology_of
-from kvrelay_connector.transport.messenger import Messenger
+from kvrelay_connector.layout.read_plan import topology_of
+from kvrelay_connector.state.messages import Settled
+from kvrelay_connector.transport.command_sender import CommandSender
 from kvrelay_core.credentials import ClusterCredentials
 from tests.connector.dense import dense_map
 from tests.connector.nixl.reads import FIRST, LOCAL, SECOND, sockets
@@ -33,7 +33,7 @@ def test_warming_opens_all_that_a_read_needs_and_disconnecting_drops_it(
     def are_open(count):
         assert len(proxy.open_connections) == count
 
-    with contextlib.closing(Messenger(engine, ClusterCredentials())) as messenger:
+    with contextlib.closing(CommandSender(engine, ClusterCredentials())) as messenger:
         for _ in range(2):  # An incarnation comes back if its sidecar only lost touch.
             messenger.deliver(Command(warm=warm))
             eventually(lambda: are_open(connections), interval=0.01)

@@ -1,7 +1,7 @@
 """What the samples of each store's first format hold."""
 
 from kvrelay.v1.types_pb2 import OVERLAP_CHUNK, ROLE_BOTH
-from kvrelay_controlplane.instance import Decision, Hold
+from kvrelay_controlplane.fleet.instance import Decision, Hold
 from kvrelay_controlplane.shell.store.base import Saved
 
 IN_FORMAT_1 = Saved(

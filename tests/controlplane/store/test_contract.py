@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
 from kvrelay_cli.main import app
-from kvrelay_controlplane.instance import Decision, Hold
-from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.base.policy import Policy
+from kvrelay_controlplane.fleet.instance import Decision, Hold
 from kvrelay_controlplane.shell.store import open_store
 from kvrelay_controlplane.shell.store.base import Saved
 from kvrelay_core.errors import SetupError

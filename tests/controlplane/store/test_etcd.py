@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvrelay_controlplane.instance import Decision, Hold
+from kvrelay_controlplane.fleet.instance import Decision, Hold
 from kvrelay_controlplane.shell.store import open_store
 from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, Saved, StoreError
 from kvrelay_controlplane.shell.store.copying import copy

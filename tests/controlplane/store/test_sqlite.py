@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
-from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.shell.store import open_store
 from kvrelay_controlplane.shell.store.sqlite import SqliteStore
 from kvrelay_core.errors import SetupError

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from kvrelay_controlplane.policy import Policy
+from kvrelay_controlplane.base.policy import Policy
 from tests.engines.answers import ask, assert_equal, greedy, greedy_chat
 from tests.engines.checks import COMPUTED, TRANSFERRED
 from tests.engines.models import BLOCK, TORCH_ROPE, tiny_args, tiny_model

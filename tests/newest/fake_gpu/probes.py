@@ -23,12 +23,12 @@ from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.gpu import attn_utils
 
 from kvrelay.v1.types_pb2 import Engine
-from kvrelay_connector.caches import map_caches
-from kvrelay_connector.compatibility import check_supported
-from kvrelay_connector.fingerprint import fingerprint
-from kvrelay_connector.routes import topology_of
-from kvrelay_connector.sharding import layer_spec
-from kvrelay_connector.vllm_versions import cache_groups
+from kvrelay_connector.adapter.compatibility import check_supported
+from kvrelay_connector.adapter.fingerprint import fingerprint
+from kvrelay_connector.adapter.sharding import layer_spec
+from kvrelay_connector.adapter.vllm_versions import cache_groups
+from kvrelay_connector.layout.read_plan import topology_of
+from kvrelay_connector.memory.tensors import map_caches
 from tests.newest.fake_gpu.hardware import OnMeta
 from tests.newest.fake_gpu.models import MODELS
 

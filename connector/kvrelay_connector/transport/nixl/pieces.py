@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvrelay.v1.kv_pb2 import Region
-from kvrelay_connector.layout import LayerRanges, Ranges, pair
+from kvrelay_connector.layout.ranges import LayerRanges, Ranges, pair
 from kvrelay_connector.transport.connection import ProtocolError
 from kvrelay_connector.transport.nixl.agent import Descriptors
 

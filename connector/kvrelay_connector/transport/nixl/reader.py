@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from kvrelay_connector.layout import Selection
+from kvrelay_connector.layout.ranges import Selection
 from kvrelay_connector.transport.connection import ProtocolError
 from kvrelay_connector.transport.conversation import Conversation
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank

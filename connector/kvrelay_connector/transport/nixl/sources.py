@@ -14,11 +14,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from kvrelay.v1.kv_pb2 import Describe, Exposure, ReaderFrame, SourceFrame
-from kvrelay_connector.layout import CacheMap
+from kvrelay_connector.layout.ranges import CacheMap
+from kvrelay_connector.memory.host import Patience
 from kvrelay_connector.transport.connection import Connection
 from kvrelay_connector.transport.conversation import checked
 from kvrelay_connector.transport.dialer import Dialer, Interruptible, RemoteRank
-from kvrelay_connector.transport.memory import Patience
 from kvrelay_connector.transport.nixl.agent import NixlError, ReadingAgent
 
 # Each keeps sockets and buffers. Past this the oldest goes, though its peer may then abort.

@@ -6,8 +6,8 @@ from typing import Protocol, Self
 
 import msgspec
 
-from kvrelay_controlplane.instance import ROLES, Decision
-from kvrelay_controlplane.policy import Policy, PolicyChanges
+from kvrelay_controlplane.base.policy import Policy, PolicyChanges
+from kvrelay_controlplane.fleet.instance import ROLES, Decision
 
 Rows = Iterable[tuple[str, str | bytes]]
 """Names with their values in JSON."""
@@ -50,7 +50,7 @@ def encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-class Tenure(Protocol):
+class StoreSession(Protocol):
     """One control plane's time as the leader. A save is whole and durable when it returns."""
 
     @property
@@ -70,5 +70,5 @@ class Store(Protocol):
     def read(self) -> Saved:
         """Changes nothing, and needs no tenure."""
 
-    def campaign(self, address: str, after: int = 0) -> Tenure | str:
+    def campaign(self, address: str, after: int = 0) -> StoreSession | str:
         """Lead in a term later than `after` if nobody leads, or else give the leader's address."""

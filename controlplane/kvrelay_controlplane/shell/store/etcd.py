@@ -18,8 +18,8 @@ from contextlib import suppress
 
 import msgspec
 
-from kvrelay_controlplane.instance import Decision
-from kvrelay_controlplane.policy import PolicyChanges
+from kvrelay_controlplane.base.policy import PolicyChanges
+from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, Saved, StoreError, encode
 from kvrelay_controlplane.shell.store.etcd_keys import Keys
 from kvrelay_controlplane.shell.store.etcd_members import (

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from kvrelay_controlplane.instance import Decision
-from kvrelay_controlplane.policy import PolicyChanges
+from kvrelay_controlplane.base.policy import PolicyChanges
+from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_controlplane.shell.store.base import Saved, StoreError, encode
 from kvrelay_core.errors import SetupError
 

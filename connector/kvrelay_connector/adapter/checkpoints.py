@@ -1,0 +1,119 @@
+"""Puts a recurrent model's checkpoint in the prefix cache of both ends of a transfer.
+
+A recurrent state sums up every token so far, so a later request can resume only where a state was
+saved. vLLM saves one for each prompt, at its last block boundary: the checkpoint. The state that a
+decode engine needs in order to answer lies past that boundary, and is overwritten as it answers.
+With that state alone, the engine would compute a chat's whole history again on the next turn.
+
+So the checkpoint travels too. The prefill engine finds it in its prefix cache, and the decode
+engine receives it in spare blocks, which enter its own prefix cache once the load has settled.
+This is only ever a saving: without a checkpoint, or room for one, a transfer is still complete.
+"""
+
+from dataclasses import dataclass, field
+
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request
+
+from kvrelay.v1.types_pb2 import BlockRun
+from kvrelay_connector.layout.groups import Groups, Tables
+from kvrelay_connector.state.messages import Checkpoint, Settled
+
+
+@dataclass(slots=True)
+class _Awaited:
+    request: Request
+    checkpoint: Checkpoint
+    arrived: list[bool] = field(default_factory=list)
+    """One entry for each rank that has settled."""
+
+
+class Checkpoints:
+    """In each method, `tokens` is the length of the transfer."""
+
+    def __init__(self, pool: BlockPool, groups: Groups, ranks: int) -> None:
+        self._pool = pool
+        self._groups = groups
+        self._ranks = ranks
+        self._awaited: dict[str, _Awaited] = {}
+
+    # On the prefill engine.
+
+    def find(self, request: Request, tokens: int) -> Checkpoint | None:
+        """The request's checkpoint, if it is cached or the step just scheduled computes it."""
+        position = self._position(tokens)
+        hashes = position // self._pool.hash_block_size
+        if not 0 < hashes <= len(request.block_hashes):
+            return None
+        blocks = self._pool.get_cached_block(request.block_hashes[hashes - 1], self._groups.states)
+        return self._describe(position, blocks) if blocks else None
+
+    def keep_final_state(self, request: Request, tokens: int, tables: Tables) -> None:
+        """Cache the state at the end of a prefill leg, if the leg ends on a block boundary.
+
+        That state is the checkpoint of the client's prompt, which is one token longer than the
+        leg's. vLLM 0.32 knows only the leg's, and would keep the state of a block earlier.
+        """
+        if self._position(tokens) == tokens and not self.find(request, tokens):
+            runs = self._groups.runs(tables, 0, tokens, tokens)
+            self._cache(request, Checkpoint(tokens, [r for r in runs if self._is_state(r)]))
+
+    # On the decode engine.
+
+    def reserve(self, request: Request, tokens: int) -> Checkpoint | None:
+        """Take blocks to pull the checkpoint into, if it is wanted and there is room."""
+        position, needed = self._position(tokens), len(self._groups.states)
+        if position in (0, tokens):
+            return None  # vLLM itself caches a loaded state that lies on the boundary.
+        if cached := self.find(request, tokens):
+            # It has served another turn, so it should be the last to be evicted.
+            self._pool.touch(self._blocks(cached))
+            self._pool.free_blocks(self._blocks(cached))
+            return None
+        if self._pool.get_num_free_blocks() < needed:
+            return None
+        checkpoint = self._describe(position, self._pool.get_new_blocks(needed))
+        self._awaited[request.request_id] = _Awaited(request, checkpoint)
+        return checkpoint
+
+    def settle(self, settled: Settled) -> None:
+        """Give the blocks back once no rank can write to them, cached if every rank filled them."""
+        if awaited := self._awaited.get(settled.request_id):
+            awaited.arrived.append(settled.has_checkpoint)
+            if len(awaited.arrived) == self._ranks:
+                del self._awaited[settled.request_id]
+                if all(awaited.arrived):
+                    self._cache(awaited.request, awaited.checkpoint)
+                self._pool.free_blocks(self._blocks(awaited.checkpoint))
+
+    def _position(self, tokens: int) -> int:
+        return self._groups.checkpoint(tokens) if self._pool.enable_caching else 0
+
+    def _describe(self, position: int, blocks: list[KVCacheBlock]) -> Checkpoint:
+        runs = [
+            BlockRun(
+                group=group,
+                first_index=position // self._groups[group].block_size - 1,
+                block_ids=[block.block_id],
+            )
+            for group, block in zip(self._groups.states, blocks, strict=True)
+        ]
+        return Checkpoint(position, runs)
+
+    def _is_state(self, run: BlockRun) -> bool:
+        return self._groups[run.group].recurrent
+
+    def _blocks(self, checkpoint: Checkpoint) -> list[KVCacheBlock]:
+        return [self._pool.blocks[run.block_ids[0]] for run in checkpoint.blocks]
+
+    def _cache(self, request: Request, checkpoint: Checkpoint) -> None:
+        for run, block in zip(checkpoint.blocks, self._blocks(checkpoint), strict=True):
+            self._pool.cache_full_blocks(
+                request=request,
+                blocks=[self._pool.null_block] * run.first_index + [block],
+                num_cached_blocks=run.first_index,
+                num_full_blocks=run.first_index + 1,
+                block_size=self._groups[run.group].block_size,
+                kv_cache_group_id=run.group,
+            )

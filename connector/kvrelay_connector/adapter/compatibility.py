@@ -1,0 +1,41 @@
+"""Which engines the connector can serve."""
+
+from collections.abc import Sequence
+
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVQuantMode
+
+from kvrelay_connector.adapter.vllm_versions import CacheGroup
+from kvrelay_core.errors import SetupError
+
+
+def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
+    """Refuse by name whatever would be served wrongly."""
+    parallel, transfer = config.parallel_config, config.kv_transfer_config
+    device = config.device_config.device_type
+    specs = [spec for group in groups for spec in group.specs.values()]
+    oddities = sorted({oddity for group in groups for oddity in group.oddities})
+    formats = {getattr(spec, "kv_quant_mode", KVQuantMode.NONE) for spec in specs}
+    unsupported = {
+        f"KV caches on {device} devices": device not in ("cpu", "cuda"),
+        "context parallelism": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "models without a KV cache": not groups,
+        f"KV caches of kind {', '.join(oddities)}": bool(oddities),
+        "sparse or compressed attention": hasattr(config.model_config.hf_text_config, "index_topk")
+        or any(spec.tokens_per_state not in (1, -1) for spec in specs),
+        f"--kv-cache-dtype {config.cache_config.cache_dtype}": not formats
+        <= {KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR},
+        # Speculation widens the state, and leaves it at a place that depends on what was accepted.
+        "speculative decoding with recurrent layers": config.speculative_config is not None
+        and any(group.shape.recurrent for group in groups),
+        # Its last draft KV comes from guessed tokens, and is written again later.
+        "multi-module MTP": config.num_prefill_lookahead_tokens > 1,
+        # Waking up maps other memory under the addresses that peers read.
+        "sleep mode": config.model_config.enable_sleep_mode,
+        'a kv_load_failure_policy other than "recompute"': (
+            transfer is not None and transfer.kv_load_failure_policy != "recompute"
+        ),
+    }
+    if found := [feature for feature, present in unsupported.items() if present]:
+        raise SetupError(f"kvrelay does not support {' or '.join(found)}")

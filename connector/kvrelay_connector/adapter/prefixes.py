@@ -1,0 +1,81 @@
+"""Follows vLLM's prefix cache, step by step, for the residency."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import BlockHash
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from kvrelay_connector.layout.groups import Groups
+from kvrelay_connector.state.cached_keys import CachedKeys
+from kvrelay_core.engine_config import PrefixKeys
+
+# All of a prompt's keys are tied to its checkpoint, and the longest prompt has about a hundred.
+_KEYS_PER_CHECKPOINT = 128
+
+
+class Prefixes:
+    def __init__(self, pool: BlockPool, groups: Groups) -> None:
+        self.residency = (
+            CachedKeys(self._find_checkpoint, _KEYS_PER_CHECKPOINT)
+            if groups.states
+            else CachedKeys(self._find)
+        )
+        self._pool = pool
+        self._block_size = math.lcm(*(group.block_size for group in groups))
+        self._groups = groups
+        self._uncached: dict[str, deque[tuple[int, bytes]]] = {}
+        """Each request's keys that are not held yet, with the hashes of their blocks."""
+
+    def add(self, request: Request) -> None:
+        prefix = PrefixKeys.from_params(request.kv_transfer_params)
+        if prefix is None or not self._pool.enable_caching:
+            return
+        checkpoint = self._groups.checkpoint(request.num_prompt_tokens - 1)
+        pieces = deque[tuple[int, bytes]]()
+        for key, estimate in zip(prefix.keys, prefix.end_tokens, strict=False):
+            end = estimate * request.num_prompt_tokens // prefix.prompt_tokens
+            end = max(-(-end // self._block_size), 1) * self._block_size
+            if self._groups.states:
+                # Blocks are of no use without a state to resume from, and a prompt leaves only one.
+                if end > checkpoint:
+                    break
+                end = checkpoint
+            hashes = end // self._pool.hash_block_size
+            if hashes > len(request.block_hashes):
+                break  # vLLM caches no partial block.
+            pieces.append((key, request.block_hashes[hashes - 1]))
+        if pieces:
+            self._uncached[request.request_id] = pieces
+
+    def allocated(self, tables: Iterable[Sequence[int]]) -> None:
+        self.residency.review(itertools.chain.from_iterable(tables))
+
+    def follow(self, step: SchedulerOutput) -> None:
+        for new in step.scheduled_new_reqs:
+            self.allocated(new.block_ids)
+        for tables in filter(None, step.scheduled_cached_reqs.new_block_ids):
+            self.allocated(tables)
+        for request_id in self._uncached.keys() & step.num_scheduled_tokens.keys():
+            pieces = self._uncached[request_id]
+            while pieces and self.residency.hold(*pieces[0]):
+                pieces.popleft()
+            if not pieces:
+                del self._uncached[request_id]
+        for request_id in step.finished_req_ids:
+            self._uncached.pop(request_id, None)
+
+    def _find(self, content: bytes) -> int | None:
+        for group in range(len(self._groups)):
+            if blocks := self._pool.get_cached_block(BlockHash(content), [group]):
+                return blocks[0].block_id
+        return None
+
+    def _find_checkpoint(self, content: bytes) -> int | None:
+        """Every group must have it. The state is the block to watch, since it is freed first."""
+        blocks = self._pool.get_cached_block(BlockHash(content), list(range(len(self._groups))))
+        return blocks[self._groups.states[0]].block_id if blocks else None

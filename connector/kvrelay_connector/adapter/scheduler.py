@@ -1,0 +1,147 @@
+"""Translates between vLLM's scheduler and its leases and loads."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from vllm.config import SchedulerConfig
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.adapter.checkpoints import Checkpoints
+from kvrelay_connector.adapter.prefixes import Prefixes
+from kvrelay_connector.adapter.requests import prompt_of, stop_early
+from kvrelay_connector.layout.groups import Groups, Tables
+from kvrelay_connector.state.engine_transfers import EngineTransfers
+from kvrelay_connector.state.messages import Instruction, Result, Settled
+from kvrelay_connector.transport.command_sender import CommandSender
+from kvrelay_connector.transport.sidecar_stream import SidecarLink
+from kvrelay_core.credentials import CLUSTER_TOKEN, ClusterCredentials, Token
+from kvrelay_core.engine_config import Ticket
+
+
+def start_loads_while_full(config: SchedulerConfig) -> None:
+    """Give `--max-num-inflight-kv-loads` a default, in the releases that have it.
+
+    Without one, an engine whose batch is full starts no load, though a load needs no place in the
+    batch, and the prefill engine's pins wait. One load for each place can refill the whole batch.
+    """
+    option = "max_num_inflight_kv_loads"
+    if hasattr(config, option) and getattr(config, option) is None:
+        setattr(config, option, config.max_num_seqs)
+
+
+class _EnginePool:
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+
+    def pin(self, block_ids: Sequence[int]) -> None:
+        self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
+
+    def unpin(self, block_ids: Sequence[int]) -> None:
+        self._pool.free_blocks(self._pool.blocks[block_id] for block_id in block_ids)
+
+    def free(self) -> int:
+        return self._pool.get_num_free_blocks()
+
+
+class SchedulerHalf:
+    def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
+        self.custody = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
+        self._can_rewind = groups.can_rewind
+        # Pins keep a prefix in the cache, but not the window or the state that goes with it.
+        self._resumes_in_pins = pool.enable_caching and groups.can_rewind
+        self._prefixes = Prefixes(pool, groups)
+        self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
+        self._legs: dict[str, Request] = {}
+        token = Token.from_env(CLUSTER_TOKEN)
+        residency = self._prefixes.residency if pool.enable_caching else None
+        self._messenger = CommandSender(engine, ClusterCredentials.from_env())
+        self._link = SidecarLink(
+            sidecar, token, engine, self.custody.holdings, residency, self._messenger.deliver
+        )
+
+    def add(self, request: Request) -> None:
+        self._prefixes.add(request)
+        ticket = Ticket.from_params(request.kv_transfer_params)
+        if ticket is None:
+            return
+        prompt = prompt_of(request, can_rewind=self._can_rewind)
+        if ticket.leg == "prefill" and prompt.tokens < request.num_prompt_tokens:
+            stop_early(request)
+        self._legs[request.request_id] = request
+        self.custody.pulse = self._link.pulse
+        self.custody.admit(time.monotonic(), request.request_id, ticket, prompt)
+
+    def match(self, request: Request, cached_tokens: int) -> int | None:
+        if self.custody.loads.expects(request.request_id):
+            # An order that came during the last step lets its load begin in this one.
+            self._obey_commands()
+        return self.custody.match(request.request_id, cached_tokens)
+
+    def reserve(self, request: Request, tables: Tables) -> None:
+        checkpoint = self._checkpoints.reserve(request, request.num_prompt_tokens - 1)
+        self.custody.loads.reserve(request.request_id, tables, checkpoint)
+        self._prefixes.allocated(tables)
+        if checkpoint:
+            self._prefixes.allocated(run.block_ids for run in checkpoint.blocks)
+        # vLLM would tell the client that the pulled tokens were cached, though someone computed
+        # them for this very request. Correcting that here corrects it on every route.
+        if stats := request.prefill_stats:
+            stats.num_cached_tokens = stats.num_local_cached_tokens
+
+    def finish(self, request: Request) -> None:
+        if self._legs.pop(request.request_id, None) is not None:
+            self.custody.request_finished(request.request_id)
+            self._link.send(self.custody.take_reports())
+
+    def prepare_step(self, step: SchedulerOutput) -> None:
+        now = time.monotonic()
+        self._obey_commands()
+        if self._link.attached:
+            self.custody.expire(now)
+        else:
+            self.custody.expire_all()
+
+        if not self._resumes_in_pins:
+            # It would resume in a second copy of its blocks, and wait for room behind its own pins.
+            for request_id in step.preempted_req_ids or ():
+                self.custody.leases.cut_short(request_id, "preempted")
+
+        state = step.kv_connector_block_state
+        for request_id in self.custody.leases.growing_requests:
+            if state and (tables := state.get_block_ids(request_id)):
+                self._announce(self._legs[request_id], tables, step)
+        self._prefixes.follow(step)
+
+    def plan_step(self) -> list[Instruction]:
+        instructions = self.custody.plan_step()
+        self._link.send(self.custody.take_reports())
+        return instructions
+
+    def record(self, results: Iterable[Result]) -> None:
+        for result in results:
+            self.custody.loads.record(result)
+            if isinstance(result, Settled):
+                self._checkpoints.settle(result)
+        self._link.send(self.custody.take_reports())
+
+    def close(self) -> None:
+        self._link.close()
+        self._messenger.close()
+
+    def _obey_commands(self) -> None:
+        self.custody.pulse = self._link.pulse
+        for received in self._link.receive():
+            self.custody.obey(received.time, received.command)
+
+    def _announce(self, leg: Request, tables: Tables, step: SchedulerOutput) -> None:
+        tokens = leg.num_prompt_tokens
+        computed = leg.num_computed_tokens + step.num_scheduled_tokens[leg.request_id]
+        if computed == tokens:
+            self._checkpoints.keep_final_state(leg, tokens, tables)
+        checkpoint = self._checkpoints.find(leg, tokens)
+        self.custody.leases.announce(
+            leg.request_id, computed, tables, step.total_num_scheduled_tokens, checkpoint
+        )

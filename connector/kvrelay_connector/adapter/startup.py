@@ -1,0 +1,112 @@
+"""How an engine comes to describe itself: each worker speaks, and the scheduler sums them up."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from kvrelay.v1.types_pb2 import BlockGroup, Engine, Rank, RankCache
+from kvrelay_connector.adapter.fingerprint import Scale, fingerprint, scale_fields, scales_of
+from kvrelay_connector.adapter.layers import runs_once
+from kvrelay_connector.adapter.sharding import layer_spec
+from kvrelay_connector.adapter.vllm_versions import cache_groups
+from kvrelay_connector.layout.groups import Groups
+from kvrelay_connector.layout.read_plan import topology_of
+from kvrelay_connector.memory.tensors import map_caches
+from kvrelay_connector.transport.listener import Host, host_name, open_listener
+from kvrelay_connector.transport.offer import offered
+from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_core.topology import fingerprint_fields
+
+
+@dataclass
+class RankReady(KVConnectorHandshakeMetadata):
+    rank: Rank
+    incarnation: str
+    fingerprint: dict[str, str]
+    scales: set[Scale]
+    cache: RankCache
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    half: WorkerHalf
+    ready: RankReady
+    hooked_layers: dict[str, int]
+    """By name, the index of each layer that is final once its attention has run."""
+
+
+def start_worker(
+    vllm: VllmConfig,
+    caches: KVCacheConfig,
+    tensors: Mapping[str, torch.Tensor],
+    config: ConnectorConfig,
+) -> Worker:
+    specs = {
+        name: layer_spec(vllm, name, spec, index, group.shape)
+        for index, group in enumerate(cache_groups(caches))
+        for name, spec in group.specs.items()
+    }
+    cache = map_caches(tensors, specs, caches.num_blocks, vllm.parallel_config.tensor_parallel_size)
+    layer_index = cache.layer_index
+
+    stage, shard = get_pp_group(), get_tp_group()
+    # The index on this server, which is what vLLM's X-data-parallel-rank header takes.
+    dp = vllm.parallel_config.data_parallel_rank_local or 0
+    rank = Rank(dp=dp, pp=stage.rank_in_group, tp=shard.rank_in_group)
+    parallel = vllm.parallel_config
+    per_host = stage.world_size * shard.world_size // parallel.nnodes_within_dp
+    place = rank.dp * per_host + (rank.pp * shard.world_size + rank.tp) % per_host
+    if parallel.nnodes_within_dp > 1 or parallel.use_ray:
+        host = Host(host_name(on_ray=parallel.use_ray), parallel.node_rank, config)
+        config = host.own_config(first=stage.broadcast_object(shard.broadcast_object(host)))
+    credentials = ClusterCredentials.from_env()
+    listener, address = open_listener(config, credentials, place)
+    rank.address = str(address)
+    incarnation = stage.broadcast_object(shard.broadcast_object(secrets.token_hex(8)))
+
+    half = WorkerHalf(
+        cache,
+        listener,
+        credentials,
+        incarnation=incarnation,
+        tp_rank=rank.tp,
+        config=config,
+    )
+    fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, layer_index)
+    hooked = {name: index for name, index in layer_index.items() if runs_once(vllm, name)}
+    return Worker(half, RankReady(rank, incarnation, fields, scales, cache.map.description), hooked)
+
+
+def describe_engine(
+    vllm: VllmConfig,
+    config: ConnectorConfig,
+    groups: Groups,
+    ranks: Sequence[RankReady],
+    blocks: int,
+) -> Engine:
+    """`ranks` are in order of stage, and then of shard."""
+    first = ranks[0]
+    scales = scale_fields(scale for ready in ranks for scale in ready.scales)
+    topology = topology_of([ready.cache for ready in ranks if not ready.rank.tp])
+    demands = [
+        BlockGroup(block_size=g.block_size, max_blocks=g.max_blocks(vllm.max_in_flight_tokens))
+        for g in groups
+    ]
+    return Engine(
+        incarnation=first.incarnation,
+        fingerprint=first.fingerprint | scales | fingerprint_fields(topology),
+        ranks=[ready.rank for ready in ranks],
+        block_size=groups.block_size,
+        total_blocks=blocks,
+        transports=offered(config),
+        topology=topology,
+        groups=[] if groups.keeps_prefix else demands,
+    )

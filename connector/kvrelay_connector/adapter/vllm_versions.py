@@ -1,0 +1,151 @@
+"""The releases of vLLM that the connector knows, and all that differs between them.
+
+0.33   connectors say whether they can follow sleep mode
+0.34   connectors say how they reach the cache's memory; a prompt is an array, and no list
+0.35   a KV cache group has a manager and a spec per layer, where it had one spec for both
+0.36   connectors say whether their loads are ordered with the engine's own work
+"""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import vllm
+
+from kvrelay_connector.adapter.untested import missing_names
+from kvrelay_connector.adapter.vllm_surface import CONNECTOR
+from kvrelay_connector.layout.groups import Group
+from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_core.errors import SetupError
+
+logger = logging.getLogger("vllm.kvrelay")
+
+OLDEST, NEWEST = (0, 32), (0, 36)
+"""The first and the last release that are tested."""
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    release = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+    if release < OLDEST:
+        raise SetupError(f"kvrelay needs vLLM {_name(OLDEST)} or later, and this is {version}")
+    return release
+
+
+def refuse_if_lacking(missing: Iterable[str]) -> None:
+    """Stop a release newer than any tested, if anything is `missing` from it.
+
+    Pass a generator from `untested.py`, so that a tested release pays nothing for the search.
+    """
+    if RELEASE > NEWEST and (names := list(missing)):
+        raise SetupError(
+            f"vLLM {vllm.__version__} lacks what kvrelay uses: {'; '.join(names)}. "
+            f"Upgrade kvrelay, or use vLLM {_name(OLDEST)} to {_name(NEWEST)}"
+        )
+
+
+def warn_if_untested() -> None:
+    if RELEASE > NEWEST:
+        logger.warning(
+            "kvrelay is tested with vLLM up to %s. All that it uses is in vLLM %s, so it goes on. "
+            "Run `kvrelay check` before you rely on it",
+            _name(NEWEST),
+            vllm.__version__,
+        )
+
+
+def _name(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
+
+
+RELEASE = release_of(vllm.__version__)
+refuse_if_lacking(missing_names(CONNECTOR))
+
+
+@dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """One of vLLM's KV cache groups."""
+
+    shape: Group
+    specs: dict[str, Any]
+    """By name, for the layers of this pipeline stage."""
+    oddities: list[str]
+    """What makes it other than plain full attention, a plain window or a plain state."""
+
+
+def cache_groups(caches: Any) -> list[CacheGroup]:
+    """The groups of a `KVCacheConfig`."""
+    return [(_managed if RELEASE >= (0, 35) else _specified)(g) for g in caches.kv_cache_groups]
+
+
+def _managed(group: Any) -> CacheGroup:
+    kind, params = group.manager_cls.__name__, group.manager_config.params
+    shape = _shape(group.block_size, params, kind, "SlidingWindowManager", "MambaManager")
+    specs = dict(group.kv_cache_specs)
+    known = not shape.keeps_all or kind == "FullAttentionManager"
+    oddities = [
+        *([] if known else [kind]),
+        *_unknown(specs.values(), "AttentionSpec", "MLAAttentionSpec", "MambaSpec"),
+        *_unusual(group, params, group.prefix_cacheable),
+    ]
+    return CacheGroup(shape, specs, oddities)
+
+
+def _specified(group: Any) -> CacheGroup:
+    shared = group.kv_cache_spec
+    # Layers of one kind and of unequal sizes share a spec that only lists theirs.
+    own = getattr(shared, "kv_cache_specs", {})
+    distinct = list(own.values()) or [shared]
+    first = distinct[0]
+    known = "FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec", "MambaSpec"
+    return CacheGroup(
+        _shape(shared.block_size, first, type(first).__name__, "SlidingWindowSpec", "MambaSpec"),
+        {name: own.get(name, shared) for name in group.layer_names},
+        [*_unknown(distinct, *known), *_unusual(group, first, first.prefix_cacheable)],
+    )
+
+
+def _shape(block_size: int, policy: Any, kind: str, window_kind: str, state_kind: str) -> Group:
+    if kind == state_kind:
+        extra = policy.num_speculative_blocks + policy.num_prefill_checkpoint_blocks
+        return Group(block_size, recurrent=True, extra_states=extra)
+    return Group(block_size, policy.sliding_window if kind == window_kind else 0)
+
+
+def _unknown(specs: Iterable[Any], *known: str) -> list[str]:
+    # By exact class, since each subclass keeps something that its parent does not.
+    return sorted({type(spec).__name__ for spec in specs}.difference(known))
+
+
+def _unusual(group: Any, policy: Any, cacheable: bool) -> list[str]:
+    features = {
+        "host-resident": group.host_resident,
+        "untransferable": not group.enable_kv_transfer,
+        "replayed": not cacheable,
+        "extended-window": getattr(policy, "extra_retained_tokens", 0),
+    }
+    return [feature for feature, present in features.items() if present]
+
+
+def token_list(token_ids: Iterable[int]) -> list[int]:
+    return token_ids if isinstance(token_ids, list) else list(token_ids)
+
+
+class NewerHooks:
+    """What only later releases ask of a connector's class."""
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        from vllm.config import kv_transfer
+
+        access = vars(kv_transfer)["KVCacheAccess"]
+        config = ConnectorConfig.parse(kv_transfer_config.kv_connector_extra_config)
+        if config.transport != "nixl":
+            return access.IN_PROCESS
+        # Within a host, UCX maps a peer's cache to read it over NVLink. Told so, vLLM allocates
+        # the cache in a way that allows it. Not every release that asks has the second flag.
+        return access.REGISTERS | getattr(access, "EXPORTS_FABRIC", access.REGISTERS)

@@ -1,0 +1,263 @@
+"""Which of a prefill engine's ranks a reader asks for which heads, layers and tokens."""
+
+import hashlib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.layout.ranges import Selection, heads_per_rank, run_of, tokens_of
+from kvrelay_core.topology import paired_formats, topology_mismatch
+
+Place = tuple[int, int]
+"""A rank's pipeline stage and tensor-parallel index."""
+
+
+def topology_of(stages: Sequence[types.RankCache]) -> types.Topology:
+    """Describe an engine, given any one rank of each of its pipeline stages."""
+    layers = [layer for stage in stages for layer in stage.layers]
+    formats: list[types.PageFormat] = []
+    for layer in layers:
+        if layer.format not in formats:
+            formats.append(layer.format)
+    by_token = [page for page in formats if page.retention != types.RETENTION_STATE]
+    names = "\n".join(layer.name for layer in layers)
+    return types.Topology(
+        block_size=math.lcm(*(page.block_size for page in by_token or formats)),
+        tp_size=stages[0].tp_size,
+        stage_layers=[len(stage.layers) for stage in stages],
+        formats=formats,
+        layers=[formats.index(layer.format) for layer in layers],
+        names_digest=hashlib.sha256(names.encode()).hexdigest()[:16],
+    )
+
+
+def sources(source: types.Topology, reader: types.Topology, tp_rank: int) -> set[Place]:
+    """Every rank that one of the reader's may be routed to."""
+    turns = range(source.tp_size or 1)
+    return {place for turn in turns for place in Route(source, reader, tp_rank, turn).places}
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """What one source rank gives of a chunk. Both ends' slices name the same bytes."""
+
+    place: Place
+    chunk: types.Chunk
+    slices: list[types.Slice]
+    target: Selection
+
+
+@dataclass(frozen=True, slots=True)
+class _Share:
+    """What a source rank and the reader have in common, in layers of one format."""
+
+    format: int
+    source: types.Slice
+    target: types.Slice
+
+
+@dataclass(frozen=True, slots=True)
+class _Ranks:
+    """Both engines' tensor-parallel sizes, the reading rank, and its turn among replicas."""
+
+    source_tp: int
+    reader_tp: int
+    tp_rank: int
+    turn: int
+
+    def holders(self, heads: int) -> Iterator[tuple[int, int, int, int]]:
+        """A source rank for each run of the reader's share of `heads`: that rank, the run's first
+        head there, its first head on the reader, and its length."""
+        first = self.tp_rank * heads // self.reader_tp
+        stop = first + heads_per_rank(heads, self.reader_tp)
+        share = heads_per_rank(heads, self.source_tp)
+        replicas = max(1, self.source_tp // heads)
+        # Equal engines are already spread evenly, rank to rank.
+        turn = self.turn if self.source_tp != self.reader_tp else 0
+        replica = (self.tp_rank * self.source_tp // self.reader_tp + turn) % replicas
+        for shard in range(first // share, -(-stop // share)):
+            start, end = max(first, shard * share), min(stop, (shard + 1) * share)
+            yield shard * replicas + replica, start - shard * share, start - first, end - start
+
+
+class Route:
+    """How one rank fills its cache from another engine's, taking each byte once.
+
+    Where the source has replicas of a head, the reader's ranks spread over them, and `turn`
+    rotates the choice so that transfers spread too. Raises ValueError if the caches do not fit.
+    """
+
+    def __init__(
+        self, source: types.Topology, reader: types.Topology, tp_rank: int, turn: int = 0
+    ) -> None:
+        source = source if source.layers else reader
+        if reason := topology_mismatch(source, reader):
+            raise ValueError(reason)
+        _check(source)
+        self._formats = paired_formats(source, reader)
+        first_layers = [0, *itertools.accumulate(source.stage_layers)]
+        self._shares: dict[Place, list[_Share]] = {}
+        ranks = _Ranks(source.tp_size, reader.tp_size, tp_rank, turn)
+        for index, (theirs, ours) in enumerate(self._formats):
+            by_sections = ours.sharding.sections and source.tp_size != reader.tp_size
+            holders = list((_by_section if by_sections else _by_head)(theirs, ours, ranks))
+            for stage, (first, stop) in enumerate(itertools.pairwise(first_layers)):
+                layers = [layer for layer in range(first, stop) if source.layers[layer] == index]
+                for holder, their_slice, our_slice in holders if layers else ():
+                    share = _Share(
+                        index,
+                        _changed(their_slice, layers=[n - first for n in layers]),
+                        _changed(our_slice, layers=layers),
+                    )
+                    self._shares.setdefault((stage, holder), []).append(share)
+        by_token = [pages for pages in self._formats if pages[0].retention != types.RETENTION_STATE]
+        self._has_states = len(by_token) < len(self._formats)
+        self.alignment = math.lcm(*itertools.starmap(_tile_size, by_token))
+        """A read starts at a multiple of this many tokens."""
+
+    @property
+    def places(self) -> list[Place]:
+        return list(self._shares)
+
+    def parts(
+        self, chunk: types.Chunk, start_token: int, blocks: Sequence[types.BlockRun], last: bool
+    ) -> list[Part]:
+        """The reads that bring `chunk`, from `start_token` on, into the reader's `blocks`.
+
+        Raises ValueError if the chunk lacks anything that those blocks need of its tokens.
+        """
+        tokens = range(start_token, chunk.end_token)
+        spans = [_spans(*pages, chunk.blocks, blocks, tokens, last) for pages in self._formats]
+        blanks = [
+            _unfilled(page, blocks, filled) if last and self._has_states else range(0)
+            for (_, page), (_, filled) in zip(self._formats, spans, strict=True)
+        ]
+        tail = types.Chunk(start_token=start_token, end_token=chunk.end_token)
+        firsts = {
+            page.group: span.start // page.block_size
+            for (page, _), (span, _) in zip(self._formats, spans, strict=True)
+            if span
+        }
+        for group, first in firsts.items():
+            run = run_of(chunk.blocks, group)
+            block_ids = run.block_ids[first - run.first_index :]
+            tail.blocks.add(group=group, first_index=first, block_ids=block_ids)
+        return [
+            Part(
+                place,
+                tail,
+                [_over(share.source, spans[share.format][0]) for share in shares],
+                Selection(
+                    blocks,
+                    [_over(share.target, spans[share.format][1]) for share in shares],
+                    [_over(s.target, blanks[s.format]) for s in shares if blanks[s.format]],
+                ),
+            )
+            for place, shares in self._shares.items()
+        ]
+
+
+def _check(topology: types.Topology) -> None:
+    sizes = [n for page in topology.formats for n in (page.block_size, page.kernel_block_size)]
+    if not all([topology.tp_size, *sizes]) or sum(topology.stage_layers) != len(topology.layers):
+        raise ValueError("the prefill engine's topology is malformed")
+
+
+_Holding = tuple[int, types.Slice, types.Slice]
+"""A source rank, what is taken from it, and where that goes. The slices have no tokens yet."""
+
+
+def _by_head(theirs: types.PageFormat, ours: types.PageFormat, ranks: _Ranks) -> Iterator[_Holding]:
+    their_tile = our_tile = _tile_size(theirs, ours)
+    if ours.retention == types.RETENTION_STATE:
+        their_tile, our_tile = theirs.kernel_block_size, ours.kernel_block_size
+    for holder, their_head, our_head, heads in ranks.holders(ours.heads):
+        both = types.Slice(heads=heads, heads_interleaved=theirs.heads_interleaved)
+        yield (
+            holder,
+            _changed(both, first_head=their_head, tile_size=their_tile),
+            _changed(both, first_head=our_head, tile_size=our_tile),
+        )
+
+
+def _by_section(
+    theirs: types.PageFormat, ours: types.PageFormat, ranks: _Ranks
+) -> Iterator[_Holding]:
+    """Cut a state section by section. Each is treated as heads of which ranks hold whole ones."""
+    slices: dict[int, tuple[types.Slice, types.Slice]] = defaultdict(
+        lambda: (
+            types.Slice(heads=1, tile_size=theirs.kernel_block_size),
+            types.Slice(heads=1, tile_size=ours.kernel_block_size),
+        )
+    )
+    their_start = our_start = 0
+    for section in ours.sharding.sections:
+        heads = section.max_shares or math.lcm(ranks.source_tp, ranks.reader_tp)
+        size = section.size // heads
+        for holder, their_head, our_head, count in ranks.holders(heads):
+            their_slice, our_slice = slices[holder]
+            their_slice.spans.add(offset=their_start + their_head * size, size=count * size)
+            our_slice.spans.add(offset=our_start + our_head * size, size=count * size)
+        their_start += heads_per_rank(heads, ranks.source_tp) * size
+        our_start += heads_per_rank(heads, ranks.reader_tp) * size
+    return ((holder, *both) for holder, both in slices.items())
+
+
+def _tile_size(theirs: types.PageFormat, ours: types.PageFormat) -> int:
+    return math.gcd(theirs.kernel_block_size, ours.kernel_block_size)
+
+
+def _spans(
+    theirs: types.PageFormat,
+    ours: types.PageFormat,
+    their_blocks: Sequence[types.BlockRun],
+    our_blocks: Sequence[types.BlockRun],
+    tokens: range,
+    last: bool,
+) -> tuple[range, range]:
+    """The positions that move in layers of one format, at the source and at the reader."""
+    offered = tokens_of(run_of(their_blocks, theirs.group), theirs.block_size)
+    wanted = tokens_of(run_of(our_blocks, ours.group), ours.block_size)
+    if ours.retention == types.RETENTION_STATE:
+        # A state has no tokens of its own. Its position only says which block holds it.
+        if not last:
+            return range(0), range(0)
+        if (len(offered), len(wanted)) != (theirs.block_size, ours.block_size):
+            raise ValueError(f"group {ours.group}'s state is not one block at each end")
+        return offered, wanted
+
+    tile = _tile_size(theirs, ours)
+    start = max(tokens.start - tokens.start % tile, wanted.start)
+    stop = tokens.stop + -tokens.stop % tile
+    if start >= stop:
+        return range(0), range(0)
+    if start < offered.start or stop > min(offered.stop, wanted.stop):
+        raise ValueError(f"group {ours.group} has no blocks for tokens {start} to {stop}")
+    if last:
+        # The last block moves whole, for the reason that `_unfilled` gives.
+        stop = min(offered.stop, wanted.stop)
+    return range(start, stop), range(start, stop)
+
+
+def _unfilled(page: types.PageFormat, blocks: Sequence[types.BlockRun], filled: range) -> range:
+    """The rest of the reader's last block, where the source's last block ends before it does.
+
+    vLLM does not zero a loaded block. Its last owner may have been a recurrent state, whose bytes
+    can read as NaN in the kernel blocks that decoding grows into.
+    """
+    rest = range(filled.stop, tokens_of(run_of(blocks, page.group), page.block_size).stop)
+    return rest if filled and len(rest) < page.block_size else range(0)
+
+
+def _over(piece: types.Slice, tokens: range) -> types.Slice:
+    return _changed(piece, start_token=tokens.start, end_token=tokens.stop)
+
+
+def _changed(piece: types.Slice, **fields: Any) -> types.Slice:
+    changed = types.Slice(**fields)
+    changed.MergeFrom(piece)
+    return changed

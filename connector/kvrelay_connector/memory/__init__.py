@@ -1,0 +1,1 @@
+"""Access to a worker's KV cache as bytes, on the host or on a GPU."""

@@ -1,0 +1,102 @@
+"""How a transport reaches a worker's KV cache, wherever that lives."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from kvrelay_connector.layout.ranges import LayerRanges
+
+Segments = list[memoryview]
+
+Patience = Callable[[], None]
+"""Called now and then during a wait for a buffer. It ends the wait by raising."""
+
+Reveal = Callable[[LayerRanges, Callable[[Segments], None], Patience], None]
+
+
+class Memory(Protocol):
+    @property
+    def allocations(self) -> Sequence[torch.Tensor]: ...
+
+    def close(self) -> None: ...
+
+    # For the engine's thread.
+
+    def after_engine(self, callback: Callable[[], None]) -> None:
+        """Call back, in order, once all that the engine has started so far is in memory."""
+
+    def note_reserved(self) -> None:
+        """Blocks have just been set aside for a load."""
+
+    # For a transport's threads.
+
+    def wait_until_writable(self) -> None:
+        """Wait out the engine's last use of the reserved blocks. A thread calls this before it
+        writes, by whatever means."""
+
+    def in_place(self, layer: LayerRanges) -> Segments | None:
+        """The layer's own bytes, if the host can address them."""
+
+    def read(
+        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        """Show the layer's bytes to `consume`, in order. They are valid until it returns."""
+
+    def write(
+        self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        """Have `fill` supply the layer's bytes. However this ends, no write is left pending."""
+
+    def read_back(
+        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        """`read` for a receiver, which must never wait behind a send."""
+
+
+class HostMemory:
+    """Sockets use it in place, and the engine's work on it is done when its call returns."""
+
+    def __init__(self, allocations: Sequence[torch.Tensor]) -> None:
+        self.allocations = allocations
+        self._views = [allocation.numpy().data for allocation in allocations]
+
+    def close(self) -> None:
+        pass
+
+    def after_engine(self, callback: Callable[[], None]) -> None:
+        callback()
+
+    def note_reserved(self) -> None:
+        pass
+
+    def wait_until_writable(self) -> None:
+        pass
+
+    def in_place(self, layer: LayerRanges) -> Segments:
+        return layer.views(self._views)
+
+    def read(
+        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        consume(self.in_place(layer))
+
+    def write(
+        self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
+    ) -> None:
+        fill(self.in_place(layer))
+
+    read_back = read
+
+
+def extend_checksum(crc: int, read: Reveal, layer: LayerRanges, patience: Patience) -> int:
+    """Both ends take it from KV memory, so it also covers the copies to and from a device."""
+
+    def extend(segments: Segments) -> None:
+        nonlocal crc
+        for segment in segments:
+            crc = zlib.crc32(segment, crc)
+
+    read(layer, extend, patience)
+    return crc

@@ -1,1 +1,0 @@
-"""The half of the connector that runs beside vLLM's scheduler."""

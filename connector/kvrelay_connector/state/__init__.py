@@ -1,0 +1,1 @@
+"""The state machines of both ends of a transfer. Nothing here does I/O."""

@@ -1,0 +1,99 @@
+"""Which prefixes the engine holds, under the keys that gateways know them by.
+
+A gateway does not tokenize, so its keys are hashes of text. Each key is tied here to the block in
+which its piece ends, and is held for as long as vLLM has that block's content cached.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+
+from kvrelay.v1.connector_pb2 import CacheUpdate
+
+# Texts that differ can have the same tokens, so the pool's size alone does not bound the keys.
+_KEYS_PER_BLOCK = 16
+_SPOT_CHECKS = 4
+
+
+class CachedKeys:
+    """The engine's thread says what it schedules, and the link's thread takes the updates."""
+
+    def __init__(
+        self, find: Callable[[bytes], int | None], keys_per_block: int = _KEYS_PER_BLOCK
+    ) -> None:
+        """`find` gives a block that has the content with this hash cached."""
+        self.sequence = 0
+        self._find = find
+        self._keys_per_block = keys_per_block
+        self._blocks: dict[int, int] = {}
+        """By key."""
+        self._ties: dict[int, dict[int, bytes]] = {}
+        """Content hashes, by block and then by key."""
+        self._changes: dict[int, bool] = {}
+        """Whether each key is held, where the last update said otherwise."""
+        self._lock = threading.Lock()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._changes)
+
+    def hold(self, key: int, content: bytes) -> bool:
+        """Tie `key` to this content, if it is cached. The latest tie wins, as it lasts longest."""
+        with self._lock:
+            return self._tie(key, content)
+
+    def review(self, block_ids: Iterable[int]) -> None:
+        """Look again at blocks that have been handed out, and so may have lost their content."""
+        with self._lock:
+            self._review(block_ids)
+
+    def spot_check(self) -> None:
+        """Notice a reset of the whole cache, which calls no hook and wakes no idle engine."""
+        with self._lock:
+            sample = itertools.islice(self._ties.values(), _SPOT_CHECKS)
+            if any(self._find(content) is None for ties in sample for content in ties.values()):
+                self._review(list(self._ties))
+
+    def take_update(self, *, complete: bool = False) -> CacheUpdate:
+        with self._lock:
+            changes, self._changes = self._changes, {}
+            self.sequence += 1
+            if complete:
+                return CacheUpdate(sequence=self.sequence, complete=True, stored=self._blocks)
+            return CacheUpdate(
+                sequence=self.sequence,
+                stored=[key for key, held in changes.items() if held],
+                evicted=[key for key, held in changes.items() if not held],
+            )
+
+    def _review(self, block_ids: Iterable[int]) -> None:
+        for block_id in self._ties.keys() & block_ids:
+            for key, content in list(self._ties.get(block_id, {}).items()):
+                # vLLM can have one content in two blocks, and the other may live on.
+                if not self._tie(key, content):
+                    self._untie(key)
+
+    def _tie(self, key: int, content: bytes) -> bool:
+        block_id = self._find(content)
+        if block_id is None:
+            return False
+        self._untie(key)
+        self._blocks[key] = block_id
+        ties = self._ties.setdefault(block_id, {})
+        ties[key] = content
+        self._note(key, held=True)
+        if len(ties) > self._keys_per_block:
+            self._untie(next(iter(ties)))
+        return True
+
+    def _untie(self, key: int) -> None:
+        if (block_id := self._blocks.pop(key, None)) is None:
+            return
+        del self._ties[block_id][key]
+        if not self._ties[block_id]:
+            del self._ties[block_id]
+        self._note(key, held=False)
+
+    def _note(self, key: int, *, held: bool) -> None:
+        if self._changes.pop(key, None) is None:  # Otherwise the two changes cancel out.
+            self._changes[key] = held

@@ -1,0 +1,108 @@
+"""One engine's leases and loads, as the control plane addresses them."""
+
+import math
+
+from kvrelay.v1.connector_pb2 import Command, Holdings, PoolUsage, Report
+from kvrelay_connector.layout.groups import Groups
+from kvrelay_connector.state.leases import BlockPinner, Leases
+from kvrelay_connector.state.loads import Loads
+from kvrelay_connector.state.messages import Instruction
+from kvrelay_connector.state.outbox import Outbox
+from kvrelay_connector.state.prompt import Prompt
+from kvrelay_core.engine_config import Ticket
+from kvrelay_core.timing import Timings
+
+# A step that outlasts this many heartbeats counts as hung.
+_EXCUSED_BEATS = 300
+
+
+class EngineTransfers:
+    def __init__(self, pool: BlockPinner, groups: Groups, ranks: int) -> None:
+        self.pulse = Timings()
+        self._outbox = Outbox()
+        self.leases = Leases(pool, groups, self._outbox)
+        self.loads = Loads(groups, ranks, self._outbox)
+        self._pool = pool
+        self._reported_pins = 0
+        self._loads_first = False
+        self._beats_in_step = self._excused_beats = 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether the engine must keep stepping, though it may have no request."""
+        return bool(self.leases or self.loads or self._outbox.instructions)
+
+    def admit(self, now: float, request_id: str, ticket: Ticket, prompt: Prompt) -> None:
+        expires = now + self.pulse.lease_duration
+        if ticket.leg == "prefill":
+            self.leases.open(request_id, ticket, prompt, expires)
+        else:
+            self.loads.open(request_id, ticket.transfer_id, prompt, expires)
+
+    @property
+    def should_wait_for_blocks(self) -> bool:
+        """Whether a running request that lacks a block should wait, and not preempt another."""
+        return self.leases.will_free_blocks and not self._loads_first
+
+    def match(self, request_id: str, cached_tokens: int) -> int | None:
+        """The tokens that a waiting request will pull, or None to pass over it for now.
+
+        Two engines that prefill for each other can lock:
+        1. Streams have grown into the room that admission had counted on for a load.
+        2. Pins fill the rest, and each engine's wait for the other's load.
+        3. No stream can grow and finish, and one that is preempted blocks the head of the queue.
+        So while an engine with pins has a load that cannot begin, only loads get blocks.
+        """
+        tokens = self.loads.match(request_id, cached_tokens)
+        return None if self._loads_first and not tokens else tokens
+
+    def request_finished(self, request_id: str) -> None:
+        self.leases.cut_short(request_id, "aborted")
+        self.loads.request_finished(request_id)
+
+    def obey(self, received: float, command: Command) -> None:
+        match command.WhichOneof("kind"):
+            case "renewal":
+                expires = received + self.pulse.lease_duration
+                self.leases.renew(command.renewal.lease_ids, expires)
+                self.loads.renew(command.renewal.transfer_ids, expires)
+            case "release":
+                self.leases.release(command.release.lease_id)
+            case "pull_order":
+                self.loads.order(command.pull_order, self.pulse.silence_timeout)
+            case "abandon":
+                self.loads.stop(command.abandon.transfer_id)
+
+    def expire(self, now: float) -> None:
+        self.leases.expire(now)
+        self.loads.expire(now)
+
+    def expire_all(self) -> None:
+        """With no sidecar, no renewal can come, and waiting for the deadlines helps nobody."""
+        self.expire(math.inf)
+
+    def plan_step(self) -> list[Instruction]:
+        """What the workers must know before they run the step that has just been scheduled."""
+        self.leases.unpin_revoked()
+        self._loads_first = self.loads.count_step() and self.leases.will_free_blocks
+        self._beats_in_step = 0
+        return self._outbox.take_instructions()
+
+    def take_reports(self) -> list[Report]:
+        if self.leases.pinned_blocks != self._reported_pins:
+            self._reported_pins = self.leases.pinned_blocks
+            self._outbox.reports.append(Report(usage=self._usage()))
+        return self._outbox.take_reports()
+
+    def holdings(self) -> Holdings:
+        """The heartbeat. It only copies the tables, so another thread can take it mid-step."""
+        # Workers report at the end of a step, so a long one hides their progress. It must not
+        # pass for a stall. A link that has really gone quiet is the reader's to notice.
+        self._beats_in_step += 1
+        if 1 < self._beats_in_step <= _EXCUSED_BEATS:
+            self._excused_beats += 1
+        progress = {load: n + self._excused_beats for load, n in self.loads.progress().items()}
+        return Holdings(lease_ids=self.leases.ids(), load_progress=progress, usage=self._usage())
+
+    def _usage(self) -> PoolUsage:
+        return PoolUsage(pinned_blocks=self.leases.pinned_blocks, free_blocks=self._pool.free())

@@ -1,0 +1,151 @@
+"""What a prefill worker lets others read, and when."""
+
+import hmac
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kvrelay.v1.kv_pb2 import Read, Receipt
+from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED, BlockRun, Chunk
+from kvrelay_connector.layout.ranges import CacheMap, Selection, run_of
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.messages import Grant
+
+_REMEMBERED_REVOCATIONS = 1024
+
+
+@dataclass(slots=True)
+class Step:
+    """One forward pass. A prefix hit may be a block that another request fills in the same pass,
+    so even a cached chunk is readable only as its step advances."""
+
+    started: float
+    computed: dict[int, float] = field(default_factory=dict)
+    finished: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    chunk: Chunk
+    step: Step
+
+
+@dataclass(slots=True)
+class _Export:
+    read_token: str = field(repr=False)
+    offers: list[_Offer] = field(default_factory=list)
+    revoked: bool = False
+
+    def offer_reaching(self, token: int) -> _Offer | None:
+        return next((offer for offer in self.offers if offer.chunk.end_token >= token), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One permitted read of one chunk."""
+
+    selection: Selection
+    _after_tokens: int
+    _export: _Export
+    _step: Step
+
+    def first_ready(self, layers: Iterable[int]) -> int | None:
+        self._check_lease()
+        if self._after_tokens:
+            gate = self._export.offer_reaching(self._after_tokens)
+            if gate is None or not gate.step.finished:
+                return None
+        return next(filter(self._step.computed.__contains__, layers), None)
+
+    def confirm(self, now: float) -> Receipt:
+        """Vouch for the read, once its last byte is in the reader's memory."""
+        self._check_lease()
+        layers, computed = self.selection.layers, self._step.computed
+        if not computed.keys() >= set(layers):
+            raise _refusal("the read ended before its layers were computed")
+        return Receipt(
+            compute_start_ago_ms=(now - self._step.started) * 1000,
+            layer_computed_ago_ms=[(now - computed[layer]) * 1000 for layer in layers],
+        )
+
+    def _check_lease(self) -> None:
+        if self._export.revoked:
+            raise _refusal("the lease ended during the read")
+
+
+class Exports:
+    def __init__(self, incarnation: str, cache: CacheMap) -> None:
+        self._incarnation = incarnation
+        self._cache = cache
+        self._by_lease: dict[str, _Export] = {}
+        # Only to refuse at once, and not after waiting for a grant that will never come.
+        self._revoked: deque[str] = deque(maxlen=_REMEMBERED_REVOCATIONS)
+        self.step: Step | None = None
+        """The step that grants join, if this one has had any."""
+        self.layers_computed = 0
+
+    def grant(self, now: float, grant: Grant) -> None:
+        self.step = self.step or Step(now)
+        export = self._by_lease.setdefault(grant.lease_id, _Export(grant.read_token))
+        export.offers.append(_Offer(grant.chunk, self.step))
+
+    def revoke(self, lease_id: str) -> None:
+        self._revoked.append(lease_id)
+        if export := self._by_lease.pop(lease_id, None):
+            export.revoked = True
+
+    def close_step(self) -> Step | None:
+        """Make later grants open a new step. On a GPU, this one's layers may yet have to run."""
+        step, self.step = self.step, None
+        return step
+
+    def computed(self, now: float, step: Step, layers: Iterable[int]) -> bool:
+        """Publish these layers of a step, and say whether any was new."""
+        new = [layer for layer in layers if layer not in step.computed]
+        step.computed.update(dict.fromkeys(new, now))
+        step.finished = len(step.computed) == len(self._cache)
+        self.layers_computed += len(new)
+        return bool(new)
+
+    def open(self, read: Read) -> Reading | None:
+        """Permit a read, or return None if it has overtaken its grant."""
+        if read.incarnation != self._incarnation:
+            raise _refusal("the engine has restarted since the announcement")
+        if not read.read_token:
+            raise _refusal("the read has no token")
+        export = self._by_lease.get(read.lease_id)
+        if export is None:
+            if read.lease_id in self._revoked:
+                raise _refusal("the lease has ended")
+            return None
+        if not hmac.compare_digest(read.read_token.encode(), export.read_token.encode()):
+            raise _refusal("the read token is not this lease's")
+        offer = export.offer_reaching(read.chunk.end_token)
+        if offer is None:
+            return None
+        if not _is_tail(read.chunk, offer.chunk):
+            raise _refusal("the lease does not cover those blocks")
+        selection = Selection.of(read) if read.slices else self._cache.whole(read.chunk.blocks)
+        try:
+            self._cache.check(selection)
+        except ValueError as error:
+            raise _refusal(f"the lease does not cover that read: {error}") from error
+        return Reading(selection, read.after_tokens, export, offer.step)
+
+
+def _is_tail(asked: Chunk, offered: Chunk) -> bool:
+    """Whether `asked` is `offered`, less some leading tokens and blocks."""
+    return (
+        offered.start_token <= asked.start_token < asked.end_token == offered.end_token
+        and len({run.group for run in asked.blocks}) == len(asked.blocks)
+        and all(_ends(run, run_of(offered.blocks, run.group)) for run in asked.blocks)
+    )
+
+
+def _ends(asked: BlockRun, offered: BlockRun) -> bool:
+    skipped = asked.first_index - offered.first_index
+    return skipped >= 0 and asked.block_ids[:] == offered.block_ids[skipped:]
+
+
+def _refusal(detail: str) -> ReadError:
+    return ReadError(FAILURE_REASON_LEASE_LAPSED, detail)

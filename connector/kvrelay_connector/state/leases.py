@@ -1,0 +1,167 @@
+"""The prefill side's promise: announced blocks keep their bytes for as long as a lease lives.
+
+A lease pins with references of its own, so its blocks outlive their request's preemption, abort
+or finish. It ends when the control plane releases it or stops renewing it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.connector_pb2 import ChunkAnnounced, LeaseEnded, Report
+from kvrelay_connector.layout.groups import Groups, Tables
+from kvrelay_connector.state.messages import Checkpoint, Grant, Revoke
+from kvrelay_connector.state.outbox import Outbox
+from kvrelay_connector.state.prompt import Prompt
+from kvrelay_core.engine_config import Ticket
+
+
+class BlockPinner(Protocol):
+    def pin(self, block_ids: Sequence[int]) -> None: ...
+
+    def unpin(self, block_ids: Sequence[int]) -> None: ...
+
+    def free(self) -> int:
+        """How many blocks nothing holds."""
+
+
+@dataclass(slots=True)
+class _Lease:
+    ticket: Ticket
+    prompt: Prompt
+    request_id: str
+    expires: float
+    announced_tokens: int = 0
+    pins: list[int] = field(default_factory=list)
+
+    @property
+    def whole(self) -> bool:
+        return self.announced_tokens == self.prompt.tokens
+
+
+class Leases:
+    def __init__(self, pool: BlockPinner, groups: Groups, outbox: Outbox) -> None:
+        self._pool = pool
+        self._groups = groups
+        self._outbox = outbox
+        self._by_id: dict[str, _Lease] = {}
+        self._growing: dict[str, _Lease] = {}  # By request id, until all is announced.
+        self._revoked_pins: list[int] = []
+        self.pinned_blocks = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._by_id)
+
+    def ids(self) -> list[str]:
+        return list(self._by_id)
+
+    @property
+    def growing_requests(self) -> list[str]:
+        """The requests that have more to announce."""
+        return list(self._growing)
+
+    @property
+    def will_free_blocks(self) -> bool:
+        """Whether blocks will come back without this engine computing anything more."""
+        return len(self._by_id) > len(self._growing)
+
+    def open(self, request_id: str, ticket: Ticket, prompt: Prompt, expires: float) -> None:
+        if ticket.lease_id not in self._by_id:
+            lease = _Lease(ticket, prompt, request_id, expires)
+            self._by_id[ticket.lease_id] = self._growing[request_id] = lease
+
+    def announce(
+        self,
+        request_id: str,
+        computed_tokens: int,
+        tables: Tables,
+        step_tokens: int = 0,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """Pin and announce what the coming step adds, which ends at `computed_tokens`.
+
+        Only positions past the last announcement are taken from the tables. A request that was
+        preempted and resumes in other blocks thus leaves its earlier chunks as they were.
+
+        A chunk holds one state at most, which is the state at its end. So a step that runs past
+        the `checkpoint` is announced as two chunks.
+        """
+        lease, size = self._growing[request_id], self._groups.block_size
+        start, total = lease.announced_tokens, lease.prompt.tokens
+        # A later step would write to a partial block while it is being read, so it waits.
+        end = total if computed_tokens >= total else computed_tokens - computed_tokens % size
+        if checkpoint and start < checkpoint.tokens <= min(end, total - 1):
+            runs = self._groups.runs(tables, start, checkpoint.tokens, total)
+            self._offer(lease, checkpoint.tokens, [*runs, *checkpoint.blocks], step_tokens)
+            start = checkpoint.tokens
+        if start < end:
+            self._offer(lease, end, self._groups.runs(tables, start, end, total), step_tokens)
+
+    def _offer(self, lease: _Lease, end: int, runs: list[types.BlockRun], step_tokens: int) -> None:
+        chunk = types.Chunk(start_token=lease.announced_tokens, end_token=end, blocks=runs)
+        block_ids = [block_id for run in runs for block_id in run.block_ids]
+        self._pool.pin(block_ids)
+        lease.pins += block_ids
+        self.pinned_blocks += len(block_ids)
+        lease.announced_tokens = end
+        if lease.whole:
+            del self._growing[lease.request_id]
+
+        ticket = lease.ticket
+        announced = ChunkAnnounced(
+            transfer_id=ticket.transfer_id,
+            lease_id=ticket.lease_id,
+            prompt_tokens=lease.prompt.tokens,
+            prompt_digest=lease.prompt.digest,
+            chunk=chunk,
+            step_tokens=step_tokens,
+        )
+        self._outbox.instructions.append(Grant(ticket.lease_id, ticket.read_token, chunk))
+        self._outbox.reports.append(Report(chunk_announced=announced))
+
+    def cut_short(self, request_id: str, why: str) -> None:
+        """The request will announce no more. Its lease lives on only if it is whole."""
+        if lease := self._growing.get(request_id):
+            detail = f"{why} after {lease.announced_tokens} of {lease.prompt.tokens} tokens"
+            self._end(
+                lease, types.Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
+            )
+
+    def renew(self, lease_ids: Iterable[str], expires: float) -> None:
+        for lease_id in lease_ids:
+            if lease := self._by_id.get(lease_id):
+                lease.expires = expires
+
+    def release(self, lease_id: str) -> None:
+        if lease := self._by_id.get(lease_id):
+            self._end(lease)
+
+    def expire(self, now: float) -> None:
+        for lease in [lease for lease in self._by_id.values() if lease.expires <= now]:
+            detail = "nobody renewed the lease"
+            self._end(lease, types.Failure(reason=types.FAILURE_REASON_LEASE_LAPSED, detail=detail))
+
+    def unpin_revoked(self) -> None:
+        """Give back the blocks of ended leases. Call this once a step's blocks are allocated.
+
+        1. Step N carries the revocation, and none of these blocks can be part of it.
+        2. Step N + 1 is the first that can write to them.
+        3. So a read that is confirmed before the revocation has seen no foreign byte.
+        """
+        if self._revoked_pins:
+            self._pool.unpin(self._revoked_pins)
+            self.pinned_blocks -= len(self._revoked_pins)
+            self._revoked_pins = []
+
+    def _end(self, lease: _Lease, failure: types.Failure | None = None) -> None:
+        ticket = lease.ticket
+        del self._by_id[ticket.lease_id]
+        self._growing.pop(lease.request_id, None)
+        self._outbox.instructions.append(Revoke(ticket.lease_id))
+        self._revoked_pins += reversed(lease.pins)  # The pool evicts the prefix last.
+        if failure is not None:
+            ended = LeaseEnded(
+                transfer_id=ticket.transfer_id, lease_id=ticket.lease_id, failure=failure
+            )
+            self._outbox.reports.append(Report(lease_ended=ended))

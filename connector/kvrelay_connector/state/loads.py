@@ -1,0 +1,205 @@
+"""The decode side's wait for a prompt's KV.
+
+A load holds no blocks until its first pull order shows that the prefill engine has admitted the
+request. Otherwise two full pools could each be waiting for the other.
+
+Once it has blocks, only the workers can end it, by settling: until then something may be writing
+to them. A failed attempt leaves it open, since the next attempt may bring the rest.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kvrelay.v1 import connector_pb2 as pb
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.layout.groups import Groups, Tables
+from kvrelay_connector.state.messages import (
+    Begin,
+    Checkpoint,
+    Order,
+    Progress,
+    Result,
+    Settled,
+    Stop,
+)
+from kvrelay_connector.state.outbox import Outbox
+from kvrelay_connector.state.prompt import Prompt
+
+
+@dataclass(slots=True)
+class _Load:
+    transfer_id: str
+    prompt: Prompt
+    expires: float
+    cached_tokens: int = 0
+    attempt: int = 0
+    failed_attempt: int = 0
+    progress: int = 0
+    held_orders: list[Order] = field(default_factory=list)
+    steps_due: int = 0
+    reserved: bool = False
+    stopping: bool = False
+    finished: bool = False
+    failure: types.Failure | None = None
+    # One entry per rank that has spoken.
+    arrivals: dict[int, list[pb.ChunkArrived]] = field(default_factory=dict)
+    settled_tokens: list[int] = field(default_factory=list)
+
+
+class Loads:
+    def __init__(self, groups: Groups, ranks: int, outbox: Outbox) -> None:
+        self._groups = groups
+        self._ranks = ranks
+        self._outbox = outbox
+        self._open: dict[str, _Load] = {}
+        # The samples of an `n > 1` request share a load. One pulls, and the rest hit its cache.
+        self._by_request: dict[str, _Load] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def progress(self) -> dict[str, int]:
+        return {transfer_id: load.progress for transfer_id, load in self._open.copy().items()}
+
+    def count_step(self) -> bool:
+        """Note that a step is scheduled, and say whether it passed over a load that could begin."""
+        due = [load for load in self._open.values() if load.held_orders]
+        for load in due:
+            load.steps_due += 1
+        # An order may first be seen after its step's blocks have been given out.
+        return any(load.steps_due > 1 for load in due)
+
+    # From the engine.
+
+    def open(self, request_id: str, transfer_id: str, prompt: Prompt, expires: float) -> None:
+        if transfer_id not in self._open:
+            self._open[transfer_id] = _Load(transfer_id, prompt, expires)
+            waiting = pb.LoadWaiting(transfer_id=transfer_id, prompt_tokens=prompt.tokens)
+            self._outbox.reports.append(pb.Report(load_waiting=waiting))
+        if (load := self._open[transfer_id]).prompt == prompt:
+            self._by_request[request_id] = load
+
+    def match(self, request_id: str, cached_tokens: int) -> int | None:
+        """How many tokens past its cached prefix a request can pull, or None to ask again later."""
+        load = self._by_request.get(request_id)
+        if load is None or load.finished:
+            return 0
+        if load.reserved:
+            return None
+        load.cached_tokens = cached_tokens
+        missing = load.prompt.tokens - cached_tokens
+        if missing <= self._groups.not_worth_pulling:
+            # Computing this here is quicker than waiting for a whole prefill elsewhere.
+            self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
+            return 0
+        return missing if load.held_orders else None
+
+    def reserve(
+        self, request_id: str, tables: Tables, checkpoint: Checkpoint | None = None
+    ) -> None:
+        """The engine has allocated blocks for the last match."""
+        load = self._by_request[request_id]
+        load.reserved = True
+        cached, total = load.cached_tokens, load.prompt.tokens
+        runs = self._groups.runs(tables, cached, total, total)
+        begin = Begin(load.transfer_id, request_id, runs, cached, total, checkpoint)
+        self._outbox.instructions += [begin, *load.held_orders]
+        load.held_orders.clear()
+        reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
+        self._outbox.reports.append(pb.Report(load_reserved=reserved))
+
+    def forgo(self, request_id: str) -> None:
+        """The engine has given the request blocks to compute in, whatever the last match was."""
+        if self.expects(request_id) and not (load := self._by_request[request_id]).reserved:
+            reason, detail = types.FAILURE_REASON_NOT_TRANSFERABLE, "the engine takes no KV for it"
+            self.stop(load.transfer_id, types.Failure(reason=reason, detail=detail))
+
+    def expects(self, request_id: str) -> bool:
+        return (load := self._by_request.get(request_id)) is not None and not load.finished
+
+    def request_finished(self, request_id: str) -> None:
+        if load := self._by_request.pop(request_id, None):
+            self.stop(load.transfer_id, types.Failure(reason=types.FAILURE_REASON_REQUEST_ENDED))
+
+    # From the control plane.
+
+    def order(self, order: pb.PullOrder, silence_timeout: float) -> None:
+        load = self._open.get(order.transfer_id)
+        if load is None or load.stopping or order.attempt < load.attempt:
+            return
+        load.attempt = order.attempt
+        if order.prompt_digest != load.prompt.digest:
+            detail = "the engines' tokens, adapters or cache salts differ: check chat templates"
+            failure = types.Failure(reason=types.FAILURE_REASON_PROMPT_MISMATCH, detail=detail)
+            self._fail_attempt(load, order.attempt, failure)
+        elif load.reserved:
+            self._outbox.instructions.append(Order(order, silence_timeout))
+        else:
+            load.held_orders.append(Order(order, silence_timeout))
+
+    def stop(self, transfer_id: str, failure: types.Failure | None = None) -> None:
+        """Keep what has arrived, and let the engine compute the rest."""
+        load = self._open.get(transfer_id)
+        if load is None or load.stopping:
+            return
+        load.stopping, load.failure = True, failure
+        if load.reserved:
+            self._outbox.instructions.append(Stop(transfer_id))
+        else:
+            self._finish(load, load.cached_tokens, load.prompt.tokens)
+
+    def renew(self, transfer_ids: Iterable[str], expires: float) -> None:
+        for transfer_id in transfer_ids:
+            if load := self._open.get(transfer_id):
+                load.expires = expires
+
+    def expire(self, now: float) -> None:
+        for load in [load for load in self._open.values() if load.expires <= now]:
+            reason, detail = types.FAILURE_REASON_CONTROL_PLANE_LOST, "nobody renewed the load"
+            self.stop(load.transfer_id, types.Failure(reason=reason, detail=detail))
+
+    # From the workers.
+
+    def record(self, result: Result) -> None:
+        load = self._open[result.transfer_id]
+        match result:
+            case Progress():
+                load.progress += 1
+            case pb.PullFailed():
+                self._fail_attempt(load, result.attempt, result.failure)
+            case pb.ChunkArrived():
+                arrivals = load.arrivals.setdefault(result.timeline.end_token, [])
+                arrivals.append(result)
+                if len(arrivals) == self._ranks:
+                    del load.arrivals[result.timeline.end_token]
+                    result.bytes_pulled = sum(arrival.bytes_pulled for arrival in arrivals)
+                    self._outbox.reports.append(pb.Report(chunk_arrived=result))
+            case Settled():
+                load.settled_tokens.append(result.arrived_tokens)
+                if len(load.settled_tokens) == self._ranks:
+                    self._finish(load, self._kept_tokens(load), load.prompt.tokens)
+
+    def _kept_tokens(self, load: _Load) -> int:
+        """How much of a settled load the engine can use."""
+        arrived = min(load.settled_tokens)
+        usable = arrived == load.prompt.tokens or self._groups.keeps_prefix
+        return arrived if usable else load.cached_tokens
+
+    def _fail_attempt(self, load: _Load, attempt: int, failure: types.Failure) -> None:
+        if attempt > load.failed_attempt:
+            load.failed_attempt = attempt
+            failed = pb.PullFailed(transfer_id=load.transfer_id, attempt=attempt, failure=failure)
+            self._outbox.reports.append(pb.Report(pull_failed=failed))
+
+    def _finish(self, load: _Load, arrived_tokens: int, needed_tokens: int) -> None:
+        load.finished = True
+        del self._open[load.transfer_id]
+        finished = pb.LoadFinished(
+            transfer_id=load.transfer_id,
+            prompt_tokens=load.prompt.tokens,
+            tokens_cached=load.cached_tokens,
+            tokens_pulled=arrived_tokens - load.cached_tokens,
+            tokens_recomputed=needed_tokens - arrived_tokens,
+            failure=load.failure if arrived_tokens < needed_tokens else None,
+        )
+        self._outbox.reports.append(pb.Report(load_finished=finished))

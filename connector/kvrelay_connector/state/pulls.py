@@ -1,0 +1,242 @@
+"""What a decode worker is writing into its KV cache.
+
+A pull takes one chunk at a time, in token order, so what has arrived is always a prefix: the one
+thing that vLLM can keep after a failure. Each rank tracks its own prefix, and skips whatever a
+later attempt offers again.
+
+A chunk may come from several of the prefill engine's ranks, with a fetch for each. It counts once
+all of them have vouched for it, and nothing else begins until all of those fetches have ended.
+"""
+
+import functools
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
+from kvrelay.v1.kv_pb2 import Read
+from kvrelay_connector.layout.ranges import CacheMap
+from kvrelay_connector.layout.read_plan import Part, Route, topology_of
+from kvrelay_connector.state.arrivals import merge_deliveries
+from kvrelay_connector.state.fetch import Delivery, Fetch
+from kvrelay_connector.state.messages import Begin, Order, Progress, Result, Settled
+from kvrelay_core.timing import duration
+
+_REMEMBERED_ROUTES = 256
+
+
+@dataclass(slots=True)
+class _Pull:
+    load: Begin
+    started: float
+    arrived_tokens: int
+    order: Order | None = None  # The latest attempt's first.
+    chunks: dict[int, types.Chunk] = field(default_factory=dict)
+    """The latest attempt's that have yet to arrive, by their ends."""
+    failed: bool = False
+    stopping: bool = False
+    fetches: set[Fetch] = field(default_factory=set)
+    """The current chunk's that are still running."""
+    deliveries: dict[Fetch, Delivery] | None = None
+    """The current chunk's so far, or None once it cannot count."""
+    fetching_checkpoint: bool = False
+    has_checkpoint: bool = False
+
+    @property
+    def attempt(self) -> int:
+        return self.order.order.attempt if self.order else 0
+
+    @property
+    def over(self) -> bool:
+        return self.stopping or self.arrived_tokens == self.load.prompt_tokens
+
+    def add_chunks(self, order: PullOrder) -> None:
+        self.chunks |= {chunk.end_token: chunk for chunk in order.chunks}
+
+    def take_progress(self) -> bool:
+        # A rank that has delivered may have been the only one that moved.
+        moved = [fetch.take_progress() for fetch in (*self.fetches, *(self.deliveries or ()))]
+        return any(moved)
+
+    def cancel_fetches(self) -> None:
+        for fetch in self.fetches:
+            fetch.cancel()
+
+
+class Pulls:
+    def __init__(self, cache: CacheMap, tp_rank: int) -> None:
+        self._cache = cache
+        self._tp_rank = tp_rank
+        self._topology = topology_of([cache.description])
+        self._block_sizes = {page.group: page.block_size for page in self._topology.formats}
+        self._states = {
+            page.group for page in self._topology.formats if page.retention == types.RETENTION_STATE
+        }
+        self._route = functools.lru_cache(_REMEMBERED_ROUTES)(self._plan_route)
+        self._pulls: dict[str, _Pull] = {}
+        self._results: list[Result] = []
+
+    def begin(self, now: float, load: Begin) -> None:
+        self._pulls[load.transfer_id] = _Pull(load, now, load.cached_tokens)
+
+    def order(self, order: Order) -> None:
+        pull = self._pulls.get(order.order.transfer_id)
+        if pull is None or order.order.attempt < pull.attempt:
+            return
+        if order.order.attempt > pull.attempt:
+            pull.order, pull.chunks, pull.failed = order, {}, False
+            pull.cancel_fetches()
+        pull.add_chunks(order.order)
+
+    def extend(self, order: PullOrder) -> None:
+        """Take the chunks of an order that has come straight from the sidecar, ahead of its step.
+
+        The scheduler half has not checked it, so it counts only if it continues an attempt that
+        the scheduler half has passed on. Any other is dropped, and its step brings it again.
+        """
+        pull = self._pulls.get(order.transfer_id)
+        if pull and pull.order and _attempt_of(order) == _attempt_of(pull.order.order):
+            pull.add_chunks(order)
+
+    def stop(self, transfer_id: str) -> None:
+        if pull := self._pulls.get(transfer_id):
+            pull.stopping = True
+            pull.cancel_fetches()
+
+    def stop_all(self) -> None:
+        for transfer_id in self._pulls:
+            self.stop(transfer_id)
+
+    def start_fetches(self) -> Iterator[Fetch]:
+        """The reads that can begin. Each is owed a call of `delivered` or `failed`."""
+        for pull in self._pulls.values():
+            if pull.order and pull.chunks and not (pull.fetches or pull.failed or pull.over):
+                try:
+                    fetches = self._next_fetches(pull, pull.order)
+                except ValueError as error:
+                    detail = f"the pull order does not fit this engine: {error}"
+                    failure = types.Failure(reason=types.FAILURE_REASON_INTERNAL, detail=detail)
+                    self._fail(pull, failure)
+                else:
+                    pull.fetches, pull.deliveries = set(fetches), {}
+                    yield from fetches
+
+    def delivered(self, fetch: Fetch, delivery: Delivery) -> None:
+        pull = self._pulls[fetch.transfer_id]
+        pull.fetches.remove(fetch)
+        if pull.deliveries is None:
+            return
+        pull.deliveries[fetch] = delivery
+        if pull.fetches:
+            return
+        pull.arrived_tokens = fetch.read.chunk.end_token
+        pull.has_checkpoint |= pull.fetching_checkpoint
+        kept_tokens = self._kept_tokens(pull)
+        pull.chunks = {end: chunk for end, chunk in pull.chunks.items() if end > kept_tokens}
+        last = pull.arrived_tokens == pull.load.prompt_tokens
+        self._results.append(merge_deliveries(pull.deliveries, self._cache, pull.started, last))
+
+    def failed(self, fetch: Fetch, failure: types.Failure) -> None:
+        pull = self._pulls[fetch.transfer_id]
+        pull.fetches.remove(fetch)
+        pull.deliveries = None
+        if not fetch.cancelled:
+            self._fail(pull, failure)
+
+    def take_results(self, now: float) -> list[Result]:
+        results, self._results = self._results, []
+        for result in results:
+            if isinstance(result, ChunkArrived):
+                result.elapsed_ms = (now - self._pulls[result.transfer_id].started) * 1000
+        for transfer_id, pull in list(self._pulls.items()):
+            if pull.take_progress():
+                results.append(Progress(transfer_id))
+            if self._can_settle(pull):
+                results.append(self._settle(pull))
+        return results
+
+    def _fail(self, pull: _Pull, failure: types.Failure) -> None:
+        pull.failed = True
+        pull.cancel_fetches()
+        transfer_id = pull.load.transfer_id
+        self._results.append(
+            PullFailed(transfer_id=transfer_id, attempt=pull.attempt, failure=failure)
+        )
+
+    def _can_settle(self, pull: _Pull) -> bool:
+        # Settling hands the blocks back, and a cancelled fetch may still be writing to them.
+        return pull.over and not pull.fetches
+
+    def _settle(self, pull: _Pull) -> Settled:
+        load, kept_tokens = pull.load, self._kept_tokens(pull)
+        del self._pulls[load.transfer_id]
+        missing: list[int] = []
+        for run in load.blocks if kept_tokens < load.prompt_tokens else ():
+            filled = kept_tokens // self._block_sizes[run.group] - run.first_index
+            missing += run.block_ids[0 if run.group in self._states else max(filled, 0) :]
+        has_checkpoint = pull.has_checkpoint and kept_tokens == load.prompt_tokens
+        return Settled(load.transfer_id, load.request_id, kept_tokens, missing, has_checkpoint)
+
+    def _kept_tokens(self, pull: _Pull) -> int:
+        """What has arrived, less any block that a source with smaller ones has only begun."""
+        arrived = pull.arrived_tokens
+        if arrived == pull.load.prompt_tokens:
+            return arrived
+        return max(arrived - arrived % self._topology.block_size, pull.load.cached_tokens)
+
+    def _next_fetches(self, pull: _Pull, instruction: Order) -> list[Fetch]:
+        order, load = instruction.order, pull.load
+        if not order.topology.layers and any(rank.pp for rank in order.ranks):
+            raise ValueError("it names pipeline stages, and no topology")
+        turn = zlib.crc32(load.transfer_id.encode()) % (order.topology.tp_size or 1)
+        route = self._route(order.topology.SerializeToString(), turn)
+        if pull.arrived_tokens % route.alignment:
+            # An earlier attempt's source cut finer than this one can. Tokens that are about to be
+            # written again must not count in the meantime.
+            pull.arrived_tokens = self._kept_tokens(pull)
+        start = pull.arrived_tokens
+        chunk = next(
+            (c for c in pull.chunks.values() if c.start_token <= start < c.end_token), None
+        )
+        if chunk is None:
+            return []
+        with_checkpoint = self._blocks_with_checkpoint(load, chunk)
+        pull.fetching_checkpoint = bool(with_checkpoint)
+        with_states = pull.fetching_checkpoint or chunk.end_token == load.prompt_tokens
+        parts = route.parts(chunk, start, with_checkpoint or load.blocks, with_states)
+        return [_fetch(load, instruction, part) for part in parts]
+
+    def _blocks_with_checkpoint(self, load: Begin, chunk: types.Chunk) -> list[types.BlockRun]:
+        """Where a chunk goes if it ends with the checkpoint that the load wants, or else []."""
+        wanted = load.checkpoint
+        offered = any(run.group in self._states for run in chunk.blocks)
+        if not (wanted and offered and chunk.end_token == wanted.tokens):
+            return []
+        return [*(run for run in load.blocks if run.group not in self._states), *wanted.blocks]
+
+    def _plan_route(self, topology: bytes, turn: int) -> Route:
+        return Route(types.Topology.FromString(topology), self._topology, self._tp_rank, turn)
+
+
+def _attempt_of(order: PullOrder) -> tuple[int, str, bytes]:
+    return order.attempt, order.lease_id, order.prompt_digest
+
+
+def _fetch(load: Begin, instruction: Order, part: Part) -> Fetch:
+    order = instruction.order
+    address = next((r.address for r in order.ranks if (r.pp, r.tp) == part.place), None)
+    if address is None:
+        raise ValueError("it has no address for stage {}, rank {}".format(*part.place))
+    gates = {types.OVERLAP_CHUNK: part.chunk.end_token, types.OVERLAP_NONE: load.prompt_tokens}
+    read = Read(
+        lease_id=order.lease_id,
+        read_token=order.read_token,
+        incarnation=order.incarnation,
+        chunk=part.chunk,
+        slices=part.slices,
+        after_tokens=gates.get(order.overlap, 0),
+        checksum=order.checksum,
+        silence_timeout=duration(instruction.silence_timeout),
+    )
+    return Fetch(order.transfer_id, order.attempt, address, read, part.target, order.transport)

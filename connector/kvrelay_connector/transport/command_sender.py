@@ -1,0 +1,96 @@
+"""Takes commands from an engine's scheduler to its workers, without waiting for a step.
+
+Instructions normally travel with a step. But an idle engine does not step, and nothing can wake it,
+so Warm and Disconnect would never arrive. A busy engine's next step may be tens of milliseconds
+away, which a pull order should not wait for. The workers' KV listeners are always awake, so these
+commands go there, as errands.
+"""
+
+import contextlib
+import logging
+import queue
+import threading
+
+from kvrelay.v1.connector_pb2 import Command
+from kvrelay.v1.kv_pb2 import Errand, ReaderFrame
+from kvrelay.v1.types_pb2 import Engine
+from kvrelay_connector.transport.connection import Connection
+from kvrelay_connector.transport.dialer import Dialer
+from kvrelay_core.credentials import ClusterCredentials
+
+logger = logging.getLogger("vllm.kvrelay")
+
+_BACKLOG = 1024
+_DIAL_SECONDS = 5.0
+
+
+class CommandSender:
+    """It may lose a command, which costs only time: a read opens what was not warmed and drops
+    peers that are gone, and every pull order also travels with the next step."""
+
+    def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
+        self._engine = engine
+        # A worker can take seconds to warm a connection, and orders must not queue behind that.
+        self._connecting = _Lane(engine, credentials)
+        self._ordering = _Lane(engine, credentials)
+
+    def deliver(self, command: Command) -> None:
+        """Never blocks."""
+        life, topology = self._engine.incarnation, self._engine.topology
+        match command.WhichOneof("kind"):
+            case "warm":
+                self._connecting.put(Errand(incarnation=life, topology=topology, warm=command.warm))
+            case "disconnect":
+                self._connecting.put(Errand(incarnation=life, disconnect=command.disconnect))
+            case "pull_order":
+                self._ordering.put(Errand(incarnation=life, pull_order=command.pull_order))
+
+    def close(self) -> None:
+        self._connecting.close()
+        self._ordering.close()
+
+
+class _Lane:
+    """A thread with one connection to each rank, which keeps its errands in order."""
+
+    def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
+        self._addresses = [rank.address for rank in engine.ranks]
+        self._dialer = Dialer(credentials)
+        self._connections: dict[str, Connection] = {}
+        self._unreachable: set[str] = set()
+        self._errands = queue.SimpleQueue[Errand | None]()
+        threading.Thread(target=self._run, name="kvrelay-messenger", daemon=True).start()
+
+    def put(self, errand: Errand) -> None:
+        if self._errands.qsize() < _BACKLOG:
+            self._errands.put(errand)
+
+    def close(self) -> None:
+        self._errands.put(None)
+
+    def _run(self) -> None:
+        while (errand := self._errands.get()) is not None:
+            frame = ReaderFrame(errand=errand)
+            for address in self._addresses:
+                try:
+                    self._tell(address, frame)
+                except OSError as error:
+                    if address not in self._unreachable:
+                        logger.warning("Cannot reach this engine's rank at %s: %s", address, error)
+                    self._unreachable.add(address)
+                else:
+                    self._unreachable.discard(address)
+        for connection in self._connections.values():
+            connection.close()
+
+    def _tell(self, address: str, frame: ReaderFrame) -> None:
+        connection = self._connections.pop(address, None)
+        if connection and connection.has_ended():
+            connection.close()
+            connection = None
+        connection = connection or self._dialer.dial(address, _DIAL_SECONDS)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            connection.send(frame)
+            on_failure.pop_all()
+        self._connections[address] = connection

@@ -1,0 +1,1 @@
+"""Admits, queues and refuses requests."""

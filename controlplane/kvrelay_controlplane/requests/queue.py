@@ -1,0 +1,38 @@
+"""The requests that wait for admission: one line for each model, in priority order."""
+
+import bisect
+
+from kvrelay_controlplane.planning.request import Request
+
+
+def turn(request: Request) -> tuple[int, int]:
+    return request.priority, request.order
+
+
+class RequestQueue:
+    def __init__(self) -> None:
+        self._lines: dict[str, list[Request]] = {}
+        self.size = 0
+
+    def has_line(self, model: str) -> bool:
+        return model in self._lines
+
+    def add(self, request: Request) -> None:
+        bisect.insort(self._lines.setdefault(request.model, []), request, key=turn)
+        self.size += 1
+
+    def discard(self, request: Request) -> None:
+        line = self._lines.get(request.model, [])
+        place = bisect.bisect_left(line, turn(request), key=turn)
+        if place < len(line) and line[place] is request:
+            del line[place]
+            self.size -= 1
+            if not line:
+                del self._lines[request.model]
+
+    def heads(self) -> list[Request]:
+        return [line[0] for line in self._lines.values()]
+
+    def least_deserving(self) -> Request:
+        """The last of the longest line, so that one model's backlog cannot shut out another's."""
+        return max(self._lines.values(), key=lambda line: (len(line), turn(line[-1])))[-1]

@@ -1,0 +1,1 @@
+"""The gRPC services, and who may call them."""

@@ -1,0 +1,1 @@
+"""Metrics, logs and spans, made from the effects of the logic."""

@@ -1,0 +1,151 @@
+"""Prometheus metrics. Every label comes from a fixed set, or from a member, never a client."""
+
+import collections
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.exposition import choose_encoder
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.cluster_pb2 import Pairing, Refusal, RefusalReason
+from kvrelay_controlplane.base.effects import (
+    AttemptFailed,
+    Effect,
+    RequestAnswered,
+    TransferFinished,
+)
+from kvrelay_controlplane.shell.election import LeaderStatus
+from kvrelay_controlplane.shell.telemetry.gauges import (
+    ClusterGauges,
+    LeadershipGauges,
+    per_instance_text,
+)
+from kvrelay_controlplane.transfers.records import FINAL_STATES
+from kvrelay_controlplane.view import View
+from kvrelay_core.names import word, words
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 8)
+_LOCAL_REASONS = (
+    *("short_prompt", "cached_on_decode", "faster_alone"),
+    *("no_prefill", "no_decode", "incompatible", "link_down"),
+)
+
+
+class Metrics:
+    def __init__(self, view: View, standing: LeaderStatus) -> None:
+        self._view = view
+        self._registry = registry = _of_any_control_plane(standing)
+        registry.register(ClusterGauges(view))
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"kvrelay_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(f"kvrelay_{name}", meaning, buckets=buckets, registry=registry)
+
+        self._transfers = counter("transfers", "Finished transfers.", "state", "reason")
+        self._failures = counter("attempt_failures", "Attempts that ended early.", "reason")
+        self._local = counter("local_requests", "Requests sent to one engine.", "reason")
+        self._refusals = counter("refusals", "Requests turned down.", "reason")
+        self._cached = counter("tokens_cached", "Prompt tokens that decode engines already had.")
+        self._pulled = counter("tokens_pulled", "Prompt tokens whose KV was pulled.")
+        self._recomputed = counter("tokens_recomputed", "Prompt tokens that a failure cost.")
+        self._bytes = counter("pulled_bytes", "Bytes in chunks that arrived whole.")
+        self._exposed = histogram("exposed_seconds", "Transfer time that compute did not hide.")
+        self._duration = histogram("transfer_seconds", "From pairing to a transfer's end.")
+        self._wait = histogram("queue_wait_seconds", "A request's wait for admission.")
+        self._prompt = counter("tokens_prompt", "Prompt tokens of finished transfers.")
+        self._reused = counter("tokens_reused", "Those that prefill engines were known to have.")
+        self._forecast = histogram("forecast_seconds", "The predicted time to first token.")
+        self._overrun = histogram("forecast_ratio", "A transfer's time over that.", _RATIOS)
+        self._completed = self._transfers.labels("completed", "none")
+        self._start_at_zero()
+
+    def observe(self, effect: Effect) -> None:
+        if isinstance(effect, TransferFinished):
+            self._count_transfer(effect.transfer)
+        elif isinstance(effect, RequestAnswered):
+            self._count_answer(effect.answer, effect.waited)
+        elif isinstance(effect, AttemptFailed):
+            self._failures.labels(_reason(effect.attempt.failure)).inc()
+
+    def scrape(self, accept: str = "") -> tuple[bytes, str]:
+        """The body, and its content type."""
+        encode, content_type = choose_encoder(accept)
+        return per_instance_text(self._view).encode() + encode(self._registry), content_type
+
+    def finished_by_state(self) -> dict[str, int]:
+        return _totals(self._transfers, "state")
+
+    def local_by_reason(self) -> dict[str, int]:
+        return _totals(self._local, "reason")
+
+    def _count_answer(self, answer: Pairing | Refusal, waited: float) -> None:
+        if isinstance(answer, Refusal):
+            self._refusals.labels(word(RefusalReason.DESCRIPTOR, answer.reason)).inc()
+            return
+        self._wait.observe(waited)
+        if answer.local_reason:
+            self._local.labels(answer.local_reason).inc()
+
+    def _count_transfer(self, transfer: admin.Transfer) -> None:
+        attempts, seconds = transfer.attempts, transfer.duration_ms / 1000
+        forecast = attempts[0].forecast
+        self._prompt.inc(transfer.prompt_tokens)
+        self._reused.inc(min(forecast.prefill_tokens_cached, transfer.prompt_tokens))
+        self._cached.inc(transfer.tokens_cached)
+        self._pulled.inc(transfer.tokens_pulled)
+        self._bytes.inc(transfer.bytes_pulled)
+        self._duration.observe(seconds)
+        if transfer.state != types.TRANSFER_STATE_COMPLETED:
+            state = word(types.TransferState.DESCRIPTOR, transfer.state)
+            self._transfers.labels(state, _reason(transfer.failure)).inc()
+            self._recomputed.inc(transfer.tokens_recomputed)
+            return
+        self._completed.inc()
+        if transfer.tokens_pulled:
+            self._exposed.observe(transfer.exposed_ms / 1000)
+            # A retry or an empty transfer says nothing about the forecast's worth.
+            if len(attempts) == 1 and (predicted := forecast.first_token_ms / 1000) > 0:
+                self._forecast.observe(predicted)
+                self._overrun.observe(seconds / predicted)
+
+    def _start_at_zero(self) -> None:
+        """`rate` cannot see a series' first step, and the first failure is the one to alert on."""
+        for reason in words(RefusalReason.DESCRIPTOR):
+            self._refusals.labels(reason)
+        for reason in _LOCAL_REASONS:
+            self._local.labels(reason)
+        _, *others = (word(types.TransferState.DESCRIPTOR, state) for state in FINAL_STATES)
+        for reason in words(types.FailureReason.DESCRIPTOR):
+            self._failures.labels(reason)
+            for state in others:
+                self._transfers.labels(state, reason)
+
+
+def scrape_standby(standing: LeaderStatus, accept: str) -> tuple[bytes, str]:
+    """A standby has no cluster to describe, and zeros would look like an empty one."""
+    encode, content_type = choose_encoder(accept)
+    return encode(_of_any_control_plane(standing)), content_type
+
+
+def _of_any_control_plane(standing: LeaderStatus) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(LeadershipGauges(standing))
+    return registry
+
+
+def _reason(failure: types.Failure) -> str:
+    return word(types.FailureReason.DESCRIPTOR, failure.reason) if failure.reason else "none"
+
+
+def _totals(counter: Counter, label: str) -> dict[str, int]:
+    totals: collections.Counter[str] = collections.Counter()
+    for family in counter.collect():
+        for sample in family.samples:
+            if sample.name.endswith("_total") and sample.value:
+                totals[sample.labels[label]] += int(sample.value)
+    return totals

@@ -1,0 +1,1 @@
+"""Tracks each KV transfer from its plan to its outcome."""

@@ -1,0 +1,151 @@
+"""Transfers as operators see them, and the bounded memory of those that are over."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.cluster_pb2 import RunningRequest
+from kvrelay_controlplane.base.context import MAX_NAME
+from kvrelay_controlplane.transfers.transfer import LIFE, Attempt, Transfer
+
+MAX_HISTORY_BYTES = 64 << 20
+"""Long prompts have long timelines, so a count alone would not bound the history."""
+
+FINAL_STATES = (
+    types.TRANSFER_STATE_COMPLETED,
+    types.TRANSFER_STATE_RECOMPUTED,
+    types.TRANSFER_STATE_FAILED,
+    types.TRANSFER_STATE_CANCELLED,
+)
+
+
+def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admin.Transfer:
+    request, load = transfer.request, transfer.load
+    record = admin.Transfer(
+        id=transfer.id,
+        state=LIFE[transfer.phase].shown_as,
+        model=request.model,
+        prefill=transfer.lease.prefill,
+        decode=load.decode,
+        prompt_tokens=transfer.prompt_tokens,
+        tokens_cached=load.tokens_cached,
+        tokens_pulled=load.tokens_pulled,
+        tokens_recomputed=load.tokens_recomputed,
+        bytes_pulled=transfer.bytes_pulled,
+        exposed_ms=transfer.exposed_ms,
+        failure=transfer.attempt.failure,
+        trace_id=request.trace_id,
+        request_id=request.client_request_id,
+        duration_ms=(now - transfer.began) * 1000,
+        queued_ms=transfer.queued * 1000,
+    )
+    record.start_time.FromNanoseconds(round(transfer.start_time * 1e9))
+    for attempt in transfer.attempts:
+        record.attempts.append(describe_attempt(transfer, attempt, timelines=timelines))
+    return record
+
+
+def describe_attempt(
+    transfer: Transfer, attempt: Attempt, *, timelines: bool = False
+) -> admin.Attempt:
+    described = admin.Attempt(
+        number=attempt.number,
+        prefill=attempt.lease.prefill,
+        decode=attempt.load.decode,
+        choice=attempt.choice,
+        forecast=attempt.forecast,
+        start_ms=(attempt.began - transfer.began) * 1000,
+        failure=attempt.failure,
+    )
+    offset_ms = (attempt.load.began - transfer.began) * 1000
+    for start in sorted(attempt.arrivals) if timelines else ():
+        arrival = attempt.arrivals[start]
+        described.chunks.add(
+            start_token=start,
+            end_token=arrival.end_token,
+            compute_start_ms=arrival.compute_start_ms + offset_ms,
+            layer_computed_ms=[time + offset_ms for time in arrival.layer_computed_ms],
+            pull_start_ms=arrival.pull_start_ms + offset_ms,
+            layer_pulled_ms=[time + offset_ms for time in arrival.layer_pulled_ms],
+        )
+    return described
+
+
+def describe_lost(running: RunningRequest, start_time: float) -> admin.Transfer:
+    prefill, decode = running.prefill[:MAX_NAME], running.decode[:MAX_NAME]
+    detail = "an earlier control plane began it, and its times and counts were lost with that"
+    failure = types.Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
+    record = admin.Transfer(
+        id=running.transfer_id[:MAX_NAME],
+        state=types.TRANSFER_STATE_RECOMPUTED,
+        model=running.model[:MAX_NAME],
+        prefill=prefill,
+        decode=decode,
+        prompt_tokens=running.prompt_tokens,
+        attempts=[admin.Attempt(number=1, prefill=prefill, decode=decode, failure=failure)],
+        failure=failure,
+    )
+    record.start_time.FromNanoseconds(round(start_time * 1e9))
+    return record
+
+
+def without_timelines(record: admin.Transfer) -> admin.Transfer:
+    brief = admin.Transfer()
+    brief.CopyFrom(record)
+    for attempt in brief.attempts:
+        attempt.ClearField("chunks")
+    return brief
+
+
+@dataclass(slots=True)
+class Entry:
+    """A record in its wire form, which is several times smaller, beside what filters look at."""
+
+    order: int
+    state: types.TransferState.ValueType
+    model: str
+    request_id: str
+    instances: tuple[str, ...]
+    encoded: bytes
+
+    @classmethod
+    def of(cls, record: admin.Transfer, order: int = 0, ends: tuple[str, ...] = ()) -> Self:
+        ends = ends or tuple(end for a in record.attempts for end in (a.prefill, a.decode))
+        encoded = record.SerializeToString()
+        return cls(order, record.state, record.model, record.request_id, ends, encoded)
+
+    def record(self) -> admin.Transfer:
+        return admin.Transfer.FromString(self.encoded)
+
+    def matches(self, wanted: admin.TransferFilter) -> bool:
+        return (
+            wanted.state in (0, self.state)
+            and wanted.model in ("", self.model)
+            and wanted.request_id in ("", self.request_id)
+            and wanted.instance in ("", *self.instances)
+            and not (wanted.live and self.state in FINAL_STATES)
+        )
+
+
+class History:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._bytes = 0
+
+    def __iter__(self) -> Iterator[Entry]:
+        """The last to finish comes first."""
+        return reversed(self._entries.values())
+
+    def get(self, transfer_id: str) -> Entry | None:
+        return self._entries.get(transfer_id)
+
+    def add(self, record: admin.Transfer, order: int, ends: tuple[str, ...]) -> None:
+        self._entries[record.id] = entry = Entry.of(record, order, ends)
+        self._bytes += len(entry.encoded)
+
+    def trim(self, size: int) -> None:
+        while len(self._entries) > size or self._bytes > MAX_HISTORY_BYTES:
+            self._bytes -= len(self._entries.popitem(last=False)[1].encoded)

@@ -1,0 +1,1 @@
+"""The other sidecars and the control plane, as this sidecar sees them."""

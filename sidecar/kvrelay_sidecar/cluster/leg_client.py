@@ -1,0 +1,110 @@
+"""Sends legs to engines, and probes the peers that no control plane vouches for."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from google.protobuf.message import DecodeError
+from msgspec.structs import replace
+
+from kvrelay.v1.cluster_pb2 import InstanceStatus, Peer
+from kvrelay_core.credentials import Token
+from kvrelay_sidecar.api.calls import (
+    FAILURE,
+    LEG,
+    PARSES_REASONING,
+    STATUS_PATH,
+    TRANSFER_ID,
+    Call,
+    InstanceLost,
+    Unreachable,
+)
+from kvrelay_sidecar.cluster.directory import Directory
+from kvrelay_sidecar.engine.client import EngineClient
+from kvrelay_sidecar.engine.status import Instance, is_up
+from kvrelay_sidecar.http.client import Connections, Reply
+from kvrelay_sidecar.http.dead_peers import GivesUp
+
+
+class Engines:
+    """Reaches any instance's engine: our own directly, and the others through their sidecars."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        ranks: Mapping[int, Instance],
+        own: EngineClient,
+        connections: Connections,
+        token: Token,
+    ) -> None:
+        self._directory = directory
+        self._ranks = ranks
+        self._instance = ranks[0]
+        self._own = own
+        self._connections = connections
+        self._authorization = dict(token.metadata)
+
+    def send(
+        self, instance_id: str, call: Call, gives_up: GivesUp | None = None
+    ) -> Awaitable[Reply]:
+        """A host that is cut off is given up after `silence_timeout`, or when `gives_up` says."""
+        peer = self._directory.get(instance_id)
+        if peer is None:
+            raise InstanceLost("it has left the cluster")
+        if not self._directory.is_own(instance_id):
+            return self._send_remote(peer, call, gives_up or self._is_too_long)
+        if not is_up(self._ranks, peer.dp_rank):
+            raise InstanceLost("its engine is down")
+        return self._own.send(_for(peer, call))
+
+    async def probe_unvouched(self) -> NoReturn:
+        """Keep a frozen peer from hanging a request when no control plane would tell us, and
+        find out when a path that was cut works again."""
+        probes: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
+                await self._instance.sleep(self._instance.pulse.heartbeat_interval)
+                probes = {name: probe for name, probe in probes.items() if not probe.done()}
+                for peer in self._directory.unvouched():
+                    if peer.id not in probes:
+                        probes[peer.id] = asyncio.create_task(self._probe(peer))
+        finally:
+            for probe in probes.values():
+                probe.cancel()
+
+    async def _probe(self, peer: Peer) -> None:
+        with suppress(InstanceLost, TimeoutError, DecodeError):
+            async with asyncio.timeout(self._instance.pulse.silence_timeout):
+                with await self._send_remote(peer, Call("GET", STATUS_PATH)) as reply:
+                    status = InstanceStatus.FromString((await reply.whole()).body)
+            self._directory.observe(peer.id, status)
+            return
+        self._directory.suspect(peer.id)
+
+    def _call_ended(self, instance_id: str, error: BaseException | None) -> None:
+        if isinstance(error, Unreachable):
+            self._directory.note_path(instance_id, works=False)
+
+    def _is_too_long(self, silence: float) -> bool:
+        return silence >= self._instance.pulse.silence_timeout
+
+    async def _send_remote(self, peer: Peer, call: Call, gives_up: GivesUp | None = None) -> Reply:
+        headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}
+        try:
+            reply = await self._connections.send(peer.peer_url, _for(peer, call), headers, gives_up)
+        except InstanceLost as lost:
+            self._call_ended(peer.id, lost)
+            raise
+        self._directory.note_path(peer.id, works=True)
+        reply.on_exit = partial(self._call_ended, peer.id)
+        if cause := reply.raw_headers.get(FAILURE):
+            with reply:
+                raise InstanceLost(cause)
+        reply.parses_reasoning = PARSES_REASONING in reply.raw_headers
+        return reply
+
+
+def _for(peer: Peer, call: Call) -> Call:
+    return replace(call, dp_rank=peer.dp_rank) if peer.HasField("dp_rank") else call

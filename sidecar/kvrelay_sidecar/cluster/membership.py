@@ -1,0 +1,125 @@
+"""Speaks for the engine and the gateway to the control plane, and hands out what it says."""
+
+from opentelemetry.trace import Tracer
+
+from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
+from kvrelay.v1.connector_pb2 import Report
+from kvrelay_core.control_link import ControlLink
+from kvrelay_core.names import dp_instance_id
+from kvrelay_sidecar.cluster.directory import Directory
+from kvrelay_sidecar.engine.client import EngineClient
+from kvrelay_sidecar.engine.server import Server
+from kvrelay_sidecar.gateway.context import GatewayContext
+from kvrelay_sidecar.gateway.trials import Trials
+
+
+class Membership:
+    """An instance's stream. Each data-parallel rank has one."""
+
+    def __init__(
+        self,
+        identity: Register,
+        dp_rank: int,
+        control: ControlLink,
+        directory: Directory,
+        server: Server,
+        engine: EngineClient,
+    ) -> None:
+        self.control = control
+        self._identity = identity
+        self._dp_rank = dp_rank
+        self._directory = directory
+        self._relay = server.relays[dp_rank]
+        self._experts = server.experts
+        self._engine = engine
+        self._instance = server.instances[dp_rank]
+        self._instance.on_change = self._status_changed
+        directory.observe_own(dp_rank, self._instance.status)
+
+    def registration(self) -> Register:
+        register = Register(status=self._instance.status)
+        register.MergeFrom(self._identity)
+        register.instance_id = dp_instance_id(register.instance_id, self._dp_rank)
+        if self.control.expects_successor:
+            register.kept_open = True
+            register.reports.extend(self._relay.replay())
+        if known := self._directory.get(register.instance_id):
+            register.last_role = known.role
+        return register
+
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(active_legs=self._engine.legs[self._dp_rank])
+
+    def receive(self, message: JoinResponse) -> None:
+        match message.WhichOneof("kind"):
+            case "command":
+                self._relay.command(message.command)
+            case "settings":
+                self._instance.set_pulse(self.control.pulse)
+                self._relay.send_timing()
+            case "directory" if message.directory.complete:
+                self._relay.relay_to(self._report)
+                self._report_usage()
+            case "expert_map" if self._experts and self._dp_rank == 0:
+                self._experts.receive(message.expert_map)
+
+    def control_lost(self) -> None:
+        if self.control.expects_successor:
+            self._relay.stand_in()
+        else:
+            self._relay.relay_to(None)
+        self._directory.observe_own(self._dp_rank, self._instance.status)
+
+    def _status_changed(self, status: InstanceStatus) -> None:
+        self.control.send(JoinRequest(status=status))
+        self._directory.observe_own(self._dp_rank, status)
+        self._report_usage()
+
+    def _report(self, report: Report) -> None:
+        self.control.send(JoinRequest(report=report))
+
+    def _report_usage(self) -> None:
+        """Spare a control plane that has just met the engine the wait for its next heartbeat."""
+        if self._relay.usage and self._instance.is_up:
+            self._report(Report(usage=self._relay.usage))
+
+
+class GatewayMembership(Membership):
+    """Rank 0's stream, which the gateway's requests share."""
+
+    def __init__(
+        self,
+        identity: Register,
+        cluster: GatewayContext,
+        server: Server,
+        engine: EngineClient,
+        tracer: Tracer,
+    ) -> None:
+        super().__init__(identity, 0, cluster.control, cluster.directory, server, engine)
+        self._requests = cluster.requests
+        self._trials = Trials(cluster, tracer)
+
+    def registration(self) -> Register:
+        register = super().registration()
+        register.runs_trials = True
+        register.requests.extend(filter(None, (r.running() for r in self._requests.values())))
+        return register
+
+    def receive(self, message: JoinResponse) -> None:
+        match kind := message.WhichOneof("kind"):
+            case "pairing" | "refusal" | "prefill_leg" | "transfer_ended":
+                if request := self._requests.get(getattr(message, kind).request_id):
+                    request.receive(message)
+                return
+            case "trial":
+                self._trials.start(message.trial)
+            case "directory":
+                self._directory.apply(message.directory, self.control.pulse.silence_timeout)
+        super().receive(message)
+
+    def control_lost(self) -> None:
+        self._directory.control_lost()
+        super().control_lost()
+        self._trials.cancel_all()
+        for request in self._requests.values():
+            request.control_lost()

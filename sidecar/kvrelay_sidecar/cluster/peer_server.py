@@ -1,0 +1,129 @@
+"""Takes legs from other sidecars, and passes them to this one's engine."""
+
+import logging
+from collections.abc import Mapping
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kvrelay_core.credentials import Token
+from kvrelay_sidecar.api.calls import (
+    DP_RANK,
+    FAILURE,
+    LEG,
+    PARSES_REASONING,
+    STATUS_PATH,
+    TRANSFER_ID,
+    Call,
+    InstanceLost,
+    Leg,
+    end_to_end,
+)
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.routes import ENGINE_ROUTES
+from kvrelay_sidecar.engine.client import EngineClient
+from kvrelay_sidecar.engine.status import Instance, is_up
+from kvrelay_sidecar.http.body_reader import read_body
+from kvrelay_sidecar.http.dead_peers import DeadPeerDetector
+
+log = logging.getLogger(__name__)
+
+_LEGS: dict[str, Leg] = {"prefill": "prefill", "decode": "decode"}
+# A leg is its client's body plus a ticket and, when a stream resumes, its tokens.
+_LEG_ALLOWANCE_BYTES = 16 << 20
+# Longer than a gateway with no other choice waits for us, under the default policy.
+_DEAD_GATEWAY_SECONDS = 60.0
+
+
+class PeerServer:
+    def __init__(
+        self,
+        ranks: Mapping[int, Instance],
+        engine: EngineClient,
+        token: Token,
+        max_body_bytes: int,
+    ) -> None:
+        self._ranks = ranks
+        self._engine = engine
+        self._token = token
+        self._max_body_bytes = max_body_bytes + _LEG_ALLOWANCE_BYTES
+
+    def application(self) -> web.Application:
+        @web.middleware
+        async def members_only(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if not self._token.admits_bearer(request.headers.get("authorization", "")):
+                return _failure(401, "it refused our cluster token or API key")
+            return await handler(request)
+
+        app = web.Application(middlewares=[members_only])
+        app.router.add_get(STATUS_PATH, self._status)
+        for route in ENGINE_ROUTES:
+            app.router.add_route(route.method, route.path, self._take_leg)
+        return app
+
+    async def _status(self, request: web.Request) -> web.Response:
+        if instance := self._ranks.get(_dp_rank(request) or 0):
+            return web.Response(body=instance.status.SerializeToString())
+        return _failure(503, "its engine has no such data-parallel rank")
+
+    async def _take_leg(self, request: web.Request) -> web.StreamResponse:
+        """A gateway that is cut off cannot hang up, and the engine would go on for nobody."""
+        if (transport := request.transport) is None:
+            return _failure(503, "the gateway has left")
+        lookout = DeadPeerDetector(
+            transport, lambda silence: silence > _DEAD_GATEWAY_SECONDS, lambda _: transport.abort()
+        )
+        try:
+            return await self._relay(request)
+        finally:
+            lookout.stop()
+
+    async def _relay(self, request: web.Request) -> web.StreamResponse:
+        dp_rank = _dp_rank(request)
+        if not is_up(self._ranks, dp_rank):
+            return _failure(503, "its engine is down")
+        response = web.StreamResponse()
+        try:
+            call = Call(
+                request.method,
+                request.rel_url.raw_path_qs,
+                end_to_end(request.headers),
+                await read_body(request, self._max_body_bytes),
+                _LEGS.get(request.headers.get(LEG, "")),
+                request.headers.get(TRANSFER_ID, ""),
+                dp_rank,
+            )
+            with await self._engine.send(call) as reply:
+                if not reply.is_stream:
+                    answer = await reply.whole()
+                    return web.Response(
+                        status=answer.status, headers=answer.headers, body=answer.body
+                    )
+                response.headers.update(reply.headers)
+                if reply.parses_reasoning:
+                    response.headers[PARSES_REASONING] = "1"
+                await response.prepare(request)
+                while chunk := await reply.read():
+                    await response.write(chunk)
+        except ApiError as error:
+            return _failure(error.status, error.message)
+        except InstanceLost:
+            if not response.prepared:
+                return _failure(503, "its engine is down")
+            # A stream that ended in good order would pass for a whole one.
+            if request.transport:
+                request.transport.close()
+        except ConnectionError:
+            log.debug("a gateway left in the middle of a leg")
+        return response
+
+
+def _dp_rank(request: web.Request) -> int | None:
+    try:
+        return int(request.headers[DP_RANK])
+    except (KeyError, ValueError):
+        return None
+
+
+def _failure(status: int, cause: str) -> web.Response:
+    return web.Response(status=status, headers={FAILURE: cause}, text=cause)

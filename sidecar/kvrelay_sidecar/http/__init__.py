@@ -1,0 +1,1 @@
+"""HTTP connections, without knowledge of what they carry."""
