@@ -302,7 +302,7 @@ class Sidecar:
         self._send(_USAGE)
 
     def _report_holdings(self):
-        self._later(self.link.pulse.heartbeat_interval, self._report_holdings)
+        self._later(self.link.timings.heartbeat_interval, self._report_holdings)
         state = (self._legs, self._cache.sequence)
         if self.link.joined and (self._leases or self._loads or state != self._last_holdings):
             self._last_holdings = state

@@ -183,7 +183,7 @@ class PairedFleet(Fleet):
             self._say(name, heartbeat={})
         self._perform(self._cluster.tick(self.now))
         if self._events:
-            self.at(self.now + self._cluster.policy.pulse.heartbeat_interval, self._beat)
+            self.at(self.now + self._cluster.policy.timings.heartbeat_interval, self._beat)
 
     def _update(self, name, **update):
         self._say(name, report={"cache": update | {"sequence": next(self._sequences[name])}})

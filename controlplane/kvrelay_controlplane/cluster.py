@@ -102,7 +102,7 @@ class Cluster:
             self._take_report(instance, report)
         self._handover.adopt()
         if len(self._registry) == 1:
-            self._keep_pulse()
+            self._keep_timings()
         return self._settle(reconsider=True)
 
     def receive(self, now: float, instance_id: str, message: JoinRequest) -> list[Effect]:
@@ -185,7 +185,7 @@ class Cluster:
         old, self._context.policy = self.policy, policy
         self._members.follow_policy(old.silence_timeout)
         self._pools.order_by(load_for(policy.strategy))
-        self._keep_pulse()
+        self._keep_timings()
         self._tracker.history.trim(policy.history_size)
         return self._settle(reconsider=True)
 
@@ -224,7 +224,7 @@ class Cluster:
         context = self._context
         context.now = now
         due = context.deadlines.earliest()
-        if due is not None and now > due and now - due > context.policy.pulse.heartbeat_interval:
+        if due is not None and now > due and now - due > context.policy.timings.heartbeat_interval:
             # The silence was ours. What the others said meanwhile is still in our sockets.
             context.deadlines.postpone(now - due)
 
@@ -240,11 +240,11 @@ class Cluster:
         effects, context.effects = context.effects, []
         return effects
 
-    def _keep_pulse(self) -> None:
+    def _keep_timings(self) -> None:
         """Keep a deadline near at all times, since it is by missing one that a pause shows."""
         if len(self._registry):
-            due = self._context.now + self.policy.pulse.heartbeat_interval
-            self._context.deadlines.set("pulse", due, self._beat)
+            due = self._context.now + self.policy.timings.heartbeat_interval
+            self._context.deadlines.set("timings", due, self._beat)
 
     def _beat(self) -> None:
         """All that looks at every instance happens here, and never for a request."""
@@ -252,7 +252,7 @@ class Cluster:
             self._pools.note_change(instance.id)
         for instance in self._rebalancer.review(self._registry):
             self._members.review(instance)
-        self._keep_pulse()
+        self._keep_timings()
 
     def _take_report(self, instance: Instance, report: Report) -> None:
         match kind := report.WhichOneof("kind"):

@@ -73,7 +73,7 @@ class Membership:
     _experts: ExpertPools
     _handover: Handover
     decisions: dict[str, Decision]
-    _old_pulse_until: float = field(default=0.0, init=False)
+    _old_timings_until: float = field(default=0.0, init=False)
 
     def check(self, register: Register) -> None:
         name = register.instance_id
@@ -142,7 +142,9 @@ class Membership:
 
     def follow_policy(self, old_silence_timeout: float) -> None:
         # Sidecars beat at the old rate until they have heard of the new one.
-        self._old_pulse_until = max(self._old_pulse_until, self._context.now + old_silence_timeout)
+        self._old_timings_until = max(
+            self._old_timings_until, self._context.now + old_silence_timeout
+        )
         for instance in self._registry:
             self._context.send(instance.id, self._context.settings(instance.protocol_version))
             if not instance.silent:
@@ -176,7 +178,7 @@ class Membership:
 
     def _expect_word(self, instance: Instance) -> None:
         context = self._context
-        due = max(context.now + context.policy.silence_timeout, self._old_pulse_until)
+        due = max(context.now + context.policy.silence_timeout, self._old_timings_until)
         instance.must_speak = context.deadlines.set(instance, due, lambda: self._hush(instance))
 
     def _hush(self, instance: Instance) -> None:

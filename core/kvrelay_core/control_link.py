@@ -73,7 +73,7 @@ class ControlLink:
         self.expects_successor = False
         """Whether a leader was lost a moment ago, so that transfers stay open for the next."""
         self.leaders = Leaders(addresses, credentials)
-        self.pulse = Timings()
+        self.timings = Timings()
         self.settings = Settings(
             queue_timeout=duration(60), stall_timeout=duration(30), max_attempts=3
         )
@@ -117,7 +117,9 @@ class ControlLink:
                 # After a whole silence, a successor would have spoken up by now.
                 self.expects_successor = bool(self.settings.term) and not silent
                 member.control_lost()
-            elif self.expects_successor and time.monotonic() - lost_at > self.pulse.silence_timeout:
+            elif (
+                self.expects_successor and time.monotonic() - lost_at > self.timings.silence_timeout
+            ):
                 # Only between attempts, since a Register that is on its way says otherwise.
                 self.expects_successor = False
                 member.control_lost()
@@ -148,7 +150,7 @@ class ControlLink:
             except (_Deposed, TimeoutError) as error:
                 if isinstance(error, _Deposed) or self._new_leader.is_set():
                     return f"another leads in term {self.leaders.term}", False
-                return f"it has said nothing for {self.pulse.silence_timeout:g} s", True
+                return f"it has said nothing for {self.timings.silence_timeout:g} s", True
             except grpc.aio.AioRpcError as error:
                 return self._take_refusal(error), False
             finally:
@@ -177,7 +179,7 @@ class ControlLink:
         member: Member,
     ) -> None:
         loop = asyncio.get_running_loop()
-        deadline, term = loop.time() + self.pulse.silence_timeout, 0
+        deadline, term = loop.time() + self.timings.silence_timeout, 0
 
         def hang_up(leader: Address) -> None:
             if leader == address and not term:
@@ -200,7 +202,7 @@ class ControlLink:
                                 raise _Deposed
                             self.leaders.hear_of(term)
                             self.settings = message.settings
-                            self.pulse = Timings.from_proto(message.settings.timing)
+                            self.timings = Timings.from_proto(message.settings.timing)
                             self._beat(member)
                         case "directory" if message.directory.complete and not self.joined:
                             # Not before now: a pairing is of no use without the directory.
@@ -210,8 +212,8 @@ class ControlLink:
                 # Moving a timer costs more than most messages do, so it moves in steps, and
                 # errs on the side of patience.
                 due, step = (
-                    loop.time() + self.pulse.silence_timeout,
-                    self.pulse.silence_timeout / 16,
+                    loop.time() + self.timings.silence_timeout,
+                    self.timings.silence_timeout / 16,
                 )
                 if not due <= deadline <= due + step:
                     silence.reschedule(deadline := due + step)
@@ -233,7 +235,7 @@ class ControlLink:
         self._stop_beating()
         self.send(JoinRequest(heartbeat=member.heartbeat()))
         loop = asyncio.get_running_loop()
-        self._next_beat = loop.call_later(self.pulse.heartbeat_interval, self._beat, member)
+        self._next_beat = loop.call_later(self.timings.heartbeat_interval, self._beat, member)
 
     def _stop_beating(self) -> None:
         if self._next_beat:

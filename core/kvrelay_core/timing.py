@@ -1,4 +1,4 @@
-"""Durations as seconds, and the cluster's pulse."""
+"""Durations as seconds, and the cluster's timings."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -81,7 +81,7 @@ class Link(SidecarLink):
     """The real link's handling of commands, with the test in place of the stream to a sidecar."""
 
     def __init__(self, _target, _token, engine, _holdings, residency, tell_workers):
-        self.attached, self.pulse = True, Timings(lease_duration=600)
+        self.attached, self.timings = True, Timings(lease_duration=600)
         self.engine, self.residency, self.reports = engine, residency, []
         self._inbox, self._tell_workers = deque(), tell_workers
 

@@ -46,12 +46,12 @@ async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
         await until(lambda: not link.attached)
 
         async with sidecar(target) as (instance, relay):
-            instance.set_pulse(Timings(heartbeat_interval=3600))
-            await until(lambda: link.pulse.heartbeat_interval == 3600 and relay.usage)
+            instance.set_timings(Timings(heartbeat_interval=3600))
+            await until(lambda: link.timings.heartbeat_interval == 3600 and relay.usage)
 
-            # A shorter pulse must not wait for the beat that is due in an hour.
+            # A shorter timings must not wait for the beat that is due in an hour.
             usage.free_blocks = 8
-            instance.set_pulse(Timings())
+            instance.set_timings(Timings())
             relay.send_timing()
             await until(lambda: relay.usage.free_blocks == 8)
 

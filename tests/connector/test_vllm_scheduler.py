@@ -88,9 +88,9 @@ def test_a_load_is_not_locked_out_by_pins_and_a_stream_that_has_grown(engine):
     assert [i.request_id for i in instructions if isinstance(i, Begin)] == ["load"]
 
 
-def test_the_first_lease_after_a_quiet_time_follows_the_current_pulse(engine):
+def test_the_first_lease_after_a_quiet_time_follows_the_current_timings(engine):
     p = engine()
-    p.link.pulse = Timings(lease_duration=0)
+    p.link.timings = Timings(lease_duration=0)
     p.add("leg", BLOCK, params=PREFILL)
     assert granted(p.step()) == []
 

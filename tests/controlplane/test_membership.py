@@ -147,7 +147,7 @@ def test_an_empty_cluster_has_nothing_to_wake_for():
     assert s.cluster.next_deadline() is None
 
 
-def test_a_faster_pulse_gives_sidecars_time_to_hear_of_it():
+def test_a_faster_timings_gives_sidecars_time_to_hear_of_it():
     s = Scenario("d0")
     s.hear(s.cluster.set_policy(s.now, Policy(silence_timeout=0.4)))
     assert Timings.from_proto(s.sent("settings", "d0")[-1].timing).heartbeat_interval == 0.1

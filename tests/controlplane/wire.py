@@ -110,7 +110,7 @@ class Plane:
 
 @asynccontextmanager
 async def control_plane(folder, *, tracer=None, policy=None, store=None, **settings):
-    # These sidecars have no pulse, so by default nothing waits for one.
+    # These sidecars have no timings, so by default nothing waits for one.
     policy = {"silence_timeout": 600, "stall_timeout": 600} | (policy or {})
     store = store or SqliteStore(folder / "control.db")
     config = Config(ANY_PORT, ANY_PORT, store, policy, **settings)

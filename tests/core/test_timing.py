@@ -9,7 +9,7 @@ def test_seconds_survive_the_wire(value):
 
 
 def test_a_lease_outlasts_a_silence_which_outlasts_several_beats():
-    pulse = Timings.for_silence(2)
-    assert 3 * pulse.heartbeat_interval < pulse.silence_timeout < pulse.lease_duration
-    assert Timings.from_proto(pulse.to_proto()) == pulse
+    timings = Timings.for_silence(2)
+    assert 3 * timings.heartbeat_interval < timings.silence_timeout < timings.lease_duration
+    assert Timings.from_proto(timings.to_proto()) == timings
     assert Timings.for_silence(Timings().silence_timeout) == Timings()

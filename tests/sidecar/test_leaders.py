@@ -141,7 +141,7 @@ async def test_with_no_successor_all_is_let_go(rig, standby):
     await until(lambda: p.engine.running and d.engine.running)
     await hold_a_lease_and_a_load(rig, p)
     rig.control.set_silence(1.5)
-    await until(lambda: {n.cluster.control.pulse.silence_timeout for n in (p, d)} == {1.5})
+    await until(lambda: {n.cluster.control.timings.silence_timeout for n in (p, d)} == {1.5})
     await rig.lose_control()
     let_go = [Command(release=Release(lease_id="l")), Command(abandon=Abandon(transfer_id="t"))]
     await until(lambda: p.connector.commands == [RENEWAL, *let_go] and not p.engine.running)

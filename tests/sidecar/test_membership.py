@@ -112,7 +112,7 @@ async def test_a_quiet_connector_is_silent_until_it_speaks(rig):
 
 
 @pytest.mark.slow
-async def test_a_shorter_pulse_takes_effect_at_once(rig):
+async def test_a_shorter_timings_takes_effect_at_once(rig):
     (d,) = await rig.start("d", silence=3600)
     rig.control.set_silence(4)
     await until(lambda: len(rig.control.got("heartbeat")) > 6)
@@ -120,7 +120,7 @@ async def test_a_shorter_pulse_takes_effect_at_once(rig):
     assert SILENT not in [status.state for status in rig.control.got("status")]
 
     rig.control.set_silence(3600)
-    await until(lambda: d.cluster.instance.pulse.silence_timeout == 3600)
+    await until(lambda: d.cluster.instance.timings.silence_timeout == 3600)
     d.connector.beating = False
     rig.control.set_silence(0.4)
     await until(lambda: d.status.state == SILENT)

@@ -132,7 +132,7 @@ class Engine:
     def _beat(self):
         while self.alive:
             self._send(pb.Report(holdings=self.custody.holdings()))
-            yield self.custody.pulse.heartbeat_interval
+            yield self.custody.timings.heartbeat_interval
 
     def _run(self):
         while self.alive and (self.jobs or self.custody.busy):

@@ -71,7 +71,7 @@ class SchedulerHalf:
         if ticket.leg == "prefill" and prompt.tokens < request.num_prompt_tokens:
             stop_early(request)
         self._legs[request.request_id] = request
-        self.custody.pulse = self._link.pulse
+        self.custody.timings = self._link.timings
         self.custody.admit(time.monotonic(), request.request_id, ticket, prompt)
 
     def match(self, request: Request, cached_tokens: int) -> int | None:
@@ -132,7 +132,7 @@ class SchedulerHalf:
         self._messenger.close()
 
     def _obey_commands(self) -> None:
-        self.custody.pulse = self._link.pulse
+        self.custody.timings = self._link.timings
         for received in self._link.receive():
             self.custody.obey(received.time, received.command)
 

@@ -18,7 +18,7 @@ _EXCUSED_BEATS = 300
 
 class EngineTransfers:
     def __init__(self, pool: BlockPinner, groups: Groups, ranks: int) -> None:
-        self.pulse = Timings()
+        self.timings = Timings()
         self._outbox = Outbox()
         self.leases = Leases(pool, groups, self._outbox)
         self.loads = Loads(groups, ranks, self._outbox)
@@ -33,7 +33,7 @@ class EngineTransfers:
         return bool(self.leases or self.loads or self._outbox.instructions)
 
     def admit(self, now: float, request_id: str, ticket: Ticket, prompt: Prompt) -> None:
-        expires = now + self.pulse.lease_duration
+        expires = now + self.timings.lease_duration
         if ticket.leg == "prefill":
             self.leases.open(request_id, ticket, prompt, expires)
         else:
@@ -63,13 +63,13 @@ class EngineTransfers:
     def obey(self, received: float, command: Command) -> None:
         match command.WhichOneof("kind"):
             case "renewal":
-                expires = received + self.pulse.lease_duration
+                expires = received + self.timings.lease_duration
                 self.leases.renew(command.renewal.lease_ids, expires)
                 self.loads.renew(command.renewal.transfer_ids, expires)
             case "release":
                 self.leases.release(command.release.lease_id)
             case "pull_order":
-                self.loads.order(command.pull_order, self.pulse.silence_timeout)
+                self.loads.order(command.pull_order, self.timings.silence_timeout)
             case "abandon":
                 self.loads.stop(command.abandon.transfer_id)
 

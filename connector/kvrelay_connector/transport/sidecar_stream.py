@@ -56,7 +56,7 @@ class SidecarLink:
         """An engine that caches no prefixes has no `residency`. `tell_workers` takes the
         commands that should not wait for a step. It runs on the link's thread, and must not block.
         """
-        self.pulse = Timings()
+        self.timings = Timings()
         self.attached = False
         self._target = target
         self._token = token
@@ -115,7 +115,7 @@ class SidecarLink:
 
     def _hear(self, response: AttachResponse) -> None:
         if response.HasField("timing"):
-            self.pulse = Timings.from_proto(response.timing)
+            self.timings = Timings.from_proto(response.timing)
             self._outbox.batching = response.reads_batches
             self._beat()
         elif response.HasField("command"):
@@ -141,7 +141,7 @@ class SidecarLink:
         if self._next_beat:
             self._next_beat.cancel()
         if self.attached:
-            self._next_beat = self._loop.call_later(self.pulse.heartbeat_interval, self._beat)
+            self._next_beat = self._loop.call_later(self.timings.heartbeat_interval, self._beat)
             holdings = self._holdings()
             if self._residency:
                 self._residency.spot_check()

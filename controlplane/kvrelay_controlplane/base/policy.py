@@ -71,7 +71,7 @@ class Policy:
         for name, enum in _CHOICES.items():
             if getattr(self, name) not in words(enum).values():
                 raise PolicyError(f"{name} must be one of {', '.join(words(enum))}")
-        if self.stall_timeout < 2 * self.pulse.heartbeat_interval:
+        if self.stall_timeout < 2 * self.timings.heartbeat_interval:
             raise PolicyError(
                 f"stall_timeout ({self.stall_timeout:g} s) must be at least half of "
                 f"silence_timeout ({self.silence_timeout:g} s), or a healthy pull would "
@@ -79,12 +79,12 @@ class Policy:
             )
 
     @property
-    def pulse(self) -> Timings:
+    def timings(self) -> Timings:
         return Timings.for_silence(self.silence_timeout)
 
     def settings(self) -> Settings:
         return Settings(
-            timing=self.pulse.to_proto(),
+            timing=self.timings.to_proto(),
             queue_timeout=duration(self.queue_timeout),
             stall_timeout=duration(self.stall_timeout),
             max_attempts=self.max_attempts,

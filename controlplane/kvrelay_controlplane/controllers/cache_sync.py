@@ -78,7 +78,7 @@ class Caches:
         feed.in_step = False
         if feed.patience and self._context.now < feed.ask_after:
             return
-        feed.patience = 2 * feed.patience or self._context.policy.pulse.heartbeat_interval
+        feed.patience = 2 * feed.patience or self._context.policy.timings.heartbeat_interval
         feed.ask_after = self._context.now + feed.patience
         self.resyncs += 1
         self._context.command(instance.id).resync.SetInParent()

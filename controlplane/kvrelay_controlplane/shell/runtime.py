@@ -80,5 +80,5 @@ class Runtime:
 
     def _tick(self) -> None:
         self._timer_due = float("inf")
-        self.streams.pace(self.cluster.policy.pulse)
+        self.streams.pace(self.cluster.policy.timings)
         self.perform(self.cluster.tick(now()))

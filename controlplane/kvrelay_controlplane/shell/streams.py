@@ -21,11 +21,11 @@ _LINGER_PER_STREAM = 0.0005
 _LEAST_LINGER = 0.002
 
 
-def linger_for(streams: int, pulse: Timings) -> float:
+def linger_for(streams: int, timings: Timings) -> float:
     """It moves in powers of two, since each change must be told to everyone."""
     rounded_down = (1 << streams.bit_length()) // 2
     linger = max(rounded_down * _LINGER_PER_STREAM, _LEAST_LINGER)
-    return min(linger, pulse.heartbeat_interval / 4)
+    return min(linger, timings.heartbeat_interval / 4)
 
 
 def is_urgent(message: JoinResponse) -> bool:
@@ -74,9 +74,9 @@ class Streams:
             if stream is not None:
                 stream.post_encoded(encoded, urgent=urgent)
 
-    def pace(self, pulse: Timings) -> None:
-        """Call this when the number of streams or the pulse may have changed."""
-        if (linger := linger_for(len(self._open), pulse)) != self._linger:
+    def pace(self, timings: Timings) -> None:
+        """Call this when the number of streams or the timings may have changed."""
+        if (linger := linger_for(len(self._open), timings)) != self._linger:
             self._linger = linger
             for stream in self._open.values():
                 self._set_linger(stream)

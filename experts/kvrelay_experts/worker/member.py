@@ -21,7 +21,7 @@ class Link(Protocol):
     """The stream itself, which is the same as a sidecar's."""
 
     joined: bool
-    pulse: Timings
+    timings: Timings
 
     def send(self, message: JoinRequest) -> None: ...
     async def run(self, member: "Member") -> NoReturn: ...
@@ -100,7 +100,7 @@ class Member:
     def _is_forgotten(self) -> bool:
         """With no control plane no map will change, and a lull is the only sign of an end."""
         lull = time.monotonic() - self._kernel.last_call
-        return not self._link.joined and lull > self._link.pulse.silence_timeout
+        return not self._link.joined and lull > self._link.timings.silence_timeout
 
     def _follow(self, assignment: FfnAssignment) -> None:
         self._refusal = assignment.refusal

@@ -615,7 +615,7 @@ class Settings(_message.Message):
     """The newest protocol that both speak. 0 stands for 1."""
     @_builtins.property
     def timing(self) -> _types_pb2.Timing:
-        """The cluster's pulse."""
+        """The cluster's timings."""
 
     @_builtins.property
     def queue_timeout(self) -> _duration_pb2.Duration:

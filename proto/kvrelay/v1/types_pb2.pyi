@@ -320,7 +320,7 @@ Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
 class Timing(_message.Message):
-    """The cluster's pulse, which the control plane derives from its policy."""
+    """The cluster's timings, which the control plane derives from its policy."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

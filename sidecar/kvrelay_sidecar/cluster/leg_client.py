@@ -65,7 +65,7 @@ class Engines:
         probes: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
-                await self._instance.sleep(self._instance.pulse.heartbeat_interval)
+                await self._instance.sleep(self._instance.timings.heartbeat_interval)
                 probes = {name: probe for name, probe in probes.items() if not probe.done()}
                 for peer in self._directory.unvouched():
                     if peer.id not in probes:
@@ -76,7 +76,7 @@ class Engines:
 
     async def _probe(self, peer: Peer) -> None:
         with suppress(InstanceLost, TimeoutError, DecodeError):
-            async with asyncio.timeout(self._instance.pulse.silence_timeout):
+            async with asyncio.timeout(self._instance.timings.silence_timeout):
                 with await self._send_remote(peer, Call("GET", STATUS_PATH)) as reply:
                     status = InstanceStatus.FromString((await reply.whole()).body)
             self._directory.observe(peer.id, status)
@@ -88,7 +88,7 @@ class Engines:
             self._directory.note_path(instance_id, works=False)
 
     def _is_too_long(self, silence: float) -> bool:
-        return silence >= self._instance.pulse.silence_timeout
+        return silence >= self._instance.timings.silence_timeout
 
     async def _send_remote(self, peer: Peer, call: Call, gives_up: GivesUp | None = None) -> Reply:
         headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}

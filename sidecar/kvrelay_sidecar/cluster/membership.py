@@ -55,7 +55,7 @@ class Membership:
             case "command":
                 self._relay.command(message.command)
             case "settings":
-                self._instance.set_pulse(self.control.pulse)
+                self._instance.set_timings(self.control.timings)
                 self._relay.send_timing()
             case "directory" if message.directory.complete:
                 self._relay.relay_to(self._report)
@@ -114,7 +114,7 @@ class GatewayMembership(Membership):
             case "trial":
                 self._trials.start(message.trial)
             case "directory":
-                self._directory.apply(message.directory, self.control.pulse.silence_timeout)
+                self._directory.apply(message.directory, self.control.timings.silence_timeout)
         super().receive(message)
 
     def control_lost(self) -> None:

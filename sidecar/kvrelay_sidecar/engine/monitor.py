@@ -42,18 +42,18 @@ class Monitor:
         while True:
             # No answer changes nothing here: `notice_silence` decides when it has been too long.
             with suppress(InstanceLost, TimeoutError):
-                async with asyncio.timeout(instance.pulse.silence_timeout):
+                async with asyncio.timeout(instance.timings.silence_timeout):
                     await self._check()
             nearly_up = instance.engine and not instance.is_up
             # Probes are most of an idle instance's cost, and no request waits on their answer.
-            interval = instance.pulse.heartbeat_interval * (1 if self._engine.active_legs else 2)
+            interval = instance.timings.heartbeat_interval * (1 if self._engine.active_legs else 2)
             await instance.sleep(_STARTING_INTERVAL if nearly_up else interval)
 
     async def notice_silence(self) -> NoReturn:
         instance = self._instance
         while True:
             left = instance.seconds_until_silent()
-            interval = instance.pulse.heartbeat_interval
+            interval = instance.timings.heartbeat_interval
             await instance.sleep(min(left, interval) if left > 0 else interval)
             instance.review()
 

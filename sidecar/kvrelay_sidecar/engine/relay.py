@@ -70,7 +70,7 @@ class ConnectorRelay:
             await asyncio.gather(reader, writer, return_exceptions=True)
 
     def send_timing(self) -> None:
-        self._send(AttachResponse(timing=self.instance.pulse.to_proto(), reads_batches=True))
+        self._send(AttachResponse(timing=self.instance.timings.to_proto(), reads_batches=True))
 
     def command(self, command: Command) -> None:
         if command.HasField("release"):
@@ -107,7 +107,7 @@ class ConnectorRelay:
                 leases, loads = report.holdings.lease_ids, report.holdings.load_progress
                 self._leases, self._loads = set(), set()
                 self.instance.connector_heard()
-                kept = _SILENCES_JOURNALLED * self.instance.pulse.silence_timeout
+                kept = _SILENCES_JOURNALLED * self.instance.timings.silence_timeout
                 self._journal.forget_before(now - kept)
                 news = (report.holdings.usage, report.holdings.cache_sequence)
                 if not (leases or loads) and news == (self.usage, self._cache_sequence):

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class Instance:
     def __init__(self, amend: Callable[[InstanceStatus], None] = lambda _: None) -> None:
         """`amend` adds to each status what is known of the server as a whole."""
-        self.pulse = Timings()
+        self.timings = Timings()
         self.engine: Engine | None = None
         self.has_been_ready = False
         self.draining = False
@@ -51,10 +51,10 @@ class Instance:
         self.not_serving("the engine is starting its API server")
         self._wake_sleepers()
 
-    def set_pulse(self, pulse: Timings) -> None:
-        if pulse != self.pulse:
-            self.pulse = pulse
-            # The engine was keeping to the old pulse, which may be longer than the new silence.
+    def set_timings(self, timings: Timings) -> None:
+        if timings != self.timings:
+            self.timings = timings
+            # The engine was keeping to the old timings, which may be longer than the new silence.
             self._excuse_silence()
             self._wake_sleepers()
 
@@ -85,10 +85,10 @@ class Instance:
 
     def seconds_until_silent(self) -> float:
         heard = min(self._connector_heard, self._server_heard)
-        return heard + self.pulse.silence_timeout - time.monotonic()
+        return heard + self.timings.silence_timeout - time.monotonic()
 
     async def sleep(self, seconds: float) -> None:
-        """Sleep between periodic checks, which a new connector or a new pulse makes due at once."""
+        """Sleep between periodic checks, which a new connector or a new timings makes due at once."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._alarm.wait()
@@ -96,7 +96,7 @@ class Instance:
     def review(self) -> None:
         """Publish any change. This is called at least once a heartbeat."""
         previous, self._reviewed = self._reviewed, time.monotonic()
-        if self._reviewed - previous > self.pulse.silence_timeout * 3 / 4:
+        if self._reviewed - previous > self.timings.silence_timeout * 3 / 4:
             self._excuse_silence()  # It was this process that was paused.
         status = self._derive()
         self._amend(status)

@@ -188,7 +188,7 @@ class Placement:
         self._request.avoid[:] = avoid
         control.awaiting.add(self._request.request_id)
         control.send(JoinRequest(pair=self._request))
-        patience = seconds(control.settings.queue_timeout) + control.pulse.silence_timeout
+        patience = seconds(control.settings.queue_timeout) + control.timings.silence_timeout
         timer = loop.call_later(patience, self._lose_patience)
         try:
             return await self._answer

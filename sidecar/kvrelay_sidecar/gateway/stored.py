@@ -39,7 +39,7 @@ async def find_holder(cluster: GatewayContext, response_id: str) -> str | None:
 
     async def holds(instance_id: str) -> bool:
         try:
-            async with asyncio.timeout(cluster.control.pulse.silence_timeout):
+            async with asyncio.timeout(cluster.control.timings.silence_timeout):
                 return (await ask(cluster, instance_id, call)).status == 200
         except (InstanceLost, TimeoutError):
             return False

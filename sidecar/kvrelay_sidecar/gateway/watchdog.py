@@ -84,7 +84,7 @@ class InstanceWatchdog:
     def gives_up(self, silence: float) -> bool:
         """A host that only we cannot hear gets the same patience as an instance that is silent."""
         control = self._cluster.control
-        overdue = silence - control.pulse.silence_timeout
+        overdue = silence - control.timings.silence_timeout
         return overdue >= 0 and (
             overdue >= seconds(control.settings.stall_timeout) or self._can_move()
         )

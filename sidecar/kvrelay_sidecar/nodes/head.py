@@ -149,7 +149,7 @@ class Head(NodeServiceServicer):
                 return Ending(how, printable(request.log_tail))
             if node.leaving and (not instance.is_up or self.is_drained()):
                 return Ending(f"stopped because its node {node.rank} is shutting down")
-            await asyncio.sleep(min(instance.pulse.heartbeat_interval, _MAX_BEAT_SECONDS))
+            await asyncio.sleep(min(instance.timings.heartbeat_interval, _MAX_BEAT_SECONDS))
         return None
 
     def _is_member(self, node: _Node) -> bool:
@@ -160,7 +160,7 @@ class Head(NodeServiceServicer):
         if not status.HasField("engine"):
             return
         for node in self._nodes.values():
-            if time.monotonic() - node.heard > self._instance.pulse.silence_timeout:
+            if time.monotonic() - node.heard > self._instance.timings.silence_timeout:
                 status.state = types.INSTANCE_STATE_SILENT
                 status.detail = f"the engine's node {node.rank} has stopped answering"
             elif node.leaving and status.state == types.INSTANCE_STATE_READY:

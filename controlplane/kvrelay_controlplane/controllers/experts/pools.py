@@ -100,7 +100,7 @@ class ExpertPools:
             self._inform(pool, pool.followers.values())
             if pool.last_resorts():
                 # No event marks the end of the last request that needs them.
-                self._later("pools", self._context.policy.pulse.heartbeat_interval, self._review)
+                self._later("pools", self._context.policy.timings.heartbeat_interval, self._review)
         if not any(pool.next_move() for pool in self._pools.values()):
             self._move_is_planned = False
             self._context.deadlines.clear("spare workers")

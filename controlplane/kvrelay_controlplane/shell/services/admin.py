@@ -273,7 +273,7 @@ class AdminService:
                     )
             await asyncio.to_thread(self._tenure.save_policy, changes)
             log.info("an operator changed the policy: %s", changes)
-            self._runtime.streams.pace(policy.pulse)
+            self._runtime.streams.pace(policy.timings)
             self._runtime.perform(self._cluster.set_policy(now(), policy))
 
         await self._commit(update, context)

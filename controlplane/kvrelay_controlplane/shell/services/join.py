@@ -45,7 +45,7 @@ class ClusterService:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "a later term has begun")
             # A sidecar that has yet to hear our settings goes by the default ones.
             beat = min(
-                runtime.cluster.policy.pulse.heartbeat_interval, Timings().heartbeat_interval
+                runtime.cluster.policy.timings.heartbeat_interval, Timings().heartbeat_interval
             )
             async with self._turnstile.turn(beat, lambda: context.write(_STILL_HERE)):
                 stream = self._admit(register)
@@ -77,7 +77,7 @@ class ClusterService:
         runtime = self._runtime
         effects = runtime.cluster.join(now(), register)
         stream = runtime.streams.open(register.instance_id, batching=register.reads_batches)
-        runtime.streams.pace(runtime.cluster.policy.pulse)
+        runtime.streams.pace(runtime.cluster.policy.timings)
         runtime.perform(effects)
         return stream
 
