@@ -25,6 +25,24 @@ from kvrelay_core.frames import Outbox, unpack
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 
 LAYERS, BLOCK_SIZE, BLOCKS = 32, 16, 1 << 20
+TOPOLOGY = types.Topology(
+    block_size=BLOCK_SIZE,
+    tp_size=1,
+    stage_layers=[LAYERS],
+    layers=[0] * LAYERS,
+    formats=[
+        types.PageFormat(
+            retention=types.RETENTION_FULL,
+            block_size=BLOCK_SIZE,
+            kernel_block_size=BLOCK_SIZE,
+            heads=8,
+            rows=BLOCK_SIZE,
+            row_size=512,
+            packing=types.PACKING_TOKEN,
+            sharding=types.Sharding(heads=8, packing=types.PACKING_TOKEN),
+        )
+    ],
+)
 HEAD = {
     "id": "cmpl-0123456789abcdef",
     "object": "text_completion",
@@ -89,6 +107,7 @@ class Connector:
             block_size=BLOCK_SIZE,
             total_blocks=BLOCKS,
             transports=["tcp"],
+            topology=TOPOLOGY,
         )
         async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             stream = ConnectorServiceStub(channel).Attach(wait_for_ready=True)
@@ -107,6 +126,7 @@ class Connector:
             transfer_id=ticket.transfer_id,
             lease_id=ticket.lease_id,
             prompt_tokens=tokens,
+            step_tokens=tokens,
             chunk=types.Chunk(end_token=tokens, blocks=[{"block_ids": range(blocks)}]),
         )
         self._report(chunk_announced=announced)

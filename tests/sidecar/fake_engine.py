@@ -16,15 +16,33 @@ from dataclasses import dataclass
 import grpc
 from aiohttp import web
 
+from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import AttachRequest, Holdings, PoolUsage, Report
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
-from kvrelay.v1.types_pb2 import Engine, Rank
 from kvrelay_core.credentials import Token
 from tests.sidecar import fake_model
 
 MODEL = "story"
 DEAD = {"error": {"message": "EngineCore encountered an issue. See stack trace.", "code": 500}}
 DONE = b"data: [DONE]\n\n"
+TOPOLOGY = types.Topology(
+    block_size=16,
+    tp_size=1,
+    stage_layers=[2],
+    layers=[0] * 2,
+    formats=[
+        types.PageFormat(
+            retention=types.RETENTION_FULL,
+            block_size=16,
+            kernel_block_size=16,
+            heads=8,
+            rows=16,
+            row_size=512,
+            packing=types.PACKING_TOKEN,
+            sharding=types.Sharding(heads=8, packing=types.PACKING_TOKEN),
+        )
+    ],
+)
 
 
 def event(payload, name=""):
@@ -44,12 +62,13 @@ class FakeConnector:
         self.pinned_blocks = 0
         self._interval = interval
         self._outbox = asyncio.Queue()
-        engine = Engine(
+        engine = types.Engine(
             incarnation=secrets.token_hex(4),
-            ranks=[Rank(address="127.0.0.1:1", dp=dp)],
+            ranks=[types.Rank(address="127.0.0.1:1", dp=dp)],
             block_size=16,
             total_blocks=1000,
             transports=["tcp"],
+            topology=TOPOLOGY,
         )
         self._outbox.put_nowait(AttachRequest(engine=engine))
         self.task = asyncio.create_task(self._attach(address, token))
