@@ -63,8 +63,7 @@ def fail(code: Exit, message: str) -> NoReturn:
     raise typer.Exit(code)
 
 
-def parse_word(enum: EnumDescriptor, text: str) -> int:
-    known = words(enum)
+def parse_word(known: dict[str, int], text: str) -> int:
     if text not in known:
         raise typer.BadParameter(f"{text!r} is not one of {', '.join(known)}")
     return known[text]
@@ -73,7 +72,7 @@ def parse_word(enum: EnumDescriptor, text: str) -> int:
 def choice_of(enum: EnumDescriptor) -> dict[str, Any]:
     """The settings of an option or argument that takes one of `enum`'s words."""
     return {
-        "parser": lambda text: parse_word(enum, text),
+        "parser": lambda text: parse_word(words(enum), text),
         "autocompletion": lambda: list(words(enum)),
         "metavar": "|".join(words(enum)),
     }

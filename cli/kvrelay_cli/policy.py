@@ -4,20 +4,21 @@ import re
 from typing import Annotated, Any
 
 import typer
-from google.protobuf.descriptor import FieldDescriptor
 
 from kvrelay.v1.admin_pb2 import Policy
 from kvrelay_cli import output
 from kvrelay_cli.admin import Control, Exit, Json, connected, fail, parse_word
 from kvrelay_cli.options import DEFAULT_CONTROL
-from kvrelay_core.timing import duration
+from kvrelay_controlplane.base.policy import FIELDS, PolicyField, changes_to_proto
 
 app = typer.Typer(help="Read and change timeouts and thresholds.", no_args_is_help=True)
 
-_FIELDS = Policy.DESCRIPTOR.fields_by_name
-_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+)(ms|s|m|)")
+_NUMBER = re.compile(r"\d{1,9}(?:\.\d+)?|\.\d+")
+_DURATION = re.compile(f"({_NUMBER.pattern})(ms|s|m|)")
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60}
 _MAX_UINT32 = 2**32 - 1
+# Typer does not wrap a paragraph that begins with a line of \b.
+_FIELD_LIST = "\b\nFields:\n" + "\n".join(f"  {n:24}{f.spec.help}" for n, f in FIELDS.items())
 
 
 @app.command()
@@ -27,14 +28,14 @@ def get(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
         _print(client.policy(), json)
 
 
-@app.command("set")
+@app.command("set", epilog=_FIELD_LIST)
 def set_(
     settings: Annotated[
         list[str],
         typer.Argument(
             metavar="NAME=VALUE...",
             help="Such as overlap=chunk or stall_timeout=2.5s.",
-            autocompletion=lambda: [f"{name}=" for name in _FIELDS],
+            autocompletion=lambda: [f"{name}=" for name in FIELDS],
         ),
     ],
     control: Control = DEFAULT_CONTROL,
@@ -45,33 +46,36 @@ def set_(
     for setting in settings:
         name, _, text = setting.partition("=")
         name = name.replace("-", "_")
-        if name not in _FIELDS:
-            fail(Exit.INVALID, f"the policy has no {name!r}; it has {', '.join(_FIELDS)}")
+        if name not in FIELDS:
+            fail(Exit.INVALID, f"the policy has no {name!r}; it has {', '.join(FIELDS)}")
         try:
-            values[name] = _parse(name, text)
+            values[name] = _parse(FIELDS[name], text)
         except typer.BadParameter as error:
             fail(Exit.INVALID, f"{name}: {error.message}")
     with connected(control) as client:
-        _print(client.update_policy(Policy(**values), *values), json)
+        _print(client.update_policy(changes_to_proto(values), *values), json)
 
 
-def _parse(name: str, text: str) -> Any:
-    field: Any = _FIELDS[name]
-    match field.type:
-        case FieldDescriptor.TYPE_ENUM:
-            return parse_word(field.enum_type, text)
-        case FieldDescriptor.TYPE_BOOL:
-            if text in ("true", "false"):
-                return text == "true"
-            expected = "true or false"
-        case FieldDescriptor.TYPE_MESSAGE:
-            if parts := _DURATION.fullmatch(text):
-                return duration(float(parts[1]) * _UNIT_SECONDS[parts[2]])
-            expected = "a duration, such as 500ms, 2.5s or 1m"
-        case _:
-            if re.fullmatch(r"\d{1,10}", text) and int(text) <= _MAX_UINT32:
-                return int(text)
-            expected = f"a whole number from 0 to {_MAX_UINT32}"
+def _parse(field: PolicyField, text: str) -> Any:
+    """Check only the form of a value. The control plane checks its range."""
+    if field.choices:
+        return parse_word(field.choices, text)
+    if isinstance(field.default, bool):
+        if text in ("true", "false"):
+            return text == "true"
+        expected = "true or false"
+    elif field.is_duration:
+        if parts := _DURATION.fullmatch(text):
+            return float(parts[1]) * _UNIT_SECONDS[parts[2]]
+        expected = "a duration, such as 500ms, 2.5s or 1m"
+    elif isinstance(field.default, float):
+        if _NUMBER.fullmatch(text):
+            return float(text)
+        expected = "a number"
+    else:
+        if re.fullmatch(r"\d{1,10}", text) and int(text) <= _MAX_UINT32:
+            return int(text)
+        expected = f"a whole number from 0 to {_MAX_UINT32}"
     raise typer.BadParameter(f"{text!r} is not {expected}")
 
 

@@ -1,10 +1,14 @@
-"""The timeouts and thresholds that operators can change while the cluster runs."""
+"""The timeouts and thresholds that operators can change while the cluster runs.
+
+To add a field, declare it in `Policy` here and, under the same name, in `Policy` in admin.proto.
+Its validation, its conversion to and from the proto, its flag and variable for `kvrelay control`,
+and its name in `kvrelay policy` all follow from those two. Stores keep a field by its name, so a
+field cannot be renamed.
+"""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
-
-from google.protobuf.duration_pb2 import Duration
+from typing import Annotated, Any, Self, get_args
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.cluster_pb2 import Settings
@@ -16,25 +20,6 @@ PolicyChanges = dict[str, Any]
 """New values for some of the policy's fields, by name."""
 
 _DAY = 86_400
-_RANGES = {
-    "min_remote_tokens": (0, 2**32 - 1),
-    "queue_timeout": (0.1, _DAY),
-    "stall_timeout": (0.1, _DAY),
-    "silence_timeout": (0.2, 3600),
-    "max_attempts": (1, 16),
-    "max_queued": (0, 100_000),
-    "link_failure_threshold": (1, 1_000_000),
-    "link_probe_interval": (0.1, _DAY),
-    "history_size": (0, 100_000),
-    "rebalance_interval": (1, _DAY),
-    "min_prefill": (1, 100_000),
-    "min_decode": (1, 100_000),
-}
-_CHOICES = {
-    "overlap": Overlap.DESCRIPTOR,
-    "on_failure": admin.OnFailure.DESCRIPTOR,
-    "strategy": admin.Strategy.DESCRIPTOR,
-}
 
 
 class PolicyError(ValueError):
@@ -42,35 +27,61 @@ class PolicyError(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
+class Spec:
+    """A field's help text and, if the field is a number, its inclusive range."""
+
+    help: str
+    range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Policy:
     """`kvrelay.v1.Policy`, with durations in seconds. An invalid one cannot be built."""
 
-    overlap: Overlap.ValueType = OVERLAP_LAYER
-    min_remote_tokens: int = 256
-    queue_timeout: float = 120.0
-    stall_timeout: float = 30.0
-    silence_timeout: float = 4.0
-    max_attempts: int = 3
-    on_failure: admin.OnFailure.ValueType = admin.ON_FAILURE_RECOMPUTE
-    max_queued: int = 1024
-    checksum: bool = False
-    link_failure_threshold: int = 3
-    link_probe_interval: float = 10.0
-    history_size: int = 10_000
-    trace_layers: bool = False
-    strategy: admin.Strategy.ValueType = admin.STRATEGY_LOWEST_COST
-    rebalance: bool = False
-    rebalance_interval: float = 60.0
-    min_prefill: int = 1
-    min_decode: int = 1
+    overlap: Annotated[Overlap.ValueType, Spec("How early pulls start.")] = OVERLAP_LAYER
+    min_remote_tokens: Annotated[
+        int, Spec("An engine that lacks fewer tokens of a prompt answers alone.", (0, 2**32 - 1))
+    ] = 256
+    queue_timeout: Annotated[
+        float, Spec("The longest wait for admission, or in an engine.", (0.1, _DAY))
+    ] = 120.0
+    stall_timeout: Annotated[float, Spec("How long a pull may make no progress.", (0.1, _DAY))] = (
+        30.0
+    )
+    silence_timeout: Annotated[
+        float, Spec("How long an instance may say nothing.", (0.2, 3600))
+    ] = 4.0
+    max_attempts: Annotated[int, Spec("The most attempts per transfer.", (1, 16))] = 3
+    on_failure: Annotated[
+        admin.OnFailure.ValueType, Spec("What happens after the last attempt.")
+    ] = admin.ON_FAILURE_RECOMPUTE
+    max_queued: Annotated[int, Spec("The most requests that wait for admission.", (0, 100_000))] = (
+        1024
+    )
+    checksum: Annotated[bool, Spec("Verify pulled bytes.")] = False
+    link_failure_threshold: Annotated[
+        int, Spec("Failures in a row that take a link out of use.", (1, 1_000_000))
+    ] = 3
+    link_probe_interval: Annotated[float, Spec("How long such a link rests.", (0.1, _DAY))] = 10.0
+    history_size: Annotated[int, Spec("How many finished transfers are kept.", (0, 100_000))] = (
+        10_000
+    )
+    trace_layers: Annotated[bool, Spec("Give traces a span for each layer.")] = False
+    strategy: Annotated[admin.Strategy.ValueType, Spec("How instances are chosen.")] = (
+        admin.STRATEGY_LOWEST_COST
+    )
+    rebalance: Annotated[bool, Spec("Change roles when the mix of work shifts.")] = False
+    rebalance_interval: Annotated[float, Spec("How long an imbalance must last.", (1, _DAY))] = 60.0
+    min_prefill: Annotated[
+        int, Spec("The fewest prefill instances to keep per model.", (1, 100_000))
+    ] = 1
+    min_decode: Annotated[
+        int, Spec("The fewest decode instances to keep per model.", (1, 100_000))
+    ] = 1
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            if not least <= (value := getattr(self, name)) <= most:
-                raise PolicyError(f"{name} must be from {least} to {most}, not {value}")
-        for name, enum in _CHOICES.items():
-            if getattr(self, name) not in words(enum).values():
-                raise PolicyError(f"{name} must be one of {', '.join(words(enum))}")
+        for field in FIELDS.values():
+            field.check(getattr(self, field.name))
         if self.stall_timeout < 2 * self.timings.heartbeat_interval:
             raise PolicyError(
                 f"stall_timeout ({self.stall_timeout:g} s) must be at least half of "
@@ -94,19 +105,49 @@ class Policy:
         return type(self)(**asdict(self) | changes)
 
     def to_proto(self) -> admin.Policy:
-        values = asdict(self)
-        for field in fields(self):
-            if field.type is float:
-                values[field.name] = duration(values[field.name])
-        return admin.Policy(**values)
+        return changes_to_proto(asdict(self))
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyField:
+    """Everything about one field, gathered from its declarations in `Policy` and in the proto."""
+
+    name: str
+    default: Any
+    spec: Spec
+    choices: dict[str, int]
+    """An enum's values, by the words that operators type. Empty for any other field."""
+    is_duration: bool
+    """Whether the field is seconds here and a `Duration` in the proto."""
+
+    def check(self, value: Any) -> None:
+        if self.choices and value not in self.choices.values():
+            raise PolicyError(f"{self.name} must be one of {', '.join(self.choices)}")
+        if self.spec.range:
+            least, most = self.spec.range
+            if not least <= value <= most:
+                raise PolicyError(f"{self.name} must be from {least} to {most}, not {value}")
+
+
+def _describe(name: str, default: object, spec: Spec) -> PolicyField:
+    proto: Any = admin.Policy.DESCRIPTOR.fields_by_name[name]
+    choices = words(proto.enum_type) if proto.enum_type else {}
+    return PolicyField(name, default, spec, choices, is_duration=bool(proto.message_type))
+
+
+FIELDS = {f.name: _describe(f.name, f.default, get_args(f.type)[1]) for f in fields(Policy)}
+
+
+def changes_to_proto(changes: PolicyChanges) -> admin.Policy:
+    durations = {name: duration(changes[name]) for name in changes if FIELDS[name].is_duration}
+    return admin.Policy(**changes | durations)
 
 
 def changes_from_proto(policy: admin.Policy, names: Iterable[str]) -> PolicyChanges:
-    known = [field.name for field in fields(Policy)]
     changes = {}
     for name in names:
-        if name not in known:
-            raise PolicyError(f"the policy has no field {name[:80]!r}, only {', '.join(known)}")
+        if name not in FIELDS:
+            raise PolicyError(f"the policy has no field {name[:80]!r}, only {', '.join(FIELDS)}")
         value = getattr(policy, name)
-        changes[name] = seconds(value) if isinstance(value, Duration) else value
+        changes[name] = seconds(value) if FIELDS[name].is_duration else value
     return changes
