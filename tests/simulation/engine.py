@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.layout.groups import Group, Groups
+from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.exports import Exports
 from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop
@@ -74,19 +75,21 @@ class Pool:
 class Engine:
     def __init__(self, world, host, address, send):
         self.world, self.host, self.loop = world, host, world.loop
+        self.cache = dense_map(LAYERS, BLOCK, block_bytes=1)
         self.description = types.Engine(
             incarnation=world.new_id(),
             ranks=[types.Rank(address=address)],
             block_size=BLOCK,
             total_blocks=POOL,
             transports=["tcp"],
+            topology=topology_of([self.cache.description]),
         )
         self.alive = True
         self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
         self.custody = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
-        self.cache = dense_map(LAYERS, BLOCK, block_bytes=1)
         self.exports = Exports(self.description.incarnation, self.cache)
         self.pulls = Pulls(self.cache, 0)
+        self._running_reads = Counter()
         self._send = send
         self._stepping = False
         self.loop.spawn(host, self._beat())
@@ -123,7 +126,12 @@ class Engine:
 
     def start_fetches(self):
         for fetch in self.pulls.start_fetches():
-            self.loop.spawn(self.host, read(self.world, self, fetch))
+            self._running_reads[fetch.transfer_id] += 1
+            self.loop.spawn(self.host, self._read(fetch))
+
+    def _read(self, fetch):
+        yield from read(self.world, self, fetch)
+        self._running_reads[fetch.transfer_id] -= 1
 
     def loader_of(self, transfer_id):
         jobs = (j for j in self.jobs.values() if j.loading and j.ticket.transfer_id == transfer_id)
@@ -198,10 +206,11 @@ class Engine:
     def _plan(self, batch):
         self._obey()
         self.custody.expire(self.host.now)
+        step_tokens = sum(end - job.computed for job, end in batch.items())
         for job, end in batch.items():
             if job.id in self.custody.leases.growing_requests:
                 self.world.admitted.add(job.ticket.transfer_id)
-                self.custody.leases.announce(job.id, end, [job.blocks])
+                self.custody.leases.announce(job.id, end, [job.blocks], step_tokens)
         for instruction in self.custody.plan_step():
             match instruction:
                 case Grant():
@@ -230,6 +239,8 @@ class Engine:
 
     def _settle(self, job, missing):
         require(job and job.loading, "8: vLLM would assert on a load reported twice")
+        reading = self._running_reads[job.ticket.transfer_id]
+        require(not reading, "2: a read wrote to blocks that were given back, or still could")
         job.loading = False
         job.computed = job.blocks.index(missing[0]) * BLOCK if missing else job.prompt.tokens
         require(job.computed == job.delivered, "5: kept something other than what had arrived")
