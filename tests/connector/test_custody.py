@@ -14,6 +14,7 @@ from kvrelay_core.engine_config import Ticket
 
 PROMPT = Prompt.of(list(range(14)))
 PLAIN = Groups([Group(4)])
+STEP_TOKENS = 16
 DECODE = Ticket("decode", "t")
 
 
@@ -72,9 +73,9 @@ def announced(custody):
 
 def test_a_partial_block_waits_until_it_fills_or_the_prompt_ends(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 6, [[1, 2]])
-    custody.leases.announce("r", 7, [[1, 2]])
-    custody.leases.announce("r", 14, [[1, 2, 3, 4, 99]])
+    custody.leases.announce("r", 6, [[1, 2]], STEP_TOKENS)
+    custody.leases.announce("r", 7, [[1, 2]], STEP_TOKENS)
+    custody.leases.announce("r", 14, [[1, 2, 3, 4, 99]], STEP_TOKENS)
 
     assert announced(custody) == [(0, 4, [1]), (4, 14, [2, 3, 4])]
     assert pool.pins == Counter([1, 2, 3, 4])
@@ -82,9 +83,9 @@ def test_a_partial_block_waits_until_it_fills_or_the_prompt_ends(custody, pool):
 
 def test_a_preempted_request_announces_each_position_once(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 8, [[1, 2]])
-    custody.leases.announce("r", 4, [[5]])
-    custody.leases.announce("r", 14, [[5, 6, 7, 8]])
+    custody.leases.announce("r", 8, [[1, 2]], STEP_TOKENS)
+    custody.leases.announce("r", 4, [[5]], STEP_TOKENS)
+    custody.leases.announce("r", 14, [[5, 6, 7, 8]], STEP_TOKENS)
 
     assert announced(custody) == [(0, 8, [1, 2]), (8, 14, [7, 8])]
     assert pool.pins == Counter([1, 2, 7, 8])
@@ -92,7 +93,7 @@ def test_a_preempted_request_announces_each_position_once(custody, pool):
 
 def test_pins_outlive_the_request_and_go_with_the_step_that_revokes_them(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 14, [[1, 2, 3, 4]])
+    custody.leases.announce("r", 14, [[1, 2, 3, 4]], STEP_TOKENS)
     custody.request_finished("r")
     assert [type(instruction) for instruction in custody.plan_step()] == [Grant]
     assert custody.busy and custody.leases.will_free_blocks
@@ -106,7 +107,7 @@ def test_pins_outlive_the_request_and_go_with_the_step_that_revokes_them(custody
 
 def test_an_abort_before_the_last_chunk_ends_the_lease_once(custody, pool):
     custody.admit(0, "r", prefill(), PROMPT)
-    custody.leases.announce("r", 8, [[1, 2]])
+    custody.leases.announce("r", 8, [[1, 2]], STEP_TOKENS)
     custody.request_finished("r")
     custody.request_finished("r")
     custody.plan_step()
@@ -217,7 +218,7 @@ def test_a_long_step_is_no_stall_until_it_counts_as_hung(custody):
 
 def test_without_a_sidecar_everything_ends_at_once(custody, pool):
     custody.admit(0, "p", prefill(), PROMPT)
-    custody.leases.announce("p", 14, [[1, 2, 3, 4]])
+    custody.leases.announce("p", 14, [[1, 2, 3, 4]], STEP_TOKENS)
     custody.admit(0, "r", DECODE, PROMPT)
     custody.expire_all()
     custody.plan_step()

@@ -8,11 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.connector_pb2 import PullFailed
 from kvrelay.v1.kv_pb2 import Confirm, Hello, ReaderFrame, SourceFrame
 from kvrelay_connector.state.messages import Begin, Grant, Revoke, Settled, Stop
-from kvrelay_connector.transport.connection import encode, padding
+from kvrelay_connector.transport.connection import KV_PROTOCOL_VERSION, encode, padding
 from kvrelay_connector.transport.listener import open_listener
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.engine_config import ConnectorConfig
@@ -27,7 +26,7 @@ def framed(**kind):
     return encode(ReaderFrame(**kind))
 
 
-HELLO = framed(hello=Hello(protocol_version=PROTOCOL_VERSION))
+HELLO = framed(hello=Hello(protocol_version=KV_PROTOCOL_VERSION))
 
 
 def grant_both(p):
@@ -111,6 +110,10 @@ def test_no_bytes_get_kv_or_stop_the_listener(p, d, greeting, body, lie):
     frame = answer(p, greeting + header + body + bytes(padding(len(body))))
     assert frame.WhichOneof("kind") in (None, "failure")
     assert_serves(p, d)
+
+
+def test_the_hello_has_the_version_that_released_connectors_insist_on():
+    assert KV_PROTOCOL_VERSION == 1
 
 
 def test_a_hello_that_never_ends_loses_its_place(p, monkeypatch):

@@ -183,7 +183,7 @@ def test_equal_engines_move_whole_blocks_in_memory_order(layout, kernel_blocks):
     p = Engine(Model("f"), Shape(layout=layout, kernel_blocks=kernel_blocks), tokens=16)
     blocks = [types.BlockRun(block_ids=[2, 3, 4, 0])]
     chunk = types.Chunk(end_token=16, blocks=blocks)
-    (part,) = Route(types.Topology(), p.topology, 0).parts(chunk, 0, blocks, last=True)
+    (part,) = Route(p.topology, p.topology, 0).parts(chunk, 0, blocks, last=True)
     cache = p.shards[0, 0].cache.map
 
     assert part.chunk == chunk

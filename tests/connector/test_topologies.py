@@ -265,7 +265,7 @@ def edited(order, edit):
         (lambda o: o.chunks[0].blocks[1].block_ids.__setitem__(0, 99), "does not cover"),
         (lambda o: o.chunks[0].blocks.pop(), "group 1 has no blocks for tokens 16 to 24"),
         (lambda o: o.ranks.pop(), "no address for stage 1, rank 0"),
-        (lambda o: o.ClearField("topology"), "pipeline stages, and no topology"),
+        (lambda o: o.ClearField("topology"), "topology is malformed"),
         (lambda o: o.topology.ClearField("tp_size"), "topology is malformed"),
         (lambda o: setattr(o.topology.formats[0].sharding, "heads", 4), "kv_heads differs: 4 for"),
         (lambda o: setattr(o.topology, "tp_size", 2), "no address for stage 0, rank 1"),

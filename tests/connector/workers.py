@@ -7,6 +7,7 @@ import torch
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.memory.tensors import KvCache
 from kvrelay_connector.state.messages import Begin, Grant, Order
 from kvrelay_connector.worker.half import WorkerHalf
@@ -49,8 +50,10 @@ class Worker(WorkerHalf):
         listener = listen("the test", Address(host, 0))
         self.address = Address(host, listener.getsockname()[1])
         self._results = []
+        cache = dense_map(LAYERS, BLOCK_SIZE, block_bytes)
+        self.topology = topology_of([cache.description])
         super().__init__(
-            KvCache(dense_map(LAYERS, BLOCK_SIZE, block_bytes), tensors, {}),
+            KvCache(cache, tensors, {}),
             listener,
             credentials or ClusterCredentials(),
             incarnation="life",
@@ -77,6 +80,7 @@ class Worker(WorkerHalf):
             "read_token": "secret",
             "incarnation": "life",
             "ranks": [types.Rank(address=str(via or self.address))],
+            "topology": self.topology,
         }
         return Order(pb.PullOrder(chunks=chunks, **defaults | fields), silence_timeout)
 

@@ -94,10 +94,9 @@ class Route:
     def __init__(
         self, source: types.Topology, reader: types.Topology, tp_rank: int, turn: int = 0
     ) -> None:
-        source = source if source.layers else reader
+        _check(source)
         if reason := topology_mismatch(source, reader):
             raise ValueError(reason)
-        _check(source)
         self._formats = paired_formats(source, reader)
         first_layers = [0, *itertools.accumulate(source.stage_layers)]
         self._shares: dict[Place, list[_Share]] = {}
@@ -164,7 +163,7 @@ class Route:
 def _check(topology: types.Topology) -> None:
     sizes = [n for page in topology.formats for n in (page.block_size, page.kernel_block_size)]
     if not all([topology.tp_size, *sizes]) or sum(topology.stage_layers) != len(topology.layers):
-        raise ValueError("the prefill engine's topology is malformed")
+        raise ValueError("the source's topology is malformed")
 
 
 _Holding = tuple[int, types.Slice, types.Slice]

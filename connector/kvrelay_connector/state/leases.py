@@ -76,7 +76,7 @@ class Leases:
         request_id: str,
         computed_tokens: int,
         tables: Tables,
-        step_tokens: int = 0,
+        step_tokens: int,
         checkpoint: Checkpoint | None = None,
     ) -> None:
         """Pin and announce what the coming step adds, which ends at `computed_tokens`.

@@ -187,8 +187,6 @@ class Pulls:
 
     def _next_fetches(self, pull: _Pull, instruction: Order) -> list[Fetch]:
         order, load = instruction.order, pull.load
-        if not order.topology.layers and any(rank.pp for rank in order.ranks):
-            raise ValueError("it names pipeline stages, and no topology")
         turn = zlib.crc32(load.transfer_id.encode()) % (order.topology.tp_size or 1)
         route = self._route(order.topology.SerializeToString(), turn)
         if pull.arrived_tokens % route.alignment:

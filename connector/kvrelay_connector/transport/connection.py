@@ -17,6 +17,10 @@ from kvrelay_connector.transport.splicer import Splicer
 
 M = TypeVar("M", bound=Message)
 
+KV_PROTOCOL_VERSION = 1
+"""The version in a KV connection's hello. Both ends must have the same one, so raising it stops
+transfers with every earlier release. It is independent of the cluster's negotiated protocol."""
+
 MAX_FRAME_BYTES = 16 << 20
 
 _LENGTH = struct.Struct("!I")

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.kv_pb2 import Hello, ReaderFrame
 from kvrelay_connector.state.fetch import Fetch
-from kvrelay_connector.transport.connection import Connection, wrap
+from kvrelay_connector.transport.connection import KV_PROTOCOL_VERSION, Connection, wrap
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.timing import seconds
@@ -33,7 +32,7 @@ class RemoteRank(NamedTuple):
 class Dialer:
     def __init__(self, credentials: ClusterCredentials) -> None:
         self._hello = Hello(
-            protocol_version=PROTOCOL_VERSION, cluster_token=credentials.token.value
+            protocol_version=KV_PROTOCOL_VERSION, cluster_token=credentials.token.value
         )
         self._tls = credentials.tls.client_context() if credentials.tls else None
         self._lock = threading.Lock()

@@ -5,12 +5,11 @@ import logging
 import socket
 from collections.abc import Callable
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.kv_pb2 import ReaderFrame, SourceFrame
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LINK_FAILED, Failure
 from kvrelay_connector.state.errors import ReadError
 from kvrelay_connector.transport.acceptor import Acceptor, greeting
-from kvrelay_connector.transport.connection import Connection, ProtocolError
+from kvrelay_connector.transport.connection import KV_PROTOCOL_VERSION, Connection, ProtocolError
 from kvrelay_core.credentials import ClusterCredentials
 
 logger = logging.getLogger("vllm.kvrelay")
@@ -51,7 +50,8 @@ class KvServer:
     def _greet(self, connection: Connection) -> None:
         with greeting(connection):
             frame = connection.receive(ReaderFrame, _HELLO_BYTES)
-        if (version := frame.hello.protocol_version) != PROTOCOL_VERSION:
-            raise ProtocolError(f"expected a hello of protocol {PROTOCOL_VERSION}, not {version}")
+        ours, theirs = KV_PROTOCOL_VERSION, frame.hello.protocol_version
+        if theirs != ours:
+            raise ProtocolError(f"expected a hello of protocol {ours}, not {theirs}")
         if not self._token.admits(frame.hello.cluster_token):
             raise ProtocolError("the cluster token is missing or wrong")

@@ -21,7 +21,7 @@ def serve(pipe):
     for layer in p.blocks:
         layer.fill_(7)
     p.compute(WHOLE)
-    pipe.send(p.address)
+    pipe.send((p.address, p.topology))
     pipe.recv()
 
 
@@ -34,7 +34,8 @@ class Distant:
         self.process = context.Process(target=serve, args=[theirs], daemon=True)
         self.process.start()
         theirs.close()
-        self.proxy = KvProxy(self._pipe.recv())
+        address, self.topology = self._pipe.recv()
+        self.proxy = KvProxy(address)
         self.address = self.proxy.address
 
     def freeze_at_next_layer(self, reads=1):

@@ -7,13 +7,11 @@ import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import Command, Disconnect, Warm
-from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.state.messages import Settled
 from kvrelay_connector.transport.command_sender import CommandSender
 from kvrelay_core.credentials import ClusterCredentials
-from tests.connector.dense import dense_map
 from tests.connector.nixl.reads import FIRST, LOCAL, SECOND, sockets
-from tests.connector.workers import BLOCK_SIZE, LAYERS, load
+from tests.connector.workers import load
 from tests.engines.processes import eventually
 
 pytestmark = pytest.mark.slow
@@ -23,7 +21,7 @@ pytestmark = pytest.mark.slow
 def test_warming_opens_all_that_a_read_needs_and_disconnecting_drops_it(
     p, d, proxy, transport, connections
 ):
-    topology = topology_of([dense_map(LAYERS, BLOCK_SIZE, 1000).description])
+    topology = p.topology
     ranks = [types.Rank(address=str(d.address))]
     engine = types.Engine(incarnation="life", ranks=ranks, topology=topology)
     ranks = [types.Rank(address=str(proxy.address))]
