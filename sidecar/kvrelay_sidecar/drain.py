@@ -21,7 +21,9 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    cluster: GatewayContext
+    """Waits for the gateway's requests and for the engine's legs and pins to end."""
+
+    context: GatewayContext
     engine: EngineClient
     server: Server
     gateway: Gateway
@@ -32,10 +34,10 @@ class Drain:
         deadline = time.monotonic() + timeout
         for instance in self.server.instances.values():
             instance.drain()
-        # Clients that never pause would use up the whole time, and then be cut off in mid-answer.
+        # Stop listening at half time, so that the last requests to come have time to finish.
         await _until(self._is_done, deadline - timeout / 2)
         await self.client_site.stop()
-        # A request that was accepted just now has yet to be counted.
+        # A request that was accepted just now is not in `active_requests` yet.
         await asyncio.sleep(_POLL_SECONDS)
         if await _until(self._is_done, deadline):
             log.info("drained")
@@ -51,8 +53,8 @@ class Drain:
         if self.engine.active_legs or pinned:
             return False
         # Only the control plane knows of a pairing whose legs are still on their way here.
-        ranks = self.cluster.directory.own_ranks
-        awaited = self.cluster.control.joined and self.cluster.instance.is_up
+        ranks = self.context.directory.own_ranks
+        awaited = self.context.control.joined and self.context.instance.is_up
         return not awaited or all(peer.state in (DRAINED, EVICTED) for peer in ranks)
 
     def _is_done(self) -> bool:

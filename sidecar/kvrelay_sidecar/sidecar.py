@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import secrets
 import signal
 import socket
@@ -27,8 +28,8 @@ from kvrelay_core.telemetry import tracing
 from kvrelay_sidecar import listeners
 from kvrelay_sidecar.background_tasks import BackgroundTasks
 from kvrelay_sidecar.cluster.directory import READY, STARTING, Directory
-from kvrelay_sidecar.cluster.leg_client import Engines
-from kvrelay_sidecar.cluster.membership import GatewayMembership, Membership
+from kvrelay_sidecar.cluster.leg_client import LegClient
+from kvrelay_sidecar.cluster.membership import Membership
 from kvrelay_sidecar.cluster.peer_server import PeerServer
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.drain import Drain
@@ -40,6 +41,7 @@ from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, Company, supervise
 from kvrelay_sidecar.engine.turns import Turns
 from kvrelay_sidecar.gateway.context import GatewayContext
+from kvrelay_sidecar.gateway.membership import GatewayMembership
 from kvrelay_sidecar.gateway.server import Gateway
 from kvrelay_sidecar.http.client import Connections
 from kvrelay_sidecar.keys import client_keys, engine_keys, peer_token
@@ -67,7 +69,7 @@ class Sidecar:
 
 def run(config: SidecarConfig) -> None:
     allow_many_sockets()
-    if not config.engine_command:  # An engine would inherit it, and its transfers would wait.
+    if not config.engine_command:  # An engine would inherit this setting, and transfer slower.
         let_threads_finish()
     uvloop.run(_run_until_signalled(config))
 
@@ -90,7 +92,7 @@ async def _run_until_signalled(config: SidecarConfig) -> None:
 
 
 def started(config: SidecarConfig) -> AbstractAsyncContextManager[Sidecar | HeadlessSidecar]:
-    """Everything that can be refused is refused before the engine starts to load."""
+    """Run a sidecar. A faulty configuration is refused before the engine starts to load."""
     asked = parallelism(config.engine_command)
     if asked is None:
         return _started_instance(config)
@@ -123,44 +125,50 @@ async def _started_instance(
         experts = ExpertRelay(config.experts, token) if config.experts else None
         server = Server(token, config.ranks, experts)
         engine = _engine_client(config, private_dir, tracer, stack)
-        cluster = _cluster(config, identity, server, engine, stack)
+        context = _gateway_context(config, identity, server, engine, stack)
         api_keys = client_keys(config)
-        gateway = Gateway(cluster, tracer, api_keys, config.max_body_bytes)
+        gateway = Gateway(context, tracer, api_keys, config.max_body_bytes)
         peer_server = PeerServer(
             server.instances, engine, peer_token(config), config.max_body_bytes
         )
-        _bind_gauges(cluster, engine, gateway)
+        _bind_gauges(context, engine, gateway)
 
         connector_address = await stack.enter_async_context(
             listeners.connector_listener(config, private_dir, server, experts)
         )
         if experts:
             experts.listening_at(connector_address)
-            experts.metrics.add_to(cluster.metrics.registry)
+            experts.metrics.add_to(context.metrics.registry)
         connector = listeners.connector_config(config, connector_address)
-        company = await _company(config, terms, server, stack)
-        chores = await stack.enter_async_context(BackgroundTasks())
+        coordinator = await _start_coordinator(config, terms, server, stack)
+        tasks = await stack.enter_async_context(BackgroundTasks())
 
-        def enlist(dp_rank: int) -> None:
+        def start_rank(dp_rank: int) -> None:
             instance = server.instances[dp_rank]
             monitor = Monitor(instance, engine, connector if config.engine_url else None)
-            membership = _membership(config, identity, dp_rank, server, cluster, engine, tracer)
-            chores.keep_running(monitor.probe())
-            chores.keep_running(monitor.notice_silence())
-            chores.keep_running(membership.control.run(membership))
+            if dp_rank:
+                control = ControlLink(config.control, config.credentials)
+                member = Membership(identity, dp_rank, control, context.directory, server, engine)
+            else:
+                member = GatewayMembership(identity, context, server, engine, tracer)
+            tasks.keep_running(monitor.probe())
+            tasks.keep_running(monitor.notice_silence())
+            tasks.keep_running(member.control.run(member))
 
         # These stop in reverse: the listeners, then the memberships, and the engine last.
         if config.engine_command:
             launch = plan_launch(config.engine_command, private_dir / ENGINE_SOCKET, connector)
             launch = experts.opt_in(launch) if experts else launch
-            chores.keep_running(
-                supervise(launch, private_dir, config.engine_log, server, cluster.metrics, company)
+            tasks.keep_running(
+                supervise(
+                    launch, private_dir, config.engine_log, server, context.metrics, coordinator
+                )
             )
-        chores.keep_running(cluster.engines.probe_unvouched())
+        tasks.keep_running(context.leg_client.probe_peers())
         server.expect(dp_size)
-        server.on_new_rank = enlist
+        server.on_new_rank = start_rank
         for dp_rank in range(len(server.relays)):
-            enlist(dp_rank)
+            start_rank(dp_rank)
         await stack.enter_async_context(
             listeners.http_listener(
                 peer_server.application(), peer_socket, tls.server_context() if tls else None
@@ -170,19 +178,20 @@ async def _started_instance(
             listeners.http_listener(gateway.application(), client_socket)
         )
         log.info("instance %s takes requests at %s", identity.instance_id, identity.url)
-        drain = Drain(cluster, engine, server, gateway, client_site)
-        if isinstance(company, Head):
-            company.is_drained = drain.engine_is_done
+        drain = Drain(context, engine, server, gateway, client_site)
+        if isinstance(coordinator, Head):
+            coordinator.is_drained = drain.engine_is_done
         try:
-            yield Sidecar(identity, connector_address, drain, chores)
+            yield Sidecar(identity, connector_address, drain, tasks)
         finally:
             for instance in server.instances.values():
                 instance.stopping = True
 
 
-async def _company(
+async def _start_coordinator(
     config: SidecarConfig, terms: Terms | None, server: Server, stack: AsyncExitStack
 ) -> Company:
+    """Whatever the supervisor coordinates engine starts with: other local engines, or nodes."""
     if terms is None:
         return Turns(config.start_locks, server)
     if terms.span.node_rank:  # This host has the API server of a later data-parallel rank.
@@ -224,7 +233,7 @@ def _engine_client(
     )
 
 
-def _cluster(
+def _gateway_context(
     config: SidecarConfig,
     identity: Register,
     server: Server,
@@ -234,32 +243,18 @@ def _cluster(
     credentials = config.credentials
     connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
     stack.push_async_callback(connections.close)
-    directory = Directory(Peer(id=identity.instance_id, role=config.role, state=STARTING))
-    engines = Engines(directory, server.instances, engine, connections, peer_token(config))
+    own = Peer(id=identity.instance_id, role=config.role, state=STARTING)
+    directory = Directory(own, random.random)
+    leg_client = LegClient(directory, server.instances, engine, connections, peer_token(config))
     control = ControlLink(config.control, credentials)
-    return GatewayContext(control, directory, server.instances[0], engines, Metrics())
+    return GatewayContext(control, directory, server.instances[0], leg_client, Metrics())
 
 
-def _membership(
-    config: SidecarConfig,
-    identity: Register,
-    dp_rank: int,
-    server: Server,
-    cluster: GatewayContext,
-    engine: EngineClient,
-    tracer: Tracer,
-) -> Membership:
-    if dp_rank == 0:
-        return GatewayMembership(identity, cluster, server, engine, tracer)
-    control = ControlLink(config.control, config.credentials)
-    return Membership(identity, dp_rank, control, cluster.directory, server, engine)
-
-
-def _bind_gauges(cluster: GatewayContext, engine: EngineClient, gateway: Gateway) -> None:
-    metrics = cluster.metrics
+def _bind_gauges(context: GatewayContext, engine: EngineClient, gateway: Gateway) -> None:
+    metrics = context.metrics
     metrics.active_requests.set_function(lambda: gateway.active_requests)
     metrics.active_legs.set_function(lambda: engine.active_legs)
-    metrics.engine_ready.set_function(lambda: cluster.instance.status.state == READY)
-    metrics.control_plane_connected.set_function(lambda: cluster.control.joined)
-    metrics.unreachable_instances.set_function(lambda: len(cluster.directory.cut_off))
-    metrics.term.set_function(lambda: cluster.control.leaders.term)
+    metrics.engine_ready.set_function(lambda: context.instance.status.state == READY)
+    metrics.control_plane_connected.set_function(lambda: context.control.joined)
+    metrics.unreachable_instances.set_function(lambda: len(context.directory.unreachable))
+    metrics.term.set_function(lambda: context.control.leaders.term)

@@ -76,21 +76,23 @@ class Node:
         return self.sidecar.identity.url
 
     @property
-    def cluster(self):
-        return self.sidecar.drain.cluster
+    def context(self):
+        return self.sidecar.drain.context
+
+    cluster = context
 
     @property
     def status(self):
-        return self.cluster.instance.status
+        return self.context.instance.status
 
     @property
     def is_idle(self):
         drain = self.sidecar.drain
         counts = (drain.gateway.active_requests, drain.engine.active_legs, self.engine.running)
-        return not any(counts) and not self.cluster.requests
+        return not any(counts) and not self.context.requests
 
     def metric(self, name, **labels):
-        return self.cluster.metrics.registry.get_sample_value(f"kvrelay_sidecar_{name}", labels)
+        return self.context.metrics.registry.get_sample_value(f"kvrelay_sidecar_{name}", labels)
 
     async def call(self, method, path, base=None, **options):
         async with self.session.request(method, (base or self.url) + path, **options) as response:
@@ -152,7 +154,7 @@ class Rig:
 
     async def all_ready(self):
         def sees_all(node):
-            directory = node.cluster.directory
+            directory = node.context.directory
             return all(
                 directory.is_listed(n) and directory.get(n).state == READY for n in self.nodes
             )
@@ -161,7 +163,7 @@ class Rig:
 
     async def lose_control(self):
         await self.control.stop()
-        await until(lambda: not any(node.cluster.control.joined for node in self.nodes.values()))
+        await until(lambda: not any(node.context.control.joined for node in self.nodes.values()))
 
     async def idle(self):
         await until(lambda: all(node.is_idle for node in self.nodes.values()))

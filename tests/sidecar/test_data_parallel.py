@@ -53,7 +53,7 @@ async def test_a_wrong_number_of_ranks_is_refused_before_the_engine_starts(rig):
 async def test_a_path_that_is_cut_is_cut_for_every_rank(rig):
     p, d = await rig.start("p", "d")
     await second_rank(rig, d)
-    directory, gauge = p.cluster.directory, p.cluster.metrics.registry.get_sample_value
+    directory, gauge = p.context.directory, p.context.metrics.registry.get_sample_value
     await until(lambda: directory.is_listed("d/dp1"))
     directory.note_path("d/dp1", works=False)
     assert directory.to_avoid("", []) == ["d", "d/dp1"]

@@ -85,7 +85,7 @@ async def test_a_silent_instance_is_waited_for_when_no_other_can_take_over(rig):
     answer = d.begin(PROMPT)
     await until(lambda: d.engine.running)
     rig.control.change("d", state=SILENT)
-    await until(lambda: d.cluster.directory.own.state == SILENT)
+    await until(lambda: d.context.directory.own.state == SILENT)
     d.engine.resume.set()
     assert (await answer).text == OPENING
     assert len(d.engine.seen) == 1
@@ -181,7 +181,7 @@ async def test_a_stream_that_cannot_move_stays_with_a_silent_instance(rig):
     d1.engine.fail("hang", after=3)
     response = await mid_stream(rig, d2, STREAM | {"seed": 1})
     rig.control.change("d1", state=SILENT)
-    await until(lambda: d2.cluster.directory.get("d1").state == SILENT)
+    await until(lambda: d2.context.directory.get("d1").state == SILENT)
     d1.engine.resume.set()
     assert payloads(await response.read())[-1]["choices"][0]["finish_reason"] == "length"
 

@@ -90,7 +90,7 @@ async def test_a_control_plane_with_no_terms_is_never_refused(rig, standby):
     (d,) = await join(rig, standby, "d")
     await rig.lose_control()
     await take_over(standby, term=0)
-    await until(lambda: d.cluster.control.joined)
+    await until(lambda: d.context.control.joined)
     assert (await d.post(PROMPT)).headers["x-kvrelay-reason"] == "no_prefill"
 
 
@@ -104,7 +104,7 @@ async def test_leases_and_loads_are_kept_for_the_next_leader(rig, standby):
     await until(lambda: d.connector.commands == [RENEWAL] * 2)
 
     await take_over(standby)
-    await until(lambda: d.cluster.control.joined)
+    await until(lambda: d.context.control.joined)
     register = standby.got("register")[-1]
     assert (register.kept_open, list(register.reports)) == (True, [ANNOUNCED, WAITING])
     d.connector.report(holdings=holdings)
@@ -120,7 +120,7 @@ async def test_a_prefill_leg_runs_on_and_its_transfer_is_offered_to_the_next_lea
     await until(lambda: p.engine.running and d.engine.running)
     await rig.lose_control()
     p.engine.resume.set()
-    (request,) = d.cluster.requests.values()
+    (request,) = d.context.requests.values()
     await until(lambda: request.running().open.HasField("prefill_finished"))
 
     await take_over(standby)
@@ -141,7 +141,7 @@ async def test_with_no_successor_all_is_let_go(rig, standby):
     await until(lambda: p.engine.running and d.engine.running)
     await hold_a_lease_and_a_load(rig, p)
     rig.control.set_silence(1.5)
-    await until(lambda: {n.cluster.control.timings.silence_timeout for n in (p, d)} == {1.5})
+    await until(lambda: {n.context.control.timings.silence_timeout for n in (p, d)} == {1.5})
     await rig.lose_control()
     let_go = [Command(release=Release(lease_id="l")), Command(abandon=Abandon(transfer_id="t"))]
     await until(lambda: p.connector.commands == [RENEWAL, *let_go] and not p.engine.running)

@@ -77,11 +77,11 @@ async def test_the_control_plane_swaps_and_stops_the_prefill_leg(rig):
     await until(lambda: p1.engine.seen[0].cancelled and p2.engine.running)
     assert p2.engine.seen[0].ticket["lease_id"] == "lease-2"
 
-    assert d.cluster.control.awaiting == {request_id}
+    assert d.context.control.awaiting == {request_id}
     ended = TransferEnded(request_id=request_id, transfer_id="transfer-1", stop_prefill=True)
     rig.control.tell("d", transfer_ended=ended)
     await until(lambda: p2.engine.seen[0].cancelled)
-    assert not d.cluster.control.awaiting
+    assert not d.context.control.awaiting
     d.engine.resume.set()
     assert (await answer).text == OPENING
     assert not rig.control.got("prefill_finished")
@@ -174,6 +174,6 @@ async def test_a_client_that_leaves_stops_everything(rig, phase):
     leave()
     await until(lambda: rig.control.got("request_finished"))
     await rig.idle()
-    assert not gateway.cluster.control.awaiting
+    assert not gateway.context.control.awaiting
     mode = "none" if phase == "queued" else "disaggregated"
     assert gateway.metric("requests_total", route="/v1/completions", mode=mode, status="499") == 1

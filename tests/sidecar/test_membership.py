@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import pytest
 
@@ -58,7 +59,7 @@ async def health(node):
 async def test_a_newcomer_that_is_loading_leaves_a_started_cluster_healthy(rig):
     (d1,) = await rig.start("d1")
     await rig.add("d2", attach=False)
-    await until(lambda: d1.cluster.directory.is_listed("d2"))
+    await until(lambda: d1.context.directory.is_listed("d2"))
     assert await health(d1) == 200
 
 
@@ -67,10 +68,10 @@ async def test_health_waits_for_instances_that_were_loading_but_not_for_ever(rig
     p = await rig.add("p", attach=False)
     await until(lambda: "p" in rig.control.peers)
     d = await rig.add("d")
-    await until(lambda: d.cluster.directory.is_listed("p") and d.cluster.directory.own.models)
+    await until(lambda: d.context.directory.is_listed("p") and d.context.directory.own.models)
     assert await health(d) == 503
     with monkeypatch.context() as patch:
-        patch.setattr("kvrelay_sidecar.cluster.directory.STRAGGLER_SECONDS", 0)
+        patch.setattr("kvrelay_sidecar.cluster.directory.STARTUP_WAIT_SECONDS", 0)
         assert await health(d) == 200
     rig.attach(p)
     await rig.all_ready()
@@ -81,17 +82,17 @@ async def test_coming_up_before_the_directory_is_known_does_not_end_the_wait(rig
     await rig.start()
     await rig.control.stop()
     d = await rig.add("d")
-    await until(lambda: d.cluster.directory.own.state == READY)
+    await until(lambda: d.context.directory.own.state == READY)
     assert await health(d) == 200
     rig.control.peers["p"] = Peer(id="p", state=STARTING)
-    directory = Directory(complete=True, peers=[d.cluster.directory.own, rig.control.peers["p"]])
-    d.cluster.directory.apply(directory, rejoin_seconds=60)
+    directory = Directory(complete=True, peers=[d.context.directory.own, rig.control.peers["p"]])
+    d.context.directory.apply(time.monotonic(), directory, rejoin_seconds=60)
     assert await health(d) == 503
 
 
 async def test_a_sidecar_that_is_shutting_down_is_not_healthy(rig):
     d1, d2 = await rig.start("d1", "d2")
-    d1.cluster.instance.drain()
+    d1.context.instance.drain()
     assert (await health(d1), await health(d2)) == (503, 200)
 
 
@@ -120,7 +121,7 @@ async def test_a_shorter_timings_takes_effect_at_once(rig):
     assert SILENT not in [status.state for status in rig.control.got("status")]
 
     rig.control.set_silence(3600)
-    await until(lambda: d.cluster.instance.timings.silence_timeout == 3600)
+    await until(lambda: d.context.instance.timings.silence_timeout == 3600)
     d.connector.beating = False
     rig.control.set_silence(0.4)
     await until(lambda: d.status.state == SILENT)
@@ -167,7 +168,7 @@ async def test_a_peer_that_has_yet_to_rejoin_is_not_lost(rig):
     del rig.control.peers["d"]
     fresh = Directory(complete=True, peers=[rig.control.peers["p"], Peer(id="marker")])
     rig.control.tell("p", directory=fresh)
-    await until(lambda: p.cluster.directory.get("marker"))
+    await until(lambda: p.context.directory.get("marker"))
 
     assert (await p.post(PROMPT)).headers["x-kvrelay-reason"] == "no_control_plane"
     d.engine.resume.set()
@@ -186,7 +187,7 @@ async def test_a_refusal_is_overruled_for_a_peer_that_rejoins_right_behind_it(ri
     p, d = await rig.start("p", "d")
     rig.control.answer = refuse
     rig.control.tell("p", directory=Directory(complete=True, peers=[rig.control.peers["p"]]))
-    await until(lambda: not p.cluster.directory.is_listed("d"))
+    await until(lambda: not p.context.directory.is_listed("d"))
     answer = await p.post(PROMPT)
     assert (answer.status, answer.headers.get("x-kvrelay-reason")) == (200, "no_control_plane")
     assert len(d.engine.seen) == 1
@@ -207,16 +208,16 @@ async def test_with_no_control_plane_a_frozen_peer_hangs_nothing(rig):
 async def test_a_frozen_control_plane_is_left_and_joined_again(rig):
     (d,) = await rig.start("d", silence=0.4)
     rig.control.frozen = True
-    await until(lambda: not d.cluster.control.joined)
+    await until(lambda: not d.context.control.joined)
     rig.control.frozen = False
-    await until(lambda: d.cluster.control.joined)
+    await until(lambda: d.context.control.joined)
 
 
 async def test_control_addresses_are_tried_in_turn(rig, unused_tcp_port):
     await rig.start()
     ports = (unused_tcp_port, rig.control.port)
     d = await rig.add("d", control=tuple(Address("127.0.0.1", port) for port in ports))
-    await until(lambda: d.cluster.control.joined)
+    await until(lambda: d.context.control.joined)
 
 
 async def test_a_drain_waits_for_legs_pins_and_the_control_planes_word(rig):
@@ -241,7 +242,7 @@ async def test_a_drain_waits_for_legs_pins_and_the_control_planes_word(rig):
     relay = d1.sidecar.drain.server.relays[0]
     await until(lambda: relay.usage and relay.usage.pinned_blocks)
     rig.control.change("d1", state=DRAINED)
-    await until(lambda: d1.cluster.directory.own.state == DRAINED)
+    await until(lambda: d1.context.directory.own.state == DRAINED)
     assert not is_done()
     d1.connector.pinned_blocks = 0
     await drain
@@ -251,7 +252,7 @@ async def test_the_last_instance_answers_its_own_clients_while_it_shuts_down(rig
     (d,) = await rig.start("d")
     rig.control.change("d", state=DRAINING)
     assert (await d.post(PROMPT)).status == 503
-    d.cluster.instance.drain()
+    d.context.instance.drain()
     assert (await d.post(PROMPT)).headers["x-kvrelay-reason"] == "shutting_down"
 
 

@@ -63,7 +63,7 @@ async def test_a_decode_instance_is_avoided_until_it_can_be_reached_again(rig, c
         assert [(await soon(p.post(PROMPT))).text for _ in range(2)] == [OPENING] * 2
         assert [pair.avoid for pair in rig.control.got("pair")[-3:]] == [[], ["d1"], ["d1"]]
         assert p.metric("failovers_total", kind="restarted") == 1
-    await until(lambda: not p.cluster.directory.unvouched())
+    await until(lambda: not p.context.directory.to_probe())
     served = len(d1.engine.seen)
     assert (await p.post(PROMPT)).text == OPENING
     assert (len(d1.engine.seen), len(d2.engine.seen)) == (served + 1, 2)
@@ -72,7 +72,7 @@ async def test_a_decode_instance_is_avoided_until_it_can_be_reached_again(rig, c
 async def test_the_only_instance_is_tried_though_it_was_cut_off(rig):
     p, d = await rig.start("p", "d")
     await p.connector.close()
-    await until(lambda: not p.cluster.directory.has_spare("", ["d"]))
+    await until(lambda: not p.context.directory.has_spare("", ["d"]))
     with cut_off(d):
         assert (await soon(p.post(PROMPT | {"model": d.engine.model}))).status == 503
     assert (await p.post(PROMPT | {"model": d.engine.model})).text == OPENING

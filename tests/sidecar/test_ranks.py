@@ -17,8 +17,8 @@ async def nodes(rig):
     await second_rank(rig, d)
     rig.control.change("d", dp_rank=0)
     rig.control.change("d/dp1", dp_rank=1)
-    await until(lambda: all(n.cluster.directory.is_data_parallel("") for n in (p, d)))
-    await until(lambda: all(n.cluster.directory.get("d/dp1").dp_rank for n in (p, d)))
+    await until(lambda: all(n.context.directory.is_data_parallel("") for n in (p, d)))
+    await until(lambda: all(n.context.directory.get("d/dp1").dp_rank for n in (p, d)))
     return p, d
 
 
@@ -46,7 +46,7 @@ async def test_a_leg_lands_on_the_paired_rank_whatever_the_client_asks(rig, node
 async def test_ranks_are_told_apart_without_a_control_plane(rig, nodes):
     p, d = nodes
     rig.control.change("d", state=DRAINED)
-    await until(lambda: all(n.cluster.directory.get("d").state == DRAINED for n in nodes))
+    await until(lambda: all(n.context.directory.get("d").state == DRAINED for n in nodes))
     await rig.lose_control()
     for gateway in nodes:
         assert (await gateway.post(PROMPT)).text == OPENING
@@ -73,6 +73,6 @@ async def test_an_ffn_worker_is_never_routed_to(rig):
         for name, role in (("ffn", Role.ROLE_FFN), ("other", Role.ROLE_DECODE))
     ]
     rig.control.tell("d", directory=Directory(peers=peers))
-    directory = d.cluster.directory
+    directory = d.context.directory
     await until(lambda: directory.get("other"))
     assert directory.choose("", ["d", "other"]) is directory.any_engine(["d", "other"]) is None

@@ -43,7 +43,7 @@ async def test_a_long_list_takes_turns(rig):
     d.engine.fail("hang")
     answer = d.begin({"prompt": ["a?"] * (PROMPTS_AT_ONCE + 3)})
     await until(lambda: d.engine.running >= PROMPTS_AT_ONCE)
-    assert len(d.cluster.requests) == PROMPTS_AT_ONCE
+    assert len(d.context.requests) == PROMPTS_AT_ONCE
     d.engine.resume.set()
     choices = (await answer).json["choices"]
     assert [choice["text"] for choice in choices] == [OPENING] * (PROMPTS_AT_ONCE + 3)

@@ -1,242 +1,162 @@
-"""A model of the sidecar: it relays for its engine, and runs the legs of its clients' requests."""
+"""A sidecar: the real `Directory` and `RelayState`, with simulated I/O around them.
+
+This file stands for `ControlLink` and `Membership`. Every decision is the product's own.
+"""
 
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as pb
-from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.connector_pb2 import Command, Renewal
-from kvrelay_connector.state.prompt import Prompt
-from kvrelay_core.engine_config import Ticket
-from kvrelay_sidecar.engine.journal import Journal
+from kvrelay.v1.connector_pb2 import Report
+from kvrelay_core.timing import Timings, duration
+from kvrelay_sidecar.cluster.directory import READY, STARTING, Directory
+from kvrelay_sidecar.engine.relay_state import RelayState
 from tests.simulation.cache import Cache
-from tests.simulation.engine import BLOCK, Engine, Job
+from tests.simulation.engine import Engine
 from tests.simulation.loop import Host
 
-SILENCE_SECONDS = 4
 
-
-@dataclass(eq=False)
-class Request:
-    id: str
-    prompt: Prompt
-    prefix: pb.Prefix
-    avoid: list = field(default_factory=list)
-    pairing: bool = False
-    decode: str = ""
-    lease_id: str = ""
-    transfer_id: str = ""
-    adoptable: pb.RunningRequest | None = None
-    stop_decode: object = lambda *_: None
-    stop_prefill: object = lambda *_: None
+@dataclass
+class ControlState:
+    joined: bool = False
+    expects_successor: bool = False
+    timings: Timings = field(default_factory=Timings)
+    settings: pb.Settings = field(
+        default_factory=lambda: pb.Settings(stall_timeout=duration(30), max_attempts=3)
+    )
 
 
 class Sidecar:
+    """It is also the `ClusterView` of its requests."""
+
+    shutting_down = False
+
     def __init__(self, world, name, role):
         self.world, self.loop, self.id, self.role = world, world.loop, name, role
         self.host = Host(self.loop)
+        self.control = ControlState()
+        self.directory = Directory(pb.Peer(id=name, role=role), self.loop.random.random)
         self.requests = {}
-        self.stream = self.engine = self._expecting = None
-        self._term = 0
+        self.stream = self.engine = self._lost_at = None
+        self._relay = RelayState()
         self.start_engine()
         self.loop.spawn(self.host, self._keep_joined())
 
     def start_engine(self):
-        self.cache, self._journal = Cache(self._relay), Journal()
-        self.engine = Engine(self.world, self.host, self.id, self._relay)
-        self._send(status=self._status())
+        self.cache = Cache(self._report)
+        self.engine = Engine(self.world, self.host, self.id, self._report)
+        self._status_changed()
 
     def crash_engine(self):
         engine, self.engine = self.engine, None
         if engine:
             engine.crash()
-            self._send(status=self._status())
+            self._relay.connector_gone()
+            self._status_changed()
             self.loop.after(self.loop.random.uniform(0.1, 3), self.host, self.start_engine)
 
-    def lose_stream(self, stream):
-        """Its connector is not told, which leaves every pin to the lease's own deadline."""
-        if self.stream is not stream:
-            return
-        self.stream = None
-        if self._term and not self._expecting:
-            self._expecting = stream
-            self.loop.after(SILENCE_SECONDS, self.host, self._give_up, stream)
-        for request in list(self.requests.values()):
-            if not (self._expecting and request.adoptable):
-                self._stop_prefill(request)
-            if request.pairing:
-                self._run_decode(request, self.id, None)
+    def status(self):
+        if not self.engine:
+            return pb.InstanceStatus(state=STARTING, models=[pb.Model(name="m")])
+        return pb.InstanceStatus(
+            state=READY, engine=self.engine.description, models=[pb.Model(name="m")]
+        )
 
-    def _give_up(self, lost):
-        if self._expecting is lost:
-            self._expecting = None
-            for request in self.requests.values():
-                self._stop_prefill(request)
-
-    def _stop_prefill(self, request):
-        request.adoptable = None
-        request.stop_prefill()
+    def send(self, message):
+        if self.stream:
+            self.stream.up(message)
 
     def receive(self, message):
-        kind = message.WhichOneof("kind")
+        kind, control = message.WhichOneof("kind"), self.control
         body = getattr(message, kind)
-        if kind == "settings":
-            self._term, self._expecting = body.term, None
-        elif kind == "command" and self.engine and body.HasField("resync"):
-            self.cache.report(complete=True)
-        elif kind == "command" and self.engine:
-            self.engine.command(body)
-            self._journal.forget(body.release.lease_id)
-        request = self.requests.get(getattr(body, "request_id", None))
-        if request is None:
-            return
-        if kind == "pairing" and request.pairing and body.decode not in request.avoid:
-            if body.HasField("prefill"):
-                self._run_prefill(request, body.prefill)
-            ticket = Ticket("decode", body.prefill.transfer_id) if body.prefill.lease_id else None
-            self._run_decode(request, body.decode, ticket)
-        elif kind == "prefill_leg":
-            self._run_prefill(request, body)
-        elif kind == "refusal" or (kind == "transfer_ended" and body.fail_request):
-            self.finish(request, answered=False)
-        elif kind == "transfer_ended":
-            request.adoptable = None
-            if body.stop_prefill:
-                request.stop_prefill()
+        if kind == "command":
+            self._command(self._relay.command(body))
+        elif kind == "settings":
+            control.settings, control.timings = body, Timings.from_proto(body.timing)
+        elif kind == "directory":
+            now, wait = self.host.now, control.timings.silence_timeout
+            self.directory.apply(now, body, wait)
+            if body.complete:
+                control.joined, control.expects_successor = True, False
+                self.loop.after(wait, self.host, self.directory.expire, now + wait)
+                self._relay.control_joined()
+                if self._relay.usage:
+                    self.send(pb.JoinRequest(report=Report(usage=self._relay.usage)))
+        elif request := self.requests.get(getattr(body, "request_id", None)):
+            request.receive(message)
 
-    def accept(self, request):
-        self.requests[request.id] = request
-        self._pair(request)
+    def lose_stream(self, stream):
+        if self.stream is stream:
+            self.stream = None
+            if self.control.joined:
+                self.control.joined, self._lost_at = False, self.host.now
+                self._control_lost(expects_successor=bool(self.control.settings.term))
 
-    def finish(self, request, answered):
-        if self.requests.pop(request.id, None):
-            self.world.outcomes["answered" if answered else "refused or left"] += 1
-            request.stop_decode()
-            request.stop_prefill()
-            self._send(
-                request_finished=pb.RequestFinished(request_id=request.id, answered=answered)
-            )
-
-    def _pair(self, request):
-        request.adoptable = None
-        if not self.stream:
-            self._run_decode(request, self.id, None)
-            return
-        request.pairing, request.decode = True, ""
-        estimate = request.prompt.tokens * 3 // 4
-        ask = pb.PairRequest(
-            request_id=request.id,
-            model="m",
-            prompt_tokens=estimate,
-            avoid=request.avoid,
-            prefix=request.prefix,
-        )
-        self._send(pair=ask)
-
-    def _run_decode(self, request, instance, ticket):
-        def ended(answered):
-            request.avoid.append(instance)
-            if answered or len(request.avoid) == 3:
-                self.finish(request, answered)
-            else:
-                self._pair(request)
-
-        request.pairing, request.decode = False, instance
-        request.stop_decode = self._leg(instance, request, ticket, 3, ended)
-
-    def _run_prefill(self, request, leg):
-        def ended(answered):
-            finished = pb.PrefillFinished(
-                transfer_id=leg.transfer_id, lease_id=leg.lease_id, status=200 if answered else 0
-            )
-            if request.adoptable:
-                request.adoptable.open.prefill_finished.CopyFrom(finished)
-            self._send(prefill_finished=finished)
-
-        if leg.lease_id != request.lease_id:
-            self._stop_prefill(request)
-            if leg.transfer_id != request.transfer_id:
-                kept = pb.OpenTransfer(lease_id=leg.lease_id, read_token=leg.read_token)
-                request.adoptable = pb.RunningRequest(
-                    transfer_id=leg.transfer_id, model="m", prefill=leg.prefill, open=kept
-                )
-            request.lease_id, request.transfer_id = leg.lease_id, leg.transfer_id
-            ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
-            request.stop_prefill = self._leg(leg.prefill, request, ticket, 1, ended)
-
-    def _leg(self, instance, request, ticket, outputs, ended):
-        """Send a leg, and return the function that hangs up on it."""
-        loop, peer, wanted = self.loop, self.world.sidecars[instance], [True]
-
-        def on_end(answered):
-            loop.after(self.world.delay(), self.host, lambda: wanted and ended(answered))
-
-        def arrive():
-            if wanted and peer.engine:
-                peer.engine.add(job)
-                peer.cache.use(request.prefix)
-            elif wanted:
-                on_end(False)
-
-        def hang_up():
-            wanted.clear()
-            loop.after(
-                self.world.delay(), peer.host, lambda: peer.engine and peer.engine.abort(job)
-            )
-
-        prompt = request.prompt
-        if self.world.chaos and loop.chance(0.03):
-            prompt = Prompt(prompt.tokens, b"another chat template")
-        cached = loop.random.randrange(0, prompt.tokens, BLOCK) if loop.chance(0.3) else 0
-        job = Job(self.world.new_id(), prompt, ticket, outputs, on_end, cached)
-        loop.after(self.world.delay(), peer.host, arrive)
-        return hang_up
+    def _control_lost(self, expects_successor):
+        self.control.expects_successor = expects_successor
+        self.directory.control_lost()
+        self._perform(self._relay.control_lost(expects_successor=expects_successor))
+        self.directory.observe_own(self.host.now, 0, self.status())
+        for request in list(self.requests.values()):
+            request.control_lost()
 
     def _keep_joined(self):
+        control = self.control
         while True:
-            self.stream = self.stream or self.world.control.connect(self, self._register())
-            self._send(heartbeat=pb.Heartbeat())
+            if not self.stream:
+                waited = control.expects_successor and self.host.now - self._lost_at
+                if waited > control.timings.silence_timeout:
+                    self._control_lost(expects_successor=False)
+                self.stream = self.world.control.connect(self, self._registration())
+            self.send(pb.JoinRequest(heartbeat=pb.Heartbeat()))
+            for name in sorted(peer.id for peer in self.directory.to_probe()):
+                self.loop.after(self.world.delay(), self.host, self._probe, name)
             yield 1.0
 
-    def _register(self):
+    def _probe(self, name):
+        peer = self.world.sidecars[name]
+        frozen_for = peer.host.frozen_until - self.loop.now
+        if frozen_for <= 0:
+            self.directory.observe(name, peer.status())
+        elif frozen_for > (timeout := self.control.timings.silence_timeout):
+            self.loop.after(timeout, self.host, self.directory.suspect, name)
+
+    def _registration(self):
+        kept_open = self.control.expects_successor
         return pb.Register(
             protocol_version=PROTOCOL_VERSION,
             instance_id=self.id,
             sidecar_incarnation=self.id,
             role=self.role,
-            status=self._status(),
-            requests=map(self._running, self.requests.values()),
-            kept_open=bool(self._expecting),
-            reports=self._journal.replay(self.host.now) if self._expecting else (),
+            last_role=self.directory.own.role,
+            status=self.status(),
+            requests=filter(None, (request.running() for request in self.requests.values())),
+            kept_open=kept_open,
+            reports=self._relay.journal.replay(self.host.now) if kept_open else (),
         )
 
-    def _running(self, request):
-        running = pb.RunningRequest(
-            request_id=request.id, decode=request.decode, prompt_tokens=request.prompt.tokens
-        )
-        running.MergeFrom(request.adoptable or pb.RunningRequest())
-        return running
+    def _status_changed(self):
+        self.send(pb.JoinRequest(status=self.status()))
+        self.directory.observe_own(self.host.now, 0, self.status())
 
-    def _status(self):
-        if not self.engine:
-            return pb.InstanceStatus(state=types.INSTANCE_STATE_STARTING)
-        return pb.InstanceStatus(
-            state=types.INSTANCE_STATE_READY,
-            engine=self.engine.description,
-            models=[pb.Model(name="m")],
-        )
+    def _report(self, report):
+        if holdings := report.HasField("holdings"):
+            report.holdings.cache_sequence = self.cache.residency.sequence
+        is_up = self.engine is not None
+        effects = self._relay.report(self.host.now, report, self.control.timings, is_up=is_up)
+        # The relay repeats no news, since gRPC loses none. A lossy stream needs it repeated.
+        self._perform(effects or ([report] if holdings and self.world.loss else []))
 
-    def _relay(self, report):
-        self._journal.record(self.host.now, report)
-        if report.HasField("holdings"):
-            held = report.holdings
-            held.cache_sequence = self.cache.residency.sequence
-            self._journal.forget_before(self.host.now - 2 * SILENCE_SECONDS)
-            if self._expecting and self.engine:
-                renewal = Renewal(lease_ids=held.lease_ids, transfer_ids=held.load_progress)
-                self.engine.command(Command(renewal=renewal))
-        self._send(report=report)
+    def _perform(self, effects):
+        """The relay's own commands are often lost here, to leave pins to their lease's deadline."""
+        for effect in effects:
+            if isinstance(effect, Report):
+                self.send(pb.JoinRequest(report=effect))
+            elif not (self.world.chaos and self.loop.chance(0.3)):
+                self._command(effect)
 
-    def _send(self, **kind):
-        if self.stream:
-            self.stream.up(pb.JoinRequest(**kind))
+    def _command(self, command):
+        if self.engine and command.HasField("resync"):
+            self.cache.report(complete=True)
+        elif self.engine:
+            self.engine.command(command)

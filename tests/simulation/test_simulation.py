@@ -7,6 +7,8 @@ from kvrelay_connector.state.exports import Reading
 from kvrelay_connector.state.loads import Loads
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_sidecar.gateway.failover import Failover
+from kvrelay_sidecar.gateway.placement import Placement
 from tests.simulation.loop import Violation
 from tests.simulation.world import World
 
@@ -30,7 +32,8 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     totals = run_all()
     assert totals["answered"] + totals["refused or left"] == 12 * len(SEEDS)
     endings = ("completed", "recomputed", "failed", "cancelled", "retried")
-    for outcome in (*endings, "cached_on_decode", "rebalanced", "handed over"):
+    failovers = ("restarted", "continued", "given up")
+    for outcome in (*endings, "cached_on_decode", "rebalanced", "handed over", *failovers):
         assert totals[outcome] >= 10, totals
 
 
@@ -56,6 +59,18 @@ def match_without_an_order(self, request_id, cached_tokens, match=Loads.match):
     return tokens
 
 
+def finish_without_telling_the_control_plane(self, *, answered, finish=Placement.finish):
+    return finish(self, answered=answered)[:-1]
+
+
+def replace_a_source_without_stopping_it(self, now, leg, run_source=Placement._run_source):
+    return run_source(self, now, leg)[-1:]
+
+
+def wait_on_for_a_lost_control_plane(self, control_lost=Placement.control_lost):
+    return [] if self.asking else control_lost(self)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "caught_as"),
     [
@@ -63,12 +78,25 @@ def match_without_an_order(self, request_id, cached_tokens, match=Loads.match):
         (Pulls, "_can_settle", settle_without_waiting, "2: a read wrote to blocks"),
         (Loads, "match", match_without_an_order, "6: decode reserved blocks before prefill"),
         (Caches, "check", lambda *_: None, "the index never learnt"),
+        (Placement, "finish", finish_without_telling_the_control_plane, "3: .* never ended"),
+        (
+            Placement,
+            "_run_source",
+            replace_a_source_without_stopping_it,
+            "4: a source leg outlived",
+        ),
+        (Placement, "control_lost", wait_on_for_a_lost_control_plane, "9: a request waited"),
+        (Failover, "to_avoid", lambda _: [], "3: a request went back to an instance"),
     ],
     ids=[
         "no lease check after the read",
         "freeing before I/O stops",
         "reserving on decode first",
         "missing the last cache update",
+        "not reporting a request's end",
+        "leaving a replaced source leg running",
+        "waiting for a pairing from a lost control plane",
+        "forgetting which instances failed",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, caught_as):

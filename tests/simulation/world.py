@@ -13,8 +13,9 @@ from kvrelay_core.names import word
 from tests.simulation.cache import FAMILIES, KEYS, prefix_of
 from tests.simulation.control import Control
 from tests.simulation.engine import LAYERS, POOL
+from tests.simulation.gateway import Request
 from tests.simulation.loop import Loop, require
-from tests.simulation.sidecar import Request, Sidecar
+from tests.simulation.sidecar import Sidecar
 
 CHAOS_SECONDS = 12
 # Every request may spend every attempt's deadlines in turn. Past this, something hangs.
@@ -105,11 +106,11 @@ class World:
         name = self.new_id()
         tokens = loop.random.randint(1, 24)
         prefix = prefix_of(loop.random.randrange(FAMILIES), tokens)
-        request = Request(name, Prompt(tokens, name.encode()), prefix)
-        loop.after(0, gateway.host, gateway.accept, request)
+        request = Request(gateway, Prompt(tokens, name.encode()), prefix, streams=loop.chance(0.5))
+        loop.after(0, gateway.host, request.begin)
         if loop.chance(0.2):
             yield loop.random.uniform(0, 2)
-            loop.after(0, gateway.host, gateway.finish, request, False)
+            loop.after(0, gateway.host, request.end, False)
 
     def _fault(self):
         loop = self.loop

@@ -1,16 +1,14 @@
-"""The gateway's picture of the cluster.
+"""The gateway's picture of the cluster. It does no I/O, and the time comes in as an argument.
 
-The control plane vouches for the instances that it lists. The others are *unlisted*: all of them
-while there is no control plane, those that have yet to rejoin a restarted one, and those that
-left while a leg of ours was on them. An unlisted instance may well be alive, so it is kept while
-it can be of use, and asked directly how it is.
+An instance is *listed* while the control plane reports on it. The others are *unlisted*: all of
+them while there is no control plane, those that have yet to rejoin a restarted one, and those that
+left while one of our legs was on them. An unlisted instance may well be alive, so it is kept while
+it can be of use, and its sidecar is probed directly.
 
-The control plane knows only its own paths. An instance that this host has failed to reach is *cut
-off*, listed or not: it is the last choice, and is asked directly until it answers.
+The control plane knows only of its own network paths. An instance that this host has failed to
+reach is *unreachable*, listed or not. It is the last choice, and is probed until it answers.
 """
 
-import random
-import time
 from collections.abc import Callable, Collection, Sequence
 
 import msgspec
@@ -29,8 +27,8 @@ EVICTED = InstanceState.INSTANCE_STATE_EVICTED
 
 Watcher = Callable[[Peer], None]
 
-STRAGGLER_SECONDS = 600.0
-"""How long after this instance has come up the others are still waited for."""
+STARTUP_WAIT_SECONDS = 600.0
+"""How long after this instance has come up `/health` waits for others that are still loading."""
 
 
 class _Card(msgspec.Struct):
@@ -43,28 +41,37 @@ class _ModelFacts(msgspec.Struct):
 
 
 def max_model_len(peer: Peer) -> int | None:
-    """An engine's limit, which is on its base model's card and not on its adapters'."""
+    """An engine's context length, which only its base model's card gives, not an adapter's."""
     if not peer.models:
         return None
     return msgspec.json.decode(peer.models[0].card_json, type=_Card).max_model_len
 
 
 def serves(peer: Peer, model: str) -> bool:
-    """Whether `peer` has the model. As in vLLM, no name at all will do for any."""
+    """Whether `peer` has the model. As in vLLM, an empty name matches any model."""
     return any(not model or served.name == model for served in peer.models)
 
 
 class Directory:
-    def __init__(self, own: Peer) -> None:
+    """Every instance that this sidecar knows of, and the choice among them when it routes alone."""
+
+    def __init__(self, own: Peer, tie_break: Callable[[], float]) -> None:
+        """`tie_break` gives random numbers, which spread requests over equally good instances."""
+        self._tie_break = tie_break
         self.own_id = own.id
         self._own_ids = {own.id}
         self._peers = {own.id: own}
+        """It holds every own, listed, watched and unreachable instance."""
         self._listed: set[str] = set()
-        self._cut_off: set[str] = set()
+        self._unreachable: set[str] = set()
         self._rejoin_deadline: float | None = None
-        self._watchers: dict[str, set[Watcher]] = {}
+        """Until then, unlisted instances may still rejoin a control plane that we just joined."""
+        self._watchers: dict[str, dict[Watcher, None]] = {}
+        """The inner dictionaries are ordered sets, so that a simulation replays exactly."""
         self._facts: dict[str, _ModelFacts] | None = None
+        """A cache by model name, which any change to `_peers` clears."""
         self._complete = False
+        """Whether the current control plane has sent its whole directory."""
         self._all_came_up = False
         self._own_came_up_at: float | None = None
 
@@ -78,8 +85,8 @@ class Directory:
         return [self._peers[instance_id] for instance_id in self._own_ids]
 
     @property
-    def cut_off(self) -> Collection[str]:
-        return self._cut_off
+    def unreachable(self) -> Collection[str]:
+        return self._unreachable
 
     def is_own(self, instance_id: str) -> bool:
         return instance_id in self._own_ids
@@ -89,27 +96,24 @@ class Directory:
 
     def peers(self) -> list[Peer]:
         """Every instance that is in the cluster, for all we know."""
-        if self._rejoin_deadline is not None and time.monotonic() > self._rejoin_deadline:
-            self._rejoin_deadline = None
-            for instance_id in self._peers.keys() - self._listed:
-                self._drop_if_unused(instance_id)
         return list(self._peers.values())
 
     def is_listed(self, instance_id: str) -> bool:
         return instance_id in self._listed
 
-    def has_started(self) -> bool:
+    def has_started(self, now: float) -> bool:
         """Whether the cluster's start is over. Instances that join later do not undo that."""
         if self._all_came_up or self._none_is_loading():
             return True
         since = self._own_came_up_at
-        return since is not None and time.monotonic() - since >= STRAGGLER_SECONDS
+        return since is not None and now - since >= STARTUP_WAIT_SECONDS
 
-    def apply(self, change: cluster_pb2.Directory, rejoin_seconds: float) -> None:
+    def apply(self, now: float, change: cluster_pb2.Directory, rejoin_seconds: float) -> None:
+        """After a complete directory, the caller must call `expire` in `rejoin_seconds`."""
         if change.complete:
             self._complete = True
             self._listed.clear()
-            self._rejoin_deadline = time.monotonic() + rejoin_seconds
+            self._rejoin_deadline = now + rejoin_seconds
         for peer in change.peers:
             if peer.role != Role.ROLE_FFN:
                 self._listed.add(peer.id)
@@ -118,8 +122,16 @@ class Directory:
             self._listed.discard(instance_id)
             self.suspect(instance_id)
             self._drop_if_unused(instance_id)
+        self._note_own_startup(now)
         if self._complete and not self._all_came_up:
             self._all_came_up = self._none_is_loading()
+
+    def expire(self, now: float) -> None:
+        """Forget the instances that have not rejoined in time, unless a leg still runs on them."""
+        if self._rejoin_deadline is not None and now >= self._rejoin_deadline:
+            self._rejoin_deadline = None
+            for instance_id in self._peers.keys() - self._listed:
+                self._drop_if_unused(instance_id)
 
     def control_lost(self) -> None:
         self._complete = False
@@ -127,7 +139,7 @@ class Directory:
         self._rejoin_deadline = None
 
     def observe(self, instance_id: str, status: InstanceStatus) -> None:
-        """Take an instance's own word, unless the control plane speaks for it."""
+        """Record the status that an instance gives of itself, unless the control plane lists it."""
         if (known := self.get(instance_id)) and not self.is_listed(instance_id):
             # Only the control plane knows of operators' decisions, and they still stand.
             decided = known.state in (DRAINING, DRAINED, EVICTED) and status.state == READY
@@ -144,53 +156,54 @@ class Directory:
                 )
             )
 
-    def observe_own(self, dp_rank: int, status: InstanceStatus) -> None:
+    def observe_own(self, now: float, dp_rank: int, status: InstanceStatus) -> None:
         """As `observe`, for a rank of this sidecar's engine, which may be new."""
         instance_id = dp_instance_id(self.own_id, dp_rank)
         self._own_ids.add(instance_id)
         self._peers.setdefault(instance_id, Peer(id=instance_id, role=self.own.role))
         self.observe(instance_id, status)
+        self._note_own_startup(now)
 
     def suspect(self, instance_id: str) -> None:
-        """Count an unlisted peer as silent until it speaks."""
+        """Count an unlisted peer as silent until it answers a probe."""
         if (known := self.get(instance_id)) and not self.is_own(instance_id):
             status = InstanceStatus(state=SILENT)
             status.engine.incarnation = known.incarnation
             self.observe(instance_id, status)
 
     def note_path(self, instance_id: str, *, works: bool) -> None:
-        """It holds for every data-parallel rank behind the same sidecar."""
-        if works and instance_id not in self._cut_off:
+        """Record whether this host reaches an instance, and so all ranks of the same sidecar."""
+        if works and instance_id not in self._unreachable:
             return
         ranks = {name for name in self._peers if sidecar_id(name) == sidecar_id(instance_id)}
-        self._cut_off = self._cut_off - ranks if works else self._cut_off | ranks
+        self._unreachable = self._unreachable - ranks if works else self._unreachable | ranks
 
     def to_avoid(self, model: str, failed: Sequence[str]) -> Sequence[str]:
-        """`failed`, and the instances that are cut off unless the request has no other hope."""
-        if not (self._cut_off and self.has_spare(model, failed)):
+        """Return `failed`, plus the unreachable instances if the request can do without them."""
+        if not (self._unreachable and self.has_spare(model, failed)):
             return failed
-        return [*failed, *sorted(self._cut_off.difference(failed))]
+        return [*failed, *sorted(self._unreachable.difference(failed))]
 
     def has_spare(self, model: str, avoid: Collection[str]) -> bool:
         """Whether another instance is ready, and within reach."""
-        other = self.choose(model, {*avoid, *self._cut_off})
+        other = self.choose(model, {*avoid, *self._unreachable})
         return other is not None and other.state == READY
 
     def watch(self, instance_id: str, watcher: Watcher) -> None:
         """Tell `watcher` of each change to the instance, and keep the instance until `unwatch`."""
-        self._watchers.setdefault(instance_id, set()).add(watcher)
+        self._watchers.setdefault(instance_id, {})[watcher] = None
 
     def unwatch(self, instance_id: str, watcher: Watcher) -> None:
         watchers = self._watchers[instance_id]
-        watchers.remove(watcher)
+        del watchers[watcher]
         if not watchers:
             del self._watchers[instance_id]
             if self._listed and self._rejoin_deadline is None:
                 self._drop_if_unused(instance_id)
 
-    def unvouched(self) -> list[Peer]:
-        """The peers that are cut off, and the unlisted ones that our legs depend on."""
-        ids = (self._watchers.keys() - self._listed - self._own_ids) | self._cut_off
+    def to_probe(self) -> list[Peer]:
+        """The peers that are unreachable, and the unlisted ones that our legs depend on."""
+        ids = (self._watchers.keys() - self._listed - self._own_ids) | self._unreachable
         return [self._peers[instance_id] for instance_id in ids]
 
     def choose(self, model: str, avoid: Collection[str] = ()) -> Peer | None:
@@ -199,8 +212,8 @@ class Directory:
         def rank(peer: Peer) -> tuple[bool, bool, bool, bool, bool, float]:
             ready, decodes = peer.state == READY, peer.role != Role.ROLE_PREFILL
             alive = ready or peer.state in (DRAINING, DRAINED)
-            reachable = peer.id not in self._cut_off
-            return reachable, ready, alive, decodes, self.is_own(peer.id), random.random()
+            reachable = peer.id not in self._unreachable
+            return reachable, ready, alive, decodes, self.is_own(peer.id), self._tie_break()
 
         model = self.resolve(model)
         candidates = [
@@ -210,21 +223,21 @@ class Directory:
         ]
         return max(candidates, key=rank, default=None)
 
-    def latecomer(self, model: str, avoid: Collection[str]) -> Peer | None:
+    def not_yet_rejoined(self, model: str, avoid: Collection[str]) -> Peer | None:
         """An instance that was ready, and that the control plane has yet to hear from."""
         peer = self.choose(model, {*avoid, *self._listed})
         return peer if peer and peer.state == READY else None
 
     @property
-    def awaits_latecomers(self) -> bool:
-        """Whether the control plane was joined so recently that others may be on their way."""
-        return self._rejoin_deadline is not None and time.monotonic() <= self._rejoin_deadline
+    def awaits_rejoins(self) -> bool:
+        """Whether the control plane was joined so recently that others may yet rejoin it."""
+        return self._rejoin_deadline is not None
 
     def any_engine(self, avoid: Collection[str] = ()) -> Peer | None:
         """An instance of any model, for a request that every engine answers alike."""
         peers = [p for p in self.peers() if p.id not in avoid and p.state in (READY, DRAINING)]
         return max(
-            peers, key=lambda p: (self.is_own(p.id), p.id not in self._cut_off), default=None
+            peers, key=lambda p: (self.is_own(p.id), p.id not in self._unreachable), default=None
         )
 
     def knows(self, model: str) -> bool:
@@ -236,7 +249,7 @@ class Directory:
         return self._model_facts(model).data_parallel
 
     def resolve(self, model: str) -> str:
-        """The model that a request means. One that names none means this instance's."""
+        """The model that a request means. A request that names none means this instance's model."""
         return model or next((served.name for served in self.own.models), "")
 
     def models(self) -> list[Model]:
@@ -270,11 +283,13 @@ class Directory:
         # What we last heard of an unlisted peer may be long out of date.
         return peer.state != EVICTED
 
+    def _note_own_startup(self, now: float) -> None:
+        if self._own_came_up_at is None and _came_up(self.own):
+            self._own_came_up_at = now
+
     def _put(self, peer: Peer) -> None:
         self._peers[peer.id] = peer
         self._facts = None
-        if self._own_came_up_at is None and _came_up(self.own):
-            self._own_came_up_at = time.monotonic()
         for watcher in list(self._watchers.get(peer.id, ())):
             watcher(peer)
 
@@ -282,7 +297,7 @@ class Directory:
         used = instance_id in self._listed or instance_id in self._watchers
         if not used and not self.is_own(instance_id):
             self._peers.pop(instance_id, None)
-            self._cut_off.discard(instance_id)
+            self._unreachable.discard(instance_id)
             self._facts = None
 
 

@@ -1,4 +1,4 @@
-"""Sends legs to engines, and probes the peers that no control plane vouches for."""
+"""Sends legs to engines, and probes the peers that are unlisted or unreachable."""
 
 import asyncio
 from collections.abc import Awaitable, Mapping
@@ -28,7 +28,7 @@ from kvrelay_sidecar.http.client import Connections, Reply
 from kvrelay_sidecar.http.dead_peers import GivesUp
 
 
-class Engines:
+class LegClient:
     """Reaches any instance's engine: our own directly, and the others through their sidecars."""
 
     def __init__(
@@ -49,25 +49,31 @@ class Engines:
     def send(
         self, instance_id: str, call: Call, gives_up: GivesUp | None = None
     ) -> Awaitable[Reply]:
-        """A host that is cut off is given up after `silence_timeout`, or when `gives_up` says."""
+        """A host that stops acknowledging is given up when `gives_up` says, by default after
+        `silence_timeout`."""
         peer = self._directory.get(instance_id)
         if peer is None:
             raise InstanceLost("it has left the cluster")
+        if peer.HasField("dp_rank"):
+            call = replace(call, dp_rank=peer.dp_rank)
         if not self._directory.is_own(instance_id):
             return self._send_remote(peer, call, gives_up or self._is_too_long)
         if not is_up(self._ranks, peer.dp_rank):
             raise InstanceLost("its engine is down")
-        return self._own.send(_for(peer, call))
+        return self._own.send(call)
 
-    async def probe_unvouched(self) -> NoReturn:
-        """Keep a frozen peer from hanging a request when no control plane would tell us, and
-        find out when a path that was cut works again."""
+    async def probe_peers(self) -> NoReturn:
+        """Ask peers for their status at every heartbeat.
+
+        This keeps a frozen peer from hanging a request when no control plane would report it, and
+        finds out when a broken network path works again.
+        """
         probes: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
                 await self._instance.sleep(self._instance.timings.heartbeat_interval)
                 probes = {name: probe for name, probe in probes.items() if not probe.done()}
-                for peer in self._directory.unvouched():
+                for peer in self._directory.to_probe():
                     if peer.id not in probes:
                         probes[peer.id] = asyncio.create_task(self._probe(peer))
         finally:
@@ -75,9 +81,10 @@ class Engines:
                 probe.cancel()
 
     async def _probe(self, peer: Peer) -> None:
+        call = Call("GET", STATUS_PATH, dp_rank=peer.dp_rank if peer.HasField("dp_rank") else None)
         with suppress(InstanceLost, TimeoutError, DecodeError):
             async with asyncio.timeout(self._instance.timings.silence_timeout):
-                with await self._send_remote(peer, Call("GET", STATUS_PATH)) as reply:
+                with await self._send_remote(peer, call) as reply:
                     status = InstanceStatus.FromString((await reply.whole()).body)
             self._directory.observe(peer.id, status)
             return
@@ -93,7 +100,7 @@ class Engines:
     async def _send_remote(self, peer: Peer, call: Call, gives_up: GivesUp | None = None) -> Reply:
         headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}
         try:
-            reply = await self._connections.send(peer.peer_url, _for(peer, call), headers, gives_up)
+            reply = await self._connections.send(peer.peer_url, call, headers, gives_up)
         except InstanceLost as lost:
             self._call_ended(peer.id, lost)
             raise
@@ -104,7 +111,3 @@ class Engines:
                 raise InstanceLost(cause)
         reply.parses_reasoning = PARSES_REASONING in reply.raw_headers
         return reply
-
-
-def _for(peer: Peer, call: Call) -> Call:
-    return replace(call, dp_rank=peer.dp_rank) if peer.HasField("dp_rank") else call

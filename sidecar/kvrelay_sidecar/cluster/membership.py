@@ -1,6 +1,6 @@
-"""Speaks for the engine and the gateway to the control plane, and hands out what it says."""
+"""Represents an engine to the control plane, and passes the control plane's messages on."""
 
-from opentelemetry.trace import Tracer
+import time
 
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.connector_pb2 import Report
@@ -9,12 +9,10 @@ from kvrelay_core.names import dp_instance_id
 from kvrelay_sidecar.cluster.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.server import Server
-from kvrelay_sidecar.gateway.context import GatewayContext
-from kvrelay_sidecar.gateway.trials import Trials
 
 
 class Membership:
-    """An instance's stream. Each data-parallel rank has one."""
+    """One instance's side of a stream to the control plane. Each data-parallel rank has its own."""
 
     def __init__(
         self,
@@ -34,7 +32,7 @@ class Membership:
         self._engine = engine
         self._instance = server.instances[dp_rank]
         self._instance.on_change = self._status_changed
-        directory.observe_own(dp_rank, self._instance.status)
+        directory.observe_own(time.monotonic(), dp_rank, self._instance.status)
 
     def registration(self) -> Register:
         register = Register(status=self._instance.status)
@@ -64,62 +62,18 @@ class Membership:
                 self._experts.receive(message.expert_map)
 
     def control_lost(self) -> None:
-        if self.control.expects_successor:
-            self._relay.stand_in()
-        else:
-            self._relay.relay_to(None)
-        self._directory.observe_own(self._dp_rank, self._instance.status)
+        self._relay.control_lost(expects_successor=self.control.expects_successor)
+        self._directory.observe_own(time.monotonic(), self._dp_rank, self._instance.status)
 
     def _status_changed(self, status: InstanceStatus) -> None:
         self.control.send(JoinRequest(status=status))
-        self._directory.observe_own(self._dp_rank, status)
+        self._directory.observe_own(time.monotonic(), self._dp_rank, status)
         self._report_usage()
 
     def _report(self, report: Report) -> None:
         self.control.send(JoinRequest(report=report))
 
     def _report_usage(self) -> None:
-        """Spare a control plane that has just met the engine the wait for its next heartbeat."""
+        """Report the block pool's usage at once, so that the control plane need not wait for it."""
         if self._relay.usage and self._instance.is_up:
             self._report(Report(usage=self._relay.usage))
-
-
-class GatewayMembership(Membership):
-    """Rank 0's stream, which the gateway's requests share."""
-
-    def __init__(
-        self,
-        identity: Register,
-        cluster: GatewayContext,
-        server: Server,
-        engine: EngineClient,
-        tracer: Tracer,
-    ) -> None:
-        super().__init__(identity, 0, cluster.control, cluster.directory, server, engine)
-        self._requests = cluster.requests
-        self._trials = Trials(cluster, tracer)
-
-    def registration(self) -> Register:
-        register = super().registration()
-        register.runs_trials = True
-        register.requests.extend(filter(None, (r.running() for r in self._requests.values())))
-        return register
-
-    def receive(self, message: JoinResponse) -> None:
-        match kind := message.WhichOneof("kind"):
-            case "pairing" | "refusal" | "prefill_leg" | "transfer_ended":
-                if request := self._requests.get(getattr(message, kind).request_id):
-                    request.receive(message)
-                return
-            case "trial":
-                self._trials.start(message.trial)
-            case "directory":
-                self._directory.apply(message.directory, self.control.timings.silence_timeout)
-        super().receive(message)
-
-    def control_lost(self) -> None:
-        self._directory.control_lost()
-        super().control_lost()
-        self._trials.cancel_all()
-        for request in self._requests.values():
-            request.control_lost()

@@ -29,13 +29,15 @@ from kvrelay_sidecar.http.dead_peers import DeadPeerDetector
 log = logging.getLogger(__name__)
 
 _LEGS: dict[str, Leg] = {"prefill": "prefill", "decode": "decode"}
-# A leg is its client's body plus a ticket and, when a stream resumes, its tokens.
 _LEG_ALLOWANCE_BYTES = 16 << 20
-# Longer than a gateway with no other choice waits for us, under the default policy.
+"""Room for what a leg adds to its client's body: a ticket and, when a stream resumes, tokens."""
 _DEAD_GATEWAY_SECONDS = 60.0
+"""This is longer than a gateway with no other choice waits for us, under the default policy."""
 
 
 class PeerServer:
+    """The HTTP application on the peer listener, which only the cluster's members may call."""
+
     def __init__(
         self,
         ranks: Mapping[int, Instance],
@@ -67,16 +69,16 @@ class PeerServer:
         return _failure(503, "its engine has no such data-parallel rank")
 
     async def _take_leg(self, request: web.Request) -> web.StreamResponse:
-        """A gateway that is cut off cannot hang up, and the engine would go on for nobody."""
+        """Relay a leg, and abort it if its gateway goes silent, since that cannot hang up."""
         if (transport := request.transport) is None:
             return _failure(503, "the gateway has left")
-        lookout = DeadPeerDetector(
+        detector = DeadPeerDetector(
             transport, lambda silence: silence > _DEAD_GATEWAY_SECONDS, lambda _: transport.abort()
         )
         try:
             return await self._relay(request)
         finally:
-            lookout.stop()
+            detector.stop()
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         dp_rank = _dp_rank(request)
@@ -110,7 +112,7 @@ class PeerServer:
         except InstanceLost:
             if not response.prepared:
                 return _failure(503, "its engine is down")
-            # A stream that ended in good order would pass for a whole one.
+            # Break the connection, or the gateway would take the stream for complete.
             if request.transport:
                 request.transport.close()
         except ConnectionError:

@@ -9,11 +9,15 @@ from kvrelay.v1.connector_pb2 import Report
 @dataclass(slots=True)
 class _Entry:
     mentioned: float
+    """When the connector last reported on the lease or load, or listed it as held."""
     reports: list[tuple[float, Report]] = field(default_factory=list)
 
 
 class Journal:
-    """An entry outlasts its lease or load, since the news of the end may have reached nobody."""
+    """Keeps reports by lease id, or for a load by transfer id.
+
+    An entry outlasts its lease or load, since the report of the end may have reached no leader.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
@@ -41,6 +45,7 @@ class Journal:
         self._entries = {n: entry for n, entry in self._entries.items() if entry.mentioned > moment}
 
     def replay(self, now: float) -> Iterator[Report]:
+        """Yield each entry's reports in order, with a chunk's elapsed time brought up to `now`."""
         for entry in self._entries.values():
             for made, report in entry.reports:
                 if not report.HasField("chunk_arrived"):

@@ -22,13 +22,15 @@ MAX_DP_RANKS = 256
 
 
 class Server(ConnectorServiceServicer):
+    """Holds an instance and a relay for each rank, and hands each connector to its relay."""
+
     def __init__(
         self, token: Token, declared_ranks: int | None = None, experts: ExpertRelay | None = None
     ) -> None:
         self.experts = experts
         self.relays: list[ConnectorRelay] = []
         self.instances: dict[int, Instance] = {}
-        """Both by data-parallel rank."""
+        """Like `relays`, this has an entry for each data-parallel rank from 0 up."""
         self.on_new_rank: Callable[[int], None] = lambda _: None
         self.amendments: list[Callable[[InstanceStatus], None]] = []
         """Each adds to every instance's status what it knows of the server as a whole."""
@@ -44,7 +46,7 @@ class Server(ConnectorServiceServicer):
         return any(instance.has_been_ready for instance in self.instances.values())
 
     def expect(self, dp_size: int) -> None:
-        """A command names its ranks in advance. Otherwise they are met as they attach."""
+        """Add ranks up to `dp_size`, which the engine's command or an attaching connector shows."""
         for dp_rank in range(len(self.relays), dp_size):
             instance = Instance(self._amend)
             if self.relays:

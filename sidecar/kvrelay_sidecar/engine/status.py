@@ -15,15 +15,19 @@ log = logging.getLogger(__name__)
 
 
 class Instance:
+    """Derives the status of one data-parallel rank from its process, connector and API server."""
+
     def __init__(self, amend: Callable[[InstanceStatus], None] = lambda _: None) -> None:
         """`amend` adds to each status what is known of the server as a whole."""
         self.timings = Timings()
         self.engine: Engine | None = None
         self.has_been_ready = False
         self.draining = False
+        """Whether the sidecar has been told to shut down, and is finishing its work."""
         self.stopping = False
+        """Whether the sidecar is stopping its engine, so that changes are not worth logging."""
         self.on_change: Callable[[InstanceStatus], None] = lambda _: None
-        self._alarm = asyncio.Event()
+        self._wake = asyncio.Event()
         self._amend = amend
         self._pid = 0
         self._models: Sequence[Model] = ()
@@ -33,7 +37,7 @@ class Instance:
 
     @property
     def is_up(self) -> bool:
-        """Whether this life of the engine has come up, even if it is silent now."""
+        """Whether this incarnation of the engine has come up, even if it is silent now."""
         return self.status.HasField("engine")
 
     def engine_started(self, pid: int) -> None:
@@ -54,8 +58,8 @@ class Instance:
     def set_timings(self, timings: Timings) -> None:
         if timings != self.timings:
             self.timings = timings
-            # The engine was keeping to the old timings, which may be longer than the new silence.
-            self._excuse_silence()
+            # The engine's old heartbeat interval may be longer than the new silence timeout.
+            self._restart_silence()
             self._wake_sleepers()
 
     def connector_detached(self) -> None:
@@ -88,16 +92,16 @@ class Instance:
         return heard + self.timings.silence_timeout - time.monotonic()
 
     async def sleep(self, seconds: float) -> None:
-        """Sleep between periodic checks, which a new connector or a new timings makes due at once."""
+        """Sleep between periodic checks. A new connector or new timings end the sleep early."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._alarm.wait()
+                await self._wake.wait()
 
     def review(self) -> None:
         """Publish any change. This is called at least once a heartbeat."""
         previous, self._reviewed = self._reviewed, time.monotonic()
         if self._reviewed - previous > self.timings.silence_timeout * 3 / 4:
-            self._excuse_silence()  # It was this process that was paused.
+            self._restart_silence()  # This process was paused, so the engine is not to blame.
         status = self._derive()
         self._amend(status)
         if status == self.status:
@@ -111,10 +115,10 @@ class Instance:
         self.on_change(status)
 
     def _wake_sleepers(self) -> None:
-        self._alarm.set()
-        self._alarm = asyncio.Event()
+        self._wake.set()
+        self._wake = asyncio.Event()
 
-    def _excuse_silence(self) -> None:
+    def _restart_silence(self) -> None:
         if self.status.state != InstanceState.INSTANCE_STATE_SILENT:
             self._connector_heard = self._server_heard = time.monotonic()
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 import msgspec
 from multidict import CIMultiDict
 
+from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost, end_to_end
 from kvrelay_sidecar.api.eligibility import separable_prompts
@@ -14,7 +15,8 @@ from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
-from kvrelay_sidecar.gateway.job import Assignment, Job, bounded_name
+from kvrelay_sidecar.gateway.job import Job, bounded_name
+from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.gateway.prompt_list import PromptList
 from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.gateway.stored import find_holder, tag_response
@@ -23,57 +25,58 @@ from kvrelay_sidecar.gateway.unpaired import ask, ask_any, pass_to
 _PARSE_IN_THREAD_BYTES = 1 << 20
 _MAX_ATTRIBUTE = 1 << 63
 _COUNTS_FIELDS = b"'input': '<dict of "
+"""Marks a validation error of vLLM's that says how many fields the request has."""
 
 
-async def generate(cluster: GatewayContext, responder: Responder, data: bytes) -> Answer | None:
+async def generate(context: GatewayContext, responder: Responder, data: bytes) -> Answer | None:
     body = await _parse(data)
     if body is None:
-        responder.assigned(Assignment("", local_reason="invalid_request"))
-        return await ask_any(cluster, _as_sent(responder, data), None)
+        responder.assigned(Assignment("", local_reason=LocalReason.INVALID_REQUEST))
+        return await ask_any(context, _as_sent(responder, data), None)
     job = _job(responder, body)
-    answer = await _run(cluster, job, responder)
+    answer = await _run(context, job, responder)
     if answer and answer.status == 400 and _COUNTS_FIELDS in answer.body and responder.assignment:
-        # The schema's verdict counts the fields that we added. Without them it is vLLM's own.
+        # That count includes the fields that we added, so ask again without them.
         with suppress(InstanceLost):
             call = _as_sent(responder, body.encode())
-            return await ask(cluster, responder.assignment.decode, call)
+            return await ask(context, responder.assignment.decode, call)
     return answer
 
 
-async def stored_response(cluster: GatewayContext, responder: Responder, _: bytes) -> Answer | None:
+async def stored_response(context: GatewayContext, responder: Responder, _: bytes) -> Answer | None:
     call = _as_sent(responder, b"")
-    if holder := await find_holder(cluster, responder.request.match_info["response_id"]):
-        return await pass_to(cluster, holder, call, responder)
-    return await describe(cluster, responder, b"")
+    if holder := await find_holder(context, responder.request.match_info["response_id"]):
+        return await pass_to(context, holder, call, responder)
+    return await describe(context, responder, b"")
 
 
-async def tokenize(cluster: GatewayContext, responder: Responder, data: bytes) -> Answer:
+async def tokenize(context: GatewayContext, responder: Responder, data: bytes) -> Answer:
     body = await _parse(data)
     if body is None:
-        return await ask_any(cluster, _as_sent(responder, data), None)
-    return await ask_any(cluster, _as_sent(responder, body.encode()), body.text("model"))
+        return await ask_any(context, _as_sent(responder, data), None)
+    return await ask_any(context, _as_sent(responder, body.encode()), body.text("model"))
 
 
-async def describe(cluster: GatewayContext, responder: Responder, _: bytes) -> Answer:
-    """Answer what every engine answers alike, such as its version."""
-    return await ask_any(cluster, _as_sent(responder, b""), None)
+async def describe(context: GatewayContext, responder: Responder, _: bytes) -> Answer:
+    """Serve a route that every engine answers alike, such as `/version`."""
+    return await ask_any(context, _as_sent(responder, b""), None)
 
 
-async def list_models(cluster: GatewayContext, _: Responder, __: bytes) -> Answer:
-    cards = [msgspec.Raw(model.card_json) for model in cluster.directory.models()]
+async def list_models(context: GatewayContext, _: Responder, __: bytes) -> Answer:
+    cards = [msgspec.Raw(model.card_json) for model in context.directory.models()]
     listing = msgspec.json.encode({"object": "list", "data": cards})
     return Answer(200, CIMultiDict({"Content-Type": "application/json"}), listing)
 
 
-async def _run(cluster: GatewayContext, job: Job, responder: Responder) -> Answer | None:
+async def _run(context: GatewayContext, job: Job, responder: Responder) -> Answer | None:
     if job.route is COMPLETIONS and (prompts := separable_prompts(job.body)):
-        return await PromptList(cluster, job, prompts, responder).run()
+        return await PromptList(context, job, prompts, responder).run()
     previous = job.body.text("previous_response_id") if job.route is RESPONSES else ""
-    if previous and (holder := await find_holder(cluster, previous)):
-        responder.assigned(Assignment(holder, local_reason="chained_response"))
+    if previous and (holder := await find_holder(context, previous)):
+        responder.assigned(Assignment(holder, local_reason=LocalReason.CHAINED_RESPONSE))
         call = job.call("decode", tag_response(job.body, holder))
-        return await pass_to(cluster, holder, call, responder)
-    return await Exchange(cluster, job, responder).run()
+        return await pass_to(context, holder, call, responder)
+    return await Exchange(context, job, responder).run()
 
 
 async def _parse(data: bytes) -> Body | None:
@@ -95,7 +98,7 @@ def _as_sent(responder: Responder, data: bytes) -> Call:
 
 def _job(responder: Responder, body: Body) -> Job:
     headers = _headers(responder)
-    # As in vLLM, the header outranks the field. Giving every leg one id keeps it through failover.
+    # As in vLLM, the header outranks the field. All legs get the same id, so failover keeps it.
     request_id = headers.get("x-request-id") or body.text("request_id")
     if not request_id:
         request_id = headers["x-request-id"] = secrets.token_hex(8)

@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import Call, Leg
 from kvrelay_sidecar.api.routes import Route
+from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.telemetry.spans import Trace
 
 _MAX_NAME_LENGTH = 512
@@ -16,11 +17,13 @@ _INT64 = 1 << 63
 
 
 class Job(msgspec.Struct, frozen=True):
+    """A parsed request to generate, which stays the same through every failover."""
+
     route: Route
     body: Body
     model: str
     headers: CIMultiDict[str]
-    """What every leg passes to its engine."""
+    """The headers that every leg passes to its engine."""
     client_request_id: str
     trace: Trace
     trial_id: str = ""
@@ -38,18 +41,11 @@ class Job(msgspec.Struct, frozen=True):
         return Call("POST", self.route.path, self.headers, body.encode(), leg, transfer_id)
 
 
-class Assignment(msgspec.Struct, frozen=True):
-    """Where a request is answered."""
-
-    decode: str
-    transfer_id: str = ""
-    local_reason: str = ""
-
-
 class ResponseWriter(Protocol):
-    """Where the news of a request goes: to its client, or to a merge with other prompts'."""
+    """Takes a request's output: for its client, or to merge it with other prompts' output."""
 
-    def assigned(self, assignment: Assignment) -> None: ...
+    def assigned(self, assignment: Assignment) -> None:
+        """The request is about to be sent to an instance. This is called again on failover."""
 
     def accepted(self, headers: CIMultiDict[str]) -> None:
         """An engine has begun a stream with these headers. Another may yet take its place."""
@@ -59,5 +55,5 @@ class ResponseWriter(Protocol):
 
 
 def bounded_name(name: str) -> str:
-    """A client's name for something, made fit for a proto, a span or a log."""
+    """Make a name that a client chose short and valid enough for a proto, a span or a log."""
     return name[:_MAX_NAME_LENGTH].encode(errors="replace").decode()

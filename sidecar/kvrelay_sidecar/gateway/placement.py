@@ -1,288 +1,237 @@
-"""One request's dealings with the control plane, and the prefill leg that they start and stop.
+"""Decides where one request runs, from what the control plane says about it.
 
-Messages take effect as they arrive, not when the request's task next runs, so a PrefillLeg or a
-TransferEnded right behind its Pairing is never applied before it.
+A request has one leg that answers the client, and a *source leg* for each of its transfers, which
+computes the KV that is pulled. `Placement` does no I/O: events and the time go in, and effects come
+out, which `legs.py` carries out.
+
+A message takes effect when it arrives, not when the request's task next runs. So a PrefillLeg or a
+TransferEnded right behind its Pairing is never applied before that Pairing.
 """
 
-import asyncio
-import logging
 import math
-import secrets
-import time
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Iterable, Sequence
 
-from kvrelay.v1.cluster_pb2 import (
-    JoinRequest,
-    JoinResponse,
-    OpenTransfer,
-    Pairing,
-    PairRequest,
-    PrefillFinished,
-    PrefillLeg,
-    Refusal,
-    RefusalReason,
-    RequestFinished,
-    RunningRequest,
-    TransferEnded,
-)
-from kvrelay.v1.types_pb2 import FailureReason
-from kvrelay_core.engine_config import Ticket
+import msgspec
+
+from kvrelay.v1 import cluster_pb2 as pb
+from kvrelay.v1.types_pb2 import FAILURE_REASON_OPERATOR, FailureReason
 from kvrelay_core.names import word
+from kvrelay_core.reasons import LocalReason
 from kvrelay_core.timing import duration, seconds
-from kvrelay_sidecar.api import eligibility
-from kvrelay_sidecar.api.body import Body
-from kvrelay_sidecar.api.calls import InstanceLost
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.api.output import prefill_body
-from kvrelay_sidecar.api.prefixes import prefix_keys
-from kvrelay_sidecar.api.routes import RESPONSES
-from kvrelay_sidecar.cluster.directory import max_model_len
-from kvrelay_sidecar.gateway.context import GatewayContext
-from kvrelay_sidecar.gateway.job import Assignment, Job
+from kvrelay_sidecar.gateway.view import ClusterView
 
-log = logging.getLogger(__name__)
+SOURCE_GRACE_SECONDS = 0.02
+"""How long a source leg may outlast an answered request. A short answer can overtake the source
+leg's own response, and aborting that leg would cost its connection."""
 
-NO_CONTROL_PLANE = "no_control_plane"
 
-_PREFILL_GRACE_SECONDS = 0.02
+class Assignment(msgspec.Struct, frozen=True):
+    """The instance that answers a request, with its transfer or the reason why it has none."""
 
-_Answer = Pairing | Refusal | Assignment | None
-"""An Assignment is the gateway's own, in place of a refusal. None: there is no control plane."""
+    decode: str
+    transfer_id: str = ""
+    local_reason: str = ""
+
+
+class StopLeg(msgspec.Struct, frozen=True):
+    """Hang up on the source leg of this lease, after `delay` seconds."""
+
+    lease_id: str
+    delay: float = 0.0
+
+
+Effect = pb.JoinRequest | pb.PrefillLeg | StopLeg | Assignment | ApiError
+"""In that order: send this to the control plane, start this source leg, stop one, send the
+answering leg to this instance, or end the request with this error."""
+
+
+class _Source(msgspec.Struct):
+    leg: pb.PrefillLeg
+    adoptable_since: float | None
+    """When the transfer was paired, or None if a new leader could not carry it on. That takes a
+    first attempt whose leg we have not stopped, since only the leader that ordered a later attempt
+    knows its number."""
+    live: bool = True
+    """False once the transfer has ended. The leg itself may run on."""
+    in_flight: bool = True
+    finished: pb.PrefillFinished | None = None
 
 
 class Placement:
-    def __init__(
-        self, cluster: GatewayContext, job: Job, body: Body, fail: Callable[[ApiError], None]
-    ) -> None:
-        self.answered = False
-        self._cluster = cluster
-        self._job = job
-        self._body = body
-        self._fail = fail
-        directory = cluster.directory
-        demand = eligibility.demand(job.route, body, directory.longest_context(job.model))
-        self._prefix = prefix_keys(job.route, body, directory.resolve(job.model), demand)
-        local_reason = demand.local_reason
-        if not local_reason and job.route is RESPONSES and directory.is_data_parallel(job.model):
-            # On this route vLLM 0.32 picks a rank by itself, whatever the header says.
-            local_reason = "data_parallel_response"
-        self._request = PairRequest(
-            request_id=secrets.token_hex(16),
-            client_request_id=job.client_request_id,
-            model=job.model,
-            prompt_tokens=demand.prompt_tokens,
-            priority=job.priority,
-            local_reason=local_reason,
-            traceparent=job.trace.traceparent,
-            trial_id=job.trial_id,
-        )
-        if self._prefix:
-            self._request.prefix.keys.extend(self._prefix.keys)
-            self._request.prefix.end_tokens.extend(self._prefix.end_tokens)
-        self._answer: asyncio.Future[_Answer] | None = None
-        self._decode = ""
-        self._live: PrefillLeg | None = None
-        self._prefill: asyncio.Task[None] | None = None
-        self._prefill_finished: PrefillFinished | None = None
-        self._adoptable_since: float | None = None
-        """When the live transfer was paired, as long as a new leader could carry it on."""
+    """One request's dealings with the control plane, and the source legs that they start and stop.
 
-    def __enter__(self) -> Self:
-        self._cluster.requests[self._request.request_id] = self
-        return self
+    Each `ask` leads to one Assignment or ApiError, at once or after a later event. Asking again
+    means that the assigned instance has failed.
+    """
 
-    def __exit__(self, *_: object) -> None:
-        del self._cluster.requests[self._request.request_id]
-        self._await_nothing()
-        if self.answered and self._prefill and not self._prefill.done():
-            # A short answer can overtake the prefill leg's, and an abort costs a connection.
-            self._prefill.get_loop().call_later(_PREFILL_GRACE_SECONDS, self._stop_prefill)
-        else:
-            self._stop_prefill()
-        finished = RequestFinished(request_id=self._request.request_id, answered=self.answered)
-        self._cluster.control.send(JoinRequest(request_finished=finished))
+    def __init__(self, view: ClusterView, request: pb.PairRequest) -> None:
+        self.decode = ""
+        """The instance that answers. It is empty until the latest `ask` has been answered."""
+        self.asking = False
+        """Whether a PairRequest is unanswered."""
+        self.awaits_control = False
+        """Whether the request waits for a pairing, or for its transfer to end."""
+        self._view = view
+        self._request = request
+        self._sources: dict[str, _Source] = {}
+        """By lease id, in the plan's order. At most one is live for each transfer."""
 
-    async def assign(self, avoid: Sequence[str]) -> Assignment:
-        """Find the instance that answers. If there is a prefill leg, it has started."""
-        self._decode = ""
-        match await self._ask(avoid):
-            case Pairing() as pairing:
-                assignment = Assignment(
-                    pairing.decode, pairing.prefill.transfer_id, pairing.local_reason
-                )
-            case Refusal() as refusal:
-                assignment = self._despite(refusal, avoid)
-            case Assignment() as assignment:
-                pass
-            case None:
-                self._stop_prefill()
-                assignment = self._alone(avoid)
-        self._decode = assignment.decode
-        if not assignment.transfer_id:
-            self._await_nothing()
-        return assignment
+    @property
+    def timeout(self) -> float:
+        """How long after an unanswered `ask` the caller must call `timed_out`."""
+        control = self._view.control
+        return seconds(control.settings.queue_timeout) + control.timings.silence_timeout
 
-    def as_leg(self, body: Body, ticket: Ticket | None) -> Body:
-        """`body` with what its engine's connector needs to know."""
-        # Any transfer parameters in it are ours: a resumed chat's token ids.
-        params = body.get("kv_transfer_params") or {}
-        for part in (ticket, self._prefix):
-            params |= part.to_params() if part else {}
-        return body.edited(kv_transfer_params=params) if params else body
-
-    def receive(self, message: JoinResponse) -> None:
-        match message.WhichOneof("kind"):
-            case "pairing" if self._answer and not self._answer.done():
-                pairing = message.pairing
-                self._decode = pairing.decode
-                self._run_prefill(pairing.prefill if pairing.HasField("prefill") else None)
-                self._answer.set_result(pairing)
-            case "refusal" if self._answer and not self._answer.done():
-                self._run_prefill(None)
-                self._answer.set_result(self._overrule(message.refusal) or message.refusal)
-            case "prefill_leg" if self._is_live(message.prefill_leg.transfer_id):
-                self._run_prefill(message.prefill_leg)
-            case "transfer_ended" if self._is_live(message.transfer_ended.transfer_id):
-                self._transfer_ended(message.transfer_ended)
-
-    def control_lost(self) -> None:
-        self._await_nothing()
-        if not (self._cluster.control.expects_successor and self._adoptable_since):
-            self._stop_prefill()
-        if self._answer and not self._answer.done():
-            self._answer.set_result(None)
-
-    def running(self) -> RunningRequest | None:
-        if not self._decode:
-            return None
-        live = self._live or PrefillLeg()
-        return RunningRequest(
-            request_id=self._request.request_id,
-            model=self._cluster.directory.resolve(self._request.model),
-            decode=self._decode,
-            prompt_tokens=self._request.prompt_tokens,
-            transfer_id=live.transfer_id,
-            prefill=live.prefill,
-            open=self._open_transfer(),
-        )
-
-    def _open_transfer(self) -> OpenTransfer | None:
-        if not (self._live and self._adoptable_since):
-            return None
-        return OpenTransfer(
-            lease_id=self._live.lease_id,
-            read_token=self._live.read_token,
-            age=duration(time.monotonic() - self._adoptable_since),
-            prefill_finished=self._prefill_finished,
-            client_request_id=self._request.client_request_id,
-            traceparent=self._request.traceparent,
-        )
-
-    async def _ask(self, avoid: Sequence[str]) -> _Answer:
-        control = self._cluster.control
-        if not control.joined:
-            return None
-        loop = asyncio.get_running_loop()
-        self._answer = loop.create_future()
+    def ask(self, avoid: Sequence[str]) -> list[Effect]:
+        self.decode = ""
         self._request.avoid[:] = avoid
-        control.awaiting.add(self._request.request_id)
-        control.send(JoinRequest(pair=self._request))
-        patience = seconds(control.settings.queue_timeout) + control.timings.silence_timeout
-        timer = loop.call_later(patience, self._lose_patience)
-        try:
-            return await self._answer
-        finally:
-            timer.cancel()
+        if not self._view.control.joined:
+            return [*self._stop(self._sources.values()), self._answer(self._choose_alone())]
+        self.asking = self.awaits_control = True
+        return [pb.JoinRequest(pair=self._request)]
 
-    def _await_nothing(self) -> None:
-        self._cluster.control.awaiting.discard(self._request.request_id)
+    def timed_out(self) -> list[Effect]:
+        return [self._answer(ApiError(503, "The control plane did not place the request in time."))]
 
-    def _lose_patience(self) -> None:
-        self._fail(ApiError(503, "The control plane did not place the request in time."))
+    def receive(self, now: float, message: pb.JoinResponse) -> list[Effect]:
+        match message.WhichOneof("kind"):
+            case "pairing" if self.asking:
+                return self._paired(now, message.pairing)
+            case "refusal" if self.asking:
+                return [*self._keep_only(()), self._answer(self._refused(message.refusal))]
+            case "prefill_leg" if self._live_source(message.prefill_leg.transfer_id):
+                return self._run_source(now, message.prefill_leg)
+            case "transfer_ended":
+                return self._transfer_ended(message.transfer_ended)
+        return []
 
-    def _alone(self, avoid: Sequence[str]) -> Assignment:
-        directory = self._cluster.directory
-        peer = directory.choose(self._request.model, avoid)
-        if peer:
-            return Assignment(peer.id, local_reason=NO_CONTROL_PLANE)
-        if not directory.knows(self._request.model) and (peer := directory.any_engine(avoid)):
-            return Assignment(peer.id, local_reason="unknown_model")
-        raise ApiError(503, "No instance can take the request.", retry_after=1)
+    def source_finished(self, finished: pb.PrefillFinished) -> list[Effect]:
+        """A source leg has ended without being stopped."""
+        if source := self._sources.get(finished.lease_id):
+            source.in_flight, source.finished = False, finished
+        return [pb.JoinRequest(prefill_finished=finished)]
 
-    def _overrule(self, refusal: Refusal) -> Assignment | None:
-        """A control plane that has just taken over refuses for want of instances that we know."""
-        directory = self._cluster.directory
-        full = refusal.reason == RefusalReason.REFUSAL_REASON_OVERLOADED
-        if full and not directory.awaits_latecomers:
+    def control_lost(self) -> list[Effect]:
+        """Stop the source legs that no new leader will adopt, and stop waiting for a pairing."""
+        self.awaits_control = False
+        keeps = self._view.control.expects_successor and not self.asking
+        sources = self._sources.values()
+        effects = self._stop(s for s in sources if not keeps or s.adoptable_since is None)
+        return [*effects, self._answer(self._choose_alone())] if self.asking else effects
+
+    def finish(self, *, answered: bool) -> list[Effect]:
+        self.asking = self.awaits_control = False
+        effects = self._stop(self._sources.values(), SOURCE_GRACE_SECONDS if answered else 0.0)
+        finished = pb.RequestFinished(request_id=self._request.request_id, answered=answered)
+        return [*effects, pb.JoinRequest(request_finished=finished)]
+
+    def running(self, now: float) -> pb.RunningRequest | None:
+        """Describe the request to a control plane that the sidecar is joining."""
+        if not self.decode:
             return None
-        peer = directory.latecomer(self._request.model, self._request.avoid)
-        return Assignment(peer.id, local_reason=NO_CONTROL_PLANE) if peer else None
+        request = self._request
+        running = pb.RunningRequest(
+            request_id=request.request_id,
+            model=self._view.directory.resolve(request.model),
+            decode=self.decode,
+            prompt_tokens=request.prompt_tokens,
+        )
+        if source := next((s for s in reversed(self._sources.values()) if s.live), None):
+            running.transfer_id, running.prefill = source.leg.transfer_id, source.leg.prefill
+        if source and source.adoptable_since is not None:
+            adoptable = pb.OpenTransfer(
+                lease_id=source.leg.lease_id,
+                read_token=source.leg.read_token,
+                age=duration(now - source.adoptable_since),
+                prefill_finished=source.finished,
+                client_request_id=request.client_request_id,
+                traceparent=request.traceparent,
+            )
+            running.open.CopyFrom(adoptable)
+        return running
 
-    def _despite(self, refusal: Refusal, avoid: Sequence[str]) -> Assignment:
-        directory = self._cluster.directory
+    def _paired(self, now: float, pairing: pb.Pairing) -> list[Effect]:
+        legs = [pairing.prefill] if pairing.HasField("prefill") else []
+        effects = self._keep_only(legs) if self._sources else []
+        for leg in legs:
+            effects += self._run_source(now, leg)
+        assignment = Assignment(pairing.decode, pairing.prefill.transfer_id, pairing.local_reason)
+        return [*effects, self._answer(assignment)]
+
+    def _answer(self, answer: Assignment | ApiError) -> Effect:
+        self.asking = self.awaits_control = False
+        if isinstance(answer, Assignment):
+            self.decode, self.awaits_control = answer.decode, bool(answer.transfer_id)
+        return answer
+
+    def _choose_alone(self) -> Assignment | ApiError:
+        directory, model, avoid = self._view.directory, self._request.model, self._request.avoid
+        if peer := directory.choose(model, avoid):
+            return Assignment(peer.id, local_reason=LocalReason.NO_CONTROL_PLANE)
+        if not directory.knows(model) and (peer := directory.any_engine(avoid)):
+            return Assignment(peer.id, local_reason=LocalReason.UNKNOWN_MODEL)
+        return ApiError(503, "No instance can take the request.", retry_after=1)
+
+    def _refused(self, refusal: pb.Refusal) -> Assignment | ApiError:
+        directory, model, avoid = self._view.directory, self._request.model, self._request.avoid
         retry_after = max(math.ceil(seconds(refusal.retry_after)), 1)
-        if refusal.reason == RefusalReason.REFUSAL_REASON_OVERLOADED:
-            raise ApiError(429, refusal.detail, retry_after=retry_after)
-        peer = directory.choose(self._request.model, avoid)
-        # A sidecar that is shutting down owes its own clients an answer, even as the last one.
-        if peer and directory.is_own(peer.id) and self._cluster.instance.draining:
-            return Assignment(peer.id, local_reason="shutting_down")
-        unknown = refusal.reason == RefusalReason.REFUSAL_REASON_UNKNOWN_MODEL
+        overloaded = refusal.reason == pb.REFUSAL_REASON_OVERLOADED
+        # A control plane that has just taken over refuses for want of instances that we know.
+        may_overrule = not overloaded or directory.awaits_rejoins
+        if may_overrule and (peer := directory.not_yet_rejoined(model, avoid)):
+            return Assignment(peer.id, local_reason=LocalReason.NO_CONTROL_PLANE)
+        if overloaded:
+            return ApiError(429, refusal.detail, retry_after=retry_after)
+        # A sidecar that is shutting down still answers its own clients if no other instance can.
+        peer = directory.choose(model, avoid)
+        if peer and directory.is_own(peer.id) and self._view.shutting_down:
+            return Assignment(peer.id, local_reason=LocalReason.SHUTTING_DOWN)
+        unknown = refusal.reason == pb.REFUSAL_REASON_UNKNOWN_MODEL
         if unknown and not avoid and (peer := directory.any_engine()):
-            # Only an engine has vLLM's words for this, or an adapter loaded a moment ago.
-            return Assignment(peer.id, local_reason="unknown_model")
-        raise ApiError(503, refusal.detail, retry_after=retry_after)
+            # An engine gives vLLM's own 404, or serves an adapter that was loaded a moment ago.
+            return Assignment(peer.id, local_reason=LocalReason.UNKNOWN_MODEL)
+        return ApiError(503, refusal.detail, retry_after=retry_after)
 
-    def _is_live(self, transfer_id: str) -> bool:
-        return self._live is not None and self._live.transfer_id == transfer_id
-
-    def _transfer_ended(self, ended: TransferEnded) -> None:
-        self._live = None
-        self._await_nothing()
-        if ended.stop_prefill:
-            self._stop_prefill()
+    def _transfer_ended(self, ended: pb.TransferEnded) -> list[Effect]:
+        if not (source := self._live_source(ended.transfer_id)):
+            return []
+        source.live = False
+        self.awaits_control = self.asking or any(s.live for s in self._sources.values())
+        effects = self._stop([source]) if ended.stop_prefill else []
         if ended.fail_request:
             reason = ended.failure.reason
-            cancelled = reason == FailureReason.FAILURE_REASON_OPERATOR
             cause = word(FailureReason.DESCRIPTOR, reason)
             message = f"KV transfer {ended.transfer_id} did not complete: {cause}."
-            self._fail(ApiError(503 if cancelled else 502, message))
+            effects.append(ApiError(503 if reason == FAILURE_REASON_OPERATOR else 502, message))
+        return effects
 
-    def _run_prefill(self, leg: PrefillLeg | None) -> None:
-        previous, self._live = self._live, leg
-        if leg and previous and leg.lease_id == previous.lease_id:
-            self._adoptable_since = None
-            return
-        self._stop_prefill()
-        if leg:
-            self._prefill = asyncio.create_task(self._prefill_leg(leg))
-            # Only the leader that ordered a retry knows the attempt's number.
-            if not (previous and previous.transfer_id == leg.transfer_id):
-                self._adoptable_since = time.monotonic()
+    def _live_source(self, transfer_id: str) -> _Source | None:
+        for source in self._sources.values():
+            if source.live and source.leg.transfer_id == transfer_id:
+                return source
+        return None
 
-    def _stop_prefill(self) -> None:
-        self._adoptable_since = self._prefill_finished = None
-        if self._prefill:
-            self._prefill.cancel()
-            self._prefill = None
+    def _run_source(self, now: float, leg: pb.PrefillLeg) -> list[Effect]:
+        """Make `leg` the source of its transfer. A leg that has the same lease is kept."""
+        earlier = self._live_source(leg.transfer_id)
+        if earlier and earlier.leg.lease_id == leg.lease_id:
+            earlier.adoptable_since = None
+            return []
+        effects = self._stop([self._sources.pop(earlier.leg.lease_id)]) if earlier else []
+        self._sources[leg.lease_id] = _Source(leg, adoptable_since=None if earlier else now)
+        return [*effects, leg]
 
-    async def _prefill_leg(self, leg: PrefillLeg) -> None:
-        body = prefill_body(self._job.route, self._body, self._max_model_len())
-        ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
-        call = self._job.call("prefill", self.as_leg(body, ticket), leg.transfer_id)
-        finished = PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
-        try:
-            with await self._cluster.engines.send(leg.prefill, call) as reply:
-                finished.status = (await reply.whole()).status
-        except InstanceLost as lost:
-            finished.detail = str(lost)
-            ids = {"trace_id": self._job.trace.trace_id, "transfer_id": leg.transfer_id}
-            log.warning("lost prefill instance %s: %s", leg.prefill, lost, extra=ids)
-        self._prefill_finished = finished
-        self._cluster.control.send(JoinRequest(prefill_finished=finished))
+    def _keep_only(self, legs: Iterable[pb.PrefillLeg]) -> list[Effect]:
+        """Stop and forget every source but the live ones of these legs' transfers."""
+        kept = [self._live_source(leg.transfer_id) for leg in legs]
+        others = [lease_id for lease_id, source in self._sources.items() if source not in kept]
+        return self._stop(map(self._sources.pop, others))
 
-    def _max_model_len(self) -> int | None:
-        peer = self._cluster.directory.get(self._decode)
-        truncates = "truncate_prompt_tokens" in self._body.fields
-        return max_model_len(peer) if peer and truncates else None
+    def _stop(self, sources: Iterable[_Source], delay: float = 0.0) -> list[Effect]:
+        effects: list[Effect] = []
+        for source in sources:
+            if source.in_flight:
+                effects.append(StopLeg(source.leg.lease_id, delay))
+            source.in_flight, source.adoptable_since = False, None
+        return effects

@@ -14,36 +14,41 @@ from kvrelay_sidecar.api.eligibility import PROMPTS_AT_ONCE
 from kvrelay_sidecar.api.merging import StreamMerge, merge_bodies
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
-from kvrelay_sidecar.gateway.job import Assignment, Job
+from kvrelay_sidecar.gateway.job import Job
+from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.gateway.responder import Responder
 
 _MAX_HELD_BYTES = 4 << 20
 
 
 class _Stopped(Exception):
-    """One prompt has failed, with this refusal or an error event, and so has the list."""
+    """One prompt has failed, which fails the list. `refusal` is None after an error event."""
 
     def __init__(self, refusal: Answer | None) -> None:
         self.refusal = refusal
 
 
 class PromptList:
+    """Runs an `Exchange` for each prompt, and merges their output into one response."""
+
     def __init__(
-        self, cluster: GatewayContext, job: Job, prompts: Sequence[Raw], responder: Responder
+        self, context: GatewayContext, job: Job, prompts: Sequence[Raw], responder: Responder
     ) -> None:
-        self._cluster = cluster
+        self._context = context
         self._job = job
         self._prompts = prompts
         self._responder = responder
-        self._turns = asyncio.Semaphore(PROMPTS_AT_ONCE)
+        self._slots = asyncio.Semaphore(PROMPTS_AT_ONCE)
         self._merge = StreamMerge(job.body.integer("n") or 1)
         self._assignments: dict[int, Assignment] = {}
         self._unaccepted = set(range(len(prompts)))
+        """The prompts whose engines have yet to begin a stream."""
         self._held = bytearray()
+        """Merged events that wait until the response's status is known."""
         self._streaming = False
 
     async def run(self) -> Answer | None:
-        """The merged answer, or None once the merged stream has gone to the client."""
+        """Return the merged answer, or None once the merged stream has gone to the client."""
         tasks = [asyncio.create_task(self._serve(index)) for index in range(len(self._prompts))]
         try:
             answers = [answer for answer in await asyncio.gather(*tasks) if answer]
@@ -66,7 +71,7 @@ class PromptList:
     def assigned(self, index: int, assignment: Assignment) -> None:
         self._responder.assigned(assignment)
         if not self._streaming:
-            # The headers have room for one prompt: the first that has a transfer.
+            # The response's headers describe one prompt: the first that has a transfer.
             self._assignments[index] = assignment
             first = min(self._assignments, key=lambda i: (not self._assignments[i].transfer_id, i))
             self._responder.assignment = self._assignments[first]
@@ -79,7 +84,7 @@ class PromptList:
         self._held += self._merge.add(index, arrived)
         if self._merge.failed:
             raise _Stopped(None)
-        # One bad prompt makes the whole list a 400, so the status waits for every engine's.
+        # One bad prompt makes the whole list a 400, so hold events until all are accepted.
         # Blocking here instead could deadlock: a prompt may be queued behind this one.
         self._streaming |= not self._unaccepted or len(self._held) > _MAX_HELD_BYTES
         if self._streaming and self._held:
@@ -87,16 +92,18 @@ class PromptList:
             await self._responder.send(ready)
 
     async def _serve(self, index: int) -> Answer | None:
-        async with self._turns:
+        async with self._slots:
             job = replace(self._job, body=self._job.body.edited(prompt=self._prompts[index]))
-            answer = await Exchange(self._cluster, job, _PromptOutlet(self, index)).run()
+            answer = await Exchange(self._context, job, _PromptWriter(self, index)).run()
         if answer and answer.status != 200:
             raise _Stopped(answer)
         return answer
 
 
 @dataclass(frozen=True, slots=True)
-class _PromptOutlet:
+class _PromptWriter:
+    """The `ResponseWriter` of the prompt at `index` in the list."""
+
     whole: PromptList
     index: int
 

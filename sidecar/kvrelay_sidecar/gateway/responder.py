@@ -1,4 +1,4 @@
-"""Writes one client's response, and accounts for it."""
+"""Writes one client's response, and records it in the metrics and the span."""
 
 import asyncio
 import time
@@ -12,14 +12,17 @@ from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.events import ends_stream
 from kvrelay_sidecar.api.routes import Route
-from kvrelay_sidecar.gateway.job import Assignment
+from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.telemetry.metrics import Metrics
 from kvrelay_sidecar.telemetry.spans import Trace
 
 CLIENT_LEFT = 499
+"""The status in metrics and spans for a request whose client hung up, as in nginx."""
 
 
 class Responder:
+    """The `ResponseWriter` for an HTTP client. Headers can change until the first byte is sent."""
+
     def __init__(self, request: web.Request, route: Route, trace: Trace, metrics: Metrics) -> None:
         self.request = request
         self.route = route
@@ -60,7 +63,7 @@ class Responder:
         response = web.Response(status=answer.status, headers=answer.headers, body=answer.body)
         self._begin(response)
         self._status = answer.status
-        # Written here, so that a drain waits for a slow reader.
+        # Writing before the handler returns makes a drain wait for a slow reader.
         await response.prepare(self.request)
         await response.write_eof()
         return response
@@ -108,7 +111,7 @@ class Responder:
         # A connection's writes all wait on one future, so cancelling one would cancel the next.
         if self._flush is None or self._flush.done():
             self._flush = asyncio.create_task(writer.drain())
-            # The client may leave when nobody is waiting any more to hear of it.
+            # Retrieve the error of a client that leaves while nobody awaits this task.
             self._flush.add_done_callback(lambda flush: flush.cancelled() or flush.exception())
         await asyncio.shield(self._flush)
 

@@ -1,6 +1,7 @@
-"""The clients' listener: who may ask, and which route does what."""
+"""The clients' listener: it checks API keys, and hands each request to its route's handler."""
 
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
@@ -36,25 +37,27 @@ _HANDLERS: dict[Route, RouteHandler] = {
 
 
 class Gateway:
+    """The HTTP application that clients use as they would use a vLLM server."""
+
     def __init__(
         self,
-        cluster: GatewayContext,
+        context: GatewayContext,
         tracer: Tracer,
         api_keys: Sequence[Token],
         max_body_bytes: int,
     ) -> None:
         self.active_requests = 0
-        self._cluster = cluster
-        self._instance = cluster.instance
+        self._context = context
+        self._instance = context.instance
         self._tracer = tracer
         self._api_keys = api_keys
         self._max_body_bytes = max_body_bytes
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._like_vllm])
+        app = web.Application(middlewares=[self._vllm_errors])
         for route in _HANDLERS:
             serve = partial(self._serve, route)
-            app.router.add_route(route.method, route.path, serve, expect_handler=self._invite_body)
+            app.router.add_route(route.method, route.path, serve, expect_handler=self._on_expect)
         app.router.add_get("/health", self._health)
         app.router.add_get("/ping", self._health)
         app.router.add_post("/ping", self._health)
@@ -64,7 +67,7 @@ class Gateway:
         return app
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
-        metrics = self._cluster.metrics
+        metrics = self._context.metrics
         if not self._admits(request):
             metrics.requests.labels(route.path, "none", 401).inc()
             return web.json_response(text='{"error":"Unauthorized"}', status=401)
@@ -86,7 +89,7 @@ class Gateway:
             data = b""
             if responder.route.method == "POST":
                 data = await body_reader.read_body(responder.request, self._max_body_bytes)
-            answer = await _HANDLERS[responder.route](self._cluster, responder, data)
+            answer = await _HANDLERS[responder.route](self._context, responder, data)
         except ApiError as error:
             return await responder.fail(error)
         except ConnectionError:
@@ -98,12 +101,12 @@ class Gateway:
 
     def _admits(self, request: web.Request) -> bool:
         authorization = request.headers.get("authorization", "")
-        # A browser's preflight never has credentials, and vLLM asks it for none.
+        # A browser's preflight never has credentials, and vLLM requires none for it.
         if not self._api_keys or request.method == "OPTIONS":
             return True
         return any(key.admits_bearer(authorization) for key in self._api_keys)
 
-    async def _invite_body(self, request: web.Request) -> None:
+    async def _on_expect(self, request: web.Request) -> None:
         """Answer `Expect: 100-continue`, unless the request is about to be refused unread."""
         fits = (request.content_length or 0) <= self._max_body_bytes
         wanted = request.method == "POST" and fits and self._admits(request)
@@ -111,7 +114,7 @@ class Gateway:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     @web.middleware
-    async def _like_vllm(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _vllm_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             return await handler(request)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
@@ -125,15 +128,15 @@ class Gateway:
             response.headers["Connection"] = "close"
 
     async def _health(self, _: web.Request) -> web.Response:
-        directory = self._cluster.directory
+        directory = self._context.directory
         can_serve = any(peer.state in (READY, DRAINING) for peer in directory.peers())
-        healthy = can_serve and directory.has_started() and not self._instance.draining
-        return web.Response(status=200 if healthy else 503)
+        healthy = can_serve and directory.has_started(time.monotonic())
+        return web.Response(status=200 if healthy and not self._instance.draining else 503)
 
     async def _ready(self, _: web.Request) -> web.Response:
-        ready = self._instance.status.state == self._cluster.directory.own.state == READY
-        return web.Response(status=200 if ready and not self._cluster.control.refused else 503)
+        ready = self._instance.status.state == self._context.directory.own.state == READY
+        return web.Response(status=200 if ready and not self._context.control.refused else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        exposition = generate_latest(self._cluster.metrics.registry)
+        exposition = generate_latest(self._context.metrics.registry)
         return web.Response(body=exposition, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -20,27 +20,27 @@ _MAX_ID_LENGTH = 1024
 
 
 def tag_response(body: Body, instance_id: str) -> Body:
-    """`body` with the id for a response on this instance, unless the client chose one."""
+    """Give the response an id that names this instance, unless the client chose the id."""
     if "request_id" in body.fields:
         return body
     return body.edited(request_id=f"resp_{secrets.token_hex(8)}{_tag(instance_id)}")
 
 
-async def find_holder(cluster: GatewayContext, response_id: str) -> str | None:
-    instance_ids = [peer.id for peer in cluster.directory.peers() if peer.state != STARTING]
+async def find_holder(context: GatewayContext, response_id: str) -> str | None:
+    instance_ids = [peer.id for peer in context.directory.peers() if peer.state != STARTING]
     if tagged := _TAGGED.fullmatch(response_id):
         for instance_id in instance_ids:
             if _tag(instance_id) == tagged[1]:
                 return instance_id
     if len(response_id) > _MAX_ID_LENGTH:
         return None
-    # An id of the client's choosing could be anywhere.
+    # A response whose id the client chose could be on any instance, so ask them all.
     call = Call("GET", f"/v1/responses/{quote(response_id, safe='', errors='replace')}")
 
     async def holds(instance_id: str) -> bool:
         try:
-            async with asyncio.timeout(cluster.control.timings.silence_timeout):
-                return (await ask(cluster, instance_id, call)).status == 200
+            async with asyncio.timeout(context.control.timings.silence_timeout):
+                return (await ask(context, instance_id, call)).status == 200
         except (InstanceLost, TimeoutError):
             return False
 

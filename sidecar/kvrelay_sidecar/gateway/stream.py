@@ -10,25 +10,25 @@ from kvrelay_sidecar.http.client import Reply
 
 
 async def read_events(
-    route: Route, reply: Reply, vigil: InstanceWatchdog, *, hold_opening: bool
+    route: Route, reply: Reply, watchdog: InstanceWatchdog, *, hold_opening: bool
 ) -> AsyncGenerator[bytes, None]:
-    """Whole events as they come. It raises InstanceLost unless the stream ends as it should.
+    """Yield whole events as they come, and raise InstanceLost if the stream is cut short.
 
-    That is with its last event or after an error event. A stored response's may end anywhere,
-    since it can be cancelled, or asked for from past its end.
+    A stream is complete after its last event or an error event. The stream of a stored response
+    may end anywhere, since it can be cancelled, or asked for from past its end.
 
     With `hold_opening`, the events before the first token wait for it, so that until then
-    another engine can take over unseen.
+    another engine can take over without the client noticing.
     """
     buffer = events.EventBuffer()
     held = b""
     ended = failed = False
     try:
         while chunk := await reply.read():
-            vigil.progress()
+            watchdog.progress()
             arrived = buffer.feed(chunk)
-            survivors = events.before_engine_died(route, arrived)
-            arrived = arrived if survivors is None else survivors
+            before_death = events.before_engine_died(route, arrived)
+            arrived = arrived if before_death is None else before_death
             if hold_opening and events.only_open(arrived):
                 held += arrived
             elif arrived:
@@ -36,7 +36,7 @@ async def read_events(
                 failed = failed or events.has_error(arrived)
                 yield held + arrived
                 held, hold_opening = b"", False
-            if survivors is not None:
+            if before_death is not None:
                 raise InstanceLost("its engine died")
     except InstanceLost:
         if not ended:

@@ -15,7 +15,8 @@ from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import COMPLETIONS
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
-from kvrelay_sidecar.gateway.job import Assignment, Job
+from kvrelay_sidecar.gateway.job import Job
+from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.telemetry.spans import Trace, start_trace
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,10 @@ MAX_ANSWER_BYTES = 4 << 20
 
 
 class Trials:
-    def __init__(self, cluster: GatewayContext, tracer: Tracer) -> None:
-        self._cluster = cluster
+    """Runs each TrialOrder as a client's request would run, and sends back a TrialAnswer."""
+
+    def __init__(self, context: GatewayContext, tracer: Tracer) -> None:
+        self._context = context
         self._tracer = tracer
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -54,7 +57,7 @@ class Trials:
             result.status, result.problem = 500, "kvrelay failed: see the sidecar's log."
         finally:
             trace.span.end()
-        self._cluster.control.send(JoinRequest(trial_answer=result))
+        self._context.control.send(JoinRequest(trial_answer=result))
 
     async def _serve(self, order: TrialOrder, trace: Trace) -> Answer:
         body = Body.parse(order.request_json)
@@ -71,14 +74,14 @@ class Trials:
             }
         )
         job = Job(COMPLETIONS, body, order.model, headers, request_id, trace, trial_id=order.id)
-        answer = await Exchange(self._cluster, job, _OnlyOn(order.decode)).run()
+        answer = await Exchange(self._context, job, _OnlyOn(order.decode)).run()
         if answer is None or len(answer.body) > MAX_ANSWER_BYTES:
             raise ApiError(400, f"The answer is a stream, or longer than {MAX_ANSWER_BYTES} bytes.")
         return answer
 
 
 class _OnlyOn:
-    """An outlet that ends a trial which the gateway would move, as it moves a client's request."""
+    """A `ResponseWriter` that fails a trial which is assigned to any other instance."""
 
     def __init__(self, decode: str) -> None:
         self._decode = decode

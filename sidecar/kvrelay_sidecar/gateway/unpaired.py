@@ -1,4 +1,4 @@
-"""Calls that need no pairing: any fit instance can answer them."""
+"""Calls that need no pairing, because any instance, or one known instance, answers them."""
 
 from collections.abc import Collection
 from contextlib import aclosing
@@ -13,12 +13,12 @@ from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog
 
 
 async def ask_any(
-    cluster: GatewayContext, call: Call, model: str | None, avoid: Collection[str] = ()
+    context: GatewayContext, call: Call, model: str | None, avoid: Collection[str] = ()
 ) -> Answer:
-    """The answer of an instance with the model or, if it is None or unknown, of any."""
-    directory = cluster.directory
+    """Ask an instance that has the model. If `model` is None or unknown, ask any instance."""
+    directory = context.directory
     failed = list(avoid)
-    for _ in range(cluster.control.settings.max_attempts):
+    for _ in range(context.control.settings.max_attempts):
         if model is not None and directory.knows(model):
             peer = directory.choose(model, failed)
         else:
@@ -26,35 +26,36 @@ async def ask_any(
         if peer is None:
             break
         try:
-            return await ask(cluster, peer.id, call)
+            return await ask(context, peer.id, call)
         except InstanceLost:
             failed.append(peer.id)
     raise ApiError(503, "No instance can take the request.", retry_after=1)
 
 
-async def ask(cluster: GatewayContext, instance_id: str, call: Call) -> Answer:
-    vigil = InstanceWatchdog(cluster, instance_id, can_move=lambda: True)
-    with vigil, await cluster.engines.send(instance_id, call) as reply:
-        answer = await reply.whole()
+async def ask(context: GatewayContext, instance_id: str, call: Call) -> Answer:
+    async with InstanceWatchdog(context, instance_id, can_move=lambda: True):
+        with await context.leg_client.send(instance_id, call) as reply:
+            answer = await reply.whole()
     if events.says_engine_died(answer.status, answer.body):
         raise InstanceLost("its engine died")
     return answer
 
 
 async def pass_to(
-    cluster: GatewayContext, instance_id: str, call: Call, responder: Responder
+    context: GatewayContext, instance_id: str, call: Call, responder: Responder
 ) -> Answer | None:
     """Make a call that only this instance can answer, and whose answer may be a stream."""
-    vigil = InstanceWatchdog(cluster, instance_id, can_move=lambda: False)
+    watchdog = InstanceWatchdog(context, instance_id, can_move=lambda: False)
     try:
-        with vigil, await cluster.engines.send(instance_id, call, vigil.gives_up) as reply:
-            if not reply.is_stream:
-                return await reply.whole()
-            responder.accepted(reply.headers)
-            stream = read_events(responder.route, reply, vigil, hold_opening=False)
-            async with aclosing(stream):
-                async for arrived in stream:
-                    await responder.send(arrived)
+        async with watchdog:
+            with await context.leg_client.send(instance_id, call, watchdog.gives_up) as reply:
+                if not reply.is_stream:
+                    return await reply.whole()
+                responder.accepted(reply.headers)
+                stream = read_events(responder.route, reply, watchdog, hold_opening=False)
+                async with aclosing(stream):
+                    async for arrived in stream:
+                        await responder.send(arrived)
     except InstanceLost as lost:
         raise ApiError(502, f"Instance {instance_id} failed to answer: {lost}.") from None
     return None

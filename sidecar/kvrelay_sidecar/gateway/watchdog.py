@@ -1,116 +1,73 @@
-"""Ends a wait on an instance once the directory shows that it is in vain."""
+"""Interrupts a request's task, when its instance is given up or its transfer fails it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from kvrelay.v1.cluster_pb2 import Peer
-from kvrelay_core.timing import seconds
 from kvrelay_sidecar.api.calls import InstanceLost
-from kvrelay_sidecar.cluster.directory import EVICTED, SILENT
-from kvrelay_sidecar.gateway.context import GatewayContext
+from kvrelay_sidecar.gateway.failover import Deadline, InstanceWatch
+from kvrelay_sidecar.gateway.view import ClusterView
 
 
 class Interrupter:
-    """Lets a callback raise an error in the task inside its `with`, at whatever that waits for."""
+    """Lets a callback raise an error in the task that is inside this `async with`.
 
-    def __init__(self) -> None:
-        self._task: asyncio.Task[object] | None = None
-        self._cancellations = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._error: Exception | None = None
+    It is an `asyncio.timeout` that raises the given error in place of TimeoutError. So if somebody
+    else has cancelled the task too, that cancellation stands.
+    """
 
-    def __enter__(self) -> None:
-        self._task = asyncio.current_task()
-        self._cancellations = self._task.cancelling() if self._task else 0
+    _timeout: asyncio.Timeout | None = None
+    _error: Exception
 
-    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
-        self.call_off()
-        task, self._task = self._task, None
-        # If somebody else has cancelled the task too, that stands.
-        ours_alone = task and self._error and task.uncancel() <= self._cancellations
-        if self._error and ours_alone and isinstance(raised, asyncio.CancelledError):
+    async def __aenter__(self) -> None:
+        self._timeout = await asyncio.timeout_at(None).__aenter__()
+
+    async def __aexit__(self, *raised: Any) -> None:
+        timeout, self._timeout = self._timeout, None
+        assert timeout is not None
+        try:
+            await timeout.__aexit__(*raised)
+        except TimeoutError:
             raise self._error from None
 
-    def interrupt(self, error: Exception, after: float = 0.0) -> None:
-        self.call_off()
-        if self._task and not self._error:
-            self._timer = self._task.get_loop().call_later(after, self._strike, self._task, error)
-
-    def call_off(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-
-    def _strike(self, task: asyncio.Task[object], error: Exception) -> None:
-        self._error = error
-        task.cancel()
+    def interrupt(self, error: Exception, delay: float | None = 0.0) -> None:
+        """Replace any interruption that is still to come. With a delay of None, there is none."""
+        if self._timeout and not self._timeout.expired():
+            self._error = error
+            now = asyncio.get_running_loop().time()
+            self._timeout.reschedule(None if delay is None else now + delay)
 
 
-class InstanceWatchdog:
-    """Raises InstanceLost inside its `with` when the instance is given up."""
+class InstanceWatchdog(Interrupter):
+    """Raises InstanceLost inside its `async with` when `InstanceWatch` gives the instance up."""
 
-    def __init__(
-        self, cluster: GatewayContext, instance_id: str, can_move: Callable[[], bool]
-    ) -> None:
-        self._cluster = cluster
+    def __init__(self, view: ClusterView, instance_id: str, can_move: Callable[[], bool]) -> None:
+        self._directory = view.directory
         self._instance_id = instance_id
-        self._can_move = can_move
-        self._interrupter = Interrupter()
-        self._seen = Peer()
-        self._lost = False
-        self._stalling = False
+        self._watch = InstanceWatch(view, can_move)
+        self.gives_up = self._watch.gives_up
 
-    def __enter__(self) -> None:
-        peer = self._cluster.directory.get(self._instance_id)
+    async def __aenter__(self) -> None:
+        peer = self._directory.get(self._instance_id)
         if peer is None:
             raise InstanceLost("it has left the cluster")
-        # What we know of an unlisted peer may be of an earlier engine than the one we will reach.
-        listed = self._cluster.directory.is_listed(peer.id)
-        self._seen = peer if listed else Peer(state=peer.state)
-        self._cluster.directory.watch(self._instance_id, self._changed)
-        self._interrupter.__enter__()
-        if peer.state == SILENT:
-            self._stall()
+        await super().__aenter__()
+        self._directory.watch(self._instance_id, self._changed)
+        if deadline := self._watch.begin(peer):
+            self._set(deadline)
 
-    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
-        self._cluster.directory.unwatch(self._instance_id, self._changed)
-        self._interrupter.__exit__(kind, raised, traceback)
+    def __aexit__(self, *raised: Any) -> Coroutine[Any, Any, None]:
+        self._directory.unwatch(self._instance_id, self._changed)
+        return super().__aexit__(*raised)
 
     def progress(self) -> None:
-        """Bytes have arrived, so whatever the directory says, the instance has not stalled."""
-        if self._stalling and not self._lost:
-            self._stall()
-
-    def gives_up(self, silence: float) -> bool:
-        """A host that only we cannot hear gets the same patience as an instance that is silent."""
-        control = self._cluster.control
-        overdue = silence - control.timings.silence_timeout
-        return overdue >= 0 and (
-            overdue >= seconds(control.settings.stall_timeout) or self._can_move()
-        )
+        if deadline := self._watch.progress():
+            self._set(deadline)
 
     def _changed(self, peer: Peer) -> None:
-        if self._lost:
-            return
-        if peer.state == SILENT:
-            if self._can_move():
-                self._lose("it has fallen silent")
-            elif not self._stalling:
-                self._stall()
-        elif peer.state == EVICTED and self._seen.state != EVICTED:
-            self._lose("it was evicted")
-        elif self._seen.incarnation not in ("", peer.incarnation):
-            self._lose("its engine is gone")
-        else:
-            self._seen = peer
-            self._stalling = False
-            self._interrupter.call_off()
+        if deadline := self._watch.changed(peer):
+            self._set(deadline)
 
-    def _stall(self) -> None:
-        self._stalling = True
-        patience = seconds(self._cluster.control.settings.stall_timeout)
-        self._interrupter.interrupt(InstanceLost(f"it said nothing for {patience:g} s"), patience)
-
-    def _lose(self, cause: str) -> None:
-        self._lost = True
-        self._interrupter.interrupt(InstanceLost(cause))
+    def _set(self, deadline: Deadline) -> None:
+        self.interrupt(InstanceLost(deadline.cause), deadline.delay)

@@ -1,0 +1,162 @@
+"""Sends one request's legs to their engines, and its messages to the control plane."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Self
+
+from kvrelay.v1 import cluster_pb2 as pb
+from kvrelay_core.engine_config import Ticket
+from kvrelay_core.reasons import LocalReason
+from kvrelay_sidecar.api import eligibility
+from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.calls import InstanceLost
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.output import prefill_body
+from kvrelay_sidecar.api.prefixes import prefix_keys
+from kvrelay_sidecar.api.routes import RESPONSES
+from kvrelay_sidecar.cluster.directory import max_model_len
+from kvrelay_sidecar.gateway.context import GatewayContext
+from kvrelay_sidecar.gateway.job import Job
+from kvrelay_sidecar.gateway.placement import Assignment, Effect, Placement, StopLeg
+from kvrelay_sidecar.gateway.stored import tag_response
+from kvrelay_sidecar.http.client import Reply
+from kvrelay_sidecar.http.dead_peers import GivesUp
+
+log = logging.getLogger(__name__)
+
+
+class Legs:
+    """Feeds events to one prompt's `Placement`, and carries out the effects that it returns.
+
+    Inside the `with`, the request is known to the control plane and gets its messages.
+    """
+
+    def __init__(
+        self, context: GatewayContext, job: Job, body: Body, fail: Callable[[ApiError], None]
+    ) -> None:
+        """`fail` must raise its error in the request's task, whatever that is waiting for."""
+        self.answered = False
+        """Whether the answering leg has produced a token, which means that its load is over."""
+        self._context = context
+        self._job = job
+        self._body = body
+        self._fail = fail
+        self._id = secrets.token_hex(16)
+        directory = context.directory
+        demand = eligibility.demand(job.route, body, directory.longest_context(job.model))
+        self._prefix = prefix_keys(job.route, body, directory.resolve(job.model), demand)
+        local_reason: str = demand.local_reason
+        if not local_reason and job.route is RESPONSES and directory.is_data_parallel(job.model):
+            # On this route vLLM 0.32 picks a rank by itself, whatever the header says.
+            local_reason = LocalReason.DATA_PARALLEL_RESPONSE
+        request = pb.PairRequest(
+            request_id=self._id,
+            client_request_id=job.client_request_id,
+            model=job.model,
+            prompt_tokens=demand.prompt_tokens,
+            priority=job.priority,
+            local_reason=local_reason,
+            traceparent=job.trace.traceparent,
+            trial_id=job.trial_id,
+        )
+        if self._prefix:
+            request.prefix.keys.extend(self._prefix.keys)
+            request.prefix.end_tokens.extend(self._prefix.end_tokens)
+        self._placement = Placement(context, request)
+        self._loop = asyncio.get_running_loop()
+        self._answer: asyncio.Future[Assignment | ApiError] | None = None
+        self._source_tasks: dict[str, asyncio.Task[None]] = {}
+
+    def __enter__(self) -> Self:
+        self._context.requests[self._id] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._context.requests[self._id]
+        self._perform(self._placement.finish(answered=self.answered))
+
+    async def assign(self, avoid: Sequence[str]) -> Assignment:
+        """Find the instance that answers. Any source legs have been started on return."""
+        self._answer = self._loop.create_future()
+        self._perform(self._placement.ask(avoid))
+        timer = self._loop.call_later(self._placement.timeout, self._timed_out)
+        try:
+            answer = await self._answer
+        finally:
+            timer.cancel()
+        if isinstance(answer, ApiError):
+            raise answer
+        return answer
+
+    def send_answering_leg(self, assignment: Assignment, gives_up: GivesUp) -> Awaitable[Reply]:
+        transfer_id = assignment.transfer_id
+        body = self._for_connector(
+            self._body, Ticket("decode", transfer_id) if transfer_id else None
+        )
+        if self._job.route is RESPONSES:
+            body = tag_response(body, assignment.decode)
+        call = self._job.call("decode", body, transfer_id)
+        return self._context.leg_client.send(assignment.decode, call, gives_up)
+
+    def receive(self, message: pb.JoinResponse) -> None:
+        self._perform(self._placement.receive(time.monotonic(), message))
+
+    def control_lost(self) -> None:
+        self._perform(self._placement.control_lost())
+
+    def running(self) -> pb.RunningRequest | None:
+        return self._placement.running(time.monotonic())
+
+    def _timed_out(self) -> None:
+        self._perform(self._placement.timed_out())
+
+    def _perform(self, effects: list[Effect]) -> None:
+        control = self._context.control
+        if self._placement.awaits_control:
+            control.awaiting.add(self._id)
+        else:
+            control.awaiting.discard(self._id)
+        for effect in effects:
+            if isinstance(effect, pb.JoinRequest):
+                control.send(effect)
+            elif isinstance(effect, pb.PrefillLeg):
+                task = self._loop.create_task(self._run_source_leg(effect))
+                self._source_tasks[effect.lease_id] = task
+            elif isinstance(effect, StopLeg) and effect.delay:
+                self._loop.call_later(effect.delay, self._source_tasks.pop(effect.lease_id).cancel)
+            elif isinstance(effect, StopLeg):
+                self._source_tasks.pop(effect.lease_id).cancel()
+            elif self._answer and not self._answer.done():
+                self._answer.set_result(effect)
+            elif isinstance(effect, ApiError):
+                self._fail(effect)
+
+    async def _run_source_leg(self, leg: pb.PrefillLeg) -> None:
+        decode = self._context.directory.get(self._placement.decode)
+        truncates = "truncate_prompt_tokens" in self._body.fields
+        limit = max_model_len(decode) if decode and truncates else None
+        ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
+        body = self._for_connector(prefill_body(self._job.route, self._body, limit), ticket)
+        call = self._job.call("prefill", body, leg.transfer_id)
+        finished = pb.PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
+        try:
+            with await self._context.leg_client.send(leg.prefill, call) as reply:
+                finished.status = (await reply.whole()).status
+        except InstanceLost as lost:
+            finished.detail = str(lost)
+            ids = {"trace_id": self._job.trace.trace_id, "transfer_id": leg.transfer_id}
+            log.warning("lost prefill instance %s: %s", leg.prefill, lost, extra=ids)
+        self._perform(self._placement.source_finished(finished))
+
+    def _for_connector(self, body: Body, ticket: Ticket | None) -> Body:
+        """Add the ticket and the prefix keys, which the engine's connector reads.
+
+        Any transfer parameters already in `body` are the gateway's: a resumed chat's token ids.
+        """
+        params = body.get("kv_transfer_params") or {}
+        for part in (ticket, self._prefix):
+            params |= part.to_params() if part else {}
+        return body.edited(kv_transfer_params=params) if params else body
