@@ -27,7 +27,7 @@ from tests.engines.processes import Process, cpu_seconds, free_port
 ROUNDS, SECONDS = 3, 4
 TARGET_RATE = 2000
 LIVE_TRANSFERS = 800
-"""At full speed. With fewer, the control plane and the generator take turns and both idle."""
+"""Kept running at full speed. With fewer, the control plane and the generator idle in turn."""
 SCRAPE_SECONDS = 5
 
 
@@ -37,10 +37,12 @@ class Results:
     peak_mib: float = 0.0
     rates: list = field(default_factory=list)
     busy: list = field(default_factory=list)
-    """The control plane's share of its core at those rates. The generator limited any below 100."""
+    """The percentage of its core that the control plane used at each of `rates`. Below 100, the
+    generator was the limit."""
     p99_ms: list = field(default_factory=list)
     own_p99_ms: list = field(default_factory=list)
-    """At half of the rate reached. Where the target's is missed, `p99_ms` only shows a backlog."""
+    """The p99 at half of the rate reached. On a machine that misses the target rate, `p99_ms` only
+    shows a backlog."""
     cpu_us: list = field(default_factory=list)
 
 
@@ -150,7 +152,7 @@ def _pin(cores):
 
 
 async def _scrape(url):
-    """As often as the Prometheus that we ship."""
+    """Scrape as often as the Prometheus configuration in deploy/ does."""
     async with aiohttp.ClientSession(raise_for_status=True) as session:
         while True:
             await asyncio.sleep(SCRAPE_SECONDS)

@@ -1,4 +1,4 @@
-"""Sidecars with no engines behind them, which say all that real ones say about a transfer.
+"""Sidecars with no engines behind them, which send every message that a real transfer causes.
 
 Each has its own connection and the real `ControlLink`. The generator must outrun the control plane
 on one core, so it fills in one template of each message, which `send` encodes at once.
@@ -92,7 +92,7 @@ class Request:
     id: str
     gateway: "Sidecar"
     intended: float
-    """When it was due to be sent, however late the generator was."""
+    """When the request was due. Latency counts from here, so a late generator hides no delay."""
     system_prompt: int
     own_keys: list
     prefill: "Sidecar" = None
@@ -136,7 +136,7 @@ class Cache:
 
 
 class Sidecar:
-    """A `ControlLink`'s member. `traffic` stands for the clients, and for the legs' wires."""
+    """A gateway and an engine in one. `traffic` stands in for the clients and the legs' HTTP."""
 
     def __init__(self, name, role, address, traffic):
         self.name = name
@@ -153,7 +153,7 @@ class Sidecar:
         self._last_holdings = None
         self._later(random.random(), self._report_holdings)
 
-    # The member.
+    # What `ControlLink` calls.
 
     def registration(self):
         card = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": 32768}
@@ -193,7 +193,7 @@ class Sidecar:
     def receive(self, message):
         match message.WhichOneof("kind"):
             case "command":
-                self._obey(message.command)
+                self._handle_command(message.command)
             case "pairing":
                 self._start_legs(message.pairing)
             case "transfer_ended" if message.transfer_ended.state == types.TRANSFER_STATE_COMPLETED:
@@ -285,7 +285,7 @@ class Sidecar:
 
     # Either engine.
 
-    def _obey(self, command):
+    def _handle_command(self, command):
         match command.WhichOneof("kind"):
             case "pull_order":
                 self._reserve(self._loads[command.pull_order.transfer_id])

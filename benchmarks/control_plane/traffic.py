@@ -9,10 +9,12 @@ from contextlib import asynccontextmanager
 from benchmarks.control_plane.sidecars import Sidecar
 from kvrelay.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
 
-PATIENCE = 120
+TIMEOUT = 120
 
 
 class Traffic:
+    """Sends requests through fake sidecars, and counts each step that the requests reach."""
+
     def __init__(self, address, instances):
         roles = [("prefill", ROLE_PREFILL), ("decode", ROLE_DECODE)]
         self.sidecars = {
@@ -40,7 +42,7 @@ class Traffic:
             await asyncio.gather(*links, return_exceptions=True)
 
     async def at_random(self, rate, seconds):
-        """Requests that wait for nobody. Returns the seconds that each took to be paired."""
+        """Send Poisson arrivals, open loop. Returns the seconds that each took to be paired."""
         self._latencies = []
         due = time.monotonic()
         end = due + seconds
@@ -51,7 +53,7 @@ class Traffic:
         return self._latencies
 
     async def flat_out(self, live, seconds):
-        """Each release begins another transfer. Returns how many complete in a second."""
+        """Keep `live` transfers running in a closed loop. Returns how many complete per second."""
         self._closed_loop = True
         for _ in range(live):
             self._ask(time.monotonic())
@@ -66,7 +68,7 @@ class Traffic:
         steps = ("completed", "released", "answered")
         await self._until(lambda: all(self.counts[s] == self.counts["asked"] for s in steps))
 
-    # For the sidecars.
+    # What the sidecars call.
 
     def paired(self, request):
         self._latencies.append(time.monotonic() - request.intended)
@@ -84,7 +86,7 @@ class Traffic:
         random.choice(self._gateways).ask(intended)
 
     async def _until(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (self._problem or condition()):
             assert time.monotonic() < deadline, f"stuck at {self.counts}"
             await asyncio.sleep(0.05)

@@ -23,4 +23,4 @@ def copy(
         saved = copying.copy(open_store(source), open_store(target))
     except StoreError as error:
         raise SetupError(f"the copy is not complete, and can be run again: {error}") from error
-    print(f"copied: instances {len(saved.decisions)}, policy fields {len(saved.policy)}")
+    print(f"copied: instances {len(saved.decisions)}, policy fields {len(saved.whole_policy)}")

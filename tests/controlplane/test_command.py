@@ -18,7 +18,7 @@ from kvrelay_cli.control import control
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_core.timing import duration
-from tests.controlplane.wire import PATIENCE, Plane
+from tests.controlplane.wire import TIMEOUT, Plane
 
 
 def command(folder, *flags):
@@ -69,7 +69,7 @@ async def test_decisions_survive_kill_9_and_a_flag_overrides_them(tmp_path, monk
         await watch.read()
         process.send_signal(signal.SIGTERM)
         assert await sidecar.end() is grpc.StatusCode.UNAVAILABLE
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT) == 0
         assert "Traceback" not in process.stderr.read()
 
 
@@ -86,7 +86,7 @@ def test_a_start_up_problem_is_one_clear_line(tmp_path, flag, says):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         taken = listener.getsockname()[1]
         started = command(tmp_path, "--http=127.0.0.1:0", flag.format(taken=taken))
-        result = subprocess.run(started, capture_output=True, text=True, timeout=PATIENCE)
+        result = subprocess.run(started, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert says.format(taken=taken) in line

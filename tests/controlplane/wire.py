@@ -19,10 +19,12 @@ from kvrelay_core.rpc import CHANNEL_OPTIONS
 from tests.controlplane import messages as m
 
 ANY_PORT = Address("127.0.0.1", 0)
-PATIENCE = 60
+TIMEOUT = 60
 
 
 class Sidecar:
+    """A sidecar's end of a Join stream, which a test drives by hand."""
+
     def __init__(self, stream):
         self.stream = stream
 
@@ -61,6 +63,8 @@ class Sidecar:
 
 @dataclass
 class Plane:
+    """A running control plane, and the sidecars that a test has joined to it."""
+
     address: str
     url: str
     channel: grpc.aio.Channel
@@ -71,7 +75,7 @@ class Plane:
         return AdminServiceStub(self.channel)
 
     async def open(self, first, metadata=()):
-        stream = ClusterServiceStub(self.channel).Join(metadata=metadata, timeout=PATIENCE)
+        stream = ClusterServiceStub(self.channel).Join(metadata=metadata, timeout=TIMEOUT)
         # A refusal may come before the write.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await stream.write(m.envelope(first))
@@ -110,7 +114,7 @@ class Plane:
 
 @asynccontextmanager
 async def control_plane(folder, *, tracer=None, policy=None, store=None, **settings):
-    # These sidecars have no timings, so by default nothing waits for one.
+    # These sidecars send no heartbeats of their own, so the timeouts are long by default.
     policy = {"silence_timeout": 600, "stall_timeout": 600} | (policy or {})
     store = store or SqliteStore(folder / "control.db")
     config = Config(ANY_PORT, ANY_PORT, store, policy, **settings)
@@ -134,7 +138,7 @@ async def output_of(*command, **options):
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe, **options)
     try:
-        stdout, stderr = await asyncio.wait_for(process.communicate(), 2 * PATIENCE)
+        stdout, stderr = await asyncio.wait_for(process.communicate(), 2 * TIMEOUT)
     finally:
         if process.returncode is None:
             process.kill()

@@ -139,8 +139,8 @@ FIELDS = {f.name: _describe(f.name, f.default, get_args(f.type)[1]) for f in fie
 
 
 def changes_to_proto(changes: PolicyChanges) -> admin.Policy:
-    durations = {name: duration(changes[name]) for name in changes if FIELDS[name].is_duration}
-    return admin.Policy(**changes | durations)
+    values: Any = {n: duration(v) if FIELDS[n].is_duration else v for n, v in changes.items()}
+    return admin.Policy(**values)
 
 
 def changes_from_proto(policy: admin.Policy, names: Iterable[str]) -> PolicyChanges:

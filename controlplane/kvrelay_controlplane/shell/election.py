@@ -1,9 +1,9 @@
-"""Takes a control plane from standing by to leading, and back.
+"""Takes a control plane from standby to leader, and back.
 
 A leader that cannot reach its store goes on leading, so an outage of etcd costs no pairing. That is
 safe although another may have been elected meanwhile:
 
-1. Each sidecar follows one leader, and leaves it for good on hearing of a later term.
+1. Each sidecar follows one leader, and leaves it for good when it learns of a later term.
 2. A leader pairs only the instances that follow it.
 3. The store takes a write only from the latest term.
 
@@ -26,8 +26,9 @@ log = logging.getLogger(__name__)
 
 CAMPAIGN_SECONDS = 0.2
 RENEWAL_SECONDS = 0.4
-_SURE_SECONDS = 1.5
-"""Less than a lease, so that until then no other can have been elected."""
+_SAFE_SECONDS = 1.5
+"""How long after a renewal no other control plane can have been elected. It is less than the
+duration of the leader's lease in etcd."""
 _MAX_TERM = 2**63
 
 
@@ -36,113 +37,129 @@ class LeaderStatus:
     """What this control plane knows of the leadership."""
 
     address: str
-    """Its own."""
+    """This control plane's own advertised address."""
     leads: bool = False
     leader: str = ""
+    """The leader's address, or "" while none is known."""
     term: int = 0
-    """Its own while it leads, and else 0."""
+    """This control plane's term while it leads on etcd. It is 0 on a standby, and on SQLite."""
     store_problem: str = ""
-    renewed: float = 0.0
-    highest_heard: int = 0
+    """Why the last call to the store failed, or "" if it succeeded."""
+    renewed_at: float = 0.0
+    """When the last successful renewal of the lease began."""
+    highest_known_term: int = 0
+    """The highest term that any sidecar has reported. It never decreases."""
     superseded: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when a sidecar reports a term later than `term`."""
 
     @property
     def may_be_replaced(self) -> bool:
-        return bool(self.term) and now() - self.renewed > _SURE_SECONDS
+        """Whether the lease has gone unrenewed for so long that another may have been elected."""
+        return bool(self.term) and now() - self.renewed_at > _SAFE_SECONDS
 
-    def hear_of(self, term: int) -> None:
-        """From a sidecar. If the store has gone back in time, the next term still exceeds it."""
-        if self.highest_heard < term < _MAX_TERM:
-            self.highest_heard = term
+    def note_term(self, term: int) -> None:
+        """Record a term that a sidecar knows of.
+
+        The next term will exceed it, even if the store has been restored from an older backup.
+        """
+        if self.highest_known_term < term < _MAX_TERM:
+            self.highest_known_term = term
             if 0 < self.term < term:
                 self.superseded.set()
 
 
 class Election:
+    """Campaigns for as long as the process runs, and enters `lead` for each term that it wins."""
+
     def __init__(
         self,
         store: Store,
-        standing: LeaderStatus,
+        leadership: LeaderStatus,
         lead: Callable[[StoreSession, Saved], AbstractAsyncContextManager[object]],
-        vet: Callable[[Saved], object],
+        validate: Callable[[Saved], object],
     ) -> None:
-        """`vet` raises SetupError if this control plane could not lead with what is stored."""
+        """`validate` raises SetupError if this control plane could not lead with what is stored."""
         self.decided = asyncio.Event()
         """Set once the first campaign is won, lost or has found no store."""
         self._store = store
-        self._standing = standing
+        self._leadership = leadership
         self._lead = lead
-        self._vet = vet
+        self._validate = validate
 
     async def run(self) -> NoReturn:
-        """Ends only with a SetupError."""
-        standing, vetted = self._standing, False
+        """Campaign and lead in turn. This ends only by cancellation or with a SetupError."""
+        leadership, validated = self._leadership, False
         while True:
             try:
-                after = standing.highest_heard
-                outcome = await asyncio.to_thread(self._store.campaign, standing.address, after)
+                after = leadership.highest_known_term
+                outcome = await asyncio.to_thread(self._store.campaign, leadership.address, after)
                 self._note_problem("")
                 if isinstance(outcome, str):
-                    if not vetted:  # Now, and not when it is needed.
-                        self._vet(await asyncio.to_thread(self._store.read))
-                        vetted = True
+                    # Validate the stored policy at start-up, not during a failover.
+                    if not validated:
+                        self._validate(await asyncio.to_thread(self._store.read))
+                        validated = True
                     self._note_leader(outcome)
                 else:
-                    await self._hold(outcome)
+                    await self._serve_term(outcome)
             except StoreError as error:
                 if isinstance(error, SetupError) and not self.decided.is_set():
                     raise
                 self._note_problem(str(error))
-                standing.leader = ""
+                leadership.leader = ""
             self.decided.set()
             await asyncio.sleep(CAMPAIGN_SECONDS)
 
-    async def _hold(self, tenure: StoreSession) -> None:
-        standing = self._standing
+    async def _serve_term(self, session: StoreSession) -> None:
+        leadership = self._leadership
         try:
-            saved = await asyncio.to_thread(tenure.load)
-            standing.leads, standing.leader, standing.term = True, standing.address, tenure.term
-            standing.superseded.clear()
-            async with self._lead(tenure, saved):
+            saved = await asyncio.to_thread(session.load)
+            leadership.leads, leadership.leader, leadership.term = (
+                True,
+                leadership.address,
+                session.term,
+            )
+            leadership.superseded.clear()
+            async with self._lead(session, saved):
                 self.decided.set()
-                if not tenure.term:  # Nobody can take its place, so there is nothing to renew.
+                if not session.term:  # SQLite has one control plane, and no lease to renew.
                     await asyncio.Event().wait()
-                log.info("leading in term %d", tenure.term)
-                ending = await first_of(self._renew(tenure), self._be_superseded())
-                log.warning("term %d is over: %s", tenure.term, ending)
+                log.info("leading in term %d", session.term)
+                ending = await first_of(self._renew(session), self._until_superseded())
+                log.warning("term %d is over: %s", session.term, ending)
         finally:
-            standing.leads, standing.leader, standing.term = False, "", 0
-            await asyncio.to_thread(tenure.resign)
+            leadership.leads, leadership.leader, leadership.term = False, "", 0
+            await asyncio.to_thread(session.resign)
 
-    async def _renew(self, tenure: StoreSession) -> str:
-        """Keep the tenure for as long as possible, and say what ended it."""
+    async def _renew(self, session: StoreSession) -> str:
+        """Renew the lease for as long as possible, and return the reason why the term ended."""
         while True:
             began = now()
             try:
-                await asyncio.to_thread(tenure.renew)
+                await asyncio.to_thread(session.renew)
             except Deposed as error:
                 return str(error)
             except StoreError as error:
                 self._note_problem(str(error))
             else:
                 self._note_problem("")
-                self._standing.renewed = began
+                self._leadership.renewed_at = began
             await asyncio.sleep(RENEWAL_SECONDS)
 
-    async def _be_superseded(self) -> str:
-        standing = self._standing
-        if standing.highest_heard <= standing.term:
-            await standing.superseded.wait()
-        return f"a sidecar knows of term {standing.highest_heard}"
+    async def _until_superseded(self) -> str:
+        leadership = self._leadership
+        if leadership.highest_known_term <= leadership.term:
+            await leadership.superseded.wait()
+        return f"a sidecar knows of term {leadership.highest_known_term}"
 
     def _note_leader(self, leader: str) -> None:
-        if leader and leader != self._standing.leader:
+        if leader and leader != self._leadership.leader:
             log.info("standing by: %s leads", leader)
-        self._standing.leader = leader
+        self._leadership.leader = leader
 
     def _note_problem(self, problem: str) -> None:
-        if problem and not self._standing.store_problem:
+        if problem and not self._leadership.store_problem:
             log.warning("%s", problem)
-        elif self._standing.store_problem and not problem:
+        elif self._leadership.store_problem and not problem:
             log.info("the store answers again")
-        self._standing.store_problem = problem
+        self._leadership.store_problem = problem

@@ -13,8 +13,9 @@ from kvrelay_controlplane.shell.streams import Streams
 
 Observer = Callable[[Effect], None]
 
-# uvloop's timers count whole milliseconds, and one that fires early would only be set again.
 _TIMER_SLACK = 0.002
+"""Seconds added to each timer. uvloop's timers count whole milliseconds, and one that fired early
+would find no deadline due and would have to be set again."""
 
 
 def now() -> float:
@@ -22,11 +23,15 @@ def now() -> float:
 
 
 def wall_time(moment: float) -> float:
+    """Convert a reading of `now` to Unix time."""
     return time.time() - (now() - moment)
 
 
 class Runtime:
-    """Everything runs on one event loop, and no call into the cluster waits, so none overlap."""
+    """Sends the cluster's messages, passes its other effects to observers, and runs its timer.
+
+    Everything runs on one event loop, and no call into the cluster awaits, so calls never overlap.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -47,7 +52,7 @@ class Runtime:
     def perform(self, effects: list[Effect]) -> None:
         if self._stopped:
             return
-        news = []
+        events = []
         for effect in effects:
             if isinstance(effect, Send):
                 self.streams.send(effect.instance_id, effect.message)
@@ -56,14 +61,17 @@ class Runtime:
             elif isinstance(effect, Disconnect):
                 self.streams.close(effect.instance_id, grpc.StatusCode.UNAVAILABLE, effect.why)
             else:
-                news.append(effect)
+                events.append(effect)
         self._set_timer()
-        for effect in news:
+        for effect in events:
             for observer in self._observers:
                 observer(effect)
 
     def stop(self) -> None:
-        """Hang up without a word about who is leaving: sidecars serve on with what they know."""
+        """End every stream, and ignore all later effects.
+
+        No sidecar is told that the others have left, so each serves on with its last directory.
+        """
         self._stopped = True
         self.streams.close_all(grpc.StatusCode.UNAVAILABLE, "the control plane no longer leads")
         if self._timer:
@@ -80,5 +88,5 @@ class Runtime:
 
     def _tick(self) -> None:
         self._timer_due = float("inf")
-        self.streams.pace(self.cluster.policy.timings)
+        self.streams.update_linger(self.cluster.policy.timings)
         self.perform(self.cluster.tick(now()))

@@ -23,7 +23,7 @@ from kvrelay.v1.cluster_pb2_grpc import add_ClusterServiceServicer_to_server
 from kvrelay_controlplane.base.policy import PolicyChanges
 from kvrelay_controlplane.shell.election import Election, LeaderStatus
 from kvrelay_controlplane.shell.leader_gate import SERVICES, LeaderGate
-from kvrelay_controlplane.shell.services.auth import Guard
+from kvrelay_controlplane.shell.services.auth import AuthInterceptor
 from kvrelay_controlplane.shell.store.base import Store
 from kvrelay_controlplane.shell.web import web_app
 from kvrelay_core import process
@@ -39,11 +39,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Config:
+    """A control plane's settings. One that exposes an unguarded listener cannot be built."""
+
     listen: Address
     http: Address
     store: Store
     policy: PolicyChanges = field(default_factory=dict)
-    """Overrides what is stored, for this run only."""
+    """The policy's flags, which override the stored fields for this run only."""
     credentials: ClusterCredentials = field(default_factory=ClusterCredentials)
     admin_token: Token = field(default_factory=Token)
     insecure: bool = False
@@ -64,6 +66,8 @@ class Config:
 
 @dataclass(frozen=True, slots=True)
 class Listening:
+    """A running control plane's bound addresses, and the task whose failure should stop it."""
+
     grpc: Address
     http: Address
     election: asyncio.Task[NoReturn]
@@ -77,7 +81,7 @@ def run(config: Config) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with serving(config, tracer) as listening:
-            # More than the requests in flight can come to, so that only a leak sets one off.
+            # Requests in flight hold fewer objects than this, so only a leak starts a collection.
             process.collect_garbage_seldom(young_objects=250_000)
             await first_of(asyncio.shield(listening.election), stop.wait())
 
@@ -90,19 +94,19 @@ def run(config: Config) -> None:
 @asynccontextmanager
 async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
     async with AsyncExitStack() as stack:
-        guard = Guard(config.credentials.token, config.admin_token)
-        server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+        auth = AuthInterceptor(config.credentials.token, config.admin_token)
+        server = grpc.aio.server(interceptors=[auth], options=SERVER_OPTIONS)
         stack.push_async_callback(server.stop, grace=0.2)
         address = _bind(server, config)
-        seat = LeaderGate(
+        gate = LeaderGate(
             LeaderStatus(str(advertised(address, config.advertise))), config.policy, tracer
         )
-        await _add_services(server, seat)
+        await _add_services(server, gate)
         page_socket = stack.enter_context(listen("the status page", config.http))
         page = replace(config.http, port=page_socket.getsockname()[1])
-        election = await _elect(config.store, seat, stack)
+        election = await _elect(config.store, gate, stack)
         await server.start()
-        app = web_app(seat, config.admin_token)
+        app = web_app(gate, config.admin_token)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -113,9 +117,9 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
         yield Listening(address, page, election)
 
 
-async def _elect(store: Store, seat: LeaderGate, stack: AsyncExitStack) -> asyncio.Task[NoReturn]:
+async def _elect(store: Store, gate: LeaderGate, stack: AsyncExitStack) -> asyncio.Task[NoReturn]:
     """Returns after the first campaign, so that a store which cannot be used stops the start."""
-    election = Election(store, seat.standing, seat.lead, seat.policy_from)
+    election = Election(store, gate.leadership, gate.lead, gate.policy_from)
     running = asyncio.create_task(election.run())
     stack.push_async_callback(asyncio.wait, [running])
     stack.callback(running.cancel)
@@ -136,23 +140,23 @@ def _bind(server: grpc.aio.Server, config: Config) -> Address:
     return replace(config.listen, port=port)
 
 
-async def _add_services(server: grpc.aio.Server, seat: LeaderGate) -> None:
+async def _add_services(server: grpc.aio.Server, gate: LeaderGate) -> None:
     calls = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
-    admin: Any = SimpleNamespace(**{call: seat.leader_only("admin", call) for call in calls})
+    admin: Any = SimpleNamespace(**{call: gate.leader_only("admin", call) for call in calls})
     members: Any = SimpleNamespace(
-        Join=seat.leader_only("members", "Join"), AwaitTerm=seat.await_term
+        Join=gate.leader_only("members", "Join"), AwaitTerm=gate.await_term
     )
     add_AdminServiceServicer_to_server(admin, server)
     add_ClusterServiceServicer_to_server(members, server)
-    health_pb2_grpc.add_HealthServicer_to_server(seat.health, server)
-    await seat.announce(None)
+    health_pb2_grpc.add_HealthServicer_to_server(gate.health, server)
+    await gate.set_services(None)
     reflection.enable_server_reflection(
         (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
     )
 
 
 def _page_tls(config: Config) -> ssl.SSLContext | None:
-    """The admin token should not travel in the clear, but a browser has no member's certificate."""
+    """TLS to protect the admin token, with no client certificate, since a browser has none."""
     if config.credentials.tls is None:
         return None
     context = config.credentials.tls.server_context()

@@ -1,9 +1,9 @@
-"""The sidecars' streams, and how few frames they can do with.
+"""The open streams to the sidecars, and the batching of their messages into few gRPC frames.
 
-The larger a cluster, the more seldom one stream has two things to say at the same moment. So
-messages that nobody waits for linger in proportion to its size, and the frames that carry nothing
-else stay about as many however large it grows. That includes news of a thousand instances
-joining at once, which each sidecar hears a few times a second and not a thousand times.
+The larger a cluster is, the more seldom one stream has two messages to send at the same moment. So
+a message that no request waits for may linger, for a time in proportion to the cluster's size. The
+rate of frames that carry only such messages then stays about constant as the cluster grows. When a
+thousand instances join at once, each sidecar gets a few frames a second and not a thousand.
 """
 
 from collections.abc import Iterable
@@ -12,23 +12,28 @@ import grpc
 
 from kvrelay.v1.cluster_pb2 import Batching, JoinResponse
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_COMPLETED
-from kvrelay_controlplane.shell.mailbox import Mailbox
+from kvrelay_controlplane.shell.bounded_outbox import BoundedOutbox
 from kvrelay_core.timing import Timings, duration
 
-Stream = Mailbox[JoinResponse]
+Stream = BoundedOutbox[JoinResponse]
 
 _LINGER_PER_STREAM = 0.0005
 _LEAST_LINGER = 0.002
 
 
 def linger_for(streams: int, timings: Timings) -> float:
-    """It moves in powers of two, since each change must be told to everyone."""
+    """The seconds that a message may linger.
+
+    The value changes only when the number of streams crosses a power of two, because each change
+    must be sent to every sidecar.
+    """
     rounded_down = (1 << streams.bit_length()) // 2
     linger = max(rounded_down * _LINGER_PER_STREAM, _LEAST_LINGER)
     return min(linger, timings.heartbeat_interval / 4)
 
 
 def is_urgent(message: JoinResponse) -> bool:
+    """Whether a request or a pin waits for this message, so that it must not linger."""
     match message.WhichOneof("kind"):
         case "heartbeat" | "directory":
             return False
@@ -42,13 +47,15 @@ def is_urgent(message: JoinResponse) -> bool:
 
 
 class Streams:
+    """The current stream of each sidecar, by instance id."""
+
     def __init__(self) -> None:
         self._open: dict[str, Stream] = {}
         self._linger = 0.0
 
     def open(self, instance_id: str, *, batching: bool) -> Stream:
         self.close(instance_id, grpc.StatusCode.ABORTED, "a newer stream has this instance's id")
-        stream = self._open[instance_id] = Mailbox(JoinResponse)
+        stream = self._open[instance_id] = BoundedOutbox(JoinResponse)
         stream.batching = batching
         self._set_linger(stream)
         return stream
@@ -74,7 +81,7 @@ class Streams:
             if stream is not None:
                 stream.post_encoded(encoded, urgent=urgent)
 
-    def pace(self, timings: Timings) -> None:
+    def update_linger(self, timings: Timings) -> None:
         """Call this when the number of streams or the timings may have changed."""
         if (linger := linger_for(len(self._open), timings)) != self._linger:
             self._linger = linger
@@ -84,5 +91,5 @@ class Streams:
     def _set_linger(self, stream: Stream) -> None:
         if stream.batching:
             stream.linger = self._linger
-            news = JoinResponse(batching=Batching(linger=duration(self._linger)))
-            stream.post(news, urgent=False)
+            update = JoinResponse(batching=Batching(linger=duration(self._linger)))
+            stream.post(update, urgent=False)

@@ -21,7 +21,7 @@ from kvrelay_controlplane.view import View
 from kvrelay_core.credentials import Token
 
 TRANSFERS_SHOWN = 50
-"""This many live transfers, and this many recent ones."""
+"""The page shows up to this many live transfers, and as many recent ones."""
 
 _ASSETS = {
     "/": ("index.html", "text/html"),
@@ -44,11 +44,11 @@ _HEADERS = {
 }
 
 
-def web_app(seat: LeaderGate, token: Token) -> web.Application:
-    def office() -> LeaderServices:
-        if seat.office is None:
-            raise web.HTTPServiceUnavailable(text=f"{seat.refusal}\n", headers=_HEADERS)
-        return seat.office
+def web_app(gate: LeaderGate, token: Token) -> web.Application:
+    def services() -> LeaderServices:
+        if gate.services is None:
+            raise web.HTTPServiceUnavailable(text=f"{gate.refusal}\n", headers=_HEADERS)
+        return gate.services
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -65,36 +65,38 @@ def web_app(seat: LeaderGate, token: Token) -> web.Application:
         return web.Response(text="ok\n")
 
     async def leader(_: web.Request) -> web.Response:
-        status, text = (200, "leader\n") if seat.office else (503, "standby\n")
+        status, text = (200, "leader\n") if gate.services else (503, "standby\n")
         return web.Response(status=status, text=text)
 
     async def ready(_: web.Request) -> web.Response:
-        able = seat.office or not seat.standing.store_problem
+        able = gate.services or not gate.leadership.store_problem
         return web.Response(status=200 if able else 503, text="ok\n" if able else "no store\n")
 
     async def scrape(request: web.Request) -> web.Response:
         accept = request.headers.get(hdrs.ACCEPT, "")
-        if seat.office:
-            body, content_type = seat.office.metrics.scrape(accept)
+        if gate.services:
+            body, content_type = gate.services.metrics.scrape(accept)
         else:
-            body, content_type = scrape_standby(seat.standing, accept)
+            body, content_type = scrape_standby(gate.leadership, accept)
         return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def asset(request: web.Request) -> web.Response:
         name, content_type = _ASSETS[request.path]
-        text = (files("kvrelay_controlplane") / "page" / name).read_text("utf-8")
+        text = (files("kvrelay_controlplane.shell") / "page" / name).read_text("utf-8")
         return web.Response(text=text, content_type=content_type)
 
     async def overview(request: web.Request) -> web.Response:
         most = request.query.get("instances", "")
         if most and not (most.isdecimal() and len(most) < 10):
             raise web.HTTPBadRequest(text="instances must be the most to list, as a number.\n")
-        admin, view = office().admin, office().runtime.cluster.view
-        instances = await _in_turns(_instances(view, int(most) if most else None))
+        admin, view = services().admin, services().runtime.cluster.view
+        instances = await _to_json_yielding(_instances(view, int(most) if most else None))
         live = view.transfers(now(), TransferFilter(live=True), TRANSFERS_SHOWN)
         recent = view.recent(TRANSFERS_SHOWN)
         selected = view.transfer(now(), request.query.get("transfer", ""))
-        transfers = await _in_turns(without_timelines(entry.record()) for entry in live + recent)
+        transfers = await _to_json_yielding(
+            without_timelines(entry.record()) for entry in live + recent
+        )
         return web.json_response(
             {
                 "status": _json(admin.status()),
@@ -123,15 +125,15 @@ def _admits(token: Token, request: web.Request) -> bool:
 
 
 def _instances(view: View, most: int | None) -> Iterator[Instance]:
-    """By id, except that if some must be left out, those that are not ready come first."""
+    """The instances by id. If some must be left out, those that are not ready come first."""
     listed = sorted(view.gauges())
     if most is not None and most < len(listed):
         listed = sorted(listed, key=lambda gauges: gauges.state == INSTANCE_STATE_READY)[:most]
     return filter(None, (view.instance(gauges.id) for gauges in listed))
 
 
-async def _in_turns(messages: Iterable[Message]) -> list[dict[str, Any]]:
-    """JSON is slow to make, and an open page must not hold up pairing."""
+async def _to_json_yielding(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Yield to the loop after each message: JSON is slow to make, and must not delay pairing."""
     made = []
     for message in messages:
         made.append(_json(message))

@@ -3,25 +3,16 @@
 import asyncio
 import bisect
 import itertools
-import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import grpc
 from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_controlplane.base.effects import (
-    Effect,
-    InstanceChanged,
-    TransferChanged,
-    TransferFinished,
-    TrialFinished,
-)
-from kvrelay_controlplane.base.policy import PolicyChanges, PolicyError, changes_from_proto
+from kvrelay_controlplane.base.effects import Effect, TransferFinished, TrialFinished
 from kvrelay_controlplane.fleet.instance import ROLES, Decision, Hold
 from kvrelay_controlplane.requests.trials import (
     InvalidTrial,
@@ -30,18 +21,15 @@ from kvrelay_controlplane.requests.trials import (
     UnknownInstance,
 )
 from kvrelay_controlplane.shell.election import LeaderStatus
-from kvrelay_controlplane.shell.mailbox import Mailbox
 from kvrelay_controlplane.shell.runtime import Runtime, now
-from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, StoreError, StoreSession
+from kvrelay_controlplane.shell.services import Context
+from kvrelay_controlplane.shell.services.changes import OperatorChanges
+from kvrelay_controlplane.shell.services.watches import Watches, matches
 from kvrelay_controlplane.shell.telemetry.metrics import Metrics
-from kvrelay_controlplane.transfers.records import FINAL_STATES, Entry, without_timelines
-from kvrelay_core.frames import Envelope
+from kvrelay_controlplane.transfers.records import FINAL_STATES, without_timelines
 from kvrelay_core.names import word
 from kvrelay_core.timing import duration
 
-log = logging.getLogger(__name__)
-
-Context = grpc.aio.ServicerContext[Any, Any]
 Message = TypeVar("Message")
 
 DEFAULT_PAGE_SIZE = 100
@@ -58,34 +46,27 @@ _TRIAL_REFUSALS = {
 
 
 class AdminService:
+    """Checks each request and shapes its response. admin.proto documents the calls."""
+
     def __init__(
-        self,
-        runtime: Runtime,
-        tenure: StoreSession,
-        metrics: Metrics,
-        standing: LeaderStatus,
-        fixed: PolicyChanges,
+        self, runtime: Runtime, metrics: Metrics, leadership: LeaderStatus, changes: OperatorChanges
     ) -> None:
-        """`fixed` has the policy's fields that cannot be changed."""
-        self._fixed = fixed
         self._runtime = runtime
         self._cluster = runtime.cluster
         self._view = runtime.cluster.view
-        self._tenure = tenure
         self._metrics = metrics
-        self._standing = standing
+        self._leadership = leadership
+        self._changes = changes
+        self._watches = Watches(runtime)
         self._version = version("kvrelay")
         self._started = now()
-        self._deciding = asyncio.Lock()
-        self._transfer_watchers = 0
-        self._cluster.watch_transfers(False)
 
     def status(self) -> pb.GetStatusResponse:
         instances = list(self._view.gauges())
         return pb.GetStatusResponse(
-            leader=self._standing.address,
-            term=self._tenure.term,
-            store_problem=self._standing.store_problem,
+            leader=self._leadership.address,
+            term=self._leadership.term,
+            store_problem=self._leadership.store_problem,
             version=self._version,
             uptime=duration(now() - self._started),
             instances=len(instances),
@@ -102,8 +83,6 @@ class AdminService:
     async def GetStatus(self, _: pb.GetStatusRequest, __: Context) -> pb.GetStatusResponse:
         return self.status()
 
-    # Instances.
-
     async def ListInstances(
         self, request: pb.ListInstancesRequest, context: Context
     ) -> pb.ListInstancesResponse:
@@ -112,9 +91,8 @@ class AdminService:
             await context.abort(StatusCode.INVALID_ARGUMENT, "page_token is not from this call")
         ids, size = self._view.instance_ids(), _page_size(request.page_size)
         rest = ids[bisect.bisect(ids, request.page_token.removeprefix(_AFTER)) :]
-        selected = (
-            i for i in map(self._view.instance, rest) if i and self._selects(request.filter, i)
-        )
+        instances = filter(None, map(self._view.instance, rest))
+        selected = (i for i in instances if matches(self._view, request.filter, i))
         found = list(itertools.islice(selected, size + 1))
         token = _AFTER + found[size - 1].id if len(found) > size else ""
         return pb.ListInstancesResponse(instances=found[:size], next_page_token=token)
@@ -126,23 +104,7 @@ class AdminService:
 
     async def WatchInstances(self, request: pb.WatchInstancesRequest, context: Context) -> None:
         await _check_filter(request.filter, context)
-        found = [i for i in self._view.instances() if self._selects(request.filter, i)]
-        shown = {instance.id for instance in found}
-
-        def select(effect: Effect) -> pb.WatchInstancesResponse | None:
-            if not isinstance(effect, InstanceChanged):
-                return None
-            instance = effect.instance
-            # The change that takes an instance out of the filter is the last to be shown.
-            was_shown, selected = instance.id in shown, self._selects(request.filter, instance)
-            shown.discard(instance.id)
-            if selected and not effect.removed:
-                shown.add(instance.id)
-            update = pb.WatchInstancesResponse(instance=instance, removed=effect.removed)
-            return update if selected or was_shown else None
-
-        first = [pb.WatchInstancesResponse(instance=instance) for instance in found]
-        await self._watch(Mailbox(pb.WatchInstancesResponse), first, select, context)
+        await self._watches.instances(request.filter, context)
 
     async def DrainInstance(
         self, request: pb.DrainInstanceRequest, context: Context
@@ -175,8 +137,6 @@ class AdminService:
         instance = await self._decide(request.id, context, lambda d: replace(d, role=request.role))
         return pb.SetInstanceRoleResponse(instance=instance)
 
-    # Transfers.
-
     async def ListTransfers(
         self, request: pb.ListTransfersRequest, context: Context
     ) -> pb.ListTransfersResponse:
@@ -198,28 +158,7 @@ class AdminService:
 
     async def WatchTransfers(self, request: pb.WatchTransfersRequest, context: Context) -> None:
         await _check_filter(request.filter, context)
-        live = self._view.transfers(now(), pb.TransferFilter(live=True), self._view.live_transfers)
-        found = [entry.record() for entry in reversed(live) if entry.matches(request.filter)]
-        shown = {transfer.id for transfer in found}
-
-        def select(effect: Effect) -> pb.WatchTransfersResponse | None:
-            if not isinstance(effect, TransferChanged | TransferFinished):
-                return None
-            transfer = without_timelines(effect.transfer)
-            was_shown, selected = transfer.id in shown, Entry.of(transfer).matches(request.filter)
-            shown.discard(transfer.id)
-            if selected and transfer.state not in FINAL_STATES:
-                shown.add(transfer.id)
-            return pb.WatchTransfersResponse(transfer=transfer) if selected or was_shown else None
-
-        first = [pb.WatchTransfersResponse(transfer=transfer) for transfer in found]
-        self._transfer_watchers += 1
-        self._cluster.watch_transfers(True)
-        try:
-            await self._watch(Mailbox(pb.WatchTransfersResponse), first, select, context)
-        finally:
-            self._transfer_watchers -= 1
-            self._cluster.watch_transfers(self._transfer_watchers > 0)
+        await self._watches.transfers(request.filter, context)
 
     async def CancelTransfer(
         self, request: pb.CancelTransferRequest, context: Context
@@ -233,8 +172,6 @@ class AdminService:
         self._runtime.perform(effects)
         record = next(e.transfer for e in effects if isinstance(e, TransferFinished))
         return pb.CancelTransferResponse(transfer=without_timelines(record))
-
-    # Trials.
 
     async def RunTrial(self, request: pb.RunTrialRequest, context: Context) -> pb.RunTrialResponse:
         try:
@@ -251,8 +188,6 @@ class AdminService:
             self._runtime.perform(effects)
             return await outcomes.get()
 
-    # Policy.
-
     async def GetPolicy(self, _: pb.GetPolicyRequest, __: Context) -> pb.GetPolicyResponse:
         return pb.GetPolicyResponse(policy=self._cluster.policy.to_proto())
 
@@ -261,90 +196,18 @@ class AdminService:
     ) -> pb.UpdatePolicyResponse:
         if not request.update_mask.paths:
             await context.abort(StatusCode.INVALID_ARGUMENT, "update_mask names no field")
-
-        async def update() -> None:
-            changes = changes_from_proto(request.policy, request.update_mask.paths)
-            policy = self._cluster.policy.changed(changes)
-            for name in changes.keys() & self._fixed.keys():
-                if changes[name] != self._fixed[name]:
-                    raise PolicyError(
-                        f"{name} is set by a flag of the control plane, and the next leader would "
-                        "undo a change: change the flag, or remove it"
-                    )
-            await asyncio.to_thread(self._tenure.save_policy, changes)
-            log.info("an operator changed the policy: %s", changes)
-            self._runtime.streams.pace(policy.timings)
-            self._runtime.perform(self._cluster.set_policy(now(), policy))
-
-        await self._commit(update, context)
+        await self._changes.update_policy(request, context)
         return pb.UpdatePolicyResponse(policy=self._cluster.policy.to_proto())
 
     async def _decide(
         self, instance_id: str, context: Context, change: Callable[[Decision], Decision]
     ) -> pb.Instance:
+        """A new leader first gives an instance that it does not know the time to join again."""
         while self._cluster.is_taking_over and not self._view.instance(instance_id):
             await asyncio.sleep(_REJOIN_POLL_SECONDS)
         before = await self._instance(instance_id, context)
-
-        async def update() -> None:
-            decision = change(self._cluster.decision(instance_id))
-            await asyncio.to_thread(self._tenure.save_decision, instance_id, decision)
-            self._runtime.perform(self._cluster.decide(now(), instance_id, decision))
-
-        await self._commit(update, context)
+        await self._changes.decide(instance_id, change, context)
         return self._view.instance(instance_id) or before
-
-    async def _commit(self, update: Callable[[], Awaitable[None]], context: Context) -> None:
-        """One at a time, and to the end even if the caller leaves: what is stored is in force."""
-
-        async def in_turn() -> None:
-            async with self._deciding:
-                await update()
-
-        if problem := self._standing.store_problem:
-            await context.abort(StatusCode.ABORTED, f"nothing was changed: {problem}")
-        try:
-            await asyncio.shield(in_turn())
-        except PolicyError as error:
-            await context.abort(StatusCode.INVALID_ARGUMENT, str(error))
-        except Deposed as error:
-            await context.abort(StatusCode.UNAVAILABLE, f"it no longer leads: {error}")
-        except InDoubt as error:
-            log.error("%s", error)
-            await context.abort(StatusCode.ABORTED, f"the change may or may not be stored: {error}")
-        except StoreError as error:
-            log.error("%s", error)
-            await context.abort(StatusCode.INTERNAL, f"nothing was changed: {error}")
-
-    async def _watch(
-        self,
-        mailbox: Mailbox[Envelope],
-        first: list[Envelope],
-        select: Callable[[Effect], Envelope | None],
-        context: Context,
-    ) -> None:
-        def observe(effect: Effect) -> None:
-            if (update := select(effect)) is not None:
-                mailbox.post(update)
-
-        for update in first:
-            mailbox.post(update)
-        with self._runtime.observed_by(observe):
-            # The headers tell a caller that no later change can be missed.
-            await context.send_initial_metadata(())
-            status = await mailbox.deliver(context.write)
-        context.set_code(status.code)
-        context.set_details(status.details)
-
-    def _selects(self, wanted: pb.InstanceFilter, instance: pb.Instance) -> bool:
-        return (
-            wanted.id in ("", instance.id)
-            and wanted.role in (0, instance.role)
-            and wanted.state in (0, instance.state)
-            and (
-                wanted.model in ("", instance.model) or self._view.serves(instance.id, wanted.model)
-            )
-        )
 
     async def _instance(self, instance_id: str, context: Context) -> pb.Instance:
         return await _found("instance", instance_id, self._view.instance(instance_id), context)

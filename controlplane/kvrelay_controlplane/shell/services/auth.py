@@ -5,14 +5,19 @@ from typing import Any, NoReturn
 
 import grpc
 
+from kvrelay_controlplane.shell.services import Context
 from kvrelay_core.credentials import ADMIN_TOKEN, CLUSTER_TOKEN, Token
 
 _HEALTH = "/grpc.health.v1.Health/"
 _CLUSTER = "/kvrelay.v1.ClusterService/"
 
 
-class Guard(grpc.aio.ServerInterceptor):
-    """Whatever is not named here, such as reflection, needs the admin token."""
+class AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Checks each call's bearer token.
+
+    Health checks need none, and ClusterService needs the cluster token. Everything else, reflection
+    included, needs the admin token.
+    """
 
     def __init__(self, cluster_token: Token, admin_token: Token) -> None:
         self._cluster_token = cluster_token
@@ -33,7 +38,7 @@ class Guard(grpc.aio.ServerInterceptor):
         if call.method.startswith(_HEALTH) or token.admits_bearer(offered):
             return await continuation(call)
 
-        async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
+        async def refuse(_: object, context: Context) -> NoReturn:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{needed} is missing or wrong")
 
         # A streaming handler fits a call of any shape, and reads none of its messages.

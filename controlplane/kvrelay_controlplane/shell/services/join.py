@@ -11,6 +11,7 @@ from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Registe
 from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.runtime import Runtime, now
+from kvrelay_controlplane.shell.services import Context
 from kvrelay_controlplane.shell.services.join_limiter import JoinLimiter
 from kvrelay_controlplane.shell.streams import Stream
 from kvrelay_core.frames import unpack
@@ -18,11 +19,10 @@ from kvrelay_core.timing import Timings
 
 log = logging.getLogger(__name__)
 
-Context = grpc.aio.ServicerContext[JoinRequest, JoinResponse]
-
 REGISTER_TIMEOUT = 10.0
-_FAREWELL_SECONDS = 1.0
-_STILL_HERE = JoinResponse(heartbeat=Heartbeat())
+_LEAVE_DELAY_SECONDS = 1.0
+"""How long a leader that may have been replaced waits before it counts a member as lost."""
+_HEARTBEAT = JoinResponse(heartbeat=Heartbeat())
 _CODES: dict[type[JoinRefused], grpc.StatusCode] = {
     JoinRefused: grpc.StatusCode.INVALID_ARGUMENT,
     WrongProtocol: grpc.StatusCode.FAILED_PRECONDITION,
@@ -31,23 +31,23 @@ _CODES: dict[type[JoinRefused], grpc.StatusCode] = {
 
 
 class ClusterService:
-    def __init__(self, runtime: Runtime, standing: LeaderStatus) -> None:
+    """Registers each member, feeds its messages to the cluster, and reports when it leaves."""
+
+    def __init__(self, runtime: Runtime, leadership: LeaderStatus) -> None:
         self._runtime = runtime
-        self._standing = standing
-        self._turnstile = JoinLimiter()
+        self._leadership = leadership
+        self._limiter = JoinLimiter()
 
     async def Join(self, _: AsyncIterator[JoinRequest], context: Context) -> None:
-        runtime = self._runtime
+        runtime, cluster = self._runtime, self._runtime.cluster
         try:
             register = await _registration(context)
-            self._standing.hear_of(register.term)
-            if 0 < self._standing.term < register.term:
+            self._leadership.note_term(register.term)
+            if 0 < self._leadership.term < register.term:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "a later term has begun")
-            # A sidecar that has yet to hear our settings goes by the default ones.
-            beat = min(
-                runtime.cluster.policy.timings.heartbeat_interval, Timings().heartbeat_interval
-            )
-            async with self._turnstile.turn(beat, lambda: context.write(_STILL_HERE)):
+            # A sidecar uses the default timings until it has received our settings.
+            interval = min(t.heartbeat_interval for t in (cluster.policy.timings, Timings()))
+            async with self._limiter.slot(interval, lambda: context.write(_HEARTBEAT)):
                 stream = self._admit(register)
         except JoinRefused as refusal:
             log.warning("refused the sidecar at %s: %s", context.peer(), refusal)
@@ -58,10 +58,11 @@ class ClusterService:
             status = await stream.deliver(context.write)
         finally:
             reader.cancel()
-            if self._standing.may_be_replaced and runtime.streams.is_current(name, stream):
-                # If it has left for a new leader, it is not lost, and is about to tell us so.
-                runtime.perform(runtime.cluster.withdraw(now(), name))
-                asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._leave, name, stream)
+            if self._leadership.may_be_replaced and runtime.streams.is_current(name, stream):
+                # The sidecar may have moved to a new leader, and will then soon report that term.
+                runtime.perform(cluster.withdraw(now(), name))
+                loop = asyncio.get_running_loop()
+                loop.call_later(_LEAVE_DELAY_SECONDS, self._leave, name, stream)
             else:
                 self._leave(name, stream)
         context.set_code(status.code)
@@ -77,7 +78,7 @@ class ClusterService:
         runtime = self._runtime
         effects = runtime.cluster.join(now(), register)
         stream = runtime.streams.open(register.instance_id, batching=register.reads_batches)
-        runtime.streams.pace(runtime.cluster.policy.timings)
+        runtime.streams.update_linger(runtime.cluster.policy.timings)
         runtime.perform(effects)
         return stream
 
@@ -92,7 +93,7 @@ class ClusterService:
             log.warning("%s sent a message that cannot be decoded: %s", name, error)
             stream.close(grpc.StatusCode.INVALID_ARGUMENT, f"not a JoinRequest: {error}")
         except Exception:
-            # The sidecar will join again and say afresh what it has.
+            # The sidecar will join again, and its registration restates all that it holds.
             log.exception("could not handle a message from %s", name)
             stream.close(grpc.StatusCode.INTERNAL, "a message could not be handled")
         stream.close(grpc.StatusCode.OK)

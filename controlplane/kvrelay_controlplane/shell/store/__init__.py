@@ -1,4 +1,7 @@
-"""Where operators' decisions outlive a control plane. All else is rebuilt from the sidecars."""
+"""Stores for operators' decisions, which must outlive a control plane.
+
+All other state is rebuilt from what the sidecars report when they join.
+"""
 
 import os
 from importlib.util import find_spec
@@ -10,7 +13,7 @@ from kvrelay_core.errors import SetupError
 
 
 def open_store(url: str) -> Store:
-    """Checks the URL, and touches nothing yet."""
+    """Check the URL and return its store, without opening any file or connection yet."""
     if not url:
         state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
         return SqliteStore(Path(state) / "kvrelay" / "control.db")

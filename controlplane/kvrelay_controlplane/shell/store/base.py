@@ -1,12 +1,12 @@
-"""What every store promises. Any call may block."""
+"""The interface that every store implements. Any call may block, so callers use a thread."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 import msgspec
 
-from kvrelay_controlplane.base.policy import Policy, PolicyChanges
+from kvrelay_controlplane.base.policy import FIELDS, PolicyChanges
 from kvrelay_controlplane.fleet.instance import ROLES, Decision
 
 Rows = Iterable[tuple[str, str | bytes]]
@@ -14,35 +14,52 @@ Rows = Iterable[tuple[str, str | bytes]]
 
 
 class StoreError(Exception):
-    """A call did not go through."""
+    """A call to the store failed."""
 
 
 class InDoubt(StoreError):
-    """A write got no answer. If it took effect, the next renewal raises Deposed."""
+    """A write got no answer, so it may or may not have been stored.
+
+    If it was, the next renewal raises Deposed, and the next leader loads it.
+    """
 
 
 class Deposed(StoreError):
-    """The tenure is over, and nothing more can be written under it."""
+    """This control plane's term is over, and its session can write nothing more."""
 
 
 @dataclass(frozen=True, slots=True)
 class Saved:
+    """Everything that a store holds."""
+
     decisions: dict[str, Decision]
+    """By instance id."""
     policy: PolicyChanges
     """Only the fields that an operator has set, so the rest follow each release's defaults."""
+    unknown_policy: PolicyChanges = field(default_factory=dict)
+    """What only a later release understands: unknown fields, and unknown values of known enums.
+
+    They are not put in force, and they stay in the store for that release to find again. No name is
+    both here and in `policy`.
+    """
+
+    @property
+    def whole_policy(self) -> PolicyChanges:
+        return self.policy | self.unknown_policy
 
     @classmethod
     def decode(cls, decisions: Rows, policy: Rows) -> Self:
-        """Raises ValueError for anything that this release would not have written."""
-        saved, defaults = cls({}, {}), asdict(Policy())
+        """Raises ValueError if a row is damaged."""
+        saved = cls({}, {})
         for name, text in decisions:
             saved.decisions[name] = msgspec.json.decode(text, type=Decision)
             if saved.decisions[name].role not in (0, *ROLES):
                 raise ValueError("an instance has an unknown role")
         for name, text in policy:
-            if name not in defaults:
-                raise ValueError(f"the policy has no field {name!r}")
-            saved.policy[name] = msgspec.json.decode(text, type=type(defaults[name]))
+            known = FIELDS.get(name)
+            value = msgspec.json.decode(text, type=type(known.default) if known else object)
+            is_unknown = not known or (known.choices and value not in known.choices.values())
+            (saved.unknown_policy if is_unknown else saved.policy)[name] = value
         return saved
 
 
@@ -51,11 +68,14 @@ def encode(value: object) -> str:
 
 
 class StoreSession(Protocol):
-    """One control plane's time as the leader. A save is whole and durable when it returns."""
+    """A leader's access to the store, for one term.
+
+    A save is atomic, is durable when it returns, and leaves every other key as it was.
+    """
 
     @property
     def term(self) -> int:
-        """Higher than any before it, or 0 in a store that has only one control plane."""
+        """Higher than every earlier term, or 0 in a store that serves only one control plane."""
 
     def load(self) -> Saved: ...
     def save_decision(self, instance_id: str, decision: Decision) -> None: ...
@@ -65,10 +85,13 @@ class StoreSession(Protocol):
 
 
 class Store(Protocol):
-    """Contents that cannot be trusted raise SetupError, and are left as they are."""
+    """Keeps operators' decisions, and elects the leader that may write them.
+
+    Contents that cannot be trusted raise SetupError, and are left as they are.
+    """
 
     def read(self) -> Saved:
-        """Changes nothing, and needs no tenure."""
+        """Read the store without changing it. A standby may call this too."""
 
     def campaign(self, address: str, after: int = 0) -> StoreSession | str:
         """Lead in a term later than `after` if nobody leads, or else give the leader's address."""

@@ -2,9 +2,9 @@
 
     format          1
     term            the latest term
-    leader          who leads. It is bound to that one's lease, and goes when the lease lapses
-    decisions/ID    as in SQLite
-    policy/FIELD    the same
+    leader          the leader's address and term. The key is deleted when its lease lapses
+    decisions/ID    an operator's decision about an instance, in JSON
+    policy/FIELD    a policy field that an operator has set, in JSON
 
 Each write is a transaction that goes through only if `leader` is exactly as its writer left it, and
 that changes `leader` too. So a deposed leader writes nothing. Nor can a write that was stuck in a
@@ -26,21 +26,25 @@ from kvrelay_controlplane.shell.store.etcd_members import (
     PASSWORD,
     USER,
     Credentials,
+    CredentialsRefused,
     Members,
-    TurnedAway,
 )
 from kvrelay_core.address import Address
 from kvrelay_core.errors import SetupError
 
 FORMAT = b"1"
 LEASE_SECONDS = 2
-"""The least that etcd grants with its default election timeout. A longer one raises it."""
+"""The shortest lease that etcd grants with its default election timeout. With a longer election
+timeout, etcd lengthens the lease."""
 
 
 class _Leader(msgspec.Struct, frozen=True):
+    """The value of the `leader` key."""
+
     address: str
     term: int
     write: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
+    """A nonce, which makes the value differ after every write."""
 
     @property
     def value(self) -> bytes:
@@ -48,6 +52,8 @@ class _Leader(msgspec.Struct, frozen=True):
 
 
 class EtcdStore:
+    """The `Store` that several control planes share."""
+
     def __init__(self, url: str) -> None:
         if "@" in url:
             raise SetupError(f"a store's URL takes no credentials: set {USER} and {PASSWORD}")
@@ -65,7 +71,7 @@ class EtcdStore:
         except ValueError as error:
             raise self._refusal(f"is damaged ({error})") from error
 
-    def campaign(self, address: str, after: int = 0) -> "EtcdTenure | str":
+    def campaign(self, address: str, after: int = 0) -> "EtcdSession | str":
         found = self._checked(self._keys.read("format", "term", "leader", quickly=True))
         try:
             if "leader" in found:
@@ -73,14 +79,14 @@ class EtcdStore:
             leader = _Leader(address, max(int(found.get("term", 0)), after) + 1)
         except ValueError as error:
             raise self._refusal(f"is damaged ({error})") from error
-        self.read()  # What cannot be trusted gets no write, not even a claim.
+        self.read()  # Refuse a damaged store before writing anything to it.
         lease = self._keys.grant(LEASE_SECONDS)
         won = self._keys.write(
             {"format": FORMAT, "term": b"%d" % leader.term},
             leased=("leader", leader.value, lease),
             expecting={"leader": None, "term": found.get("term")},
         )
-        return EtcdTenure(self, self._keys, leader, lease) if won else ""
+        return EtcdSession(self, self._keys, leader, lease) if won else ""
 
     def _checked(self, found: dict[str, bytes]) -> dict[str, bytes]:
         if (version := found.get("format", FORMAT)) != FORMAT:
@@ -94,8 +100,8 @@ class EtcdStore:
         )
 
 
-class EtcdTenure:
-    """One thread may renew while another saves."""
+class EtcdSession:
+    """A leader's `StoreSession`. One thread may renew it while another saves."""
 
     def __init__(self, store: EtcdStore, keys: Keys, leader: _Leader, lease: int) -> None:
         self.term = leader.term
@@ -117,7 +123,7 @@ class EtcdTenure:
     def renew(self) -> None:
         if not self._keys.keep_alive(self._lease):
             raise Deposed("its lease has lapsed")
-        if self._writing.acquire(blocking=False):  # Or else the write makes the same check.
+        if self._writing.acquire(blocking=False):  # A write in progress makes the same check.
             try:
                 if self._keys.read("leader", quickly=True).get("leader") != self._leader.value:
                     raise self._overtaken()
@@ -125,7 +131,7 @@ class EtcdTenure:
                 self._writing.release()
 
     def resign(self) -> None:
-        with suppress(StoreError):  # Then the lease lapses by itself.
+        with suppress(StoreError):  # An unrevoked lease lapses by itself.
             self._keys.revoke(self._lease)
 
     def _save(self, values: Mapping[str, object]) -> None:
@@ -137,7 +143,7 @@ class EtcdTenure:
                     leased=("leader", leader.value, self._lease),
                     expecting={"leader": self._leader.value},
                 )
-            except TurnedAway:
+            except CredentialsRefused:
                 raise
             except StoreError as error:
                 raise InDoubt(str(error)) from error

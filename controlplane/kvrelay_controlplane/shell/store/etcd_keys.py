@@ -10,17 +10,20 @@ from kvrelay_controlplane.shell.store.etcd_members import Members
 
 Json = dict[str, Any]
 
-# Whatever keeps a lease alive must have time to try another member, while a write waits for disks.
 _QUICK_SECONDS, _SECONDS = 0.5, 2.0
+"""Timeouts for one member. A call that keeps a lease alive takes the short one, to leave time for
+another member before the lease lapses. A write takes the long one, because it waits for disks."""
 
 
 class Keys:
+    """Reads and writes in etcd transactions. Names are relative to the prefix."""
+
     def __init__(self, members: Members, prefix: str) -> None:
         self._members = members
         self._prefix = prefix
 
     def read(self, *names: str, quickly: bool = False) -> dict[str, bytes]:
-        """All as of one moment. A name that ends in a slash stands for every key under it."""
+        """Read one snapshot. A name that ends in a slash stands for every key under it."""
         request = {"success": [self._get(name) for name in names]}
         return self._found(self._transact(request, _QUICK_SECONDS if quickly else _SECONDS))
 
@@ -33,8 +36,8 @@ class Keys:
     ) -> bool:
         """Write all or nothing, as long as the keys in `expecting` have those values or none.
 
-        `leased` is a further name, value and lease. That value must be unique: it is how a write
-        is recognised whose answer was lost.
+        `leased` is a further name, value and lease. That value must be unique. When an answer is
+        lost and the write is repeated, finding the value shows that the first try succeeded.
         """
         name, value, _ = leased
         request = {

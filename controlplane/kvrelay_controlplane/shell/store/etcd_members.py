@@ -21,23 +21,26 @@ Result = TypeVar("Result")
 CA, CERT, KEY, USER, PASSWORD = (
     f"KVRELAY_ETCD_{name}" for name in ("CA", "CERT", "KEY", "USER", "PASSWORD")
 )
-# etcd hashes passwords slowly, on purpose.
 _LOG_IN_SECONDS = 2.0
+"""The least timeout for logging in, since etcd hashes passwords slowly on purpose."""
 _LOGGED_OUT = ("invalid auth token", "revision of auth store is old")
-# Members share their users, so one speaks for all. Each has its own certificate.
 _REFUSED_BY_ALL = (
     *("authentication failed", "authentication is not enabled"),
     *("permission denied", "user name is empty"),
 )
+"""Errors that are final when one member gives them, because all members have the same users."""
 _REFUSED_BY_ONE = ("CommonName", "TLS failed", "HTTP request to an HTTPS server")
+"""Errors that are final only if all members give one, because each has its own certificate."""
 
 
-class TurnedAway(StoreError, SetupError):
-    """etcd does not accept our credentials, or we do not accept its. Waiting will not help."""
+class CredentialsRefused(StoreError, SetupError):
+    """etcd does not accept our credentials, or we do not accept its certificate. No retry helps."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Credentials:
+    """The TLS files and the user for etcd, from the KVRELAY_ETCD_* variables."""
+
     ca: str = ""
     cert: str = ""
     key: str = ""
@@ -64,7 +67,7 @@ class Credentials:
 
 
 class Members:
-    """The one that answered last is asked first."""
+    """The members of an etcd cluster. Each call starts with the member that answered last."""
 
     def __init__(self, addresses: Sequence[Address], credentials: Credentials) -> None:
         self._addresses = list(addresses)
@@ -80,7 +83,7 @@ class Members:
         for turn, address in enumerate(addresses):
             try:
                 result = self._as_user(address, action, timeout)
-            # An error inside a streamed answer comes out of the library as a missing key.
+            # etcd3gw raises KeyError for an error inside a streamed answer.
             except (Etcd3Exception, OSError, KeyError) as error:
                 problems.append(f"{address}: {_explain(error)}")
             else:
@@ -88,7 +91,9 @@ class Members:
                 return result
         problem = "; ".join(sorted(problems))
         if _shows(problem, _REFUSED_BY_ALL) or all(_shows(p, _REFUSED_BY_ONE) for p in problems):
-            raise TurnedAway(f"cannot use etcd ({problem}). Check the KVRELAY_ETCD_* variables")
+            raise CredentialsRefused(
+                f"cannot use etcd ({problem}). Check the KVRELAY_ETCD_* variables"
+            )
         raise StoreError(f"no member of etcd gave an answer ({problem})")
 
     def _as_user(

@@ -26,7 +26,7 @@ _SCHEMA = f"""
 
 
 class SqliteStore:
-    """It is its own tenure, which never ends.
+    """Both a `Store` and its `StoreSession`: with one control plane, the term never ends.
 
     Writes are rare, so each opens the file for itself and nothing stays locked.
     """
@@ -86,9 +86,12 @@ class SqliteStore:
             raise StoreError(f"cannot write to the store {self._path}: {error}") from error
 
     def _read_a_copy(self) -> Saved | None:
+        """The store's contents, or None if it has not been created.
+
+        Even a reader rolls back a crashed write, which would change a file that may yet be refused.
+        """
         if not self._path.exists():
             return None
-        # Even a reader rolls back a crashed write, and so changes a file that we may yet refuse.
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder) / "store"
             shutil.copyfile(self._path, copy)
@@ -107,7 +110,7 @@ class SqliteStore:
             return value
 
         if pragma("page_count") == 0 and self._path.stat().st_size != 1:
-            return None  # Its making was cut short. SQLite also takes any one byte for empty.
+            return None  # Creation was cut short. SQLite calls a one-byte file empty too.
         if pragma("application_id") != _APPLICATION_ID:
             raise self._refusal("is not a kvrelay store")
         if (found := pragma("user_version")) != FORMAT:
@@ -128,6 +131,6 @@ class SqliteStore:
 
 def _connect(path: Path) -> closing[sqlite3.Connection]:
     database = sqlite3.connect(path)
-    # A commit is the journal's deletion, and only this level waits for that to reach the disk.
+    # SQLite commits by deleting its journal, and only EXTRA waits until that is on the disk.
     database.execute("PRAGMA synchronous = EXTRA")
     return closing(database)

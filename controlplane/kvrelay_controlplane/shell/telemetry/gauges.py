@@ -1,4 +1,4 @@
-"""The metrics that are read from the cluster at each scrape, so a series ends with its subject."""
+"""Metrics that are read afresh at each scrape, so that a departed instance leaves no series."""
 
 import collections
 import itertools
@@ -20,9 +20,9 @@ _PER_INSTANCE = {
 
 
 def per_instance_text(view: View) -> str:
-    """These three gauges as lines that are valid in either exposition format.
+    """The per-instance gauges, as lines that are valid in either exposition format.
 
-    The library would take 30 ms over a thousand instances, while no request could be paired.
+    prometheus_client would take 30 ms for a thousand instances, and pairing would wait that long.
     """
     instances = list(view.gauges())
     # An id is printable, so it has no line break to escape.
@@ -40,17 +40,21 @@ def per_instance_text(view: View) -> str:
 
 
 class LeadershipGauges(Collector):
-    def __init__(self, standing: LeaderStatus) -> None:
-        self._standing = standing
+    """The gauges that both a leader and a standby export."""
+
+    def __init__(self, leadership: LeaderStatus) -> None:
+        self._leadership = leadership
 
     def collect(self) -> Iterator[Metric]:
-        standing = self._standing
-        yield GaugeMetricFamily("kvrelay_leader", "1 on the leader.", standing.leads)
-        yield GaugeMetricFamily("kvrelay_term", "The term that it leads in.", standing.term)
-        yield GaugeMetricFamily("kvrelay_store_up", "0 without etcd.", not standing.store_problem)
+        leadership = self._leadership
+        yield GaugeMetricFamily("kvrelay_leader", "1 on the leader.", leadership.leads)
+        yield GaugeMetricFamily("kvrelay_term", "The term that it leads in.", leadership.term)
+        yield GaugeMetricFamily("kvrelay_store_up", "0 without etcd.", not leadership.store_problem)
 
 
 class ClusterGauges(Collector):
+    """The gauges that only a leader exports."""
+
     def __init__(self, view: View) -> None:
         self._view = view
 
@@ -62,11 +66,11 @@ class ClusterGauges(Collector):
         yield GaugeMetricFamily("kvrelay_cached_keys", "In the prefix index.", view.cached_keys)
         yield CounterMetricFamily("kvrelay_resyncs", "Whole caches asked for.", view.resyncs)
         yield CounterMetricFamily("kvrelay_role_changes", "By rebalancing.", view.role_changes)
-        yield self._census()
+        yield self._instances()
         yield self._recommendations()
         yield self._shards()
 
-    def _census(self) -> Metric:
+    def _instances(self) -> Metric:
         family = GaugeMetricFamily("kvrelay_instances", "Members.", labels=["role", "state"])
         counts = collections.Counter((each.role, each.state) for each in self._view.gauges())
         roles, states = words(types.Role.DESCRIPTOR), words(types.InstanceState.DESCRIPTOR)
@@ -84,10 +88,10 @@ class ClusterGauges(Collector):
         return family
 
     def _shards(self) -> Metric:
-        # Two versions of a model have a pool each, and the weaker one is the one to know of.
+        # Two versions of a model have a pool each. Report the one with fewer replicas.
         fewest: dict[tuple[str, int], int] = {}
         for pool in self._view.expert_pools():
-            # With no worker, a pool lists no shard, yet it lacks at least its first.
+            # A pool with no worker lists no shards, so report its first shard as missing.
             replicas = [len(shard.ready) for shard in pool.shards] or [0]
             for index, count in enumerate(replicas):
                 fewest[pool.model, index] = min(count, fewest.get((pool.model, index), count))

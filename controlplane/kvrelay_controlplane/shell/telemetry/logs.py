@@ -21,11 +21,15 @@ COMPLETED_LINES_PER_SECOND = 50
 
 
 class Logs:
-    """A line is a tenth of a transfer's cost, so past a rate those that went well share one."""
+    """Logs the cluster's effects.
+
+    A log line is a tenth of a transfer's CPU cost. So beyond `COMPLETED_LINES_PER_SECOND`, the
+    transfers that completed in a second share one line. Every other outcome gets its own.
+    """
 
     def __init__(self) -> None:
         self._completed = 0
-        """In the second that is being counted."""
+        """Transfers completed in the current second. While it is above 0, `_sum_up` is due."""
 
     def observe(self, effect: Effect) -> None:
         if isinstance(effect, TransferFinished):

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label comes from a fixed set, or from a member, never a client."""
+"""Prometheus metrics. No label's value comes from a client, so clients cannot add series."""
 
 import collections
 from collections.abc import Sequence
@@ -24,19 +24,23 @@ from kvrelay_controlplane.shell.telemetry.gauges import (
 from kvrelay_controlplane.transfers.records import FINAL_STATES
 from kvrelay_controlplane.view import View
 from kvrelay_core.names import word, words
+from kvrelay_core.reasons import LocalReason
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 8)
-_LOCAL_REASONS = (
-    *("short_prompt", "cached_on_decode", "faster_alone"),
-    *("no_prefill", "no_decode", "incompatible", "link_down"),
+_PLANNER_REASONS = (
+    *(LocalReason.SHORT_PROMPT, LocalReason.CACHED_ON_DECODE, LocalReason.FASTER_ALONE),
+    *(LocalReason.NO_PREFILL, LocalReason.NO_DECODE),
+    *(LocalReason.INCOMPATIBLE, LocalReason.LINK_DOWN),
 )
 
 
 class Metrics:
-    def __init__(self, view: View, standing: LeaderStatus) -> None:
+    """A leader's metrics, counted from the cluster's effects. Each term starts at zero."""
+
+    def __init__(self, view: View, leadership: LeaderStatus) -> None:
         self._view = view
-        self._registry = registry = _of_any_control_plane(standing)
+        self._registry = registry = _common_registry(leadership)
         registry.register(ClusterGauges(view))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -72,7 +76,7 @@ class Metrics:
             self._failures.labels(_reason(effect.attempt.failure)).inc()
 
     def scrape(self, accept: str = "") -> tuple[bytes, str]:
-        """The body, and its content type."""
+        """Return the body of a response to /metrics, and its content type."""
         encode, content_type = choose_encoder(accept)
         return per_instance_text(self._view).encode() + encode(self._registry), content_type
 
@@ -107,16 +111,20 @@ class Metrics:
         self._completed.inc()
         if transfer.tokens_pulled:
             self._exposed.observe(transfer.exposed_ms / 1000)
-            # A retry or an empty transfer says nothing about the forecast's worth.
+            # A retry or an empty transfer says nothing about the forecast's accuracy.
             if len(attempts) == 1 and (predicted := forecast.first_token_ms / 1000) > 0:
                 self._forecast.observe(predicted)
                 self._overrun.observe(seconds / predicted)
 
     def _start_at_zero(self) -> None:
-        """`rate` cannot see a series' first step, and the first failure is the one to alert on."""
+        """Create each labelled series at 0.
+
+        Prometheus's `rate` misses the increment that creates a series, so an alert would otherwise
+        miss the first failure.
+        """
         for reason in words(RefusalReason.DESCRIPTOR):
             self._refusals.labels(reason)
-        for reason in _LOCAL_REASONS:
+        for reason in _PLANNER_REASONS:
             self._local.labels(reason)
         _, *others = (word(types.TransferState.DESCRIPTOR, state) for state in FINAL_STATES)
         for reason in words(types.FailureReason.DESCRIPTOR):
@@ -125,16 +133,16 @@ class Metrics:
                 self._transfers.labels(state, reason)
 
 
-def scrape_standby(standing: LeaderStatus, accept: str) -> tuple[bytes, str]:
-    """A standby has no cluster to describe, and zeros would look like an empty one."""
+def scrape_standby(leadership: LeaderStatus, accept: str) -> tuple[bytes, str]:
+    """A standby omits the cluster's metrics, because zeros would look like an empty cluster."""
     encode, content_type = choose_encoder(accept)
-    return encode(_of_any_control_plane(standing)), content_type
+    return encode(_common_registry(leadership)), content_type
 
 
-def _of_any_control_plane(standing: LeaderStatus) -> CollectorRegistry:
+def _common_registry(leadership: LeaderStatus) -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(LeadershipGauges(standing))
+    registry.register(LeadershipGauges(leadership))
     return registry
 
 

@@ -20,6 +20,8 @@ Attributes = dict[str, AttributeValue]
 
 
 class Spans:
+    """Records a span for each pairing, and a tree of spans for each finished transfer."""
+
     def __init__(self, tracer: Tracer, with_layers: Callable[[], bool]) -> None:
         self._tracer = tracer
         self._with_layers = with_layers
@@ -54,7 +56,7 @@ class Spans:
 
 
 class _TransferSpans:
-    """One transfer's tree. Its times are milliseconds from the transfer's start."""
+    """Builds one transfer's tree of spans. Times are milliseconds from the transfer's start."""
 
     def __init__(self, tracer: Tracer, transfer: admin.Transfer, with_layers: bool) -> None:
         self._tracer = tracer

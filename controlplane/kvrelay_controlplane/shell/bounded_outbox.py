@@ -13,12 +13,14 @@ CAPACITY = 10_000
 
 @dataclass(frozen=True, slots=True)
 class Status:
+    """The gRPC status with which a stream ends."""
+
     code: grpc.StatusCode
     details: str
 
 
-class Mailbox(Outbox[Envelope]):
-    """A reader that falls `CAPACITY` messages behind loses its stream."""
+class BoundedOutbox(Outbox[Envelope]):
+    """An outbox that ends its stream when the reader falls `CAPACITY` messages behind."""
 
     def __init__(self, envelope: type[Envelope]) -> None:
         super().__init__(envelope)
@@ -36,7 +38,7 @@ class Mailbox(Outbox[Envelope]):
             self.clear()
 
     async def deliver(self, write: Callable[[Envelope], Awaitable[None]]) -> Status:
-        """Write messages until the mailbox is closed, even if that finds a write stuck."""
+        """Write messages until the outbox is closed. Closing it also abandons a stuck write."""
         writer = asyncio.create_task(self._write_until_broken(write))
         try:
             return await self._closed

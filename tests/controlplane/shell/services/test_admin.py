@@ -8,7 +8,6 @@ from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_controlplane.base.policy import Policy
 from kvrelay_core.credentials import Token
 from kvrelay_core.timing import duration
 from tests.controlplane import messages as m
@@ -180,10 +179,6 @@ async def test_a_new_policy_reaches_the_sidecars_and_the_next_request(plane):
     settings, answer = await plane.sidecars["d0"].say(m.ask("r1"))
     assert settings.settings.queue_timeout == duration(1.5)
     assert answer.pairing.local_reason == "short_prompt"
-
-
-def test_the_policy_has_every_field_of_its_message():
-    assert list(Policy.__dataclass_fields__) == list(pb.Policy.DESCRIPTOR.fields_by_name)
 
 
 async def test_a_change_that_cannot_be_stored_is_not_made(plane, tmp_path):

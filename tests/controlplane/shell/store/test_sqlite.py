@@ -13,7 +13,7 @@ from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.shell.store import open_store
 from kvrelay_controlplane.shell.store.sqlite import SqliteStore
 from kvrelay_core.errors import SetupError
-from tests.controlplane.store.samples import IN_FORMAT_1
+from tests.controlplane.shell.store.samples import IN_FORMAT_1
 
 FORMAT_1 = Path(__file__).with_name("format-1.db")
 
@@ -76,7 +76,8 @@ def test_a_write_that_was_cut_short_is_rolled_back(path, tmp_path):
         (execute('UPDATE decisions SET json = \'{"hold": "maybe"}\''), "is damaged"),
         (execute("UPDATE decisions SET json = '{\"role\": 9}'"), "unknown role"),
         (execute("UPDATE policy SET json = '\"soon\"'"), "is damaged"),
-        (execute("INSERT INTO policy VALUES ('colour', 'null')"), "colour"),
+        (execute("INSERT INTO policy VALUES ('colour', 'not JSON')"), "is damaged"),
+        (execute("INSERT INTO policy VALUES ('strategy', '[]')"), "is damaged"),
     ],
 )
 def test_a_damaged_foreign_or_newer_file_is_refused_and_untouched(path, spoil, says):

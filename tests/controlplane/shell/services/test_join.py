@@ -6,10 +6,10 @@ from grpc import StatusCode
 
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.cluster_pb2 import Heartbeat, Model
-from kvrelay_controlplane.shell import mailbox
+from kvrelay_controlplane.shell import bounded_outbox
 from kvrelay_controlplane.shell.services import join_limiter
 from tests.controlplane import messages as m
-from tests.controlplane.wire import PATIENCE, control_plane
+from tests.controlplane.wire import TIMEOUT, control_plane
 
 
 async def members(plane):
@@ -55,21 +55,21 @@ async def test_a_reconnection_ends_the_old_stream_and_not_the_membership(plane):
 
 
 async def test_a_sidecar_that_must_wait_to_join_hears_heartbeats(tmp_path, monkeypatch):
-    turns = asyncio.Semaphore(0)
-    monkeypatch.setattr(join_limiter.asyncio, "Semaphore", lambda _: turns)
+    slots = asyncio.Semaphore(0)
+    monkeypatch.setattr(join_limiter.asyncio, "Semaphore", lambda _: slots)
     async with control_plane(tmp_path, policy={"silence_timeout": 0.2}) as plane:
         sidecar = await plane.open(m.register("d0"))
         assert (await sidecar.stream.read()).HasField("heartbeat")
         assert await members(plane) == []
-        turns.release()
+        slots.release()
         assert (await sidecar.hear("directory")).complete
 
 
 async def test_a_crowd_is_let_in_a_few_at_a_time_and_in_order():
-    gate, inside = join_limiter.JoinLimiter(), []
+    limiter, inside = join_limiter.JoinLimiter(), []
 
     async def enter(number):
-        async with gate.turn(PATIENCE, reassure=None):
+        async with limiter.slot(TIMEOUT, heartbeat=None):
             inside.append(number)
 
     crowd = asyncio.gather(*map(enter, range(3 * join_limiter.AT_ONCE)))
@@ -90,7 +90,7 @@ async def test_deadlines_run_without_any_message(tmp_path):
 async def test_a_sidecar_that_stops_reading_loses_its_stream_and_holds_up_nobody(
     plane, monkeypatch
 ):
-    monkeypatch.setattr(mailbox, "CAPACITY", 8)
+    monkeypatch.setattr(bounded_outbox, "CAPACITY", 8)
     frozen, lively = plane.sidecars.values()
     for number in range(400):
         news = m.status("d0")

@@ -13,7 +13,7 @@ from kvrelay_controlplane.shell.store.copying import copy
 from kvrelay_controlplane.shell.store.etcd_members import CA, CERT, KEY, PASSWORD, USER, Members
 from kvrelay_core.errors import SetupError
 from tests.certificates import Authority, issue_certificates
-from tests.controlplane.store.samples import IN_FORMAT_1, NOTHING, fill
+from tests.controlplane.shell.store.samples import IN_FORMAT_1, NOTHING, fill
 from tests.engines.processes import eventually, family, frozen
 from tests.etcd import running_etcd
 
@@ -39,9 +39,9 @@ def store(etcd, prefix):
 
 def won(store, address):
     def campaign():
-        tenure = store.campaign(address)
-        assert not isinstance(tenure, str)
-        return tenure
+        session = store.campaign(address)
+        assert not isinstance(session, str)
+        return session
 
     return eventually(campaign)
 
@@ -49,8 +49,8 @@ def won(store, address):
 def test_keys_of_the_first_format_still_open(etcd, prefix, store):
     for name, value in FORMAT_1.items():
         etcd.ctl("put", f"/{prefix}/{name}", value)
-    tenure = store.campaign("a:1")
-    assert (tenure.term, tenure.load()) == (42, IN_FORMAT_1)
+    session = store.campaign("a:1")
+    assert (session.term, session.load()) == (42, IN_FORMAT_1)
 
 
 def test_of_many_candidates_one_wins_and_the_others_are_told_who(etcd, prefix, store):
@@ -66,8 +66,8 @@ def test_of_many_candidates_one_wins_and_the_others_are_told_who(etcd, prefix, s
 def test_each_term_exceeds_the_last_and_any_that_was_heard_of(store):
     terms = []
     for heard in (0, 0, 70, 3):
-        terms.append((tenure := store.campaign("a:1", heard)).term)
-        tenure.resign()
+        terms.append((session := store.campaign("a:1", heard)).term)
+        session.resign()
     assert terms == [1, 2, 71, 72]
 
 
@@ -86,16 +86,16 @@ def test_a_leader_whose_lease_has_lapsed_writes_nothing(store, monkeypatch):
 
 
 def test_deleting_the_leader_key_deposes_the_leader(etcd, prefix, store):
-    tenure = store.campaign("a:1")
+    session = store.campaign("a:1")
     etcd.ctl("del", f"/{prefix}/leader")
     with pytest.raises(Deposed):
-        tenure.renew()
+        session.renew()
 
 
 @pytest.fixture
 def stuck_write(store, monkeypatch):
-    """A tenure whose drain of d0 got no answer, and the function that delivers it after all."""
-    tenure, deliveries, call = store.campaign("a:1"), [], Members.call
+    """A session whose drain of d0 got no answer, and the function that delivers it after all."""
+    session, deliveries, call = store.campaign("a:1"), [], Members.call
 
     def hold_back(*arguments):
         deliveries.append(lambda: call(*arguments))
@@ -103,32 +103,32 @@ def stuck_write(store, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(InDoubt):
         patch.setattr(Members, "call", hold_back)
-        tenure.save_decision("d0", DRAIN)
-    tenure.renew()
-    return tenure, *deliveries
+        session.save_decision("d0", DRAIN)
+    session.renew()
+    return session, *deliveries
 
 
-def test_a_write_that_lands_late_ends_the_tenure_so_that_it_is_loaded(store, stuck_write):
-    tenure, deliver = stuck_write
+def test_a_write_that_lands_late_ends_the_session_so_that_it_is_loaded(store, stuck_write):
+    session, deliver = stuck_write
     deliver()
     with pytest.raises(Deposed):
-        tenure.renew()
+        session.renew()
     assert store.read().decisions == {"d0": DRAIN}
 
 
 def test_a_write_that_lands_late_cannot_undo_a_later_one(store, stuck_write):
-    tenure, deliver = stuck_write
-    tenure.save_decision("d0", Decision())
+    session, deliver = stuck_write
+    session.save_decision("d0", Decision())
     deliver()
-    tenure.renew()
+    session.renew()
     assert store.read().decisions == {"d0": Decision()}
 
 
 def test_a_write_that_is_repeated_after_a_lost_answer_counts_as_done(store, monkeypatch):
-    tenure, call = store.campaign("a:1"), Members.call
+    session, call = store.campaign("a:1"), Members.call
     monkeypatch.setattr(Members, "call", lambda *arguments: [call(*arguments), call(*arguments)][1])
-    tenure.save_decision("d0", DRAIN)
-    tenure.renew()
+    session.save_decision("d0", DRAIN)
+    session.renew()
     assert store.read().decisions == {"d0": DRAIN}
 
 
@@ -139,7 +139,7 @@ def test_a_write_that_is_repeated_after_a_lost_answer_counts_as_done(store, monk
         ("term", "soon", "is damaged"),
         ("leader", "me", "is damaged"),
         ("decisions/d0", '{"hold": "maybe"}', "is damaged"),
-        ("policy/colour", "1", "colour"),
+        ("policy/colour", "not JSON", "is damaged"),
     ],
 )
 def test_damaged_or_newer_keys_are_refused_and_untouched(etcd, prefix, store, name, value, says):

@@ -22,7 +22,7 @@ from kvrelay_controlplane.shell.store import open_store
 from kvrelay_core.errors import SetupError
 from tests.cli.processes import KVRELAY
 from tests.controlplane import messages as m
-from tests.controlplane.wire import PATIENCE, code_of, control_plane, output_of
+from tests.controlplane.wire import TIMEOUT, code_of, control_plane, output_of
 from tests.etcd import running_etcd
 
 pytestmark = pytest.mark.slow
@@ -45,11 +45,11 @@ async def start(etcd, prefix):
 
 async def next_term(plane, after):
     asked = AwaitTermRequest(after=after)
-    return (await ClusterServiceStub(plane.channel).AwaitTerm(asked, timeout=PATIENCE)).term
+    return (await ClusterServiceStub(plane.channel).AwaitTerm(asked, timeout=TIMEOUT)).term
 
 
 async def status_once(plane, holds):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         while True:
             with suppress(grpc.aio.AioRpcError):
                 if holds(status := await plane.admin.GetStatus(pb.GetStatusRequest())):
@@ -88,7 +88,7 @@ async def test_a_standby_does_nothing_and_names_the_leader(start):
 async def test_drains_and_policy_pass_to_the_next_leader_and_a_client_follows(start):
     first, second = await start(), await start()
     await first.join("d0")
-    with connect([second.address, "127.0.0.1:1", first.address], timeout=PATIENCE) as client:
+    with connect([second.address, "127.0.0.1:1", first.address], timeout=TIMEOUT) as client:
         await asyncio.to_thread(client.drain, "d0")
         await asyncio.to_thread(client.update_policy, pb.Policy(max_queued=7), "max_queued")
         await first.stop()
@@ -111,7 +111,7 @@ async def test_a_client_waits_for_a_deposed_leader_to_notice(start, etcd, prefix
     monkeypatch.setattr(election, "RENEWAL_SECONDS", 1.5)
     plane = await start()
     etcd.ctl("del", f"/{prefix}/leader")
-    with connect([plane.address, "127.0.0.1:1"], timeout=PATIENCE) as client:
+    with connect([plane.address, "127.0.0.1:1"], timeout=TIMEOUT) as client:
         await asyncio.to_thread(client.update_policy, pb.Policy(max_queued=7), "max_queued")
         assert (await asyncio.to_thread(client.status)).term == 2
 
@@ -200,6 +200,14 @@ async def test_a_drain_is_waited_for_across_a_change_of_leader(start):
     assert not waiting.done()
     await second.join("d0")
     assert "drained" in await waiting
+
+
+async def test_an_unknown_policy_field_is_logged_once_across_terms(start, etcd, prefix, caplog):
+    etcd.ctl("put", f"/{prefix}/policy/colour", "1")
+    plane = await start()
+    etcd.ctl("del", f"/{prefix}/leader")
+    assert await next_term(plane, after=1) == 2
+    assert caplog.text.count("colour=1") == 1
 
 
 async def test_a_store_that_cannot_be_trusted_stops_the_start(start, etcd, prefix):
