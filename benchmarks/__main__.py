@@ -27,6 +27,7 @@ BENCHMARKS = [
     "transport",
     "gateway",
     "control_plane",
+    "released",
     "prefix_hits",
     "experts",
     "recovery",
