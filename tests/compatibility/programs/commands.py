@@ -15,9 +15,8 @@ import typer
 
 from kvrelay_cli.main import app
 
-# Typer builds its parsers anew for each run, which takes longer than most commands do.
-parsers = typer.main.get_command(app)
-typer.main.get_command = lambda _: parsers
+# Typer imports more when it first parses, which takes longer than most commands do.
+typer.main.get_command(app).commands["status"].make_context("kvrelay", [])
 
 
 def command(arguments, env, output):
