@@ -32,22 +32,22 @@ class _RoleSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RoleSource
     DESCRIPTOR: _descriptor.EnumDescriptor
     ROLE_SOURCE_UNSPECIFIED: _RoleSource.ValueType  # 0
     ROLE_SOURCE_SIDECAR: _RoleSource.ValueType  # 1
-    """It was started with that role."""
+    """The sidecar was started with that role."""
     ROLE_SOURCE_REBALANCING: _RoleSource.ValueType  # 2
-    """Rebalancing moved it."""
+    """Automatic rebalancing assigned the role."""
     ROLE_SOURCE_OPERATOR: _RoleSource.ValueType  # 3
-    """An operator set it."""
+    """An operator set the role."""
 
 class RoleSource(_RoleSource, metaclass=_RoleSourceEnumTypeWrapper):
-    """Who gave an instance its role. Each overrides those before it."""
+    """Who gave an instance its role. A later value in this list overrides an earlier one."""
 
 ROLE_SOURCE_UNSPECIFIED: RoleSource.ValueType  # 0
 ROLE_SOURCE_SIDECAR: RoleSource.ValueType  # 1
-"""It was started with that role."""
+"""The sidecar was started with that role."""
 ROLE_SOURCE_REBALANCING: RoleSource.ValueType  # 2
-"""Rebalancing moved it."""
+"""Automatic rebalancing assigned the role."""
 ROLE_SOURCE_OPERATOR: RoleSource.ValueType  # 3
-"""An operator set it."""
+"""An operator set the role."""
 Global___RoleSource: _TypeAlias = RoleSource  # noqa: Y015
 
 class _Strategy:
@@ -114,32 +114,32 @@ class Instance(_message.Message):
     ROLE_SOURCE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Its name, the same across restarts."""
+    """The instance's name, which stays the same across restarts."""
     role: _types_pb2.Role.ValueType
-    """The work that it is given."""
+    """The kind of work that the instance is given."""
     state: _types_pb2.InstanceState.ValueType
-    """Whether it takes work."""
+    """Whether the instance takes new work."""
     detail: _builtins.str
-    """Why it is not ready, for people."""
+    """A human-readable reason why the instance is not ready."""
     model: _builtins.str
     """The model that it serves."""
     url: _builtins.str
-    """Where clients reach it."""
+    """The URL at which clients reach its sidecar."""
     engine_pid: _builtins.int
     """The engine's process id on its own host, if the sidecar started it."""
     pinned_blocks: _builtins.int
-    """Blocks that leases pin."""
+    """The number of KV blocks that leases pin."""
     active_requests: _builtins.int
-    """Requests that it is prefilling or answering."""
+    """The number of requests that it is prefilling or decoding."""
     free_blocks: _builtins.int
-    """Blocks that nothing holds."""
+    """The number of KV blocks that no request or lease holds."""
     role_source: Global___RoleSource.ValueType
-    """Who gave it its role."""
+    """Who gave the instance its role."""
     max_model_len: _builtins.int
     """The most tokens that a prompt and its output may have together. 0 if unknown."""
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
-        """The engine. Absent while it is starting."""
+        """The engine's description. Absent while the engine is starting."""
 
     def __init__(
         self,
@@ -168,7 +168,7 @@ Global___Instance: _TypeAlias = Instance  # noqa: Y015
 
 @_typing.final
 class Transfer(_message.Message):
-    """One request's KV, on its way from a prefill to a decode instance."""
+    """The movement of one request's KV cache from a prefill instance to a decode instance."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -191,49 +191,49 @@ class Transfer(_message.Message):
     DURATION_MS_FIELD_NUMBER: _builtins.int
     QUEUED_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The response's x-kvrelay-transfer-id."""
+    """The transfer's id, which the client gets in the header x-kvrelay-transfer-id."""
     state: _types_pb2.TransferState.ValueType
-    """Where it is in its life."""
+    """The transfer's current or final state."""
     model: _builtins.str
-    """The model."""
+    """The name of the model that the request asked for."""
     prefill: _builtins.str
     """The latest attempt's prefill instance."""
     decode: _builtins.str
     """The latest attempt's decode instance."""
     prompt_tokens: _builtins.int
-    """The prompt's length. An estimate until an engine has seen it."""
+    """The prompt's length in tokens. It is an estimate until an engine has tokenized the prompt."""
     tokens_cached: _builtins.int
-    """The prefix that the decode instance already had."""
+    """The number of leading tokens that the decode instance already had cached."""
     tokens_pulled: _builtins.int
-    """The tokens whose KV reached that instance."""
+    """The number of tokens whose KV reached the decode instance."""
     tokens_recomputed: _builtins.int
-    """The tokens that it computed because a pull failed."""
+    """The number of tokens that the decode instance computed because a pull failed."""
     bytes_pulled: _builtins.int
     """The bytes in chunks that arrived whole, over all attempts."""
     exposed_ms: _builtins.float
-    """The part of the transfer that compute did not hide: from the prefill engine
-    finishing its last layer to its hearing that the decode engine has
-    everything, on the prefill engine's clock.
+    """The milliseconds of the transfer that did not overlap with compute. They run from when the
+    prefill engine finishes its last layer until it hears that the decode engine has everything,
+    and are measured on the prefill engine's clock.
     """
     trace_id: _builtins.str
-    """The request's trace, in hex."""
+    """The id of the request's trace, in hexadecimal."""
     request_id: _builtins.str
     """The id that the client knows the request by."""
     duration_ms: _builtins.float
-    """How long it took, or has taken so far."""
+    """The milliseconds from start_time to the transfer's end, or until now if it is live."""
     queued_ms: _builtins.float
-    """How long the request waited for admission before that."""
+    """The milliseconds that the request waited for admission before start_time."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attempt]:
         """Its attempts, oldest first."""
 
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
-        """Why it did not complete."""
+        """Why the transfer did not complete. Absent if it is live or has completed."""
 
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
-        """When it was paired, on the control plane's clock."""
+        """When the request was paired, on the control plane's clock."""
 
     def __init__(
         self,
@@ -280,18 +280,18 @@ class Attempt(_message.Message):
     CHUNKS_FIELD_NUMBER: _builtins.int
     FORECAST_FIELD_NUMBER: _builtins.int
     number: _builtins.int
-    """From 1."""
+    """The attempt's number within its transfer, counted from 1."""
     prefill: _builtins.str
-    """The prefill instance."""
+    """The id of the prefill instance."""
     decode: _builtins.str
-    """The decode instance."""
+    """The id of the decode instance."""
     choice: _builtins.str
-    """Why this pair was chosen, for people."""
+    """A human-readable reason why this pair was chosen."""
     start_ms: _builtins.float
-    """When it began, from the transfer's start."""
+    """When the attempt began, in milliseconds from the transfer's start."""
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
-        """Why it ended early."""
+        """Why the attempt ended early. Absent if it did not."""
 
     @_builtins.property
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.ChunkTimeline]:
@@ -299,7 +299,7 @@ class Attempt(_message.Message):
 
     @_builtins.property
     def forecast(self) -> Global___Forecast:
-        """What the choice rested on. Absent unless it was made by cost."""
+        """The prediction on which the choice rested. Absent unless the pair was chosen by cost."""
 
     def __init__(
         self,
@@ -323,7 +323,7 @@ Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
 
 @_typing.final
 class Forecast(_message.Message):
-    """What the control plane expected of a pair when it chose it."""
+    """What the control plane predicted for a pair when it chose that pair."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -337,23 +337,25 @@ class Forecast(_message.Message):
     LINK_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     DECODE_REQUESTS_FIELD_NUMBER: _builtins.int
     first_token_ms: _builtins.float
-    """From the choice to the first token."""
+    """The milliseconds from the choice to the first token."""
     wait_ms: _builtins.float
-    """The part spent behind other prompts on the prefill instance."""
+    """The milliseconds of that spent queued behind other prompts on the prefill instance."""
     prefill_ms: _builtins.float
-    """The part spent computing this prompt."""
+    """The milliseconds of that spent computing this prompt."""
     exposed_ms: _builtins.float
-    """The part of the transfer that compute would not hide."""
+    """The milliseconds of the transfer that would not overlap with compute."""
     prefill_tokens_cached: _builtins.int
-    """The prefix that the prefill instance had cached, or was about to compute."""
+    """The number of leading tokens that the prefill instance had cached, or was about to compute for
+    another request.
+    """
     decode_tokens_cached: _builtins.int
-    """The prefix that the decode instance had cached."""
+    """The number of leading tokens that the decode instance had cached."""
     prefill_tokens_per_second: _builtins.float
-    """The prefill instance's speed."""
+    """The prefill instance's speed, in prompt tokens per second."""
     link_bytes_per_second: _builtins.float
-    """The link's bandwidth, or 0 if none has been measured."""
+    """The link's bandwidth in bytes per second, or 0 if it has not been measured."""
     decode_requests: _builtins.int
-    """The requests that the decode instance was already answering."""
+    """The number of requests that the decode instance was already answering."""
     def __init__(
         self,
         *,
@@ -402,19 +404,19 @@ class Policy(_message.Message):
     overlap: _types_pb2.Overlap.ValueType
     """How early pulls start."""
     min_remote_tokens: _builtins.int
-    """A prompt runs on one engine if that lacks fewer of its tokens than this. 0
-    disaggregates all that can be.
+    """A request runs on one engine if that engine lacks fewer than this many of the prompt's tokens.
+    With 0, every request that can be disaggregated is.
     """
     max_attempts: _builtins.int
     """The most attempts per transfer."""
     on_failure: Global___OnFailure.ValueType
-    """What happens after the last."""
+    """What happens to the request after its transfer's last attempt has failed."""
     max_queued: _builtins.int
-    """The most requests that wait for admission."""
+    """The most requests that may wait for admission at once."""
     checksum: _builtins.bool
     """Whether pulled bytes are verified."""
     link_failure_threshold: _builtins.int
-    """The failures in a row that take a link between two instances out of use."""
+    """The number of consecutive failures that takes a link between two instances out of use."""
     history_size: _builtins.int
     """How many finished transfers are remembered."""
     trace_layers: _builtins.bool
@@ -422,7 +424,7 @@ class Policy(_message.Message):
     strategy: Global___Strategy.ValueType
     """How instances are chosen."""
     rebalance: _builtins.bool
-    """Whether instances change role when the mix of work shifts."""
+    """Whether the control plane changes instances' roles when the mix of work shifts."""
     min_prefill: _builtins.int
     """The fewest prefill instances per model that rebalancing leaves or recommends."""
     min_decode: _builtins.int
@@ -437,11 +439,13 @@ class Policy(_message.Message):
 
     @_builtins.property
     def silence_timeout(self) -> _duration_pb2.Duration:
-        """How long an instance or a connection may say nothing. Heartbeats and leases follow from it."""
+        """How long an instance or a connection may send nothing before it counts as lost. The heartbeat
+        interval and the lease duration are derived from this.
+        """
 
     @_builtins.property
     def link_probe_interval(self) -> _duration_pb2.Duration:
-        """How long such a link rests before one transfer probes it."""
+        """How long such a link stays out of use before one transfer is sent to probe it."""
 
     @_builtins.property
     def rebalance_interval(self) -> _duration_pb2.Duration:
@@ -492,21 +496,21 @@ class Recommendation(_message.Message):
     READY_DECODE_FIELD_NUMBER: _builtins.int
     READY_BOTH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The model."""
+    """The model's name."""
     prefill: _builtins.int
-    """Prefill instances."""
+    """The recommended number of prefill instances."""
     decode: _builtins.int
-    """Decode instances."""
+    """The recommended number of decode instances."""
     prefill_demand: _builtins.float
-    """The prefill instances that its prompts would keep busy all the time."""
+    """The number of prefill instances that the model's prompts would keep fully busy."""
     decode_demand: _builtins.float
-    """The decode instances whose block pools its requests would fill."""
+    """The number of decode instances whose block pools the model's requests would fill."""
     ready_prefill: _builtins.int
-    """Ready instances with the role prefill."""
+    """The number of ready instances with the role prefill."""
     ready_decode: _builtins.int
-    """Ready instances with the role decode."""
+    """The number of ready instances with the role decode."""
     ready_both: _builtins.int
-    """Ready instances with the role both."""
+    """The number of ready instances with the role both."""
     def __init__(
         self,
         *,
@@ -537,11 +541,13 @@ class BlockedPair(_message.Message):
     DECODE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     prefill: _builtins.str
-    """The prefill instance."""
+    """The id of the prefill instance."""
     decode: _builtins.str
-    """The decode instance."""
+    """The id of the decode instance."""
     detail: _builtins.str
-    """The field that differs, with both values, or the link's failures."""
+    """A human-readable reason: either the fingerprint field that differs, with both values, or the
+    failures of the link.
+    """
     def __init__(
         self,
         *,
@@ -635,42 +641,42 @@ class GetStatusResponse(_message.Message):
     TERM_FIELD_NUMBER: _builtins.int
     STORE_PROBLEM_FIELD_NUMBER: _builtins.int
     leader: _builtins.str
-    """The address of the control plane that is in charge."""
+    """The address of the control plane that leads."""
     version: _builtins.str
-    """Its kvrelay version."""
+    """The leader's kvrelay version."""
     instances: _builtins.int
-    """Instances in any state."""
+    """The number of instances in any state."""
     ready_instances: _builtins.int
-    """Instances that take work."""
+    """The number of instances that take new work."""
     live_transfers: _builtins.int
-    """Transfers that are not over."""
+    """The number of transfers that have not reached a final state."""
     queued_requests: _builtins.int
-    """Requests that wait for admission."""
+    """The number of requests that wait for admission."""
     term: _builtins.int
-    """The leader's term, which grows with each change of leader. 0 on SQLite."""
+    """The leader's term, which grows with each change of leader. It is always 0 on SQLite."""
     store_problem: _builtins.str
-    """Why the leader cannot reach its store, if it cannot. It goes on pairing, and
-    refuses operators' changes.
+    """Why the leader cannot reach its store, or empty if it can. Without its store, the leader goes
+    on pairing requests, but refuses operators' changes.
     """
     @_builtins.property
     def uptime(self) -> _duration_pb2.Duration:
-        """How long it has led."""
+        """How long this control plane has been the leader."""
 
     @_builtins.property
     def finished_transfers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Transfers finished since it began to lead, by final state in lower case."""
+        """The number of transfers that finished under this leader, by final state in lower case."""
 
     @_builtins.property
     def local_requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Requests sent to one engine since then, by reason."""
+        """The number of requests that this leader sent to one engine, by reason."""
 
     @_builtins.property
     def blocked_pairs(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockedPair]:
-        """Pairs that are not in use: the first 100."""
+        """The first 100 pairs that are not in use."""
 
     @_builtins.property
     def recommendations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recommendation]:
-        """For an autoscaler, by model."""
+        """The recommended numbers of instances for each model, which an autoscaler can follow."""
 
     @_builtins.property
     def expert_pools(self) -> _containers.RepeatedCompositeFieldContainer[_experts_pb2.ExpertPool]:
@@ -713,13 +719,13 @@ class InstanceFilter(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """This instance."""
+    """Matches only the instance with this id."""
     role: _types_pb2.Role.ValueType
-    """Those with this role."""
+    """Matches instances with this role."""
     state: _types_pb2.InstanceState.ValueType
-    """Those in this state."""
+    """Matches instances in this state."""
     model: _builtins.str
-    """Those that serve this model."""
+    """Matches instances that serve this model."""
     def __init__(
         self,
         *,
@@ -746,12 +752,12 @@ class ListInstancesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most to return: 100 if 0, and never more than 1,000."""
+    """The most instances to return. 0 means 100, and a page never has more than 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token."""
+    """The previous page's next_page_token, or empty for the first page."""
     @_builtins.property
     def filter(self) -> Global___InstanceFilter:
-        """Which."""
+        """Selects the instances to list."""
 
     def __init__(
         self,
@@ -777,10 +783,10 @@ class ListInstancesResponse(_message.Message):
     INSTANCES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Empty on the last page."""
+    """The page_token that asks for the next page. Empty on the last page."""
     @_builtins.property
     def instances(self) -> _containers.RepeatedCompositeFieldContainer[Global___Instance]:
-        """The instances."""
+        """The instances of this page, ordered by id."""
 
     def __init__(
         self,
@@ -804,7 +810,7 @@ class GetInstanceRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The instance."""
+    """The instance's id."""
     def __init__(
         self,
         *,
@@ -851,7 +857,7 @@ class WatchInstancesRequest(_message.Message):
     FILTER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def filter(self) -> Global___InstanceFilter:
-        """Which."""
+        """Selects the instances to watch."""
 
     def __init__(
         self,
@@ -875,7 +881,7 @@ class WatchInstancesResponse(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
     removed: _builtins.bool
-    """Whether it has left the cluster."""
+    """Whether the instance has left the cluster."""
     @_builtins.property
     def instance(self) -> Global___Instance:
         """The instance as it is now."""
@@ -902,7 +908,7 @@ class DrainInstanceRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The instance."""
+    """The instance's id."""
     def __init__(
         self,
         *,
@@ -948,7 +954,7 @@ class ResumeInstanceRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The instance."""
+    """The instance's id."""
     def __init__(
         self,
         *,
@@ -994,7 +1000,7 @@ class EvictInstanceRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The instance."""
+    """The instance's id."""
     def __init__(
         self,
         *,
@@ -1042,11 +1048,11 @@ class SetInstanceRoleRequest(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     CLEAR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The instance."""
+    """The instance's id."""
     role: _types_pb2.Role.ValueType
-    """Its new role."""
+    """The instance's new role."""
     clear: _builtins.bool
-    """In place of a role: withdraw the one that an operator set."""
+    """Set this in place of a role to withdraw the role that an operator set."""
     def __init__(
         self,
         *,
@@ -1098,15 +1104,15 @@ class TransferFilter(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     LIVE_FIELD_NUMBER: _builtins.int
     state: _types_pb2.TransferState.ValueType
-    """Those in this state."""
+    """Matches transfers in this state."""
     instance: _builtins.str
-    """Those with this instance at either end of any attempt."""
+    """Matches transfers that have the instance with this id at either end of any attempt."""
     model: _builtins.str
-    """Those of this model."""
+    """Matches transfers of this model."""
     request_id: _builtins.str
-    """Those of the request that the client knows by this id."""
+    """Matches transfers of the request that the client knows by this id."""
     live: _builtins.bool
-    """Those that are not over."""
+    """If true, matches only transfers that have not reached a final state."""
     def __init__(
         self,
         *,
@@ -1134,12 +1140,12 @@ class ListTransfersRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most to return: 100 if 0, and never more than 1,000."""
+    """The most transfers to return. 0 means 100, and a page never has more than 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token."""
+    """The previous page's next_page_token, or empty for the first page."""
     @_builtins.property
     def filter(self) -> Global___TransferFilter:
-        """Which."""
+        """Selects the transfers to list."""
 
     def __init__(
         self,
@@ -1165,10 +1171,10 @@ class ListTransfersResponse(_message.Message):
     TRANSFERS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Empty on the last page."""
+    """The page_token that asks for the next page. Empty on the last page."""
     @_builtins.property
     def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Transfer]:
-        """The transfers."""
+        """The transfers of this page, newest first."""
 
     def __init__(
         self,
@@ -1215,7 +1221,7 @@ class GetTransferResponse(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def transfer(self) -> Global___Transfer:
-        """The transfer."""
+        """The transfer, with its timelines."""
 
     def __init__(
         self,
@@ -1239,7 +1245,7 @@ class WatchTransfersRequest(_message.Message):
     FILTER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def filter(self) -> Global___TransferFilter:
-        """Which."""
+        """Selects the transfers to watch."""
 
     def __init__(
         self,
@@ -1286,7 +1292,7 @@ class CancelTransferRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     def __init__(
         self,
         *,
@@ -1335,9 +1341,9 @@ class RunTrialRequest(_message.Message):
     REQUEST_JSON_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     prefill: _builtins.str
-    """The instance that computes the prompt. If empty, the decode instance does."""
+    """The id of the instance that computes the prompt. If empty, the decode instance computes it."""
     decode: _builtins.str
-    """The instance that answers. The roles of the two do not matter."""
+    """The id of the instance that answers. The roles of the two instances do not matter."""
     request_json: _builtins.bytes
     """A body for /v1/completions, of at most 4 MiB. Its model, stream and cache_salt are replaced."""
     checksum: _builtins.bool
@@ -1373,9 +1379,9 @@ class RunTrialResponse(_message.Message):
     429 at once if a block pool has no room for it.
     """
     answer_json: _builtins.bytes
-    """The engine's answer, if it gave one."""
+    """The body of the engine's response, if the engine gave one."""
     problem: _builtins.str
-    """Otherwise why it gave none, for people."""
+    """A human-readable reason why the engine gave no response. Empty if it gave one."""
     @_builtins.property
     def transfer(self) -> Global___Transfer:
         """The final record of the request's transfer, with its timelines, if it had one."""
@@ -1422,7 +1428,7 @@ class GetPolicyResponse(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def policy(self) -> Global___Policy:
-        """The policy."""
+        """The policy in force."""
 
     def __init__(
         self,
@@ -1451,7 +1457,7 @@ class UpdatePolicyRequest(_message.Message):
 
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """The fields to take from it. Required."""
+        """The names of the fields to take from `policy`. Required."""
 
     def __init__(
         self,

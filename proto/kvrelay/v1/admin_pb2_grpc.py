@@ -26,10 +26,10 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Served by the control plane. Needs the admin token, if there is one, as
-    "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
-    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
+    """Served by the control plane. If an admin token is set, every call must send it as "authorization:
+    Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed request gives INVALID_ARGUMENT. A
+    standby control plane answers every call with UNAVAILABLE and the trailer "kvrelay-leader", which
+    holds the leader's address, or is empty if the standby knows of no leader.
     """
 
     def __init__(self, channel):
@@ -116,10 +116,10 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """Served by the control plane. Needs the admin token, if there is one, as
-    "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
-    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
+    """Served by the control plane. If an admin token is set, every call must send it as "authorization:
+    Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed request gives INVALID_ARGUMENT. A
+    standby control plane answers every call with UNAVAILABLE and the trailer "kvrelay-leader", which
+    holds the leader's address, or is empty if the standby knows of no leader.
     """
 
     def GetStatus(self, request, context):
@@ -130,7 +130,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListInstances(self, request, context):
-        """Lists instances, by id.
+        """Lists instances, ordered by id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -144,14 +144,15 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WatchInstances(self, request, context):
-        """Streams the matching instances, then each change of state or role.
+        """Streams the matching instances, and then each change of their state or role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DrainInstance(self, request, context):
-        """Gives an instance no new work. It turns DRAINED once nothing is left running or pinned.
+        """Stops giving an instance new work. The instance turns DRAINED once it has no running requests
+        and no pinned blocks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,11 +208,11 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RunTrial(self, request, context):
-        """Runs one completion on the named instances, as `kvrelay check` does, and answers
-        within about 120 s. No prefix cache serves it, it is never moved or retried, and
-        it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
-        not ready, the two cannot be paired, or every sidecar is too old for trials.
-        RESOURCE_EXHAUSTED if 16 are running.
+        """Runs one completion on the named instances, as `kvrelay check` does, and answers within about
+        120 s. The request bypasses prefix caches, is never moved or retried, and does not count
+        towards a link's successes or failures. The call fails with FAILED_PRECONDITION if an instance
+        is not ready, if the two cannot be paired, or if every sidecar is too old to run trials. It
+        fails with RESOURCE_EXHAUSTED if 16 trials are already running.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -225,7 +226,8 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdatePolicy(self, request, context):
-        """Changes some of the policy. The result is validated as a whole, and applies whole or not at all.
+        """Changes some fields of the policy. The resulting policy is validated as a whole, and either all
+        of the changes apply or none does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -318,10 +320,10 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Served by the control plane. Needs the admin token, if there is one, as
-    "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
-    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
+    """Served by the control plane. If an admin token is set, every call must send it as "authorization:
+    Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed request gives INVALID_ARGUMENT. A
+    standby control plane answers every call with UNAVAILABLE and the trailer "kvrelay-leader", which
+    holds the leader's address, or is empty if the standby knows of no leader.
     """
 
     @staticmethod

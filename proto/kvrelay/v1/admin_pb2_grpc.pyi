@@ -27,10 +27,10 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminServiceStub:
-    """Served by the control plane. Needs the admin token, if there is one, as
-    "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
-    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
+    """Served by the control plane. If an admin token is set, every call must send it as "authorization:
+    Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed request gives INVALID_ARGUMENT. A
+    standby control plane answers every call with UNAVAILABLE and the trailer "kvrelay-leader", which
+    holds the leader's address, or is empty if the standby knows of no leader.
     """
 
     @_typing.overload
@@ -40,13 +40,15 @@ class AdminServiceStub:
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]
     """Sums up the cluster."""
     ListInstances: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListInstancesRequest, _admin_pb2.ListInstancesResponse]
-    """Lists instances, by id."""
+    """Lists instances, ordered by id."""
     GetInstance: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetInstanceRequest, _admin_pb2.GetInstanceResponse]
     """Gets one instance."""
     WatchInstances: _grpc.UnaryStreamMultiCallable[_admin_pb2.WatchInstancesRequest, _admin_pb2.WatchInstancesResponse]
-    """Streams the matching instances, then each change of state or role."""
+    """Streams the matching instances, and then each change of their state or role."""
     DrainInstance: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainInstanceRequest, _admin_pb2.DrainInstanceResponse]
-    """Gives an instance no new work. It turns DRAINED once nothing is left running or pinned."""
+    """Stops giving an instance new work. The instance turns DRAINED once it has no running requests
+    and no pinned blocks.
+    """
     ResumeInstance: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ResumeInstanceRequest, _admin_pb2.ResumeInstanceResponse]
     """Undoes a drain or an eviction."""
     EvictInstance: _grpc.UnaryUnaryMultiCallable[_admin_pb2.EvictInstanceRequest, _admin_pb2.EvictInstanceResponse]
@@ -62,36 +64,40 @@ class AdminServiceStub:
     CancelTransfer: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CancelTransferRequest, _admin_pb2.CancelTransferResponse]
     """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
     RunTrial: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RunTrialRequest, _admin_pb2.RunTrialResponse]
-    """Runs one completion on the named instances, as `kvrelay check` does, and answers
-    within about 120 s. No prefix cache serves it, it is never moved or retried, and
-    it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
-    not ready, the two cannot be paired, or every sidecar is too old for trials.
-    RESOURCE_EXHAUSTED if 16 are running.
+    """Runs one completion on the named instances, as `kvrelay check` does, and answers within about
+    120 s. The request bypasses prefix caches, is never moved or retried, and does not count
+    towards a link's successes or failures. The call fails with FAILED_PRECONDITION if an instance
+    is not ready, if the two cannot be paired, or if every sidecar is too old to run trials. It
+    fails with RESOURCE_EXHAUSTED if 16 trials are already running.
     """
     GetPolicy: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetPolicyRequest, _admin_pb2.GetPolicyResponse]
     """Gets the policy in force."""
     UpdatePolicy: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdatePolicyRequest, _admin_pb2.UpdatePolicyResponse]
-    """Changes some of the policy. The result is validated as a whole, and applies whole or not at all."""
+    """Changes some fields of the policy. The resulting policy is validated as a whole, and either all
+    of the changes apply or none does.
+    """
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
-    """Served by the control plane. Needs the admin token, if there is one, as
-    "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
-    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
+    """Served by the control plane. If an admin token is set, every call must send it as "authorization:
+    Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed request gives INVALID_ARGUMENT. A
+    standby control plane answers every call with UNAVAILABLE and the trailer "kvrelay-leader", which
+    holds the leader's address, or is empty if the standby knows of no leader.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Sums up the cluster."""
     ListInstances: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListInstancesRequest, _admin_pb2.ListInstancesResponse]  # type: ignore[assignment]
-    """Lists instances, by id."""
+    """Lists instances, ordered by id."""
     GetInstance: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetInstanceRequest, _admin_pb2.GetInstanceResponse]  # type: ignore[assignment]
     """Gets one instance."""
     WatchInstances: _aio.UnaryStreamMultiCallable[_admin_pb2.WatchInstancesRequest, _admin_pb2.WatchInstancesResponse]  # type: ignore[assignment]
-    """Streams the matching instances, then each change of state or role."""
+    """Streams the matching instances, and then each change of their state or role."""
     DrainInstance: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainInstanceRequest, _admin_pb2.DrainInstanceResponse]  # type: ignore[assignment]
-    """Gives an instance no new work. It turns DRAINED once nothing is left running or pinned."""
+    """Stops giving an instance new work. The instance turns DRAINED once it has no running requests
+    and no pinned blocks.
+    """
     ResumeInstance: _aio.UnaryUnaryMultiCallable[_admin_pb2.ResumeInstanceRequest, _admin_pb2.ResumeInstanceResponse]  # type: ignore[assignment]
     """Undoes a drain or an eviction."""
     EvictInstance: _aio.UnaryUnaryMultiCallable[_admin_pb2.EvictInstanceRequest, _admin_pb2.EvictInstanceResponse]  # type: ignore[assignment]
@@ -107,22 +113,24 @@ class AdminServiceAsyncStub(AdminServiceStub):
     CancelTransfer: _aio.UnaryUnaryMultiCallable[_admin_pb2.CancelTransferRequest, _admin_pb2.CancelTransferResponse]  # type: ignore[assignment]
     """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
     RunTrial: _aio.UnaryUnaryMultiCallable[_admin_pb2.RunTrialRequest, _admin_pb2.RunTrialResponse]  # type: ignore[assignment]
-    """Runs one completion on the named instances, as `kvrelay check` does, and answers
-    within about 120 s. No prefix cache serves it, it is never moved or retried, and
-    it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
-    not ready, the two cannot be paired, or every sidecar is too old for trials.
-    RESOURCE_EXHAUSTED if 16 are running.
+    """Runs one completion on the named instances, as `kvrelay check` does, and answers within about
+    120 s. The request bypasses prefix caches, is never moved or retried, and does not count
+    towards a link's successes or failures. The call fails with FAILED_PRECONDITION if an instance
+    is not ready, if the two cannot be paired, or if every sidecar is too old to run trials. It
+    fails with RESOURCE_EXHAUSTED if 16 trials are already running.
     """
     GetPolicy: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetPolicyRequest, _admin_pb2.GetPolicyResponse]  # type: ignore[assignment]
     """Gets the policy in force."""
     UpdatePolicy: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdatePolicyRequest, _admin_pb2.UpdatePolicyResponse]  # type: ignore[assignment]
-    """Changes some of the policy. The result is validated as a whole, and applies whole or not at all."""
+    """Changes some fields of the policy. The resulting policy is validated as a whole, and either all
+    of the changes apply or none does.
+    """
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by the control plane. Needs the admin token, if there is one, as
-    "authorization: Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed
-    request INVALID_ARGUMENT. A standby does nothing, and answers UNAVAILABLE with
-    the trailer "kvrelay-leader": the leader's address, or empty if it knows of none.
+    """Served by the control plane. If an admin token is set, every call must send it as "authorization:
+    Bearer TOKEN". An unknown id gives NOT_FOUND, and a malformed request gives INVALID_ARGUMENT. A
+    standby control plane answers every call with UNAVAILABLE and the trailer "kvrelay-leader", which
+    holds the leader's address, or is empty if the standby knows of no leader.
     """
 
     @_abc_1.abstractmethod
@@ -139,7 +147,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ListInstancesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ListInstancesResponse, _abc.Awaitable[_admin_pb2.ListInstancesResponse]]:
-        """Lists instances, by id."""
+        """Lists instances, ordered by id."""
 
     @_abc_1.abstractmethod
     def GetInstance(
@@ -155,7 +163,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.WatchInstancesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.WatchInstancesResponse], _abc.AsyncIterator[_admin_pb2.WatchInstancesResponse]]:
-        """Streams the matching instances, then each change of state or role."""
+        """Streams the matching instances, and then each change of their state or role."""
 
     @_abc_1.abstractmethod
     def DrainInstance(
@@ -163,7 +171,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.DrainInstanceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.DrainInstanceResponse, _abc.Awaitable[_admin_pb2.DrainInstanceResponse]]:
-        """Gives an instance no new work. It turns DRAINED once nothing is left running or pinned."""
+        """Stops giving an instance new work. The instance turns DRAINED once it has no running requests
+        and no pinned blocks.
+        """
 
     @_abc_1.abstractmethod
     def ResumeInstance(
@@ -227,11 +237,11 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.RunTrialRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RunTrialResponse, _abc.Awaitable[_admin_pb2.RunTrialResponse]]:
-        """Runs one completion on the named instances, as `kvrelay check` does, and answers
-        within about 120 s. No prefix cache serves it, it is never moved or retried, and
-        it counts neither for nor against a link. FAILED_PRECONDITION if an instance is
-        not ready, the two cannot be paired, or every sidecar is too old for trials.
-        RESOURCE_EXHAUSTED if 16 are running.
+        """Runs one completion on the named instances, as `kvrelay check` does, and answers within about
+        120 s. The request bypasses prefix caches, is never moved or retried, and does not count
+        towards a link's successes or failures. The call fails with FAILED_PRECONDITION if an instance
+        is not ready, if the two cannot be paired, or if every sidecar is too old to run trials. It
+        fails with RESOURCE_EXHAUSTED if 16 trials are already running.
         """
 
     @_abc_1.abstractmethod
@@ -248,6 +258,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.UpdatePolicyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.UpdatePolicyResponse, _abc.Awaitable[_admin_pb2.UpdatePolicyResponse]]:
-        """Changes some of the policy. The result is validated as a whole, and applies whole or not at all."""
+        """Changes some fields of the policy. The resulting policy is validated as a whole, and either all
+        of the changes apply or none does.
+        """
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,13 +3,13 @@
 isort:skip_file
 The stream between a sidecar and the control plane.
 
-A sidecar speaks for two things: its engine, and the requests whose clients it
-holds (its gateway). The gateway outlives the engine.
+A sidecar uses the stream for two things: its engine, and its gateway, which holds
+the clients' connections. The gateway keeps running when the engine restarts.
 
 Of several control planes, one leads for a term and the others stand by. Terms
-only grow. A stream belongs to one term, and a sidecar takes nothing from a
-stream whose term is below the highest that it has heard of. Term 0 is that of a
-control plane with no standby, and is never refused.
+only grow. A stream belongs to one term, and a sidecar ignores any stream whose
+term is below the highest that it has heard of. A control plane with no standby
+uses term 0, which sidecars always accept.
 """
 
 from collections import abc as _abc
@@ -88,7 +88,7 @@ class AwaitTermResponse(_message.Message):
 
     TERM_FIELD_NUMBER: _builtins.int
     term: _builtins.int
-    """Its term, or 0 for no news."""
+    """The term in which it leads, or 0 if it does not lead in a later term than the caller's."""
     def __init__(
         self,
         *,
@@ -104,7 +104,7 @@ Global___AwaitTermResponse: _TypeAlias = AwaitTermResponse  # noqa: Y015
 
 @_typing.final
 class JoinRequest(_message.Message):
-    """From a sidecar."""
+    """A message from a sidecar to the control plane."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -119,40 +119,40 @@ class JoinRequest(_message.Message):
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
-        """First, and only once."""
+        """The first message of the stream, sent only once."""
 
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat:
-        """Every Timing.heartbeat_interval."""
+        """Sent every Timing.heartbeat_interval."""
 
     @_builtins.property
     def status(self) -> Global___InstanceStatus:
-        """Whenever it changes."""
+        """Sent whenever the instance's status changes."""
 
     @_builtins.property
     def report(self) -> _connector_pb2.Report:
-        """Relayed from the connector of the engine in the last status."""
+        """A report relayed from the connector of the engine that the last status described."""
 
     @_builtins.property
     def pair(self) -> Global___PairRequest:
-        """Gateway: where should this request run?"""
+        """The gateway asks where a request should run."""
 
     @_builtins.property
     def prefill_finished(self) -> Global___PrefillFinished:
-        """Gateway: a prefill leg is over."""
+        """The gateway says that a prefill leg has ended."""
 
     @_builtins.property
     def request_finished(self) -> Global___RequestFinished:
-        """Gateway: a request is over, paired or still queued."""
+        """The gateway says that a request has ended, whether it was paired or still queued."""
 
     @_builtins.property
     def trial_answer(self) -> Global___TrialAnswer:
-        """Gateway: the answer to TrialOrder."""
+        """The gateway answers a TrialOrder."""
 
     @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """In place of a kind: encoded JoinRequests, none of them a batch, to be taken
-        in order. At most 16,384, and only after Batching.
+        """Set in place of `kind`: up to 16,384 encoded JoinRequests, to be handled in order. None of them
+        may be a batch itself. A sidecar sends batches only after it has received Batching.
         """
 
     def __init__(
@@ -180,7 +180,7 @@ Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 
 @_typing.final
 class JoinResponse(_message.Message):
-    """To a sidecar."""
+    """A message from the control plane to a sidecar."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -199,58 +199,58 @@ class JoinResponse(_message.Message):
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def settings(self) -> Global___Settings:
-        """The answer to Register, and again whenever the policy changes."""
+        """The answer to Register. It is sent again whenever the policy changes."""
 
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat:
-        """The answer to a heartbeat, so that a sidecar notices a frozen control plane.
-        Also sent while a Register waits for its turn.
+        """The answer to a heartbeat, which lets a sidecar notice a frozen control plane. It is also
+        sent while a Register waits to be processed.
         """
 
     @_builtins.property
     def directory(self) -> Global___Directory:
-        """The whole cluster after Settings, then each change."""
+        """The whole cluster's membership after Settings, and then each change to it."""
 
     @_builtins.property
     def command(self) -> _connector_pb2.Command:
-        """To be relayed to the connector."""
+        """A command for the sidecar to relay to its connector."""
 
     @_builtins.property
     def pairing(self) -> Global___Pairing:
-        """Gateway: the answer to PairRequest."""
+        """Tells the gateway where the request of a PairRequest runs."""
 
     @_builtins.property
     def refusal(self) -> Global___Refusal:
-        """Gateway: the other answer to PairRequest."""
+        """Tells the gateway that the request of a PairRequest cannot run."""
 
     @_builtins.property
     def prefill_leg(self) -> Global___PrefillLeg:
-        """Gateway: stop this transfer's prefill leg and run this one."""
+        """Tells the gateway to stop this transfer's current prefill leg, and to run this one."""
 
     @_builtins.property
     def transfer_ended(self) -> Global___TransferEnded:
-        """Gateway: a transfer reached a final state."""
+        """Tells the gateway that a transfer has reached a final state."""
 
     @_builtins.property
     def expert_map(self) -> _experts_pb2.ExpertMap:
-        """For an instance whose status has an ExpertNeed: whenever it changes."""
+        """Sent to an instance whose status has an ExpertNeed, whenever its map changes."""
 
     @_builtins.property
     def ffn_assignment(self) -> _experts_pb2.FfnAssignment:
-        """For an FFN worker."""
+        """Tells an FFN worker which shard to hold."""
 
     @_builtins.property
     def trial(self) -> Global___TrialOrder:
-        """To a gateway that runs trials: serve this request for an operator."""
+        """Tells a gateway to serve a request for an operator. Sent only if Register.runs_trials is set."""
 
     @_builtins.property
     def batching(self) -> Global___Batching:
-        """To a sidecar that reads batches: before Settings, and whenever it changes."""
+        """Sent before Settings and whenever it changes, if Register.reads_batches is set."""
 
     @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """In place of a kind: encoded JoinResponses, none of them a batch, to be taken
-        in order. Sent only to a sidecar that reads batches.
+        """Set in place of `kind`: encoded JoinResponses, to be handled in order. None of them may be a
+        batch itself. Sent only if Register.reads_batches is set.
         """
 
     def __init__(
@@ -282,16 +282,18 @@ Global___JoinResponse: _TypeAlias = JoinResponse  # noqa: Y015
 
 @_typing.final
 class Batching(_message.Message):
-    """Says that the control plane reads batches. A frame costs it more than most messages do."""
+    """Says that the control plane accepts batches. Batching saves it time, because receiving a gRPC
+    frame costs more than handling most messages does.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     LINGER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def linger(self) -> _duration_pb2.Duration:
-        """How long either end may hold back a message that nobody waits for, such as a
-        heartbeat or a cache update, so that it shares a frame with the next. It grows
-        with the cluster, up to a quarter of Timing.heartbeat_interval.
+        """How long either end may delay a message that is not urgent, such as a heartbeat or a cache
+        update, so that it shares a frame with the next message. The delay grows with the cluster's
+        size, up to a quarter of Timing.heartbeat_interval.
         """
 
     def __init__(
@@ -331,32 +333,36 @@ class Register(_message.Message):
     KEPT_OPEN_FIELD_NUMBER: _builtins.int
     RUNS_TRIALS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
-    """The oldest protocol that the sidecar speaks."""
+    """The oldest protocol version that the sidecar speaks."""
     instance_id: _builtins.str
-    """The instance's name, the same across restarts. Operators' decisions are kept under it."""
+    """The instance's name, which stays the same across restarts. Drains, evictions and roles are
+    stored under this name.
+    """
     sidecar_incarnation: _builtins.str
-    """Random, and new each time the sidecar starts. It tells a reconnection from a namesake."""
+    """A random value that is new each time the sidecar starts. It distinguishes a sidecar that
+    reconnects from another sidecar with the same instance id.
+    """
     role: _types_pb2.Role.ValueType
-    """The role that it was started with. An operator's choice overrides it."""
+    """The role that the sidecar was started with. A role that an operator has set overrides it."""
     url: _builtins.str
-    """Where clients reach it."""
+    """The URL at which clients reach the sidecar."""
     peer_url: _builtins.str
-    """Where other sidecars send it legs."""
+    """The URL to which other sidecars send legs."""
     reads_batches: _builtins.bool
-    """Whether it understands JoinResponse.batch."""
+    """Whether the sidecar understands JoinResponse.batch."""
     newest_protocol_version: _builtins.int
-    """The newest protocol that it speaks, if that is not protocol_version."""
+    """The newest protocol version that the sidecar speaks. 0 means the same as protocol_version."""
     term: _builtins.int
-    """The highest term that it has heard of. A leader of an earlier term steps down."""
+    """The highest term that the sidecar has heard of. A leader of an earlier term steps down."""
     last_role: _types_pb2.Role.ValueType
-    """The role that the last control plane gave it. Rebalancing carries on from there."""
+    """The role that the previous control plane gave the instance. Rebalancing continues from it."""
     kept_open: _builtins.bool
-    """Whether it has kept its leases and loads for a new leader, and not let them go."""
+    """Whether the sidecar has kept its engine's leases and loads open for a new leader to take over."""
     runs_trials: _builtins.bool
     """Whether this stream is a gateway's, and understands TrialOrder."""
     @_builtins.property
     def status(self) -> Global___InstanceStatus:
-        """How it is now."""
+        """The instance's current status."""
 
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunningRequest]:
@@ -364,7 +370,7 @@ class Register(_message.Message):
 
     @_builtins.property
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[_connector_pb2.Report]:
-        """With kept_open: what its connector has lately reported about leases and loads, in order."""
+        """The connector's recent reports about leases and loads, in order. Set only with kept_open."""
 
     def __init__(
         self,
@@ -401,7 +407,7 @@ class Heartbeat(_message.Message):
 
     ACTIVE_LEGS_FIELD_NUMBER: _builtins.int
     active_legs: _builtins.int
-    """From a sidecar: the legs that its engine is serving, for any gateway."""
+    """The number of legs that the sender's engine is serving, for any gateway. Only sidecars set it."""
     def __init__(
         self,
         *,
@@ -433,12 +439,12 @@ class InstanceStatus(_message.Message):
     sidecar is shutting down).
     """
     detail: _builtins.str
-    """Why it is not ready, for people."""
+    """A human-readable reason why the instance is not ready."""
     engine_pid: _builtins.int
     """The engine's process id, if the sidecar started it."""
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
-        """The engine. Absent while it is starting."""
+        """The engine's description. Absent while the engine is starting."""
 
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
@@ -446,7 +452,7 @@ class InstanceStatus(_message.Message):
 
     @_builtins.property
     def expert_need(self) -> _experts_pb2.ExpertNeed:
-        """Set if the engine leaves its experts to a pool."""
+        """Set if the engine runs its experts on a pool of FFN workers."""
 
     @_builtins.property
     def ffn(self) -> _experts_pb2.FfnStatus:
@@ -482,7 +488,7 @@ class Model(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     CARD_JSON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The name."""
+    """The name, as requests give it in their `model` field."""
     card_json: _builtins.str
     """Its entry in the engine's /v1/models, as JSON."""
     def __init__(
@@ -513,17 +519,17 @@ class RunningRequest(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """As in PairRequest, or new if no control plane ever saw the request."""
+    """The request's PairRequest.request_id, or a new id if no control plane ever saw the request."""
     model: _builtins.str
-    """The model."""
+    """The name of the model that the request asked for."""
     decode: _builtins.str
-    """The instance that answers it."""
+    """The id of the instance that answers the request."""
     prompt_tokens: _builtins.int
-    """As in PairRequest."""
+    """The prompt's length in tokens, as in PairRequest."""
     transfer_id: _builtins.str
     """Set if the request had a live transfer when the gateway lost its control plane."""
     prefill: _builtins.str
-    """That transfer's prefill instance."""
+    """The id of that transfer's prefill instance."""
     @_builtins.property
     def open(self) -> Global___OpenTransfer:
         """Set if that transfer was kept open, for a new leader to carry on."""
@@ -549,8 +555,8 @@ Global___RunningRequest: _TypeAlias = RunningRequest  # noqa: Y015
 
 @_typing.final
 class OpenTransfer(_message.Message):
-    """A transfer on its first attempt, whose prefill leg the gateway has not stopped.
-    A control plane that does not adopt it sends TransferEnded.
+    """A transfer that is on its first attempt, and whose prefill leg the gateway has not stopped. A new
+    leader either adopts it or sends TransferEnded.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -562,16 +568,16 @@ class OpenTransfer(_message.Message):
     CLIENT_REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
-    """As in PrefillLeg."""
+    """The lease of the transfer's PrefillLeg."""
     read_token: _builtins.str
-    """As in PrefillLeg."""
+    """The read token of the transfer's PrefillLeg."""
     client_request_id: _builtins.str
-    """As in PairRequest."""
+    """The id that the client knows the request by, as in PairRequest."""
     traceparent: _builtins.str
-    """As in PairRequest."""
+    """The W3C trace context of the request, as in PairRequest."""
     @_builtins.property
     def age(self) -> _duration_pb2.Duration:
-        """The time since it was paired."""
+        """The time since the request was paired."""
 
     @_builtins.property
     def prefill_finished(self) -> Global___PrefillFinished:
@@ -612,7 +618,7 @@ class Settings(_message.Message):
     term: _builtins.int
     """The term of this stream."""
     protocol_version: _builtins.int
-    """The newest protocol that both speak. 0 stands for 1."""
+    """The newest protocol version that both ends speak. 0 stands for 1."""
     @_builtins.property
     def timing(self) -> _types_pb2.Timing:
         """The cluster's timings."""
@@ -623,7 +629,7 @@ class Settings(_message.Message):
 
     @_builtins.property
     def stall_timeout(self) -> _duration_pb2.Duration:
-        """How long a gateway stays with a silent instance when no other can take over."""
+        """How long a gateway keeps waiting for a silent instance when no other can take the request over."""
 
     def __init__(
         self,
@@ -658,22 +664,24 @@ class Peer(_message.Message):
     DP_RANK_FIELD_NUMBER: _builtins.int
     EXPERT_OUTAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Its id."""
+    """The instance's id."""
     peer_url: _builtins.str
-    """Where it takes legs."""
+    """The URL to which other sidecars send it legs."""
     role: _types_pb2.Role.ValueType
-    """Its role."""
+    """The kind of work that the instance is given."""
     state: _types_pb2.InstanceState.ValueType
-    """Its state."""
+    """Whether the instance takes new work."""
     incarnation: _builtins.str
-    """Its engine's incarnation. Empty while it is starting."""
+    """Its engine's incarnation. Empty while the engine is starting."""
     dp_rank: _builtins.int
-    """Set if its server has several data-parallel ranks: the one that it stands for."""
+    """The data-parallel rank that this instance stands for. Set only if its server has several."""
     expert_outage: _builtins.str
-    """Its ExpertNeed.outage, which the clients whose requests it fails are told."""
+    """The instance's ExpertNeed.outage. A gateway quotes it to the clients whose requests fail
+    because of the outage.
+    """
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
-        """What it serves, or served last."""
+        """The models that it serves, or that it served before its engine stopped."""
 
     def __init__(
         self,
@@ -699,8 +707,8 @@ Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
 @_typing.final
 class Directory(_message.Message):
-    """Who is in the cluster. Gateways use it to leave instances that are lost, and
-    to route while they have no control plane.
+    """The cluster's membership. Gateways use it to move requests off instances that are lost, and to
+    route requests while they have no control plane.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -709,7 +717,7 @@ class Directory(_message.Message):
     PEERS_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
     complete: _builtins.bool
-    """Whether this replaces all that came before."""
+    """Whether this message lists every instance, and so replaces all earlier ones."""
     @_builtins.property
     def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
         """Instances that are new or changed."""
@@ -735,9 +743,9 @@ Global___Directory: _TypeAlias = Directory  # noqa: Y015
 
 @_typing.final
 class PairRequest(_message.Message):
-    """Asks where a request should run. Asked again under the same id, it means that
-    the decode instance failed: a live transfer then moves to the new one, with its
-    lease if that still holds.
+    """Asks where a request should run. A second PairRequest with the same request_id means that the
+    decode instance failed. A live transfer then moves to the new decode instance, and keeps its
+    lease if that lease is still valid.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -753,15 +761,17 @@ class PairRequest(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     TRIAL_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Random, and chosen by the gateway."""
+    """A random id, which the gateway chooses."""
     client_request_id: _builtins.str
     """The id that the client knows the request by. Need not be unique."""
     model: _builtins.str
-    """The model. Empty means the gateway's own, as a plain engine would take it."""
+    """The model's name. Empty means the model of the gateway's own engine, as it would for plain
+    vLLM.
+    """
     prompt_tokens: _builtins.int
-    """The prompt's length, estimated if it is text."""
+    """The prompt's length in tokens. It is an estimate if the prompt is text."""
     priority: _builtins.int
-    """Lower goes first, as in vLLM."""
+    """The request's priority. Lower values are admitted first, as in vLLM."""
     local_reason: _builtins.str
     """If set, the request must run on one engine, for this reason: a short
     snake_case word from a fixed set, fit for a metric's label.
@@ -769,10 +779,12 @@ class PairRequest(_message.Message):
     traceparent: _builtins.str
     """The W3C trace context of the request."""
     trial_id: _builtins.str
-    """Set if the request is a TrialOrder's. It then runs where the operator said, or not at all."""
+    """The id of the TrialOrder, if the request is a trial. The request then runs on the instances
+    that the operator named, or not at all.
+    """
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The instances that have already failed to answer this request."""
+        """The ids of the instances that have already failed to answer this request."""
 
     @_builtins.property
     def prefix(self) -> Global___Prefix:
@@ -814,7 +826,9 @@ class Prefix(_message.Message):
 
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Where each piece ends, on the scale of PairRequest.prompt_tokens."""
+        """For each piece, the token position at which it ends. The positions are estimates whenever
+        PairRequest.prompt_tokens is one, and use the same scale.
+        """
 
     def __init__(
         self,
@@ -841,14 +855,16 @@ class Pairing(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     LOCAL_REASON_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """The request."""
+    """The request's PairRequest.request_id."""
     decode: _builtins.str
-    """The instance that answers it."""
+    """The id of the instance that answers the request."""
     local_reason: _builtins.str
-    """On one engine, for this reason."""
+    """The request runs on one engine, for this reason."""
     @_builtins.property
     def prefill(self) -> Global___PrefillLeg:
-        """Disaggregated. If the gateway already has this lease's leg, it keeps it."""
+        """The request is disaggregated, with this prefill leg. If the gateway is already running a leg
+        under the same lease, it keeps that leg.
+        """
 
     def __init__(
         self,
@@ -880,15 +896,15 @@ class PrefillLeg(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     READ_TOKEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """The request."""
+    """The request's PairRequest.request_id."""
     transfer_id: _builtins.str
-    """The transfer."""
+    """The id of the transfer that the leg computes KV for."""
     prefill: _builtins.str
-    """The instance to compute it on."""
+    """The id of the instance that is to compute the prompt."""
     lease_id: _builtins.str
-    """The lease under which that instance pins the blocks."""
+    """The id of the lease under which that instance pins the prompt's blocks."""
     read_token: _builtins.str
-    """The secret that opens them."""
+    """The secret that a reader must present to read those blocks."""
     def __init__(
         self,
         *,
@@ -908,7 +924,7 @@ Global___PrefillLeg: _TypeAlias = PrefillLeg  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):
-    """A request that the control plane has turned down and forgotten."""
+    """Says that the control plane has refused a request. It keeps no record of that request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -917,14 +933,14 @@ class Refusal(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """The request."""
+    """The request's PairRequest.request_id."""
     reason: Global___RefusalReason.ValueType
-    """Why, for programs."""
+    """The machine-readable reason."""
     detail: _builtins.str
-    """Why, for the client."""
+    """A human-readable reason, which the gateway passes on to the client."""
     @_builtins.property
     def retry_after(self) -> _duration_pb2.Duration:
-        """When it is worth asking again."""
+        """How long the client should wait before it tries again."""
 
     def __init__(
         self,
@@ -944,8 +960,8 @@ Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
 
 @_typing.final
 class PrefillFinished(_message.Message):
-    """The end of a prefill leg that the gateway did not stop itself. A success may
-    overtake the leg's last announcement.
+    """The end of a prefill leg that the gateway did not stop itself. News of a success may reach the
+    control plane before the leg's last ChunkAnnounced does.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -955,9 +971,9 @@ class PrefillFinished(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The id of the leg's transfer."""
     lease_id: _builtins.str
-    """The leg's lease."""
+    """The id of the leg's lease."""
     status: _builtins.int
     """The engine's HTTP status, or 0 if it gave none."""
     detail: _builtins.str
@@ -980,17 +996,17 @@ Global___PrefillFinished: _TypeAlias = PrefillFinished  # noqa: Y015
 
 @_typing.final
 class RequestFinished(_message.Message):
-    """The end of a request, however it came."""
+    """Says that a request has ended, for whatever reason."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """The request."""
+    """The request's PairRequest.request_id."""
     answered: _builtins.bool
-    """Whether the decode engine answered in full. If so, the end of its load is
-    already on its way and may be overtaken by this, so the transfer waits for it.
+    """Whether the decode engine answered in full. If so, the engine has already sent LoadFinished,
+    which may arrive after this message, so the transfer waits for that report.
     """
     def __init__(
         self,
@@ -1018,13 +1034,13 @@ class TrialOrder(_message.Message):
     REQUEST_JSON_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Random. The gateway quotes it in its PairRequest."""
+    """A random id, which the gateway repeats in PairRequest.trial_id."""
     model: _builtins.str
-    """The model."""
+    """The name of the model to ask for."""
     decode: _builtins.str
-    """The only instance that may answer."""
+    """The id of the only instance that may answer."""
     request_json: _builtins.bytes
-    """As in RunTrialRequest."""
+    """A body for /v1/completions, as in RunTrialRequest."""
     @_builtins.property
     def timeout(self) -> _duration_pb2.Duration:
         """How long the gateway may take."""
@@ -1057,13 +1073,13 @@ class TrialAnswer(_message.Message):
     ANSWER_JSON_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The trial."""
+    """The TrialOrder's id."""
     status: _builtins.int
-    """As in RunTrialResponse."""
+    """The HTTP status that a client would have got."""
     answer_json: _builtins.bytes
-    """As in RunTrialResponse."""
+    """The body of the engine's response, if the engine gave one."""
     problem: _builtins.str
-    """As in RunTrialResponse."""
+    """A human-readable reason why the engine gave no response. Empty if it gave one."""
     def __init__(
         self,
         *,
@@ -1093,18 +1109,18 @@ class TransferEnded(_message.Message):
     FAIL_REQUEST_FIELD_NUMBER: _builtins.int
     STOP_PREFILL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """The request."""
+    """The request's PairRequest.request_id."""
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     state: _types_pb2.TransferState.ValueType
-    """Its final state."""
+    """The transfer's final state."""
     fail_request: _builtins.bool
     """Whether the request must end with an error: the policy says fail, or an operator cancelled."""
     stop_prefill: _builtins.bool
-    """Whether the prefill leg is still at work that nobody needs."""
+    """Whether the gateway should stop the prefill leg, because its result is no longer needed."""
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
-        """Why it did not complete."""
+        """Why the transfer did not complete. Absent if it did."""
 
     def __init__(
         self,

@@ -52,20 +52,20 @@ class ClusterServiceServicer(object):
     """
 
     def Join(self, request_iterator, context):
-        """An instance is a member for as long as this stream lasts. It ends with
-        FAILED_PRECONDITION if the two have no protocol version in common,
-        ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
-        this control plane does not lead.
+        """An instance is a member of the cluster for as long as this stream lasts. The stream ends with
+        FAILED_PRECONDITION if the sidecar and the control plane have no protocol version in common,
+        with ALREADY_EXISTS if another live sidecar has the instance id, and with UNAVAILABLE if this
+        control plane is not the leader.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AwaitTerm(self, request, context):
-        """Answers once this control plane leads in a later term than the caller knows of.
-        Sidecars keep this open with every control plane, so they hear of a new leader
-        without waiting for the old one's silence. A leader of an earlier term steps down.
-        With no news, it answers after 20 s, which shows that the connection still works.
+        """Answers once this control plane leads in a later term than the caller knows of. Sidecars keep
+        this call open with every control plane, so that they hear of a new leader without waiting for
+        the old one to time out. A leader whose term is earlier than the caller's steps down. If
+        nothing changes, the call is answered after 20 s, which shows that the connection still works.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

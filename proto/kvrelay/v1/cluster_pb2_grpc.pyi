@@ -3,13 +3,13 @@
 isort:skip_file
 The stream between a sidecar and the control plane.
 
-A sidecar speaks for two things: its engine, and the requests whose clients it
-holds (its gateway). The gateway outlives the engine.
+A sidecar uses the stream for two things: its engine, and its gateway, which holds
+the clients' connections. The gateway keeps running when the engine restarts.
 
 Of several control planes, one leads for a term and the others stand by. Terms
-only grow. A stream belongs to one term, and a sidecar takes nothing from a
-stream whose term is below the highest that it has heard of. Term 0 is that of a
-control plane with no standby, and is never refused.
+only grow. A stream belongs to one term, and a sidecar ignores any stream whose
+term is below the highest that it has heard of. A control plane with no standby
+uses term 0, which sidecars always accept.
 """
 
 from collections import abc as _abc
@@ -43,16 +43,16 @@ class ClusterServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     Join: _grpc.StreamStreamMultiCallable[_cluster_pb2.JoinRequest, _cluster_pb2.JoinResponse]
-    """An instance is a member for as long as this stream lasts. It ends with
-    FAILED_PRECONDITION if the two have no protocol version in common,
-    ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
-    this control plane does not lead.
+    """An instance is a member of the cluster for as long as this stream lasts. The stream ends with
+    FAILED_PRECONDITION if the sidecar and the control plane have no protocol version in common,
+    with ALREADY_EXISTS if another live sidecar has the instance id, and with UNAVAILABLE if this
+    control plane is not the leader.
     """
     AwaitTerm: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.AwaitTermRequest, _cluster_pb2.AwaitTermResponse]
-    """Answers once this control plane leads in a later term than the caller knows of.
-    Sidecars keep this open with every control plane, so they hear of a new leader
-    without waiting for the old one's silence. A leader of an earlier term steps down.
-    With no news, it answers after 20 s, which shows that the connection still works.
+    """Answers once this control plane leads in a later term than the caller knows of. Sidecars keep
+    this call open with every control plane, so that they hear of a new leader without waiting for
+    the old one to time out. A leader whose term is earlier than the caller's steps down. If
+    nothing changes, the call is answered after 20 s, which shows that the connection still works.
     """
 
 @_typing.type_check_only
@@ -61,16 +61,16 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Join: _aio.StreamStreamMultiCallable[_cluster_pb2.JoinRequest, _cluster_pb2.JoinResponse]  # type: ignore[assignment]
-    """An instance is a member for as long as this stream lasts. It ends with
-    FAILED_PRECONDITION if the two have no protocol version in common,
-    ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
-    this control plane does not lead.
+    """An instance is a member of the cluster for as long as this stream lasts. The stream ends with
+    FAILED_PRECONDITION if the sidecar and the control plane have no protocol version in common,
+    with ALREADY_EXISTS if another live sidecar has the instance id, and with UNAVAILABLE if this
+    control plane is not the leader.
     """
     AwaitTerm: _aio.UnaryUnaryMultiCallable[_cluster_pb2.AwaitTermRequest, _cluster_pb2.AwaitTermResponse]  # type: ignore[assignment]
-    """Answers once this control plane leads in a later term than the caller knows of.
-    Sidecars keep this open with every control plane, so they hear of a new leader
-    without waiting for the old one's silence. A leader of an earlier term steps down.
-    With no news, it answers after 20 s, which shows that the connection still works.
+    """Answers once this control plane leads in a later term than the caller knows of. Sidecars keep
+    this call open with every control plane, so that they hear of a new leader without waiting for
+    the old one to time out. A leader whose term is earlier than the caller's steps down. If
+    nothing changes, the call is answered after 20 s, which shows that the connection still works.
     """
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -82,10 +82,10 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_cluster_pb2.JoinRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.JoinResponse], _abc.AsyncIterator[_cluster_pb2.JoinResponse]]:
-        """An instance is a member for as long as this stream lasts. It ends with
-        FAILED_PRECONDITION if the two have no protocol version in common,
-        ALREADY_EXISTS if another live sidecar has the instance id, and UNAVAILABLE if
-        this control plane does not lead.
+        """An instance is a member of the cluster for as long as this stream lasts. The stream ends with
+        FAILED_PRECONDITION if the sidecar and the control plane have no protocol version in common,
+        with ALREADY_EXISTS if another live sidecar has the instance id, and with UNAVAILABLE if this
+        control plane is not the leader.
         """
 
     @_abc_1.abstractmethod
@@ -94,10 +94,10 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.AwaitTermRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.AwaitTermResponse, _abc.Awaitable[_cluster_pb2.AwaitTermResponse]]:
-        """Answers once this control plane leads in a later term than the caller knows of.
-        Sidecars keep this open with every control plane, so they hear of a new leader
-        without waiting for the old one's silence. A leader of an earlier term steps down.
-        With no news, it answers after 20 s, which shows that the connection still works.
+        """Answers once this control plane leads in a later term than the caller knows of. Sidecars keep
+        this call open with every control plane, so that they hear of a new leader without waiting for
+        the old one to time out. A leader whose term is earlier than the caller's steps down. If
+        nothing changes, the call is answered after 20 s, which shows that the connection still works.
         """
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

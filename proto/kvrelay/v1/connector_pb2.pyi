@@ -3,9 +3,12 @@
 isort:skip_file
 The stream between an engine's connector and its sidecar.
 
-The sidecar relays reports to the control plane and commands from it. Either
-may be late or repeated: leases are fenced by id, loads by attempt, and chunks
-by token position.
+A lease is a prefill engine's promise to keep a prompt's blocks pinned. A load is
+a decode engine's wait for those blocks' KV. Both end unless they are renewed.
+
+The sidecar relays reports to the control plane and commands from it. Either may
+be late or repeated. The receiver recognises a stale message about a lease by the
+lease's id, about a load by the attempt, and about a chunk by its token position.
 """
 
 from collections import abc as _abc
@@ -26,7 +29,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class AttachRequest(_message.Message):
-    """From the connector."""
+    """A message from the connector to its sidecar."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -35,19 +38,19 @@ class AttachRequest(_message.Message):
     BATCH_FIELD_NUMBER: _builtins.int
     READS_BATCHES_FIELD_NUMBER: _builtins.int
     reads_batches: _builtins.bool
-    """Beside engine: whether the connector understands AttachResponse.batch."""
+    """Whether the connector understands AttachResponse.batch. Set together with `engine`."""
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
-        """First, and only once: sent when every rank is listening."""
+        """The first message of the stream. It is sent only once, when every rank is listening."""
 
     @_builtins.property
     def report(self) -> Global___Report:
-        """Everything after."""
+        """Every later message is a report."""
 
     @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """In place of a kind: encoded AttachRequests, each with a report, to be taken
-        in order. Sent only to a sidecar that reads batches.
+        """Set in place of `kind`: encoded AttachRequests that each hold a report, to be handled in order.
+        Sent only if the sidecar has set AttachResponse.reads_batches.
         """
 
     def __init__(
@@ -70,7 +73,7 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
-    """To the connector."""
+    """A message from the sidecar to its connector."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -79,10 +82,10 @@ class AttachResponse(_message.Message):
     READS_BATCHES_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     reads_batches: _builtins.bool
-    """Beside timing: whether the sidecar understands AttachRequest.batch."""
+    """Whether the sidecar understands AttachRequest.batch. Set together with `timing`."""
     @_builtins.property
     def timing(self) -> _types_pb2.Timing:
-        """On attaching, and whenever it changes."""
+        """Sent when the connector attaches, and whenever the timings change."""
 
     @_builtins.property
     def command(self) -> Global___Command:
@@ -90,8 +93,8 @@ class AttachResponse(_message.Message):
 
     @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """In place of a kind: encoded AttachResponses, none of them a batch, to be taken
-        in order. Sent only to a connector that reads batches.
+        """Set in place of `kind`: encoded AttachResponses, to be handled in order. None of them may be a
+        batch itself. Sent only if the connector has set AttachRequest.reads_batches.
         """
 
     def __init__(
@@ -114,7 +117,9 @@ Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """Something that happened in an engine."""
+    """Something that happened in an engine. "Prefill" and "Decode" say which end of a transfer sends
+    each kind.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -194,7 +199,9 @@ Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
-    """Something that an engine is to do."""
+    """Something that an engine is to do. "Prefill" and "Decode" say which end of a transfer gets each
+    kind.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -223,7 +230,7 @@ class Command(_message.Message):
 
     @_builtins.property
     def resync(self) -> Global___Resync:
-        """Describe the whole prefix cache again."""
+        """Asks the engine to report its whole prefix cache again."""
 
     @_builtins.property
     def warm(self) -> Global___Warm:
@@ -231,7 +238,7 @@ class Command(_message.Message):
 
     @_builtins.property
     def disconnect(self) -> Global___Disconnect:
-        """Decode: a prefill engine's life is over, so drop all that connects to it."""
+        """Decode: a prefill engine has exited, so close every connection to it."""
 
     def __init__(
         self,
@@ -256,9 +263,9 @@ Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
 class Holdings(_message.Message):
-    """All that a connector holds on the control plane's behalf. The control plane
-    renews what it still wants and releases or abandons the rest, so a lost
-    command costs one heartbeat.
+    """Every lease and load that a connector holds for the control plane. The control plane renews those
+    that it still wants, and releases or abandons the rest. So a lost command is made up for after
+    one heartbeat.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -288,10 +295,12 @@ class Holdings(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     CACHE_SEQUENCE_FIELD_NUMBER: _builtins.int
     cache_sequence: _builtins.int
-    """The sequence of the last CacheUpdate sent, which shows if that one was missed."""
+    """The sequence number of the last CacheUpdate sent. It shows the control plane whether it has
+    missed that update.
+    """
     @_builtins.property
     def lease_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Prefill: the live leases."""
+        """Prefill: the ids of the live leases."""
 
     @_builtins.property
     def load_progress(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -321,8 +330,9 @@ Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
 
 @_typing.final
 class CacheUpdate(_message.Message):
-    """The prefixes that an engine holds, by the keys that came with its legs: see
-    Prefix. A key is held while the KV of the piece that it ends is cached.
+    """A change to the set of prompt prefixes that an engine has cached. Prefixes are named by the keys
+    that came with the engine's legs: see Prefix. The engine holds a key for as long as it caches the
+    KV of the piece that the key stands for.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -332,16 +342,18 @@ class CacheUpdate(_message.Message):
     STORED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
-    """Counts from 1 in each life of the engine. After a gap, a Resync is owed."""
+    """The update's number, counted from 1 in each incarnation of the engine. After a gap in the
+    numbers, the control plane sends Resync.
+    """
     complete: _builtins.bool
-    """Whether this replaces all that came before."""
+    """Whether `stored` lists every key, and so replaces all earlier updates."""
     @_builtins.property
     def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Keys that it now holds."""
+        """The keys that the engine has begun to hold."""
 
     @_builtins.property
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Keys that it no longer holds."""
+        """The keys that the engine has ceased to hold."""
 
     def __init__(
         self,
@@ -368,9 +380,9 @@ class PoolUsage(_message.Message):
     PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
     FREE_BLOCKS_FIELD_NUMBER: _builtins.int
     pinned_blocks: _builtins.int
-    """Blocks that leases pin. A block under two leases counts twice."""
+    """The number of blocks that leases pin. A block under two leases counts twice."""
     free_blocks: _builtins.int
-    """Blocks that nothing holds."""
+    """The number of blocks that no request or lease holds."""
     def __init__(
         self,
         *,
@@ -398,18 +410,18 @@ class ChunkAnnounced(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     lease_id: _builtins.str
-    """The lease that pins the chunk."""
+    """The id of the lease that pins the chunk."""
     prompt_tokens: _builtins.int
-    """The length of the whole prompt."""
+    """The length of the whole prompt, in tokens."""
     prompt_digest: _builtins.bytes
     """A digest of the prompt's tokens, adapter, cache salt and media."""
     step_tokens: _builtins.int
-    """The tokens that the chunk's step computes, over all requests."""
+    """The number of tokens that the chunk's engine step computes, over all requests."""
     @_builtins.property
     def chunk(self) -> _types_pb2.Chunk:
-        """The chunk."""
+        """The chunk's tokens and blocks."""
 
     def __init__(
         self,
@@ -439,12 +451,12 @@ class LeaseEnded(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     lease_id: _builtins.str
-    """The lease, whose blocks are now unpinned."""
+    """The id of the lease, whose blocks are now unpinned."""
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
-        """Why."""
+        """Why the connector ended the lease."""
 
     def __init__(
         self,
@@ -463,8 +475,8 @@ Global___LeaseEnded: _TypeAlias = LeaseEnded  # noqa: Y015
 
 @_typing.final
 class LoadWaiting(_message.Message):
-    """Asks for pull orders. None is sent before this, and a transfer that is already
-    over is answered with Abandon.
+    """Asks for pull orders. The control plane sends none before this report. If the transfer has
+    already ended, it answers with Abandon.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -472,9 +484,9 @@ class LoadWaiting(_message.Message):
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     prompt_tokens: _builtins.int
-    """The length of the prompt."""
+    """The length of the prompt, in tokens."""
     def __init__(
         self,
         *,
@@ -491,16 +503,18 @@ Global___LoadWaiting: _TypeAlias = LoadWaiting  # noqa: Y015
 
 @_typing.final
 class LoadReserved(_message.Message):
-    """Sent once per load, and never before its first pull order."""
+    """Says that a request has blocks to pull into. It is sent once per load, and never before the
+    load's first pull order.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     TOKENS_CACHED_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     tokens_cached: _builtins.int
-    """The prefix that the decode engine had cached, and will not pull."""
+    """The number of leading tokens that the decode engine had cached, and will not pull."""
     def __init__(
         self,
         *,
@@ -517,8 +531,8 @@ Global___LoadReserved: _TypeAlias = LoadReserved  # noqa: Y015
 
 @_typing.final
 class ChunkArrived(_message.Message):
-    """A chunk that is in the decode engine's memory, read under a lease that held.
-    A chunk that the engine had cached is not reported.
+    """Says that a chunk is in the decode engine's memory, and that its lease was valid throughout the
+    read. A chunk that the engine already had cached is not reported.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -530,18 +544,22 @@ class ChunkArrived(_message.Message):
     ELAPSED_MS_FIELD_NUMBER: _builtins.int
     EXPOSED_MS_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     attempt: _builtins.int
-    """The attempt that it came from."""
+    """The number of the attempt that delivered the chunk."""
     bytes_pulled: _builtins.int
     """The bytes that moved, over all ranks."""
     elapsed_ms: _builtins.float
-    """The age of the load when this was sent, which places the origin on the reader's clock."""
+    """The milliseconds from the start of the load until this report was sent. The receiver uses it to
+    convert the timeline to its own clock.
+    """
     exposed_ms: _builtins.float
-    """On the prompt's last chunk: see Transfer.exposed_ms."""
+    """The milliseconds of the transfer that did not overlap with compute: see Transfer.exposed_ms.
+    Set only on the prompt's last chunk.
+    """
     @_builtins.property
     def timeline(self) -> _types_pb2.ChunkTimeline:
-        """Its tokens and times. The origin is the start of the load, so a time may be negative."""
+        """The chunk's tokens and times. Times count from the start of the load, so they may be negative."""
 
     def __init__(
         self,
@@ -565,7 +583,9 @@ Global___ChunkArrived: _TypeAlias = ChunkArrived  # noqa: Y015
 
 @_typing.final
 class PullFailed(_message.Message):
-    """An attempt that brings no more chunks. A later attempt's order, or Abandon, is owed."""
+    """Says that an attempt will deliver no more chunks. The load then waits for a later attempt's
+    PullOrder, or for Abandon.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -573,12 +593,12 @@ class PullFailed(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     attempt: _builtins.int
-    """The attempt."""
+    """The number of the attempt that failed."""
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
-        """Why."""
+        """Why the attempt failed."""
 
     def __init__(
         self,
@@ -597,8 +617,8 @@ Global___PullFailed: _TypeAlias = PullFailed  # noqa: Y015
 
 @_typing.final
 class LoadFinished(_message.Message):
-    """A load's final account. If too little is missing to be worth a pull (a block
-    or less), this is the load's last or only report, with no failure and nothing pulled.
+    """The last report of a load. If the engine lacks too little to be worth a pull (one block or less),
+    this may be the load's only report, and it has no failure and no pulled tokens.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -610,18 +630,20 @@ class LoadFinished(_message.Message):
     TOKENS_RECOMPUTED_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     prompt_tokens: _builtins.int
-    """The length of the prompt."""
+    """The length of the prompt, in tokens."""
     tokens_cached: _builtins.int
-    """The prefix that the decode engine had cached."""
+    """The number of leading tokens that the decode engine had cached."""
     tokens_pulled: _builtins.int
-    """The tokens that arrived, over all attempts."""
+    """The number of tokens that arrived, over all attempts."""
     tokens_recomputed: _builtins.int
-    """The tokens that should have arrived and did not, which the engine now computes."""
+    """The number of tokens that should have arrived and did not, which the engine now computes."""
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
-        """Set if the connector gave up by itself. After Abandon it is not: the sender knows why."""
+        """Set if the connector gave up by itself. It is absent after Abandon, whose sender already knows
+        the reason.
+        """
 
     def __init__(
         self,
@@ -643,7 +665,7 @@ Global___LoadFinished: _TypeAlias = LoadFinished  # noqa: Y015
 
 @_typing.final
 class Renewal(_message.Message):
-    """Restarts Timing.lease_duration for each of these."""
+    """Extends each of these leases and loads to Timing.lease_duration from now."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -651,11 +673,11 @@ class Renewal(_message.Message):
     TRANSFER_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def lease_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Leases, by id."""
+        """The ids of the leases."""
 
     @_builtins.property
     def transfer_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Loads, by transfer id."""
+        """The transfer ids of the loads."""
 
     def __init__(
         self,
@@ -673,13 +695,13 @@ Global___Renewal: _TypeAlias = Renewal  # noqa: Y015
 
 @_typing.final
 class Release(_message.Message):
-    """Ends a lease. Reads in flight are refused at their confirmation."""
+    """Ends a lease. A read that is still in flight then gets a Failure in answer to its Confirm."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
-    """The lease."""
+    """The id of the lease."""
     def __init__(
         self,
         *,
@@ -715,19 +737,19 @@ class PullOrder(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     attempt: _builtins.int
-    """The attempt, from 1."""
+    """The attempt's number, counted from 1."""
     lease_id: _builtins.str
-    """The lease that pins the chunks."""
+    """The id of the lease that pins the chunks."""
     read_token: _builtins.str
-    """The secret that opens this lease's blocks and no others."""
+    """The secret that lets the reader read this lease's blocks, and no others."""
     incarnation: _builtins.str
-    """The life of the prefill engine that holds the lease."""
+    """The incarnation of the prefill engine that holds the lease."""
     prompt_digest: _builtins.bytes
     """The prefill engine's digest of the prompt. The decode engine reads nothing unless its own is equal."""
     overlap: _types_pb2.Overlap.ValueType
-    """How early to start."""
+    """How early the pull of each chunk starts."""
     checksum: _builtins.bool
     """Whether to verify each chunk's bytes."""
     transport: _builtins.str
@@ -796,16 +818,16 @@ class Warm(_message.Message):
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
-    """Its life."""
+    """The prefill engine's incarnation."""
     transport: _builtins.str
     """The transport that those orders will name."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Rank]:
-        """Its workers."""
+        """The prefill engine's workers."""
 
     @_builtins.property
     def topology(self) -> _types_pb2.Topology:
-        """How its cache is divided among them."""
+        """How the prefill engine's cache is divided among those workers."""
 
     def __init__(
         self,
@@ -825,13 +847,13 @@ Global___Warm: _TypeAlias = Warm  # noqa: Y015
 
 @_typing.final
 class Disconnect(_message.Message):
-    """Undoes Warm, and whatever pull orders have opened."""
+    """Closes the connections to a prefill engine that Warm or pull orders have opened."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     INCARNATION_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
-    """The life that is over."""
+    """The incarnation of the prefill engine that has exited."""
     def __init__(
         self,
         *,
@@ -853,7 +875,7 @@ class Abandon(_message.Message):
 
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
-    """The transfer."""
+    """The transfer's id."""
     def __init__(
         self,
         *,

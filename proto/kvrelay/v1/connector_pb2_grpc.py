@@ -47,8 +47,8 @@ class ConnectorServiceServicer(object):
     """
 
     def Attach(self, request_iterator, context):
-        """Lasts as long as both ends do. When it breaks, the connector frees its pins,
-        computes what it was waiting for, and attaches again.
+        """Stays open for as long as both ends run. When the stream breaks, the connector unpins its
+        blocks, lets the engine compute the tokens that it was waiting for, and attaches again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

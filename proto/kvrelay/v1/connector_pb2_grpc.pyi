@@ -3,9 +3,12 @@
 isort:skip_file
 The stream between an engine's connector and its sidecar.
 
-The sidecar relays reports to the control plane and commands from it. Either
-may be late or repeated: leases are fenced by id, loads by attempt, and chunks
-by token position.
+A lease is a prefill engine's promise to keep a prompt's blocks pinned. A load is
+a decode engine's wait for those blocks' KV. Both end unless they are renewed.
+
+The sidecar relays reports to the control plane and commands from it. Either may
+be late or repeated. The receiver recognises a stale message about a lease by the
+lease's id, about a load by the attempt, and about a chunk by its token position.
 """
 
 from collections import abc as _abc
@@ -39,8 +42,8 @@ class ConnectorServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ConnectorServiceAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_connector_pb2.AttachRequest, _connector_pb2.AttachResponse]
-    """Lasts as long as both ends do. When it breaks, the connector frees its pins,
-    computes what it was waiting for, and attaches again.
+    """Stays open for as long as both ends run. When the stream breaks, the connector unpins its
+    blocks, lets the engine compute the tokens that it was waiting for, and attaches again.
     """
 
 @_typing.type_check_only
@@ -49,8 +52,8 @@ class ConnectorServiceAsyncStub(ConnectorServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_connector_pb2.AttachRequest, _connector_pb2.AttachResponse]  # type: ignore[assignment]
-    """Lasts as long as both ends do. When it breaks, the connector frees its pins,
-    computes what it was waiting for, and attaches again.
+    """Stays open for as long as both ends run. When the stream breaks, the connector unpins its
+    blocks, lets the engine compute the tokens that it was waiting for, and attaches again.
     """
 
 class ConnectorServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -62,8 +65,8 @@ class ConnectorServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_connector_pb2.AttachRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_connector_pb2.AttachResponse], _abc.AsyncIterator[_connector_pb2.AttachResponse]]:
-        """Lasts as long as both ends do. When it breaks, the connector frees its pins,
-        computes what it was waiting for, and attaches again.
+        """Stays open for as long as both ends run. When the stream breaks, the connector unpins its
+        blocks, lets the engine compute the tokens that it was waiting for, and attaches again.
         """
 
 def add_ConnectorServiceServicer_to_server(servicer: ConnectorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

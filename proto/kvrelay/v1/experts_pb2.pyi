@@ -28,7 +28,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class FollowRequest(_message.Message):
-    """From a rank of an attention engine: first, and whenever anything in it changes."""
+    """A message from a rank of an attention engine to its sidecar. The rank sends one when the stream
+    opens, and another whenever any field changes.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -36,10 +38,12 @@ class FollowRequest(_message.Message):
     OUTAGE_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     outage: _builtins.str
-    """Set while a step has waited for the pool past the deadline: why, for people."""
+    """A human-readable reason why a step has waited for the pool beyond its deadline. Empty if no
+    step has.
+    """
     @_builtins.property
     def need(self) -> Global___ExpertNeed:
-        """What the rank needs."""
+        """What the rank needs of a pool."""
 
     @_builtins.property
     def usage(self) -> Global___ExpertUsage:
@@ -62,14 +66,14 @@ Global___FollowRequest: _TypeAlias = FollowRequest  # noqa: Y015
 
 @_typing.final
 class FollowResponse(_message.Message):
-    """To a rank."""
+    """A message from the sidecar to a rank."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MAP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def map(self) -> Global___ExpertMap:
-        """The latest map."""
+        """The workers that the rank may call from now on."""
 
     def __init__(
         self,
@@ -115,14 +119,14 @@ class ExpertUsage(_message.Message):
     RETRIES_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     calls: _builtins.int
-    """The calls that were answered."""
+    """The number of calls that workers answered."""
     tokens: _builtins.int
-    """The tokens in those, counted once per call."""
+    """The number of tokens in those calls. A token counts once for each call that carries it."""
     wait_seconds: _builtins.float
-    """The time from sending a layer's first call to having its last answer, summed."""
+    """The seconds from sending a layer's first call to receiving its last answer, summed over layers."""
     @_builtins.property
     def retries(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The calls that failed and were made again, by cause: "timeout", "link" or "refused"."""
+        """The number of calls that failed and were made again, by cause: "timeout", "link" or "refused"."""
 
     def __init__(
         self,
@@ -171,20 +175,20 @@ class ExpertNeed(_message.Message):
     COVERED_FIELD_NUMBER: _builtins.int
     OUTAGE_FIELD_NUMBER: _builtins.int
     covered: _builtins.bool
-    """Whether its sidecar has a map that covers them. A control plane that has just
-    started leaves that map in place until the workers have had time to rejoin.
+    """Whether the sidecar has a map that covers those layers. A control plane that has just started
+    leaves that map in place until the workers have had time to rejoin.
     """
     outage: _builtins.str
     """Set by the sidecar while any rank has an outage: see FollowRequest."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """All that decides what the experts compute, by field name. A worker is used
-        only if every field is equal.
+        """Every setting that affects what the experts compute, by name. An engine uses a worker only if
+        every field is equal.
         """
 
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of its expert layers."""
+        """The names of the engine's expert layers."""
 
     def __init__(
         self,
@@ -211,10 +215,12 @@ class ExpertMap(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     GAP_FIELD_NUMBER: _builtins.int
     gap: _builtins.str
-    """Set if the engine must take no new requests: which layers lack a worker, for people."""
+    """A human-readable list of the layers that lack a worker. While it is set, the engine must take
+    no new requests.
+    """
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertReplica]:
-        """Each of them."""
+        """One entry for each worker."""
 
     def __init__(
         self,
@@ -245,7 +251,7 @@ class ExpertReplica(_message.Message):
     """The advertised HOST:PORT on which it takes calls."""
     @_builtins.property
     def shard(self) -> Global___ExpertShard:
-        """What it holds."""
+        """The shard that the worker holds."""
 
     def __init__(
         self,
@@ -273,11 +279,11 @@ class ExpertShard(_message.Message):
     SLICE_FIELD_NUMBER: _builtins.int
     SLICES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Its place in the pool: stage * slices + slice."""
+    """The shard's index in the pool, which is stage * slices + slice."""
     slice: _builtins.int
-    """Which part of each expert's intermediate dimension it has."""
+    """The index of the part of each expert's intermediate dimension that the shard holds."""
     slices: _builtins.int
-    """How many such parts there are. A layer's output is the sum of theirs."""
+    """The number of such parts. A layer's output is the sum of the outputs of all its slices."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of its layers."""
@@ -332,22 +338,26 @@ class FfnStatus(_message.Message):
     SHARD_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The model, for people."""
+    """The model's name, which is used only for display."""
     stages: _builtins.int
-    """Into how many runs of consecutive layers the pool is cut: its pipeline-parallel size."""
+    """The pool's pipeline-parallel size: the number of runs of consecutive layers into which it is
+    cut.
+    """
     slices: _builtins.int
-    """Into how many slices each expert is cut: the pool's tensor-parallel size."""
+    """The pool's tensor-parallel size: the number of slices into which each expert is cut."""
     address: _builtins.str
     """The advertised HOST:PORT on which it takes calls."""
     loaded: _builtins.bool
     """Whether that shard is in memory."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """As in ExpertNeed."""
+        """Every setting that affects what the experts compute, as in ExpertNeed."""
 
     @_builtins.property
     def shard(self) -> Global___ExpertShard:
-        """What it has been assigned. It keeps that across control planes."""
+        """The shard that the worker has been assigned. It keeps this shard when the control plane
+        changes.
+        """
 
     def __init__(
         self,
@@ -377,9 +387,9 @@ class FfnAssignment(_message.Message):
     SHARD_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     shard: _builtins.int
-    """Hold the shard with this index, in place of any other."""
+    """The index of the shard that the worker must hold, in place of any other."""
     refusal: _builtins.str
-    """Why the pool has no place for this worker, for people."""
+    """A human-readable reason why the pool has no place for this worker."""
     def __init__(
         self,
         *,
@@ -428,20 +438,20 @@ class ExpertPool(_message.Message):
     ATTENTION_FIELD_NUMBER: _builtins.int
     GAP_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The model."""
+    """The model's name."""
     gap: _builtins.str
-    """Set while any of those is held back: see ExpertMap.gap."""
+    """Set while any of those instances takes no requests for lack of a worker: see ExpertMap.gap."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """What its members have in common."""
+        """The fingerprint that all of the pool's workers and engines share."""
 
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpertPoolShard]:
-        """Its shards, by index. Empty if it has no worker."""
+        """The pool's shards, by index. Empty if the pool has no worker."""
 
     @_builtins.property
     def attention(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The instances whose engines use it."""
+        """The ids of the instances whose engines use the pool."""
 
     def __init__(
         self,
@@ -475,11 +485,11 @@ class ExpertPoolShard(_message.Message):
 
     @_builtins.property
     def ready(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The workers that take calls for it."""
+        """The ids of the workers that take calls for the shard."""
 
     @_builtins.property
     def loading(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The workers that are still loading it."""
+        """The ids of the workers that are still loading the shard."""
 
     def __init__(
         self,
@@ -514,11 +524,11 @@ class CallerFrame(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___ExpertHello:
-        """First, and only once."""
+        """The first frame of the connection, sent only once."""
 
     @_builtins.property
     def call(self) -> Global___ExpertCall:
-        """Everything after."""
+        """Every later frame is a call."""
 
     def __init__(
         self,
@@ -547,7 +557,7 @@ class WorkerFrame(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
-    """Why the hello or the call will not be served, for people."""
+    """A human-readable reason why the worker will not serve the hello or the call."""
     @_builtins.property
     def welcome(self) -> Global___ExpertWelcome:
         """The worker holds what the hello asked for."""
@@ -580,7 +590,9 @@ Global___WorkerFrame: _TypeAlias = WorkerFrame  # noqa: Y015
 
 @_typing.final
 class ExpertHello(_message.Message):
-    """Says whom the rank expects. An address alone proves nothing, since ports are reused."""
+    """Says which worker the rank expects at this address. The address alone does not identify a worker,
+    since ports are reused.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -610,12 +622,12 @@ class ExpertHello(_message.Message):
     SHARD_FIELD_NUMBER: _builtins.int
     SILENCE_TIMEOUT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
-    """The protocol that the rank speaks."""
+    """The protocol version that the rank speaks. The worker's must be equal."""
     cluster_token: _builtins.str
     """The cluster's token, if it has one."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """As in ExpertNeed."""
+        """Every setting that affects what the experts compute, as in ExpertNeed."""
 
     @_builtins.property
     def shard(self) -> Global___ExpertShard:
@@ -623,7 +635,7 @@ class ExpertHello(_message.Message):
 
     @_builtins.property
     def silence_timeout(self) -> _duration_pb2.Duration:
-        """How long the rank bears with a worker that says nothing during a call."""
+        """How long the rank waits for a worker that sends nothing during a call."""
 
     def __init__(
         self,
@@ -693,11 +705,11 @@ class ExpertCall(_message.Message):
     layer: _builtins.str
     """The layer's name."""
     tokens: _builtins.int
-    """The rows in each array."""
+    """The number of tokens, which is the number of rows in each array."""
     hidden_size: _builtins.int
-    """The width of the hidden states."""
+    """The number of elements in each token's hidden state."""
     top_k: _builtins.int
-    """The experts chosen for each token."""
+    """The number of experts chosen for each token."""
     traceparent: _builtins.str
     """The W3C trace context, if this call is traced."""
     def __init__(
@@ -719,13 +731,15 @@ Global___ExpertCall: _TypeAlias = ExpertCall  # noqa: Y015
 
 @_typing.final
 class ExpertResult(_message.Message):
-    """The weighted sum of the experts' outputs follows, shaped like the hidden states."""
+    """The answer to a call. The weighted sum of the experts' outputs follows the frame, shaped like the
+    hidden states.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SIZE_FIELD_NUMBER: _builtins.int
     size: _builtins.int
-    """Its length in bytes."""
+    """The length of that array, in bytes."""
     def __init__(
         self,
         *,

@@ -47,8 +47,8 @@ class ExpertServiceServicer(object):
     """
 
     def Follow(self, request_iterator, context):
-        """Each of the engine's ranks keeps one open. When it breaks, the rank carries
-        on with the last map, and opens another.
+        """Each of the engine's ranks keeps one such stream open. When the stream breaks, the rank keeps
+        using the last map, and opens another stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,8 +41,8 @@ class ExpertServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ExpertServiceAsyncStub: ...
     Follow: _grpc.StreamStreamMultiCallable[_experts_pb2.FollowRequest, _experts_pb2.FollowResponse]
-    """Each of the engine's ranks keeps one open. When it breaks, the rank carries
-    on with the last map, and opens another.
+    """Each of the engine's ranks keeps one such stream open. When the stream breaks, the rank keeps
+    using the last map, and opens another stream.
     """
 
 @_typing.type_check_only
@@ -51,8 +51,8 @@ class ExpertServiceAsyncStub(ExpertServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Follow: _aio.StreamStreamMultiCallable[_experts_pb2.FollowRequest, _experts_pb2.FollowResponse]  # type: ignore[assignment]
-    """Each of the engine's ranks keeps one open. When it breaks, the rank carries
-    on with the last map, and opens another.
+    """Each of the engine's ranks keeps one such stream open. When the stream breaks, the rank keeps
+    using the last map, and opens another stream.
     """
 
 class ExpertServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -64,8 +64,8 @@ class ExpertServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_experts_pb2.FollowRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_experts_pb2.FollowResponse], _abc.AsyncIterator[_experts_pb2.FollowResponse]]:
-        """Each of the engine's ranks keeps one open. When it breaks, the rank carries
-        on with the last map, and opens another.
+        """Each of the engine's ranks keeps one such stream open. When the stream breaks, the rank keeps
+        using the last map, and opens another stream.
         """
 
 def add_ExpertServiceServicer_to_server(servicer: ExpertServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

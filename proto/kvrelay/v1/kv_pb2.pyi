@@ -16,10 +16,10 @@ then zeros up to a multiple of 64 bytes in all.
 A one-sided read has no bytes after its Layer frames. The reader takes them
 from the worker's memory by itself, having first asked where that is:
 
-  Describe               -->                     once per life of the engine
+  Describe               -->                     once per incarnation of the engine
                          <--   Exposure
 
-An engine's own scheduler also connects, to send an Errand. That has no answer.
+An engine's own scheduler also connects, to send an Errand, which gets no answer.
 
 A Failure can take the place of any answer, and closes the connection.
 """
@@ -44,7 +44,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ReaderFrame(_message.Message):
-    """From the reader."""
+    """A frame from the reader to the prefill worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -67,7 +67,7 @@ class ReaderFrame(_message.Message):
 
     @_builtins.property
     def describe(self) -> Global___Describe:
-        """Asks how to read one-sidedly."""
+        """Asks for the memory addresses that a one-sided read needs."""
 
     @_builtins.property
     def errand(self) -> Global___Errand:
@@ -94,7 +94,7 @@ Global___ReaderFrame: _TypeAlias = ReaderFrame  # noqa: Y015
 
 @_typing.final
 class SourceFrame(_message.Message):
-    """From the prefill worker."""
+    """A frame from the prefill worker to the reader."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -113,11 +113,11 @@ class SourceFrame(_message.Message):
 
     @_builtins.property
     def receipt(self) -> Global___Receipt:
-        """The chunk counts."""
+        """The lease was valid throughout the read, so the reader may use the chunk."""
 
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
-        """The chunk does not count."""
+        """The read failed, so the reader must not use the chunk."""
 
     @_builtins.property
     def exposure(self) -> Global___Exposure:
@@ -151,7 +151,7 @@ class Hello(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     CLUSTER_TOKEN_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
-    """The protocol that the reader speaks."""
+    """The protocol version that the reader speaks. The worker's must be equal."""
     cluster_token: _builtins.str
     """The cluster token, if the cluster has one."""
     def __init__(
@@ -185,32 +185,36 @@ class Read(_message.Message):
     ONE_SIDED_FIELD_NUMBER: _builtins.int
     ANY_ORDER_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
-    """The lease that pins it."""
+    """The id of the lease that pins the chunk."""
     read_token: _builtins.str
-    """The secret that opens the lease."""
+    """The secret that lets the reader read the lease's blocks."""
     incarnation: _builtins.str
-    """The life of the engine that the reader expects to find here."""
+    """The incarnation of the engine that the reader expects at this address."""
     after_tokens: _builtins.int
-    """Send nothing until this many tokens are computed in every layer."""
+    """The worker sends nothing until this many of the prompt's tokens are computed in every layer."""
     checksum: _builtins.bool
     """Whether the receipt should carry a checksum."""
     one_sided: _builtins.bool
-    """Whether the reader moves the bytes by itself, so that none should be sent."""
+    """Whether the reader copies the bytes by itself, so that the worker must not send them."""
     any_order: _builtins.bool
-    """Whether a computed layer may overtake one that is not. A source that does not
-    know this field keeps to the layer order, which such a reader also accepts.
+    """Whether the worker may send a computed layer ahead of an earlier one that is not yet computed.
+    A worker that does not know this field keeps to the layer order, which the reader also accepts.
     """
     @_builtins.property
     def chunk(self) -> _types_pb2.Chunk:
-        """An announced chunk, less any leading blocks that the reader has."""
+        """An announced chunk, without any leading blocks that the reader already has."""
 
     @_builtins.property
     def silence_timeout(self) -> _duration_pb2.Duration:
-        """How long the reader waits to hear anything, which sets the pace of Waiting."""
+        """How long the reader waits for a frame before it gives up. The worker sends Waiting often enough
+        to prevent that.
+        """
 
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Slice]:
-        """Which heads and tokens of those blocks, and in which order. None means all of them."""
+        """Which heads and tokens of those blocks to send, and in which order. An empty list means all of
+        them.
+        """
 
     def __init__(
         self,
@@ -242,7 +246,7 @@ class Waiting(_message.Message):
 
     LAYERS_COMPUTED_FIELD_NUMBER: _builtins.int
     layers_computed: _builtins.int
-    """How many layers the engine has computed in its life, for any request."""
+    """The number of layers that the engine has computed since it started, for any request."""
     def __init__(
         self,
         *,
@@ -265,9 +269,11 @@ class Layer(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Its place in the layer order: the read's attention layers, then its recurrent ones."""
+    """The layer's index in the layer order, which is the read's attention layers and then its
+    recurrent ones.
+    """
     size: _builtins.int
-    """Its bytes: the layer's part of each block, in token order."""
+    """The number of bytes in the layer's part of the chunk's blocks. They are sent in token order."""
     def __init__(
         self,
         *,
@@ -284,7 +290,7 @@ Global___Layer: _TypeAlias = Layer  # noqa: Y015
 
 @_typing.final
 class Confirm(_message.Message):
-    """Asks whether the lease still holds."""
+    """Asks whether the lease is still valid."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -301,7 +307,7 @@ Global___Confirm: _TypeAlias = Confirm  # noqa: Y015
 
 @_typing.final
 class Receipt(_message.Message):
-    """Says that it does, so that no byte can have changed during the read. Times are
+    """Says that the lease is still valid, so no byte can have changed during the read. Times are in
     milliseconds before Confirm arrived, on the prefill worker's clock.
     """
 
@@ -311,12 +317,12 @@ class Receipt(_message.Message):
     LAYER_COMPUTED_AGO_MS_FIELD_NUMBER: _builtins.int
     CRC32_FIELD_NUMBER: _builtins.int
     compute_start_ago_ms: _builtins.float
-    """The start of the chunk's step."""
+    """When the engine step that computed the chunk began."""
     crc32: _builtins.int
     """The CRC-32 of the chunk's bytes in the order of their Layer frames, if one was asked for."""
     @_builtins.property
     def layer_computed_ago_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The end of each layer."""
+        """When each layer was computed."""
 
     def __init__(
         self,
@@ -341,7 +347,7 @@ class Describe(_message.Message):
 
     INCARNATION_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
-    """The life of the engine that the reader expects to find here."""
+    """The incarnation of the engine that the reader expects at this address."""
     def __init__(
         self,
         *,
@@ -357,8 +363,8 @@ Global___Describe: _TypeAlias = Describe  # noqa: Y015
 
 @_typing.final
 class Exposure(_message.Message):
-    """All that a reader needs to read a worker's cache through NIXL. It opens the
-    whole cache, whatever leases there are.
+    """All that a reader needs to read a worker's cache through NIXL. It gives access to the whole
+    cache, regardless of leases.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -374,15 +380,15 @@ class Exposure(_message.Message):
     """NIXL's own description of that agent: its addresses and memory keys."""
     @_builtins.property
     def cache(self) -> _types_pb2.RankCache:
-        """How the cache lies in its allocations."""
+        """Where each layer lies within the allocations."""
 
     @_builtins.property
     def allocations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
-        """Where those are."""
+        """The memory region of each allocation."""
 
     @_builtins.property
     def probe(self) -> Global___Region:
-        """Bytes that mean nothing, for trying a new connection."""
+        """A scratch region, which a reader reads to test a new connection."""
 
     def __init__(
         self,
@@ -411,11 +417,11 @@ class Region(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     address: _builtins.int
-    """Its first byte, in the worker's address space."""
+    """The address of its first byte, in the worker's address space."""
     size: _builtins.int
     """Its length in bytes."""
     gpu: _builtins.int
-    """The index of the GPU that holds it. Host memory has none."""
+    """The index of the GPU that holds the region. Absent for host memory."""
     def __init__(
         self,
         *,
@@ -435,7 +441,9 @@ Global___Region: _TypeAlias = Region  # noqa: Y015
 
 @_typing.final
 class Errand(_message.Message):
-    """A command for a decode worker that cannot wait for the engine's next step."""
+    """A command that an engine's scheduler sends directly to one of its decode workers, because the
+    command cannot wait for the engine's next step.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -445,7 +453,7 @@ class Errand(_message.Message):
     DISCONNECT_FIELD_NUMBER: _builtins.int
     PULL_ORDER_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
-    """The life of the engine that both the sender and the worker belong to."""
+    """The incarnation of the engine that both the sender and the worker belong to."""
     @_builtins.property
     def topology(self) -> _types_pb2.Topology:
         """That engine's topology."""
@@ -456,12 +464,12 @@ class Errand(_message.Message):
 
     @_builtins.property
     def disconnect(self) -> _connector_pb2.Disconnect:
-        """Drop those connections."""
+        """Close those connections."""
 
     @_builtins.property
     def pull_order(self) -> _connector_pb2.PullOrder:
-        """Start on these chunks now, if the worker is already pulling for this
-        attempt. The same order also comes with a step.
+        """Start to pull these chunks now, if the worker is already pulling for this attempt. The worker
+        also gets the same order with the engine's next step.
         """
 
     def __init__(

@@ -4,9 +4,9 @@ isort:skip_file
 The stream between the sidecars of one engine that spans hosts.
 
 vLLM cannot replace one node of a running engine, and an idle node does not
-notice that another has gone. So each life of the engine is tied to one stream
-from every other node to the head: when any of them ends, all nodes stop their
-parts, link again, and start together.
+notice that another has gone. So each incarnation of the engine is tied to one
+stream from every follower node to the head. When any of those streams ends, all
+nodes stop their parts of the engine, link again, and start together.
 """
 
 from collections import abc as _abc
@@ -26,7 +26,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class LinkRequest(_message.Message):
-    """From another node."""
+    """A message from a follower node to the head."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -56,18 +56,20 @@ class LinkRequest(_message.Message):
     ENDING_FIELD_NUMBER: _builtins.int
     LOG_TAIL_FIELD_NUMBER: _builtins.int
     node_rank: _builtins.int
-    """In the first request: its --node-rank."""
+    """The node's --node-rank. Set only in the first request."""
     leaving: _builtins.bool
-    """Whether it wants to stop. The head drains the instance, and ends this life."""
+    """Whether the node wants to stop. The head then drains the instance, and ends this incarnation of
+    the engine.
+    """
     ending: _builtins.str
-    """How its part of the engine ended, such as "exited with status 1". Empty
-    while that runs.
+    """How the node's part of the engine ended, such as "exited with status 1". Empty while that part
+    runs.
     """
     log_tail: _builtins.str
-    """Beside ending: the last lines of that part's log."""
+    """The last lines of that part's log. Set together with `ending`."""
     @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """In the first request: all that must be equal on every node, by name."""
+        """The settings that must be equal on every node, by name. Set only in the first request."""
 
     def __init__(
         self,
@@ -88,16 +90,16 @@ Global___LinkRequest: _TypeAlias = LinkRequest  # noqa: Y015
 
 @_typing.final
 class LinkResponse(_message.Message):
-    """From the head, at least once a second."""
+    """A message from the head to a follower node, sent at least once a second."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
     UP_FIELD_NUMBER: _builtins.int
     run: _builtins.bool
-    """Whether every node has linked, so that each should run its part."""
+    """Whether every node has linked, so that each should run its part of the engine."""
     up: _builtins.bool
-    """Whether this life of the engine has come up."""
+    """Whether this incarnation of the engine has finished starting."""
     def __init__(
         self,
         *,

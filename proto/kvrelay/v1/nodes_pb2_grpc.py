@@ -47,9 +47,9 @@ class NodeServiceServicer(object):
     """
 
     def Link(self, request_iterator, context):
-        """The node speaks first, and then answers each response with one request.
-        Fails with FAILED_PRECONDITION if the node does not fit the head, and with
-        ALREADY_EXISTS while another stream has its rank.
+        """A follower node sends the first request, and then answers each response with one request. The
+        stream fails with FAILED_PRECONDITION if the node's settings do not fit the head's, and with
+        ALREADY_EXISTS while another stream has the same node rank.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

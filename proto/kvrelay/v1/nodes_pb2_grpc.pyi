@@ -4,9 +4,9 @@ isort:skip_file
 The stream between the sidecars of one engine that spans hosts.
 
 vLLM cannot replace one node of a running engine, and an idle node does not
-notice that another has gone. So each life of the engine is tied to one stream
-from every other node to the head: when any of them ends, all nodes stop their
-parts, link again, and start together.
+notice that another has gone. So each incarnation of the engine is tied to one
+stream from every follower node to the head. When any of those streams ends, all
+nodes stop their parts of the engine, link again, and start together.
 """
 
 from collections import abc as _abc
@@ -40,9 +40,9 @@ class NodeServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> NodeServiceAsyncStub: ...
     Link: _grpc.StreamStreamMultiCallable[_nodes_pb2.LinkRequest, _nodes_pb2.LinkResponse]
-    """The node speaks first, and then answers each response with one request.
-    Fails with FAILED_PRECONDITION if the node does not fit the head, and with
-    ALREADY_EXISTS while another stream has its rank.
+    """A follower node sends the first request, and then answers each response with one request. The
+    stream fails with FAILED_PRECONDITION if the node's settings do not fit the head's, and with
+    ALREADY_EXISTS while another stream has the same node rank.
     """
 
 @_typing.type_check_only
@@ -51,9 +51,9 @@ class NodeServiceAsyncStub(NodeServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Link: _aio.StreamStreamMultiCallable[_nodes_pb2.LinkRequest, _nodes_pb2.LinkResponse]  # type: ignore[assignment]
-    """The node speaks first, and then answers each response with one request.
-    Fails with FAILED_PRECONDITION if the node does not fit the head, and with
-    ALREADY_EXISTS while another stream has its rank.
+    """A follower node sends the first request, and then answers each response with one request. The
+    stream fails with FAILED_PRECONDITION if the node's settings do not fit the head's, and with
+    ALREADY_EXISTS while another stream has the same node rank.
     """
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -65,9 +65,9 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_nodes_pb2.LinkRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_nodes_pb2.LinkResponse], _abc.AsyncIterator[_nodes_pb2.LinkResponse]]:
-        """The node speaks first, and then answers each response with one request.
-        Fails with FAILED_PRECONDITION if the node does not fit the head, and with
-        ALREADY_EXISTS while another stream has its rank.
+        """A follower node sends the first request, and then answers each response with one request. The
+        stream fails with FAILED_PRECONDITION if the node's settings do not fit the head's, and with
+        ALREADY_EXISTS while another stream has the same node rank.
         """
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

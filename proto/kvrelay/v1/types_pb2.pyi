@@ -3,8 +3,8 @@
 isort:skip_file
 The vocabulary that kvrelay's services share.
 
-No message in this package compares one host's clock with another's: a wait
-travels as a duration, and its receiver starts the clock.
+No message in this package compares one host's clock with another's. A timeout is
+sent as a duration, which its receiver counts from the moment of receipt.
 """
 
 from collections import abc as _abc
@@ -32,26 +32,26 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     DESCRIPTOR: _descriptor.EnumDescriptor
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
     ROLE_PREFILL: _Role.ValueType  # 1
-    """Reads prompts."""
+    """The instance computes the KV cache of prompts."""
     ROLE_DECODE: _Role.ValueType  # 2
-    """Writes tokens."""
+    """The instance generates output tokens."""
     ROLE_BOTH: _Role.ValueType  # 3
-    """Either, though never both for one transfer."""
+    """The instance can be either end of a transfer, though never both ends of the same one."""
     ROLE_FFN: _Role.ValueType  # 4
-    """Runs the routed experts of other instances' models, and holds no KV."""
+    """The instance runs the routed experts of other instances' models, and holds no KV cache."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """The work that an instance is given."""
 
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_PREFILL: Role.ValueType  # 1
-"""Reads prompts."""
+"""The instance computes the KV cache of prompts."""
 ROLE_DECODE: Role.ValueType  # 2
-"""Writes tokens."""
+"""The instance generates output tokens."""
 ROLE_BOTH: Role.ValueType  # 3
-"""Either, though never both for one transfer."""
+"""The instance can be either end of a transfer, though never both ends of the same one."""
 ROLE_FFN: Role.ValueType  # 4
-"""Runs the routed experts of other instances' models, and holds no KV."""
+"""The instance runs the routed experts of other instances' models, and holds no KV cache."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 class _InstanceState:
@@ -64,15 +64,15 @@ class _InstanceStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Instanc
     INSTANCE_STATE_STARTING: _InstanceState.ValueType  # 1
     """The sidecar is up and its engine is not: it is loading, or restarting."""
     INSTANCE_STATE_READY: _InstanceState.ValueType  # 2
-    """It takes new work."""
+    """The instance takes new work."""
     INSTANCE_STATE_DRAINING: _InstanceState.ValueType  # 3
-    """It finishes what it has and takes nothing new."""
+    """The instance finishes its current work and takes no new work."""
     INSTANCE_STATE_DRAINED: _InstanceState.ValueType  # 4
-    """Draining is done: nothing runs on it and nothing is pinned."""
+    """Draining is done: the instance has no running requests and no pinned blocks."""
     INSTANCE_STATE_SILENT: _InstanceState.ValueType  # 5
-    """Its engine or its sidecar has stopped answering. Its work has moved."""
+    """The engine or the sidecar has stopped answering, and its work has moved to other instances."""
     INSTANCE_STATE_EVICTED: _InstanceState.ValueType  # 6
-    """An operator threw it out. Its work has moved."""
+    """An operator evicted the instance, and its work has moved to other instances."""
 
 class InstanceState(_InstanceState, metaclass=_InstanceStateEnumTypeWrapper):
     """Whether an instance takes work."""
@@ -81,15 +81,15 @@ INSTANCE_STATE_UNSPECIFIED: InstanceState.ValueType  # 0
 INSTANCE_STATE_STARTING: InstanceState.ValueType  # 1
 """The sidecar is up and its engine is not: it is loading, or restarting."""
 INSTANCE_STATE_READY: InstanceState.ValueType  # 2
-"""It takes new work."""
+"""The instance takes new work."""
 INSTANCE_STATE_DRAINING: InstanceState.ValueType  # 3
-"""It finishes what it has and takes nothing new."""
+"""The instance finishes its current work and takes no new work."""
 INSTANCE_STATE_DRAINED: InstanceState.ValueType  # 4
-"""Draining is done: nothing runs on it and nothing is pinned."""
+"""Draining is done: the instance has no running requests and no pinned blocks."""
 INSTANCE_STATE_SILENT: InstanceState.ValueType  # 5
-"""Its engine or its sidecar has stopped answering. Its work has moved."""
+"""The engine or the sidecar has stopped answering, and its work has moved to other instances."""
 INSTANCE_STATE_EVICTED: InstanceState.ValueType  # 6
-"""An operator threw it out. Its work has moved."""
+"""An operator evicted the instance, and its work has moved to other instances."""
 Global___InstanceState: _TypeAlias = InstanceState  # noqa: Y015
 
 class _TransferState:
@@ -100,42 +100,42 @@ class _TransferStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Transfe
     DESCRIPTOR: _descriptor.EnumDescriptor
     TRANSFER_STATE_UNSPECIFIED: _TransferState.ValueType  # 0
     TRANSFER_STATE_PAIRED: _TransferState.ValueType  # 1
-    """The prefill instance owes the next chunk's announcement."""
+    """The transfer waits for the prefill instance to announce the next chunk."""
     TRANSFER_STATE_ANNOUNCED: _TransferState.ValueType  # 2
-    """The decode instance owes blocks to pull into."""
+    """The transfer waits for the decode instance to reserve blocks to pull into."""
     TRANSFER_STATE_PULLING: _TransferState.ValueType  # 3
-    """The decode instance owes the announced chunks' arrival."""
+    """The transfer waits for the announced chunks to arrive at the decode instance."""
     TRANSFER_STATE_ORPHANED: _TransferState.ValueType  # 4
-    """The decode instance is lost. The gateway owes a request for another."""
+    """The decode instance is lost, and the transfer waits for the gateway to ask for another."""
     TRANSFER_STATE_COMPLETED: _TransferState.ValueType  # 5
-    """Final: the decode instance got all that it lacked."""
+    """Final: the decode instance received all of the KV that it lacked."""
     TRANSFER_STATE_RECOMPUTED: _TransferState.ValueType  # 6
     """Final: the pull failed, and the decode instance computed the rest."""
     TRANSFER_STATE_FAILED: _TransferState.ValueType  # 7
-    """Final: the pull failed, and nothing made up for it."""
+    """Final: the pull failed, and no decode instance computed the missing tokens for it."""
     TRANSFER_STATE_CANCELLED: _TransferState.ValueType  # 8
     """Final: the request ended first, or an operator cancelled the transfer."""
 
 class TransferState(_TransferState, metaclass=_TransferStateEnumTypeWrapper):
-    """Where a transfer is in its life. Each live state says what is owed next, and
-    has a deadline.
+    """The state of a transfer. In each live state the transfer waits for one event, and has a deadline
+    for it.
     """
 
 TRANSFER_STATE_UNSPECIFIED: TransferState.ValueType  # 0
 TRANSFER_STATE_PAIRED: TransferState.ValueType  # 1
-"""The prefill instance owes the next chunk's announcement."""
+"""The transfer waits for the prefill instance to announce the next chunk."""
 TRANSFER_STATE_ANNOUNCED: TransferState.ValueType  # 2
-"""The decode instance owes blocks to pull into."""
+"""The transfer waits for the decode instance to reserve blocks to pull into."""
 TRANSFER_STATE_PULLING: TransferState.ValueType  # 3
-"""The decode instance owes the announced chunks' arrival."""
+"""The transfer waits for the announced chunks to arrive at the decode instance."""
 TRANSFER_STATE_ORPHANED: TransferState.ValueType  # 4
-"""The decode instance is lost. The gateway owes a request for another."""
+"""The decode instance is lost, and the transfer waits for the gateway to ask for another."""
 TRANSFER_STATE_COMPLETED: TransferState.ValueType  # 5
-"""Final: the decode instance got all that it lacked."""
+"""Final: the decode instance received all of the KV that it lacked."""
 TRANSFER_STATE_RECOMPUTED: TransferState.ValueType  # 6
 """Final: the pull failed, and the decode instance computed the rest."""
 TRANSFER_STATE_FAILED: TransferState.ValueType  # 7
-"""Final: the pull failed, and nothing made up for it."""
+"""Final: the pull failed, and no decode instance computed the missing tokens for it."""
 TRANSFER_STATE_CANCELLED: TransferState.ValueType  # 8
 """Final: the request ended first, or an operator cancelled the transfer."""
 Global___TransferState: _TypeAlias = TransferState  # noqa: Y015
@@ -160,11 +160,11 @@ class _FailureReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure
     FAILURE_REASON_LINK_FAILED: _FailureReason.ValueType  # 6
     """The KV connection could not be opened, broke, or fell silent."""
     FAILURE_REASON_LEASE_LAPSED: _FailureReason.ValueType  # 7
-    """The lease did not hold for the whole read, or never covered it."""
+    """The lease ended before the read did, or never covered the blocks that were read."""
     FAILURE_REASON_CHECKSUM_MISMATCH: _FailureReason.ValueType  # 8
     """The bytes in the decode engine's memory differ from those sent."""
     FAILURE_REASON_PROMPT_MISMATCH: _FailureReason.ValueType  # 9
-    """The engines rendered different tokens, adapters or cache salts."""
+    """The two engines derived different tokens, adapters or cache salts from the request."""
     FAILURE_REASON_REQUEST_ENDED: _FailureReason.ValueType  # 10
     """The request ended: its client left, or the decode engine rejected it."""
     FAILURE_REASON_GATEWAY_LOST: _FailureReason.ValueType  # 11
@@ -172,9 +172,9 @@ class _FailureReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure
     FAILURE_REASON_CONTROL_PLANE_LOST: _FailureReason.ValueType  # 12
     """The transfer's instances lost touch with the control plane."""
     FAILURE_REASON_OPERATOR: _FailureReason.ValueType  # 13
-    """An operator cancelled it."""
+    """An operator cancelled the transfer."""
     FAILURE_REASON_NOT_TRANSFERABLE: _FailureReason.ValueType  # 14
-    """The decode engine will only compute this prompt in place."""
+    """The decode engine cannot load KV for this request, and must compute the prompt itself."""
     FAILURE_REASON_INTERNAL: _FailureReason.ValueType  # 15
     """A fault in kvrelay. The detail and the engine's log say more."""
 
@@ -195,11 +195,11 @@ FAILURE_REASON_PREFILL_FAILED: FailureReason.ValueType  # 5
 FAILURE_REASON_LINK_FAILED: FailureReason.ValueType  # 6
 """The KV connection could not be opened, broke, or fell silent."""
 FAILURE_REASON_LEASE_LAPSED: FailureReason.ValueType  # 7
-"""The lease did not hold for the whole read, or never covered it."""
+"""The lease ended before the read did, or never covered the blocks that were read."""
 FAILURE_REASON_CHECKSUM_MISMATCH: FailureReason.ValueType  # 8
 """The bytes in the decode engine's memory differ from those sent."""
 FAILURE_REASON_PROMPT_MISMATCH: FailureReason.ValueType  # 9
-"""The engines rendered different tokens, adapters or cache salts."""
+"""The two engines derived different tokens, adapters or cache salts from the request."""
 FAILURE_REASON_REQUEST_ENDED: FailureReason.ValueType  # 10
 """The request ended: its client left, or the decode engine rejected it."""
 FAILURE_REASON_GATEWAY_LOST: FailureReason.ValueType  # 11
@@ -207,9 +207,9 @@ FAILURE_REASON_GATEWAY_LOST: FailureReason.ValueType  # 11
 FAILURE_REASON_CONTROL_PLANE_LOST: FailureReason.ValueType  # 12
 """The transfer's instances lost touch with the control plane."""
 FAILURE_REASON_OPERATOR: FailureReason.ValueType  # 13
-"""An operator cancelled it."""
+"""An operator cancelled the transfer."""
 FAILURE_REASON_NOT_TRANSFERABLE: FailureReason.ValueType  # 14
-"""The decode engine will only compute this prompt in place."""
+"""The decode engine cannot load KV for this request, and must compute the prompt itself."""
 FAILURE_REASON_INTERNAL: FailureReason.ValueType  # 15
 """A fault in kvrelay. The detail and the engine's log say more."""
 Global___FailureReason: _TypeAlias = FailureReason  # noqa: Y015
@@ -222,22 +222,22 @@ class _OverlapEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Overlap.Value
     DESCRIPTOR: _descriptor.EnumDescriptor
     OVERLAP_UNSPECIFIED: _Overlap.ValueType  # 0
     OVERLAP_LAYER: _Overlap.ValueType  # 1
-    """Each layer, as soon as it is computed."""
+    """Each layer of a chunk is pulled as soon as it is computed."""
     OVERLAP_CHUNK: _Overlap.ValueType  # 2
-    """Each chunk, once all of its layers are computed."""
+    """Each chunk is pulled once all of its layers are computed."""
     OVERLAP_NONE: _Overlap.ValueType  # 3
-    """Once the whole prompt is computed."""
+    """Nothing is pulled until the whole prompt is computed."""
 
 class Overlap(_Overlap, metaclass=_OverlapEnumTypeWrapper):
     """How early a pull starts."""
 
 OVERLAP_UNSPECIFIED: Overlap.ValueType  # 0
 OVERLAP_LAYER: Overlap.ValueType  # 1
-"""Each layer, as soon as it is computed."""
+"""Each layer of a chunk is pulled as soon as it is computed."""
 OVERLAP_CHUNK: Overlap.ValueType  # 2
-"""Each chunk, once all of its layers are computed."""
+"""Each chunk is pulled once all of its layers are computed."""
 OVERLAP_NONE: Overlap.ValueType  # 3
-"""Once the whole prompt is computed."""
+"""Nothing is pulled until the whole prompt is computed."""
 Global___Overlap: _TypeAlias = Overlap  # noqa: Y015
 
 class _Retention:
@@ -248,22 +248,22 @@ class _RetentionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Retention.V
     DESCRIPTOR: _descriptor.EnumDescriptor
     RETENTION_UNSPECIFIED: _Retention.ValueType  # 0
     RETENTION_FULL: _Retention.ValueType  # 1
-    """Every token."""
+    """The layer keeps the KV of every token."""
     RETENTION_WINDOW: _Retention.ValueType  # 2
-    """The latest tokens."""
+    """The layer keeps the KV of the latest tokens, as with sliding-window attention."""
     RETENTION_STATE: _Retention.ValueType  # 3
-    """One block, which sums up all tokens so far."""
+    """The layer keeps one block with a recurrent state, which depends on all tokens so far."""
 
 class Retention(_Retention, metaclass=_RetentionEnumTypeWrapper):
     """What a layer keeps of a prompt."""
 
 RETENTION_UNSPECIFIED: Retention.ValueType  # 0
 RETENTION_FULL: Retention.ValueType  # 1
-"""Every token."""
+"""The layer keeps the KV of every token."""
 RETENTION_WINDOW: Retention.ValueType  # 2
-"""The latest tokens."""
+"""The layer keeps the KV of the latest tokens, as with sliding-window attention."""
 RETENTION_STATE: Retention.ValueType  # 3
-"""One block, which sums up all tokens so far."""
+"""The layer keeps one block with a recurrent state, which depends on all tokens so far."""
 Global___Retention: _TypeAlias = Retention  # noqa: Y015
 
 class _Packing:
@@ -281,7 +281,7 @@ class _PackingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Packing.Value
     """All that one rank holds."""
 
 class Packing(_Packing, metaclass=_PackingEnumTypeWrapper):
-    """The smallest part of a kernel block that means something on its own."""
+    """The smallest part of a kernel block that can be copied on its own and remain valid."""
 
 PACKING_UNSPECIFIED: Packing.ValueType  # 0
 PACKING_TOKEN: Packing.ValueType  # 1
@@ -301,9 +301,9 @@ class Failure(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     reason: Global___FailureReason.ValueType
-    """The kind, for programs."""
+    """The machine-readable reason."""
     detail: _builtins.str
-    """The particulars, for people. Never holds prompt text."""
+    """A human-readable explanation. It never holds prompt text."""
     def __init__(
         self,
         *,
@@ -329,15 +329,15 @@ class Timing(_message.Message):
     LEASE_DURATION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
-        """How often sidecars and connectors speak when they have nothing to say."""
+        """How often sidecars and connectors send a heartbeat."""
 
     @_builtins.property
     def silence_timeout(self) -> _duration_pb2.Duration:
-        """How long a peer may say nothing before it counts as gone."""
+        """How long a peer may send nothing before it counts as lost."""
 
     @_builtins.property
     def lease_duration(self) -> _duration_pb2.Duration:
-        """How long a lease or a load lives without a renewal."""
+        """How long a lease or a load lasts without a renewal."""
 
     def __init__(
         self,
@@ -390,7 +390,7 @@ Global___Rank: _TypeAlias = Rank  # noqa: Y015
 
 @_typing.final
 class Engine(_message.Message):
-    """One life of an engine, as its connector describes it."""
+    """One incarnation of an engine, from its start to its exit, as its connector describes it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -424,29 +424,31 @@ class Engine(_message.Message):
     DP_SIZE_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
-    """Random, and new each time the engine starts. Block ids mean nothing outside it."""
+    """A random value that is new each time the engine starts. Block ids are valid only within one
+    incarnation.
+    """
     block_size: _builtins.int
     """Tokens per block."""
     total_blocks: _builtins.int
-    """The blocks that requests can use."""
+    """The number of KV blocks that requests can use."""
     dp_size: _builtins.int
-    """How many data-parallel ranks its server has, or 0 for one. Each rank has its
-    own block pool, and so is an engine of its own here.
+    """The number of data-parallel ranks in the engine's server. 0 stands for 1. Each rank has its own
+    block pool, so kvrelay treats each as an engine of its own.
     """
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """All that decides the bytes in a KV block, by field name. Two engines can be
-        paired only if every field is equal, except that where both have a topology,
-        it takes the place of the fields about parallelism, blocks and layout.
+        """Every setting that affects the bytes in a KV block, by name. Two engines can be paired only if
+        every field is equal. The exception is that if both have a topology, the topologies are
+        compared in place of the fields about parallelism, blocks and layout.
         """
 
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rank]:
-        """Its workers."""
+        """The engine's worker processes."""
 
     @_builtins.property
     def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The transports that it speaks, such as "tcp"."""
+        """The transports that the engine supports, such as "tcp"."""
 
     @_builtins.property
     def topology(self) -> Global___Topology:
@@ -454,8 +456,8 @@ class Engine(_message.Message):
 
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockGroup]:
-        """The block tables that a request has, all filled from the one pool. None means
-        one table, of block_size tokens a block.
+        """The KV cache groups. A request has a block table for each, and all are filled from the same
+        block pool. An empty list means one group, with block_size tokens per block.
         """
 
     def __init__(
@@ -507,8 +509,8 @@ Global___BlockGroup: _TypeAlias = BlockGroup  # noqa: Y015
 
 @_typing.final
 class Topology(_message.Message):
-    """What a reader must know of an engine to ask its ranks for the right bytes. One
-    with no layers says nothing, and stands for the reader's own.
+    """What a reader must know about an engine to ask each of its ranks for the right bytes. A topology
+    with no layers means that the engine is laid out like the reader.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -520,9 +522,9 @@ class Topology(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     NAMES_DIGEST_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
-    """Tokens per block, or with several KV cache groups a multiple of each one's."""
+    """Tokens per block. With several KV cache groups, this is a multiple of each group's block size."""
     tp_size: _builtins.int
-    """The ranks in each pipeline stage."""
+    """The number of ranks in each pipeline stage."""
     names_digest: _builtins.str
     """A digest of those layers' names."""
     @_builtins.property
@@ -535,7 +537,7 @@ class Topology(_message.Message):
 
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each layer that has a cache of its own, as an index into the formats."""
+        """For each layer that has a cache of its own, its index into `formats`."""
 
     def __init__(
         self,
@@ -577,29 +579,31 @@ class PageFormat(_message.Message):
     group: _builtins.int
     """The KV cache group whose block table the layer uses."""
     retention: Global___Retention.ValueType
-    """What that group keeps."""
+    """What that group keeps of a prompt."""
     block_size: _builtins.int
     """Tokens per block of that group."""
     kernel_block_size: _builtins.int
     """Tokens per kernel block."""
     heads: _builtins.int
-    """The distinct heads over all ranks. Ranks take equal shares in order, and
-    where there are more ranks than heads, neighbours hold replicas.
+    """The number of distinct heads over all ranks. Ranks take equal shares in order. Where there are
+    more ranks than heads, neighbouring ranks hold replicas.
     """
     rows: _builtins.int
     """Rows per head and kernel block. With PACKING_TOKEN, a row is a token."""
     row_size: _builtins.int
     """Bytes per row."""
     packing: Global___Packing.ValueType
-    """How finely it can be cut."""
+    """The smallest part of a kernel block that can be copied on its own."""
     heads_interleaved: _builtins.bool
-    """Whether a row's heads lie together in memory, and not a head's rows."""
+    """Whether memory holds all heads of a row together. Otherwise it holds all rows of a head
+    together.
+    """
     window: _builtins.int
     """With RETENTION_WINDOW, how many tokens a query can see."""
     @_builtins.property
     def sharding(self) -> Global___Sharding:
-        """Takes the place of `heads` and `packing` between two engines that both have it.
-        Those keep the more cautious values that a connector without it expects.
+        """Replaces `heads` and `packing` when both engines set it. Those two fields keep the more
+        conservative values that a connector without this field expects.
         """
 
     def __init__(
@@ -627,7 +631,7 @@ Global___PageFormat: _TypeAlias = PageFormat  # noqa: Y015
 
 @_typing.final
 class Sharding(_message.Message):
-    """How a layer's cache is shared out among tensor-parallel ranks, and can be cut."""
+    """How a layer's cache is divided among tensor-parallel ranks, and how finely it can be cut."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -635,13 +639,13 @@ class Sharding(_message.Message):
     PACKING_FIELD_NUMBER: _builtins.int
     SECTIONS_FIELD_NUMBER: _builtins.int
     heads: _builtins.int
-    """The distinct heads over all ranks, as in PageFormat."""
+    """The number of distinct heads over all ranks, as in PageFormat."""
     packing: Global___Packing.ValueType
-    """How finely it can be cut."""
+    """The smallest part of a kernel block that can be copied on its own."""
     @_builtins.property
     def sections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Section]:
-        """With RETENTION_STATE, what a state consists of, if that is known. A rank's
-        state is its share of each section, one after the other.
+        """With RETENTION_STATE, the parts of the state, if vLLM describes them. A rank's state is its
+        share of each section, one after the other.
         """
 
     def __init__(
@@ -670,10 +674,10 @@ class Section(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     MAX_SHARES_FIELD_NUMBER: _builtins.int
     size: _builtins.int
-    """Its distinct bytes over all ranks."""
+    """The section's size in bytes, summed over all ranks without counting replicas."""
     max_shares: _builtins.int
-    """The most shares that it has, or 0 for no limit. Where there are more ranks,
-    neighbours hold replicas.
+    """The most shares into which the section can be divided, or 0 for no limit. Where there are more
+    ranks than that, neighbouring ranks hold replicas.
     """
     def __init__(
         self,
@@ -698,7 +702,7 @@ class RankCache(_message.Message):
     TP_SIZE_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     tp_size: _builtins.int
-    """The ranks in its pipeline stage."""
+    """The number of ranks in this rank's pipeline stage."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerCache]:
         """Its layers, in the model's order."""
@@ -735,7 +739,7 @@ class LayerCache(_message.Message):
     name: _builtins.str
     """The layer's name in the model."""
     allocation: _builtins.int
-    """Which of the rank's allocations holds it."""
+    """The index of the rank's allocation that holds the layer."""
     offset: _builtins.int
     """Bytes from the start of that allocation to block 0."""
     kernel_block_stride: _builtins.int
@@ -746,7 +750,7 @@ class LayerCache(_message.Message):
     """Bytes from one row to the next."""
     @_builtins.property
     def format(self) -> Global___PageFormat:
-        """Its shape."""
+        """The shape of the layer's part of a block."""
 
     def __init__(
         self,
@@ -769,8 +773,8 @@ Global___LayerCache: _TypeAlias = LayerCache  # noqa: Y015
 
 @_typing.final
 class Slice(_message.Message):
-    """Some heads and tokens of one rank's cache, and the order in which their bytes
-    travel: tile after tile, and within a tile by head and row.
+    """Some heads and tokens of one rank's cache, and the order in which their bytes travel. A tile is a
+    run of tile_size tokens. The bytes travel tile after tile, and within a tile by head and row.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -784,24 +788,24 @@ class Slice(_message.Message):
     HEADS_INTERLEAVED_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     first_head: _builtins.int
-    """The first head, counted on that rank."""
+    """The index of the first head, counted on that rank."""
     heads: _builtins.int
-    """How many heads."""
+    """The number of heads."""
     start_token: _builtins.int
     """The first token, at the start of a tile."""
     end_token: _builtins.int
     """One past the last token, at the end of a tile. A slice may be empty."""
     tile_size: _builtins.int
-    """Tokens per tile, which divides the kernel blocks of both ends."""
+    """Tokens per tile. It divides the kernel block size of both the source and the reader."""
     heads_interleaved: _builtins.bool
-    """Whether a tile travels row by row, and not head by head."""
+    """Whether a tile travels row by row. Otherwise it travels head by head."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The layers, by their index on that rank. All have one format."""
 
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
-        """Which bytes of a recurrent state, in ascending order. None means all of them."""
+        """The bytes of a recurrent state to send, in ascending order. An empty list means all of them."""
 
     def __init__(
         self,
@@ -832,9 +836,9 @@ class Span(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
-    """The first, counted from the start of the state."""
+    """The offset of the first byte from the start of the state."""
     size: _builtins.int
-    """How many."""
+    """The number of bytes."""
     def __init__(
         self,
         *,
@@ -894,12 +898,14 @@ class Chunk(_message.Message):
     END_TOKEN_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     start_token: _builtins.int
-    """Its first token: the previous chunk's end, on a block boundary."""
+    """The position of its first token, which is the previous chunk's end and lies on a block
+    boundary.
+    """
     end_token: _builtins.int
     """One past its last token: a block boundary, or the end of the prompt."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockRun]:
-        """Where it is, per KV cache group."""
+        """The blocks that hold the chunk, for each KV cache group."""
 
     def __init__(
         self,
