@@ -53,9 +53,10 @@ gpu-rehearsal: gpu-bundle ## run that file on the CPU, with such a host's packag
 		unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' - \
 		gpu-host/bin/python ../$(BUNDLE) --device=$$device --seconds=1800 || exit; done
 
-lint: venv ## style, types, and whether the stubs are stale
+lint: venv ## style, imports, types, and whether the stubs are stale
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/mypy scripts
 	$(BIN)/python scripts/generate_stubs.py --check

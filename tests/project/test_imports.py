@@ -1,79 +1,60 @@
-"""Imports point one way, so that each part installs and runs without those above it."""
+"""The rules about imports that the contracts in pyproject.toml cannot state, and proof that those
+contracts can fail. `make lint` checks the contracts themselves."""
 
+import graphlib
+import os
+import re
+import shutil
+import subprocess
 import sys
+import tomllib
 
+import grimp
 import pytest
 
-from tests.project.import_graph import chains, cycle, read_graph, within
 from tests.project.tools import ROOT, run
 
-SHARED = {"kvrelay", "kvrelay_core"}
-MAY_IMPORT = {
-    "kvrelay": set(),
-    "kvrelay_core": {"kvrelay"},
-    "kvrelay_controlplane": SHARED,
-    "kvrelay_sidecar": SHARED,
-    "kvrelay_connector": SHARED | {"vllm", "torch"},
-    "kvrelay_experts": SHARED | {"kvrelay_connector", "vllm", "torch"},
-    "kvrelay_cli": SHARED | {"kvrelay_controlplane", "kvrelay_sidecar", "kvrelay_experts"},
+LINTER = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+FAULTS = {
+    "packages": ("kvrelay_core.names", "kvrelay_sidecar.api"),
+    "engine-code": ("kvrelay_cli.status", "torch"),
+    "control-plane-layers": ("kvrelay_controlplane.fleet.ranking", "kvrelay_controlplane.cluster"),
+    "shell-layers": ("kvrelay_controlplane.shell.runtime", "kvrelay_controlplane.shell.web"),
+    "sidecar-layers": ("kvrelay_sidecar.http.client", "kvrelay_sidecar.gateway"),
+    "connector-layers": ("kvrelay_connector.layout.groups", "kvrelay_connector.worker"),
+    "cycles": ("kvrelay_cli.status", "kvrelay_cli.main"),
+    "no-io": ("kvrelay_controlplane.fleet.ledger", "kvrelay.v1.admin_pb2_grpc"),
+    "no-io-in-parents": ("kvrelay_sidecar.gateway.__init__", "time"),
+    "no-torch": ("kvrelay_connector.state.loads", "torch"),
+    "vllm": ("kvrelay_connector.worker.half", "vllm.config"),
+    "never": ("kvrelay_experts.wire", "pickle"),
 }
-GOVERNED = {*MAY_IMPORT, "vllm", "torch", "tests", "benchmarks"}
-
-SHELL = "kvrelay_controlplane.shell"
-PURE = [
-    "kvrelay_controlplane",
-    "kvrelay_sidecar.api",
-    "kvrelay_connector.state.leases",
-    "kvrelay_connector.state.loads",
-    "kvrelay_connector.state.exports",
-    "kvrelay_connector.state.pulls",
-]
-# A clock or a random number would make a simulation's seed worthless, as I/O would.
-IMPURE = {
-    *(SHELL, "grpc", "asyncio", "aiohttp", "uvloop", "socket", "ssl", "select", "subprocess"),
-    *("os", "pathlib", "sqlite3", "logging", "opentelemetry", "prometheus_client"),
-    *("time", "datetime", "random", "secrets", "uuid", "vllm", "torch"),
-}
+"""For each contract, a module and an import there that breaks it."""
 
 
 @pytest.fixture(scope="module")
-def graph():
-    return read_graph(*(marker.parent for marker in ROOT.glob("*/kvrelay*/py.typed")))
+def imports():
+    """The names that each module imports, in its functions too."""
+    packages = LINTER["root_packages"]
+    graph = grimp.build_graph(*packages, include_external_packages=True, cache_dir=None)
+    return {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
 
 
-def upward(graph, package):
-    forbidden = GOVERNED - MAY_IMPORT[package] - {package}
-    modules = [module for module in graph if within(module, package)]
-    assert modules
-    return [(m, name) for m in modules for name in graph[m] if within(name, *forbidden)]
+def test_the_linter_sees_every_package():
+    packages = {marker.parent.name for marker in ROOT.glob("*/kvrelay*/py.typed")}
+    contracts = {contract["id"]: contract for contract in LINTER["contracts"]}
+    assert set(LINTER["root_packages"]) == packages
+    assert set(contracts["cycles"]["ancestors"]) == packages
+    assert set(contracts["never"]["source_modules"]) == packages
 
 
-def impurities(graph, logic):
-    modules = [module for module in graph if within(module, logic) and not within(module, SHELL)]
-    assert modules
-    return [chain for module in modules for chain in chains(graph, module, IMPURE)]
+def test_no_cycle_passes_through_a_package_itself(imports):
+    """The linter looks for cycles among a package's children, and leaves out its __init__.py."""
+    graphlib.TopologicalSorter(imports).prepare()
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_a_package_imports_only_what_is_below_it(graph, package):
-    assert upward(graph, package) == []
-
-
-def test_no_modules_import_each_other(graph):
-    assert cycle(graph) == set()
-
-
-@pytest.mark.parametrize("logic", PURE)
-def test_logic_loads_no_io_even_through_other_modules(graph, logic):
-    assert impurities(graph, logic) == []
-
-
-def test_nothing_imports_pickle(graph):
-    assert [m for m in graph for name in graph[m] if within(name, "pickle", "cloudpickle")] == []
-
-
-def test_the_client_needs_only_grpc_and_the_stubs(graph):
-    names = {name.partition(".")[0] for name in graph["kvrelay.client"]}
+def test_the_client_needs_only_grpc_and_the_stubs(imports):
+    names = {name.partition(".")[0] for name in imports["kvrelay.client"]}
     assert names - sys.stdlib_module_names == {"grpc", "kvrelay"}
 
 
@@ -83,54 +64,20 @@ def test_the_command_starts_without_its_heavy_parts():
     assert {"vllm", "torch", "aiohttp"}.isdisjoint(loaded)
 
 
-# Each check can fail.
+@pytest.mark.slow
+def test_each_contract_catches_a_planted_import(tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    for marker in ROOT.glob("*/kvrelay*/py.typed"):
+        shutil.copytree(marker.parent, tmp_path / marker.parent.name)
+    for module, name in FAULTS.values():
+        file = tmp_path / f"{module.replace('.', '/')}.py"
+        file.write_text(f"{file.read_text()}\n\ndef planted():\n    import {name}\n")
 
-
-def with_import(graph, module, name):
-    return graph | {module: graph[module] | {name}}
-
-
-def test_an_upward_import_is_caught(graph):
-    fault = "kvrelay_core.names", "kvrelay_sidecar.api.calls"
-    assert upward(with_import(graph, *fault), "kvrelay_core") == [fault]
-
-
-def test_a_cycle_is_caught(graph):
-    ends = "kvrelay_controlplane.fleet.ranking", "kvrelay_controlplane.cluster"
-    assert cycle(with_import(graph, *ends)) > set(ends)
-
-
-@pytest.mark.parametrize(
-    ("logic", "module", "name"),
-    [
-        (PURE[0], "kvrelay_controlplane.transfers.tracker", f"{SHELL}.runtime"),
-        (PURE[0], "kvrelay_controlplane.controllers.experts.shard_table", "asyncio"),
-        (PURE[0], "kvrelay_controlplane.fleet.ledger", "kvrelay.v1.admin_pb2_grpc"),
-        (PURE[1], "kvrelay_sidecar.api.calls", "aiohttp.web"),
-        (PURE[2], "kvrelay_connector.scheduler", "vllm.config"),
-        (PURE[3], "kvrelay_connector.state.loads", "time"),
-        (PURE[4], "kvrelay_connector.state.exports", "kvrelay_core.credentials"),
-        (PURE[5], "kvrelay_connector.state.fetch", "socket"),
-    ],
-)
-def test_io_in_logic_is_caught(graph, logic, module, name):
-    found = impurities(with_import(graph, module, name), logic)
-    assert any(f"{module} -> {name}" in chain for chain in found)
-
-
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "import top.inner.b",
-        "from top.inner import b",
-        "from top.inner.b import thing",
-        "from . import b",
-        "from ..inner.b import thing",
-        "def late():\n    from top.inner import b",
-    ],
-)
-def test_an_import_is_seen_however_it_is_written(tmp_path, statement):
-    (inner := tmp_path / "top" / "inner").mkdir(parents=True)
-    (inner / "a.py").write_text(statement)
-    (inner / "b.py").write_text("import top.inner.a")
-    assert cycle(read_graph(inner.parent)) == {"top.inner.a", "top.inner.b"}
+    # The linter prefers the packages in its working directory to the installed ones.
+    program = "from importlinter.cli import lint_imports_command as lint; lint(['--no-cache'])"
+    command, env = (sys.executable, "-c", program), os.environ | {"COLUMNS": "200"}
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.returncode == 1, result.stdout + result.stderr
+    broken = re.findall(r"^(.*) BROKEN", result.stdout, re.MULTILINE)
+    assert broken == [contract["name"] for contract in LINTER["contracts"]], result.stdout
+    assert list(FAULTS) == [contract["id"] for contract in LINTER["contracts"]]
