@@ -1,1 +1,4 @@
-"""The `kvrelay` command."""
+"""The `kvrelay` command.
+
+The command line is public. This package is internal: its modules may change in any release.
+"""

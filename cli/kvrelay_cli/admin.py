@@ -8,35 +8,26 @@ from typing import Annotated, Any, NoReturn
 
 import grpc
 import typer
-from google.protobuf.descriptor import EnumDescriptor
 
 from kvrelay.client import Client, connect
 from kvrelay_cli import options
+from kvrelay_cli.options import option
 from kvrelay_cli.output import printable
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ADMIN_TOKEN, MutualTls, Token
 from kvrelay_core.errors import SetupError
-from kvrelay_core.names import words
 
 Control = Annotated[
-    str,
-    typer.Option(
-        "--control",
-        envvar="KVRELAY_CONTROL",
-        metavar="HOST:PORT[,...]",
-        help="The control planes. Their leader is asked.",
-    ),
+    str, option("control", "The control planes. Their leader is asked.", "HOST:PORT[,...]")
 ]
-Json = Annotated[bool, typer.Option("--json", envvar="KVRELAY_JSON", help="Print JSON.")]
-Limit = Annotated[
-    int | None, typer.Option(envvar="KVRELAY_LIMIT", min=1, help="List at most this many.")
-]
-ModelFilter = Annotated[
-    str, typer.Option("--model", envvar="KVRELAY_MODEL", help="Only those of this model.")
-]
+Json = Annotated[bool, option("json", "Print JSON.")]
+Limit = Annotated[int | None, option("limit", "List at most this many.", min=1)]
+ModelFilter = Annotated[str, option("model", "Only those of this model.")]
 
 
 class Exit(IntEnum):
+    """The exit codes, which are public and are listed in the docs."""
+
     ERROR = 1
     INVALID = 2
     UNREACHABLE = 3
@@ -69,12 +60,12 @@ def parse_word(known: dict[str, int], text: str) -> int:
     return known[text]
 
 
-def choice_of(enum: EnumDescriptor) -> dict[str, Any]:
-    """The settings of an option or argument that takes one of `enum`'s words."""
+def choice_of(known: dict[str, int]) -> dict[str, Any]:
+    """The settings of an option or argument that takes one of these words, and gives its value."""
     return {
-        "parser": lambda text: parse_word(words(enum), text),
-        "autocompletion": lambda: list(words(enum)),
-        "metavar": "|".join(words(enum)),
+        "parser": lambda text: parse_word(known, text),
+        "autocompletion": lambda: list(known),
+        "metavar": "|".join(known),
     }
 
 

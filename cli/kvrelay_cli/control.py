@@ -86,7 +86,7 @@ def control(
     **policy: Any,
 ) -> None:
     """Run the control plane, which pairs instances and tracks every transfer."""
-    # Imported here, so that the admin commands start without them.
+    # Imported here, so that the admin commands start without loading the server.
     from kvrelay_controlplane.shell.server import Config, run
     from kvrelay_controlplane.shell.store import open_store
     from kvrelay_core.credentials import ADMIN_TOKEN, ClusterCredentials, Token

@@ -64,7 +64,7 @@ def ffn(
     """
     from kvrelay_core.control_link import ControlLink
 
-    if model.startswith("-"):  # With no MODEL before the --, this is vLLM's first argument.
+    if model.startswith("-"):  # MODEL was left out, so this is vLLM's first argument.
         model, vllm_args = os.environ.get("KVRELAY_MODEL", ""), [model, *(vllm_args or ())]
         if not model:
             raise SetupError("give the MODEL before --, or set KVRELAY_MODEL")

@@ -12,17 +12,8 @@ from kvrelay.v1 import types_pb2
 from kvrelay.v1.admin_pb2 import Instance, InstanceFilter, RoleSource
 from kvrelay.v1.types_pb2 import InstanceState, Role
 from kvrelay_cli import output
-from kvrelay_cli.admin import (
-    Control,
-    Exit,
-    Json,
-    Limit,
-    ModelFilter,
-    choice_of,
-    connected,
-    fail,
-)
-from kvrelay_cli.options import DEFAULT_CONTROL
+from kvrelay_cli.admin import Control, Exit, Json, Limit, ModelFilter, choice_of, connected, fail
+from kvrelay_cli.options import DEFAULT_CONTROL, option
 from kvrelay_core.names import word, words
 from kvrelay_core.timing import seconds
 
@@ -30,18 +21,15 @@ app = typer.Typer(help="Inspect, drain and reassign instances.", no_args_is_help
 
 Id = Annotated[str, typer.Argument(help="The instance.")]
 RoleFilter = Annotated[
-    Role.ValueType | None,
-    typer.Option(envvar="KVRELAY_ROLE", help="Only this role.", **choice_of(Role.DESCRIPTOR)),
+    Role.ValueType | None, option("role", "Only this role.", **choice_of(words(Role.DESCRIPTOR)))
 ]
 StateFilter = Annotated[
     InstanceState.ValueType | None,
-    typer.Option(
-        envvar="KVRELAY_STATE", help="Only this state.", **choice_of(InstanceState.DESCRIPTOR)
-    ),
+    option("state", "Only this state.", **choice_of(words(InstanceState.DESCRIPTOR))),
 ]
 
 _DRAIN_POLL_SECONDS = 0.2
-# An FFN worker is another program, so that role is neither given nor taken.
+# An FFN worker is a different program, so no instance can change to or from that role.
 _SETTABLE = {k: v for k, v in words(Role.DESCRIPTOR).items() if v != types_pb2.ROLE_FFN}
 
 
@@ -127,15 +115,8 @@ def watch(
 @app.command()
 def drain(
     id: Id,
-    wait: Annotated[
-        bool,
-        typer.Option(
-            "--wait", envvar="KVRELAY_WAIT", help="Return once nothing runs or is pinned there."
-        ),
-    ] = False,
-    timeout: Annotated[
-        float, typer.Option(envvar="KVRELAY_TIMEOUT", min=0, help="The most seconds to wait.")
-    ] = 600,
+    wait: Annotated[bool, option("wait", "Return once nothing runs or is pinned there.")] = False,
+    timeout: Annotated[float, option("timeout", "The most seconds to wait.", min=0)] = 600,
     control: Control = DEFAULT_CONTROL,
     json: Json = False,
 ) -> None:
@@ -159,24 +140,10 @@ def evict(id: Id, control: Control = DEFAULT_CONTROL, json: Json = False) -> Non
         _print(client.evict(id), json)
 
 
-def _settable_role(text: str) -> int:
-    if text not in _SETTABLE:
-        raise typer.BadParameter(f"{text!r} is not one of {', '.join(_SETTABLE)}")
-    return _SETTABLE[text]
-
-
 @app.command()
 def set_role(
     id: Id,
-    role: Annotated[
-        Role.ValueType,
-        typer.Argument(
-            help="Its new role.",
-            parser=_settable_role,
-            autocompletion=lambda: list(_SETTABLE),
-            metavar="|".join(_SETTABLE),
-        ),
-    ],
+    role: Annotated[Role.ValueType, typer.Argument(help="Its new role.", **choice_of(_SETTABLE))],
     control: Control = DEFAULT_CONTROL,
     json: Json = False,
 ) -> None:
@@ -204,7 +171,7 @@ def _filter(
 
 
 def _wait_until_drained(client: Client, instance: Instance, timeout: float) -> Instance:
-    # Polled: a watch that opens just after the instance has left would say nothing, for ever.
+    # This polls, because a watch that opened just after the instance had left would never report.
     deadline = time.monotonic() + timeout
     while instance.state != types_pb2.INSTANCE_STATE_DRAINED:
         if instance.state in (types_pb2.INSTANCE_STATE_READY, types_pb2.INSTANCE_STATE_EVICTED):
@@ -228,7 +195,7 @@ def _wait_until_drained(client: Client, instance: Instance, timeout: float) -> I
 
 
 def _has_new_leader(client: Client) -> bool:
-    """One that not every sidecar has had time to join."""
+    """Whether the leader is so new that some sidecars may not have joined it yet."""
     status = client.status()
     return bool(status.term) and seconds(status.uptime) < seconds(client.policy().silence_timeout)
 

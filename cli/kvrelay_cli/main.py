@@ -16,7 +16,7 @@ from kvrelay_cli.status import status
 from kvrelay_cli.up.command import up
 from kvrelay_core.errors import SetupError
 
-# Plain help: the boxed kind cuts defaults and variable names short at 80 columns.
+# Help is plain text, because Typer's boxes cut defaults and variable names short at 80 columns.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(up)
 app.command()(control)

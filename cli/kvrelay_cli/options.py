@@ -23,7 +23,7 @@ def _number(seconds: float) -> float:
     return seconds
 
 
-# What every member of a cluster takes.
+# The options that sidecars and FFN workers share.
 ControlPlanes = Annotated[
     str, option("control", "The control planes. Their leader is followed.", "HOST:PORT[,...]")
 ]

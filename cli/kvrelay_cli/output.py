@@ -1,4 +1,7 @@
-"""Printing for people and for programs. Whatever the cluster says stays text."""
+"""Printing for people and for programs.
+
+Strings from the cluster are never treated as markup or as terminal escape codes.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

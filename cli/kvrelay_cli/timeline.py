@@ -29,7 +29,7 @@ class _Bar:
 
 @dataclass(frozen=True, slots=True)
 class _Row:
-    """One chunk, or several in a row where there are too many to draw."""
+    """One chunk, or several consecutive ones where there are too many to draw."""
 
     tokens: str
     compute: _Bar
@@ -38,6 +38,8 @@ class _Row:
 
 @dataclass(frozen=True, slots=True)
 class _Axis:
+    """Maps a range of time onto a line of `cells` characters."""
+
     start_ms: float
     end_ms: float
     cells: int
@@ -50,7 +52,7 @@ class _Axis:
 
 
 def draw(attempt: Attempt, exposed_ms: float, width: int) -> Text:
-    """The chunks of `attempt`, which has some. `exposed_ms` is 0 unless it is the one that won."""
+    """Draw an attempt that has chunks. `exposed_ms` is 0 for any attempt but a transfer's last."""
     rows = _rows(attempt.chunks)
     label_width = max(len("tokens"), *(len(row.tokens) for row in rows)) + 1
     margin = _KIND_WIDTH + label_width

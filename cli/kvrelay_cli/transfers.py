@@ -11,32 +11,19 @@ from rich.filesize import decimal
 from kvrelay.v1.admin_pb2 import Attempt, Forecast, Transfer, TransferFilter
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_UNSPECIFIED, Failure, FailureReason, TransferState
 from kvrelay_cli import output, timeline
-from kvrelay_cli.admin import (
-    Control,
-    Json,
-    Limit,
-    ModelFilter,
-    choice_of,
-    connected,
-)
-from kvrelay_cli.options import DEFAULT_CONTROL
+from kvrelay_cli.admin import Control, Json, Limit, ModelFilter, choice_of, connected
+from kvrelay_cli.options import DEFAULT_CONTROL, option
 from kvrelay_cli.output import milliseconds
-from kvrelay_core.names import word
+from kvrelay_core.names import word, words
 
 app = typer.Typer(help="Inspect and cancel KV transfers.", no_args_is_help=True)
 
 StateFilter = Annotated[
     TransferState.ValueType | None,
-    typer.Option(
-        envvar="KVRELAY_STATE", help="Only this state.", **choice_of(TransferState.DESCRIPTOR)
-    ),
+    option("state", "Only this state.", **choice_of(words(TransferState.DESCRIPTOR))),
 ]
-InstanceFilter = Annotated[
-    str, typer.Option(envvar="KVRELAY_INSTANCE", help="Only those to or from this instance.")
-]
-RequestFilter = Annotated[
-    str, typer.Option(envvar="KVRELAY_REQUEST_ID", help="Only those of this client's request id.")
-]
+InstanceFilter = Annotated[str, option("instance", "Only those to or from this instance.")]
+RequestFilter = Annotated[str, option("request-id", "Only those of this client's request id.")]
 
 
 @app.command("list")
@@ -45,9 +32,7 @@ def list_(
     instance: InstanceFilter = "",
     model: ModelFilter = "",
     request_id: RequestFilter = "",
-    live: Annotated[
-        bool, typer.Option("--live", envvar="KVRELAY_LIVE", help="Only those that are not over.")
-    ] = False,
+    live: Annotated[bool, option("live", "Only those that are not over.")] = False,
     limit: Limit = None,
     control: Control = DEFAULT_CONTROL,
     json: Json = False,
@@ -66,9 +51,7 @@ def list_(
 @app.command()
 def get(
     id: Annotated[str, typer.Argument(help="The transfer's id, or the client's request id.")],
-    layers: Annotated[
-        bool, typer.Option("--layers", envvar="KVRELAY_LAYERS", help="Add each layer's times.")
-    ] = False,
+    layers: Annotated[bool, option("layers", "Add each layer's times.")] = False,
     control: Control = DEFAULT_CONTROL,
     json: Json = False,
 ) -> None:

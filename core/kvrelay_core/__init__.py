@@ -1,1 +1,4 @@
-"""The few things that every kvrelay process shares."""
+"""The code that several kvrelay processes share.
+
+This package is internal: its modules may change in any release.
+"""

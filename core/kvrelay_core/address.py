@@ -48,7 +48,8 @@ class Address:
 def advertised(bound: Address, name: str, *, towards: Sequence[Address] = ()) -> Address:
     """Where others reach a listener: at `name`, or else where it is bound.
 
-    A wildcard becomes the address that this host uses `towards` those, or else the host's name.
+    A wildcard host becomes this host's address on the route to one of `towards`. If there is no
+    such route but loopback, it becomes the host's name.
     """
     host = name.strip("[]") or (_own_host(bound, towards) if bound.is_wildcard else bound.host)
     return Address(host, bound.port)

@@ -108,7 +108,7 @@ class MutualTls:
 
 @dataclass(frozen=True, slots=True)
 class ClusterCredentials:
-    """What members show each other on the control, peer and KV connections."""
+    """What members authenticate with on the control, peer and KV connections."""
 
     token: Token = Token()
     tls: MutualTls | None = None

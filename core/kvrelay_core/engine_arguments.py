@@ -14,7 +14,7 @@ _SHORT_OPTION = re.compile(r"-[a-zA-Z][^=]*")
 
 
 class EngineArguments(argparse.ArgumentParser):
-    """Add the options of interest, and then `read` a command, whose other options are ignored."""
+    """A parser for some of vLLM's options. Add those of interest, and `read` ignores the rest."""
 
     def __init__(self) -> None:
         super().__init__(add_help=False)
@@ -32,7 +32,10 @@ class EngineArguments(argparse.ArgumentParser):
         raise SetupError(f"the engine's {message}")
 
     def _is_foreign_short(self, word: str) -> bool:
-        """argparse would take another option, such as -p, for an abbreviation of one of ours."""
+        """Whether this is a short option that was not added, which argparse must not be shown.
+
+        It would take -p, for example, for an abbreviation of -pp.
+        """
         short = _SHORT_OPTION.match(word)
         return short is not None and short[0] not in self._option_string_actions
 

@@ -24,11 +24,11 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
     """Where peers reach that listener, if elsewhere. Port 0 stands for the bound port."""
     insecure: bool = False
     transport: Transport = "tcp"
-    """The favourite. Every engine also speaks TCP."""
+    """The preferred transport. Every engine also supports TCP."""
 
     @classmethod
     def parse(cls, extra_config: dict[str, Any]) -> Self:
-        # Earlier sidecars also send the instance's role, on which nothing in an engine depends.
+        # Released sidecars also send the instance's role, which no engine uses.
         settings = {name: value for name, value in extra_config.items() if name != "role"}
         try:
             return msgspec.convert(settings, cls)
@@ -41,7 +41,7 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
             "kv_connector": "KvRelayConnector",
             "kv_connector_module_path": "kvrelay_connector.connector",
             # Every engine both prefills and decodes under this role. A consumer's role would
-            # also turn on --enable-mm-embeds: see the connector's kv_role.py.
+            # also turn on --enable-mm-embeds: see the connector's adapter/kv_role.py.
             "kv_role": "kv_producer",
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": self,
@@ -50,9 +50,9 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
 
 
 class PrefixKeys(msgspec.Struct, frozen=True):
-    """The names under which an engine reports a prompt's pieces, while it has them cached.
+    """The keys of a prompt's pieces, by which an engine reports the pieces that it has cached.
 
-    They ride in `kv_transfer_params` too, also where a request runs on one engine.
+    The gateway sends them in `kv_transfer_params`, even for a request that runs on one engine.
     """
 
     keys: list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
@@ -70,7 +70,7 @@ class PrefixKeys(msgspec.Struct, frozen=True):
 
 
 class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Ties a leg to its transfer. It rides in the request's `kv_transfer_params`."""
+    """Ties a leg to its transfer. The gateway sends it in the request's `kv_transfer_params`."""
 
     leg: Literal["prefill", "decode"]
     transfer_id: str

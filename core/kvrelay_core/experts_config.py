@@ -12,7 +12,7 @@ from kvrelay_core.errors import SetupError
 VARIABLE = "KVRELAY_EXPERTS_CONFIG"
 """Holds an `ExpertsConfig` as JSON. Without it, the plug-in does nothing."""
 LOAD_FORMAT = "kvrelay_experts"
-"""vLLM's `--load-format`. An engine that lacks the plug-in stops at this name."""
+"""vLLM's `--load-format`. An engine that lacks the plug-in refuses this name at start-up."""
 
 MAX_MICRO_BATCHES = 16
 
@@ -27,6 +27,8 @@ class Split(StrEnum):
 
 
 class ExpertsConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The settings of the attention plug-in, in an engine whose experts are remote."""
+
     sidecar: str = DEFAULT_CONNECTOR_ADDRESS
     """The sidecar's ExpertService: `unix:PATH`, or a loopback `HOST:PORT`."""
     micro_batches: Annotated[int, msgspec.Meta(ge=1, le=MAX_MICRO_BATCHES)] = 1

@@ -14,13 +14,13 @@ from google.protobuf.message import DecodeError, Message
 Envelope = TypeVar("Envelope", bound=Message)
 
 BATCH_BYTES = 32 << 10
-"""A batch takes no further message that would make it larger than this.
-A frame is copied on its way, and each of a thousand slow readers may have one in flight."""
-_MOST_MESSAGES = BATCH_BYTES // 2  # None is shorter than a tag and a length.
+"""A batch takes no further message that would make it larger than this. The limit bounds memory:
+gRPC copies each frame, and each of a thousand slow readers may have one in flight."""
+_MOST_MESSAGES = BATCH_BYTES // 2  # Each message takes at least a tag and a length byte.
 
 
 def unpack(frame: Envelope) -> Sequence[Envelope]:
-    """The messages in a frame, in order. One that is not a batch is a message itself."""
+    """The messages in a frame, in order. A frame that is not a batch is itself one message."""
     batch = frame.batch  # type: ignore[attr-defined]
     if len(batch) > _MOST_MESSAGES:
         raise DecodeError(f"a batch may have {_MOST_MESSAGES} messages, not {len(batch)}")
@@ -28,7 +28,7 @@ def unpack(frame: Envelope) -> Sequence[Envelope]:
 
 
 class Outbox(Generic[Envelope]):
-    """What waits to be written to a stream. Posting never waits, and the order is always kept.
+    """The queue of messages for one stream. Posting never waits, and the order is always kept.
 
     While `batching`, all that is posted in one turn of the loop or during one write shares a frame.
     A message that is not urgent waits up to `linger` seconds for one that is.
@@ -36,12 +36,13 @@ class Outbox(Generic[Envelope]):
 
     def __init__(self, envelope: type[Envelope]) -> None:
         self.batching = False
-        """Whether the reader has said that it can unpack."""
+        """Whether the reader has said that it can unpack batches."""
         self.linger = 0.0
         self._envelope: Any = envelope
         self._loop = asyncio.get_running_loop()
         self._encoded: deque[bytes] = deque()
         self._due = False
+        """Whether the queue is to be written at once. While it is False, messages linger."""
         self._timer: asyncio.TimerHandle | None = None
         self._idle: asyncio.Future[None] | None = None
 

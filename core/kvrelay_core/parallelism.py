@@ -16,9 +16,9 @@ class Span:
 
     nodes: int
     node_rank: int
-    """This host's. Node 0 is the head."""
+    """This host's number. Node 0 is the head."""
     master: Address
-    """Where the ranks meet, which is on the head."""
+    """The ranks' rendezvous address, which is on the head."""
     nodes_per_engine: int
     """Fewer than `nodes` if each of several data-parallel ranks spans hosts."""
 
@@ -30,6 +30,8 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Parallelism:
+    """The parallel sizes in a `vllm serve` command. `of` refuses those that cannot be served."""
+
     dp: int = 1
     """The data-parallel ranks behind this one server."""
     tp: int = 1
@@ -58,6 +60,7 @@ class Parallelism:
         return self.dp * self.tp * self.pp
 
     def check(self, declared: int | None, role: str) -> None:
+        """Refuse a --ranks that differs from the product of the sizes."""
         if declared is not None and declared != self.ranks:
             raise SetupError(
                 f"the {role} role has {self.ranks} ranks "
@@ -119,7 +122,10 @@ def _span(found: argparse.Namespace) -> Span | None:
 
 
 def _ranks_behind_server(found: argparse.Namespace, span: Span | None) -> int:
-    """A scheduler reaches its sidecar only on its own host, so these must all be local."""
+    """Count the data-parallel ranks behind this server.
+
+    They must all be local, because a scheduler can reach its sidecar only on its own host.
+    """
     total: int = found.data_parallel_size
     if found.data_parallel_backend == "ray" and total > 1:
         raise SetupError(

@@ -1,4 +1,4 @@
-"""What a busy server must ask of the interpreter and the system."""
+"""Interpreter and system settings for a busy server process."""
 
 import contextlib
 import gc
@@ -8,18 +8,18 @@ import sys
 
 
 def allow_many_sockets() -> None:
-    """The usual soft limit is 1,024, and each instance or client takes one."""
+    """Raise the limit on open files from the usual 1,024. Each instance or client takes one."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def let_threads_finish() -> None:
-    """On a single core, keep a thread that wakes from cutting in on the one that woke it.
+    """On a single core, keep a thread that wakes from preempting the one that woke it.
 
-    gRPC hands each frame through three threads. If each cuts in at once, they take turns for every
+    gRPC hands each frame through three threads. If each preempts at once, they take turns for every
     frame, which costs over half as much again as if each handled all that had piled up.
-    Threads inherit this, so it must come before gRPC starts any.
+    Threads inherit the scheduling policy, so call this before gRPC starts any.
     """
     if sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1:
         with contextlib.suppress(OSError):
@@ -28,7 +28,7 @@ def let_threads_finish() -> None:
 
 
 def collect_garbage_seldom(young_objects: int = 10_000) -> None:
-    """Nearly all that a request allocates is freed by its count, so a collection finds nothing."""
+    """Make collections rare, since reference counting frees nearly all that a request allocates."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(young_objects)

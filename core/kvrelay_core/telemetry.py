@@ -29,13 +29,13 @@ class LogFormat(StrEnum):
 def bind_log_ids(**ids: str) -> None:
     """Put `trace_id` or `transfer_id` on every later log line of this task and its children.
 
-    A single line takes them through logging's own `extra`.
+    To put them on a single line, pass them in logging's own `extra`.
     """
     _bound_ids.set((*_bound_ids.get(), *ids.items()))
 
 
 class _Formatter(logging.Formatter):
-    """One record, one line, whatever a client or a peer has put in it."""
+    """Writes each message on one line, whatever characters a client or a peer has put in it."""
 
     def __init__(self, log_format: LogFormat) -> None:
         super().__init__()

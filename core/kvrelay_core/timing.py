@@ -20,7 +20,7 @@ def duration(seconds: float) -> Duration:
 
 @dataclass(frozen=True, slots=True)
 class Timings:
-    """`Timing` in seconds. The defaults hold until a control plane has spoken."""
+    """`Timing` in seconds. The defaults hold until a control plane has sent its settings."""
 
     heartbeat_interval: float = 1.0
     silence_timeout: float = 4.0
@@ -28,7 +28,11 @@ class Timings:
 
     @classmethod
     def for_silence(cls, timeout: float) -> Self:
-        """Four beats fit in a silence. A lease outlasts it, so the control plane acts first."""
+        """Derive the timings from the silence timeout.
+
+        Four heartbeats fit in the timeout. A lease lasts one heartbeat longer, so the control plane
+        acts on a silent instance before any lease lapses.
+        """
         return cls(timeout / 4, timeout, timeout * 5 / 4)
 
     @classmethod

@@ -28,7 +28,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 _NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-_FIRST_PATIENCE, _ELECTION_POLL = 1.0, 0.2
+_FIRST_WAIT, _ELECTION_POLL = 1.0, 0.2
 _TRIAL_SECONDS = 180.0
 
 
@@ -55,7 +55,7 @@ def connect(
 
 
 class Client:
-    """The admin API's calls, with their envelopes and pages taken off."""
+    """The admin API's calls, with responses unwrapped and pages joined. `connect` makes one."""
 
     def __init__(
         self, channel: grpc.Channel | Sequence[grpc.Channel], token: str, timeout: float
@@ -172,7 +172,7 @@ class Client:
                 deposed = len(self._stubs) > 1 and error.code() is grpc.StatusCode.UNAVAILABLE
                 if not deposed or time.monotonic() > deadline:
                     raise
-            # Its term has just ended, which it may not know yet. No call is harmful made twice.
+            # That leader's term has ended, and it may not know yet. Any call is safe to repeat.
             time.sleep(_ELECTION_POLL)
 
     def _watch(
@@ -188,20 +188,22 @@ class Client:
             call.cancel()
 
     def _leader(self) -> AdminServiceStub:
-        """Found afresh for each call, or a leader that has frozen would cost a whole timeout."""
+        """Find the leader afresh for each call, since a frozen one would cost a whole timeout."""
         if len(self._stubs) > 1:
             leader = self._find_leader()
             self._stubs = sorted(self._stubs, key=lambda stub: stub is not leader)
         return self._stubs[0]
 
     def _find_leader(self) -> AdminServiceStub:
-        """Waits out an election, but not a cluster of which no part can be reached."""
-        deadline, patience = time.monotonic() + self._timeout, _FIRST_PATIENCE
+        """Ask every control plane for its status, and return the one that leads.
+
+        This waits for an election to end, but fails at once if every connection is refused.
+        """
+        deadline, wait = time.monotonic() + self._timeout, _FIRST_WAIT
         stubs = self._stubs
         while True:
             asked = [
-                stub.GetStatus.future(pb.GetStatusRequest(), patience, self._metadata)
-                for stub in stubs
+                stub.GetStatus.future(pb.GetStatusRequest(), wait, self._metadata) for stub in stubs
             ]
             cut_off: list[tuple[int, AdminServiceStub]] = []
             errors: list[grpc.RpcError] = []
@@ -213,16 +215,16 @@ class Client:
                     continue
                 if not status.store_problem:
                     return stub
-                # Without its store, it cannot know whether it has been replaced.
+                # A leader without its store cannot know whether it has been replaced.
                 cut_off.append((status.term, stub))
             if cut_off:
                 return max(cut_off, key=lambda found: found[0])[1]
             errors.sort(key=lambda error: (error.code() in _NO_ANSWER, not _is_standby(error)))
             slow = any(error.code() is grpc.StatusCode.DEADLINE_EXCEEDED for error in errors)
-            hopeful = errors[0].code() in _NO_ANSWER and (slow or _is_standby(errors[0]))
-            if not hopeful or (left := deadline - time.monotonic() - _ELECTION_POLL) <= 0:
+            worth_retrying = errors[0].code() in _NO_ANSWER and (slow or _is_standby(errors[0]))
+            if not worth_retrying or (left := deadline - time.monotonic() - _ELECTION_POLL) <= 0:
                 raise errors[0]
-            patience = min(patience * (2 if slow and not _is_standby(errors[0]) else 1), left)
+            wait = min(wait * (2 if slow and not _is_standby(errors[0]) else 1), left)
             time.sleep(_ELECTION_POLL)
 
 

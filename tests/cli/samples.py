@@ -9,6 +9,14 @@ def instance(id="decode-0", **fields):
     return pb.Instance(id=id, **defaults | fields)
 
 
+def topology(block_size):
+    page = {"retention": types.RETENTION_FULL, "packing": types.PACKING_TOKEN, "heads": 1}
+    page |= {"block_size": block_size, "kernel_block_size": block_size, "rows": block_size}
+    return types.Topology(
+        block_size=block_size, tp_size=1, stage_layers=[2], formats=[page], layers=[0, 0]
+    )
+
+
 def chunk(start_token, end_token, compute, pull):
     """`compute` and `pull` are each a start and an end, in milliseconds."""
     return types.ChunkTimeline(

@@ -8,7 +8,7 @@ def test_seconds_survive_the_wire(value):
     assert seconds(duration(value)) == value
 
 
-def test_a_lease_outlasts_a_silence_which_outlasts_several_beats():
+def test_a_lease_outlasts_a_silence_which_outlasts_several_heartbeats():
     timings = Timings.for_silence(2)
     assert 3 * timings.heartbeat_interval < timings.silence_timeout < timings.lease_duration
     assert Timings.from_proto(timings.to_proto()) == timings

@@ -45,10 +45,12 @@ def request_json(prompt: str | list[int], output_tokens: int, **fields: object) 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A completion's prompt and output as token ids, with the engine's predictions."""
+
     prompt: list[int]
     tokens: list[int]
     predictions: list[Prediction]
-    """One for each token."""
+    """One for each of `tokens`."""
 
     @classmethod
     def parse(cls, answer_json: bytes) -> Self:
@@ -79,8 +81,11 @@ def distance(ours: Answer, theirs: Answer) -> float:
 
 
 def _difference(ours: Prediction, theirs: Prediction) -> float:
-    """A token that one list lacks is at most as likely as that list's last, so this is a lower
-    bound, and a near tie for the last place adds next to nothing."""
+    """A lower bound on the mean difference between two predictions.
+
+    A token that one list lacks is taken to be as likely as that list's last, which is the most that
+    it can be. So a near tie for the last place adds next to nothing.
+    """
     our_last, their_last = min(ours.values()), min(theirs.values())
     gaps = [abs(ours[token] - theirs[token]) for token in ours.keys() & theirs.keys()]
     gaps += [max(ours[token] - their_last, 0) for token in ours.keys() - theirs.keys()]

@@ -12,7 +12,7 @@ from kvrelay.client import Client
 from kvrelay.v1.admin_pb2 import InstanceFilter
 from kvrelay_cli import output
 from kvrelay_cli.admin import Control, Exit, Json, ModelFilter, connected, fail
-from kvrelay_cli.check.links import Link, Plan, plan
+from kvrelay_cli.check.links import Link, Selection, select_links
 from kvrelay_cli.check.verdict import Finding, Verdict, examine
 from kvrelay_cli.options import DEFAULT_CONTROL, option
 
@@ -43,7 +43,7 @@ def check(
         for name in filter(None, (source, sink)):
             client.instance(name)  # This ends the command if there is none.
         instances = client.instances(InstanceFilter(model=model))
-        chosen = plan(instances, source, sink, every_pair=every_pair)
+        chosen = select_links(instances, source, sink, every_pair=every_pair)
         results = [(link, _examine(client, link, tokens)) for link in chosen.links]
     code, complaint = _conclude(chosen, results, model)
     if json:
@@ -65,8 +65,8 @@ def _examine(client: Client, link: Link, tokens: int) -> Finding:
         raise
 
 
-def _conclude(chosen: Plan, results: list[_Result], model: str) -> tuple[Exit | None, str]:
-    """The exit code and the reason for it, unless all is well."""
+def _conclude(chosen: Selection, results: list[_Result], model: str) -> tuple[Exit | None, str]:
+    """The exit code and its message. The code is None if the check has passed."""
 
     def links_that_are(verdict: Verdict) -> str:
         return ", ".join(str(link) for link, finding in results if finding.verdict is verdict)
@@ -75,8 +75,8 @@ def _conclude(chosen: Plan, results: list[_Result], model: str) -> tuple[Exit | 
         return Exit.UNSOUND, f"unsound: {unsound}"
     if inconclusive := links_that_are(Verdict.INCONCLUSIVE):
         return Exit.WRONG_STATE, f"inconclusive: {inconclusive}"
-    if misfits := ", ".join(each.instance for each in chosen.omissions if each.is_fault):
-        return Exit.WRONG_STATE, f"no partner fits {misfits}"
+    if unpaired := ", ".join(each.instance for each in chosen.omissions if each.is_fault):
+        return Exit.WRONG_STATE, f"no partner fits {unpaired}"
     if not results:
         what = model or "one model"
         why = f"that takes a ready prefill and a ready decode instance of {what}"
@@ -84,7 +84,7 @@ def _conclude(chosen: Plan, results: list[_Result], model: str) -> tuple[Exit | 
     return None, ""
 
 
-def _as_json(chosen: Plan, results: list[_Result], *, sound: bool) -> dict[str, Any]:
+def _as_json(chosen: Selection, results: list[_Result], *, sound: bool) -> dict[str, Any]:
     links = [
         {
             "prefill": link.prefill.id,
@@ -101,7 +101,7 @@ def _as_json(chosen: Plan, results: list[_Result], *, sound: bool) -> dict[str, 
     return {"sound": sound, "links": links, "unchecked": unchecked}
 
 
-def _print_report(chosen: Plan, results: list[_Result]) -> None:
+def _print_report(chosen: Selection, results: list[_Result]) -> None:
     if results:
         output.print_table((*_HEADINGS, "BANDWIDTH", "EXPOSED"), (_row(*each) for each in results))
     notes = [f"{link} is {f.verdict}: {f.detail}" for link, f in results if f.detail]

@@ -13,6 +13,8 @@ from kvrelay_core.names import word
 
 @dataclass(slots=True)
 class Link:
+    """A pair of instances to test, and the path that KV takes between them."""
+
     prefill: Instance
     decode: Instance
     transport: str
@@ -31,25 +33,29 @@ class Omission:
     instance: str
     reason: str
     is_fault: bool = False
-    """Whether it is ready and has would-be partners, but fits none of them."""
+    """Whether it is ready and has possible partners, but is compatible with none of them."""
 
 
 @dataclass(slots=True)
-class Plan:
+class Selection:
+    """The links that a check tests, and the instances that none of them includes."""
+
     links: list[Link] = field(default_factory=list)
     omissions: list[Omission] = field(default_factory=list)
 
 
-def plan(instances: Iterable[Instance], source: str, sink: str, *, every_pair: bool) -> Plan:
-    """One link of each kind, or else every pair. `source` and `sink` can each name one end.
+def select_links(
+    instances: Iterable[Instance], source: str, sink: str, *, every_pair: bool
+) -> Selection:
+    """Choose one of each set of equivalent links, or else every pair.
 
-    Two links are of a kind if they have the same model and transport, if their engines are alike
-    at each end, and if both stay within a host or both do not.
+    Two links are equivalent if they have the same model and the same engine profile at each end,
+    and if both stay within a host or both do not. `source` and `sink` can each fix one end.
     """
     engines = [instance for instance in instances if instance.role != ROLE_FFN]
     ready = [instance for instance in engines if instance.state == INSTANCE_STATE_READY]
-    kinds = EngineProfiles()
-    kind = {instance.id: kinds.of(instance.engine) for instance in ready}
+    profiles = EngineProfiles()
+    profile = {instance.id: profiles.of(instance.engine) for instance in ready}
     hosts = {instance.id: _hosts(instance) for instance in ready}
 
     links: dict[object, Link] = {}
@@ -57,14 +63,14 @@ def plan(instances: Iterable[Instance], source: str, sink: str, *, every_pair: b
     obstacles: dict[str, str] = {}
     for prefill, decode in _candidates(ready, source, sink):
         p, d = prefill.id, decode.id
-        fit = kind[p].feeding(kind[d])
+        fit = profile[p].feeding(profile[d])
         if fit.obstacle:
             obstacles.setdefault(p, f"it cannot be paired with {d}: {fit.obstacle}")
             obstacles.setdefault(d, f"it cannot be paired with {p}: {fit.obstacle}")
             continue
         linked.update((p, d))
         same_host = hosts[p] == hosts[d]
-        key = (p, d) if every_pair else (prefill.model, kind[p], kind[d], same_host)
+        key = (p, d) if every_pair else (prefill.model, profile[p], profile[d], same_host)
         if key in links:
             links[key].pairs += 1
         else:
@@ -72,7 +78,7 @@ def plan(instances: Iterable[Instance], source: str, sink: str, *, every_pair: b
 
     wanted = [i for i in engines if not (source or sink) or i.id in (source, sink)]
     omissions = [_omission(i, obstacles.get(i.id, "")) for i in wanted if i.id not in linked]
-    return Plan(list(links.values()), omissions)
+    return Selection(list(links.values()), omissions)
 
 
 def _candidates(

@@ -30,7 +30,7 @@ def prompt_lengths(link: Link, longest: int) -> list[int]:
     The longest also outgrows any attention window, as far as the engines' limits allow.
     """
     engines = link.prefill.engine, link.decode.engine
-    block = max(engine.topology.block_size or engine.block_size for engine in engines)
+    block = max(engine.topology.block_size for engine in engines)
     windows = [page.window for engine in engines for page in engine.topology.formats]
     shortest = 2 * block + 2
     longest = max(longest, shortest + block // 2, max(windows, default=0) + block)

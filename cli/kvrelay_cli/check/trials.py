@@ -48,7 +48,7 @@ def run_alone(client: Client, instance_id: str, request_json: bytes) -> Answer:
 def run_over(
     client: Client, link: Link, request_json: bytes, *, checksum: bool
 ) -> tuple[Answer, Transfer]:
-    """A fallback gives the right answer too, so this returns only if all of the KV was pulled."""
+    """Raises unless all of the KV was pulled, because a fallback gives the right answer too."""
     request = RunTrialRequest(
         prefill=link.prefill.id, decode=link.decode.id, request_json=request_json, checksum=checksum
     )
@@ -76,7 +76,7 @@ def run_over(
 
 
 def _run(client: Client, request: RunTrialRequest) -> RunTrialResponse:
-    """A trial does not queue for room among the cluster's other requests, so it is asked again."""
+    """Run a trial, and retry while the engines are full, because trials do not queue."""
     try:
         for _ in range(BUSY_RETRIES):
             if (outcome := client.trial(request)).status != HTTPStatus.TOO_MANY_REQUESTS:
@@ -90,7 +90,7 @@ def _run(client: Client, request: RunTrialRequest) -> RunTrialResponse:
 
 
 def _answer(outcome: RunTrialResponse) -> Answer:
-    """Raises ValueError, with the gateway's or the engine's words, if there is none."""
+    """Raises ValueError, which quotes the gateway or the engine, if the trial gave no answer."""
     if outcome.status != HTTPStatus.OK:
         words = outcome.problem or outcome.answer_json.decode(errors="replace")
         raise ValueError(f"status {outcome.status}: {words[:_MAX_QUOTE]}")

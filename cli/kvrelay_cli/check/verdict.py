@@ -32,6 +32,7 @@ from kvrelay_controlplane.fleet.speeds import wire_ms
 
 NOISE_FACTOR = 3.0
 FLOAT32_TOLERANCE, HALF_TOLERANCE, FP8_TOLERANCE = 0.002, 0.1, 0.15
+"""The least tolerance, in nats, for each precision of the KV cache."""
 
 
 class Verdict(StrEnum):
@@ -47,10 +48,12 @@ class Finding:
     verdict: Verdict = Verdict.SOUND
     detail: str = ""
     distance: float | None = None
-    """The furthest that an answer over the link lay from one engine's."""
+    """The largest distance from an answer over the link to the nearer single-engine answer."""
     noise: float | None = None
+    """The largest distance between the two engines' own answers to one prompt."""
     tolerance: float | None = None
     scrambled_distance: float | None = None
+    """How far a scrambled context moves the answer. It must exceed `tolerance`."""
     bytes_per_second: float | None = None
     exposed_ms: float | None = None
     prompt_tokens: list[int] = field(default_factory=list)
@@ -125,7 +128,10 @@ def _reference(client: Client, link: Link, length: int) -> _Reference:
 
 
 def _scrambled_distance(client: Client, link: Link, reference: _Reference) -> float:
-    """The first token may be special, and the last is one that a decode engine computes itself."""
+    """How far the answer moves when all of the prompt but its two ends is shuffled.
+
+    The first token may be a special one, and a decode engine computes the last one itself.
+    """
     first, *context, last = reference.prompt
     random.Random(0).shuffle(context)
     request = request_json([first, *context, last], OUTPUT_TOKENS)
@@ -133,7 +139,7 @@ def _scrambled_distance(client: Client, link: Link, reference: _Reference) -> fl
 
 
 def _least_tolerance(engine: Engine) -> float:
-    """The two reference runs can happen to round alike, where a run in another batch does not."""
+    """A floor, since the two reference runs can round alike where a third run does not."""
     if not engine.fingerprint.get("kv_cache_dtype", "auto").endswith(("auto", "16", "32")):
         return FP8_TOLERANCE
     is_float32 = engine.fingerprint.get("dtype", "").endswith("float32")

@@ -17,18 +17,20 @@ _MESSAGE_PREFIX = "kvrelay: "
 
 
 class Child:
+    """A part's running process, which writes its output to the part's log."""
+
     def __init__(self, part: Part, env: Mapping[str, str]) -> None:
         self.part = part
         # -P: a folder called vllm in the working directory must not shadow the package.
         python = (sys.executable, "-P", "-m")
-        tether = (*python, "kvrelay_cli.up.tether", str(os.getpid()))
+        wrapper = (*python, "kvrelay_cli.up.die_with_parent", str(os.getpid()))
         try:
             if part.engine_log:
                 part.engine_log.write_bytes(b"")
             with part.log.open("wb") as log:
                 self._process = subprocess.Popen(
-                    (*tether, *python, "kvrelay_cli", *part.arguments),
-                    env={**env, **self.part.allotment.env},
+                    (*wrapper, *python, "kvrelay_cli", *part.arguments),
+                    env={**env, **self.part.assignment.env},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -50,8 +52,8 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def obituary(self) -> str:
-        """How it ended, in its own words if it left any."""
+    def exit_report(self) -> str:
+        """Why the process ended: its own error message, or else its status and its log's end."""
         lines = tail(self.part.log)
         messages = [i for i, line in enumerate(lines) if line.startswith(_MESSAGE_PREFIX)]
         if messages:
@@ -63,7 +65,7 @@ class Child:
 
 
 def tail(log: Path) -> list[str]:
-    """The last lines of `log`, safe to print. None if someone has removed it."""
+    """The last lines of `log`, safe to print. The list is empty if the file has been removed."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))

@@ -9,12 +9,13 @@ import typer
 from kvrelay.v1.types_pb2 import Overlap
 from kvrelay_cli.admin import choice_of
 from kvrelay_cli.expert_options import MicroBatches, SplitBy
-from kvrelay_cli.up import cluster
+from kvrelay_cli.options import option
+from kvrelay_cli.up import local_cluster
 from kvrelay_cli.up.plan import Options
 from kvrelay_cli.up.pool import pool_options
 from kvrelay_core.engine_config import Transport
 from kvrelay_core.experts_config import Split
-from kvrelay_core.names import word
+from kvrelay_core.names import word, words
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 64
@@ -25,67 +26,40 @@ def up(
         list[str] | None,
         typer.Argument(metavar="VLLM_ARGS", help="After --, arguments for every engine."),
     ] = None,
-    model: Annotated[
-        str, typer.Option(envvar="KVRELAY_MODEL", help="A name on the model hub, or a folder.")
-    ] = DEFAULT_MODEL,
-    prefill: Annotated[
-        int,
-        typer.Option(envvar="KVRELAY_PREFILL", min=0, max=MAX_INSTANCES, help="Prefill instances."),
-    ] = 1,
-    decode: Annotated[
-        int,
-        typer.Option(envvar="KVRELAY_DECODE", min=1, max=MAX_INSTANCES, help="Decode instances."),
-    ] = 1,
+    model: Annotated[str, option("model", "A name on the model hub, or a folder.")] = DEFAULT_MODEL,
+    prefill: Annotated[int, option("prefill", "Prefill instances.", min=0, max=MAX_INSTANCES)] = 1,
+    decode: Annotated[int, option("decode", "Decode instances.", min=1, max=MAX_INSTANCES)] = 1,
     ffn: Annotated[
         int,
-        typer.Option(
-            envvar="KVRELAY_FFN",
+        option(
+            "ffn",
+            "FFN workers, which hold a mixture-of-experts model's experts for every engine.",
             min=0,
             max=MAX_INSTANCES,
-            help="FFN workers, which hold a mixture-of-experts model's experts for every engine.",
         ),
     ] = 0,
-    port: Annotated[
-        int,
-        typer.Option(envvar="KVRELAY_PORT", min=0, max=65535, help="For clients. 0: any free."),
-    ] = 8000,
+    port: Annotated[int, option("port", "For clients. 0: any free.", min=0, max=65535)] = 8000,
     control_port: Annotated[
-        int,
-        typer.Option(
-            envvar="KVRELAY_CONTROL_PORT", min=0, max=65535, help="For operators. 0: any free."
-        ),
+        int, option("control-port", "For operators. 0: any free.", min=0, max=65535)
     ] = 7070,
-    transport: Annotated[
-        Transport, typer.Option(envvar="KVRELAY_TRANSPORT", help="What carries KV.")
-    ] = "tcp",
+    transport: Annotated[Transport, option("transport", "What carries KV.")] = "tcp",
     overlap: Annotated[
         Overlap.ValueType | None,
-        typer.Option(
-            envvar="KVRELAY_OVERLAP", help="How early pulls start.", **choice_of(Overlap.DESCRIPTOR)
-        ),
+        option("overlap", "How early pulls start.", **choice_of(words(Overlap.DESCRIPTOR))),
     ] = None,
     min_remote_tokens: Annotated[
-        int | None,
-        typer.Option(
-            envvar="KVRELAY_MIN_REMOTE_TOKENS", min=0, help="Shorter prompts run on one engine."
-        ),
+        int | None, option("min-remote-tokens", "Shorter prompts run on one engine.", min=0)
     ] = None,
     state_dir: Annotated[
         Path | None,
-        typer.Option(
-            envvar="KVRELAY_STATE_DIR",
-            help="For logs and the store. By default a temporary folder, kept after a failure.",
+        option(
+            "state-dir",
+            "For logs and the store. By default a temporary folder, kept after a failure.",
         ),
     ] = None,
-    prefill_args: Annotated[
-        str, typer.Option(envvar="KVRELAY_PREFILL_ARGS", help="Arguments for prefill engines.")
-    ] = "",
-    decode_args: Annotated[
-        str, typer.Option(envvar="KVRELAY_DECODE_ARGS", help="Arguments for decode engines.")
-    ] = "",
-    ffn_args: Annotated[
-        str, typer.Option(envvar="KVRELAY_FFN_ARGS", help="Arguments for FFN workers.")
-    ] = "",
+    prefill_args: Annotated[str, option("prefill-args", "Arguments for prefill engines.")] = "",
+    decode_args: Annotated[str, option("decode-args", "Arguments for decode engines.")] = "",
+    ffn_args: Annotated[str, option("ffn-args", "Arguments for FFN workers.")] = "",
     micro_batches: MicroBatches = 1,
     split_by: SplitBy = Split.REQUEST,
 ) -> None:
@@ -104,7 +78,7 @@ def up(
         decode_args=(*shared, *_split("--decode-args", decode_args)),
         pool=pool_options(ffn, shared, _split("--ffn-args", ffn_args), micro_batches, split_by),
     )
-    cluster.run(options, state_dir)
+    local_cluster.run(options, state_dir)
 
 
 def _split(option: str, text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Shares this host's GPUs, and where they are too few their memory, among a cluster's parts."""
+"""Assigns this host's GPUs to a cluster's parts, and divides the memory of any that is shared."""
 
 import math
 import os
@@ -14,13 +14,13 @@ from kvrelay_core.parallelism import Parallelism
 MEMORY_OPTION = "--gpu-memory-utilization"
 
 _USABLE = 0.9
-"""The part of a shared GPU that is divided. The rest is for what vLLM leaves out of its budget:
+"""The fraction of a shared GPU that is divided. The rest is for what vLLM leaves out of its budget:
 each process's CUDA context, and our staging buffers."""
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
-    """An engine or an FFN worker, and what its arguments ask of the GPUs."""
+class GpuDemand:
+    """What the arguments of one engine or FFN worker ask of the GPUs."""
 
     name: str
     role: str
@@ -28,6 +28,7 @@ class Tenant:
     memory: float | None = None
     """The fraction of each of its GPUs that the user gave it."""
     picks_devices: bool = False
+    """Whether the user has placed it with --device-ids."""
 
     @classmethod
     def engine(cls, name: str, role: str, arguments: Sequence[str]) -> Self:
@@ -44,14 +45,14 @@ class Tenant:
 
 
 @dataclass(frozen=True, slots=True)
-class Allotment:
-    """The default leaves a part to use whatever it finds."""
+class GpuAssignment:
+    """The GPUs of one part. The empty default lets the part use whatever it finds."""
 
     gpus: tuple[str, ...] = ()
     shared: tuple[int, ...] = ()
     """The positions, among all GPUs, of those that it shares with another part."""
     memory: float | None = None
-    """The fraction of each that it may use, if it shares one and the user has not said."""
+    """The fraction of each GPU that it may use, if it shares one and the user gave no fraction."""
 
     @property
     def env(self) -> dict[str, str]:
@@ -63,76 +64,78 @@ class Allotment:
         return {VISIBLE: ",".join(self.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def allot(gpus: Sequence[str], tenants: Sequence[Tenant]) -> dict[str, Allotment]:
-    """By name. Empty if there are no GPUs, or if the user has placed an engine by --device-ids."""
-    if not gpus or any(tenant.picks_devices for tenant in tenants):
+def assign(gpus: Sequence[str], demands: Sequence[GpuDemand]) -> dict[str, GpuAssignment]:
+    """Each part's GPUs, by name. Empty if there are no GPUs, or an engine has --device-ids."""
+    if not gpus or any(demand.picks_devices for demand in demands):
         return {}
-    residents: list[list[Tenant]] = [[] for _ in gpus]
-    places: dict[Tenant, list[int]] = {}
-    for tenant in _in_order_of_choice(tenants, len(gpus)):
-        if tenant.ranks > len(gpus):
+    sharers: list[list[GpuDemand]] = [[] for _ in gpus]
+    places: dict[GpuDemand, list[int]] = {}
+    for demand in _in_order_of_choice(demands, len(gpus)):
+        if demand.ranks > len(gpus):
             source = f"{VISIBLE} has" if VISIBLE in os.environ else "this host has"
             raise SetupError(
-                f"{tenant.name} needs {tenant.ranks} GPUs, one for each rank, and {source} "
+                f"{demand.name} needs {demand.ranks} GPUs, one for each rank, and {source} "
                 f"{len(gpus)}: lower its tensor-, pipeline- or data-parallel size"
             )
-        places[tenant] = _choose(tenant, residents)
-        for place in places[tenant]:
-            residents[place].append(tenant)
+        places[demand] = _choose(demand, sharers)
+        for place in places[demand]:
+            sharers[place].append(demand)
 
-    def allotment(tenant: Tenant) -> Allotment:
-        shared = tuple(place for place in places[tenant] if len(residents[place]) > 1)
-        divides = shared and tenant.memory is None
-        memory = min(_portion(gpus[p], residents[p]) for p in shared) if divides else None
-        return Allotment(tuple(gpus[place] for place in places[tenant]), shared, memory)
+    def assignment(demand: GpuDemand) -> GpuAssignment:
+        shared = tuple(place for place in places[demand] if len(sharers[place]) > 1)
+        divides = shared and demand.memory is None
+        memory = min(_equal_share(gpus[p], sharers[p]) for p in shared) if divides else None
+        return GpuAssignment(tuple(gpus[place] for place in places[demand]), shared, memory)
 
-    return {tenant.name: allotment(tenant) for tenant in tenants}
+    return {demand.name: assignment(demand) for demand in demands}
 
 
-def describe(allotments: Mapping[str, Allotment], tenants: Sequence[Tenant]) -> Iterator[str]:
+def describe(
+    assignments: Mapping[str, GpuAssignment], demands: Sequence[GpuDemand]
+) -> Iterator[str]:
     """A line for each part, and a warning if the user's own fractions overfill a GPU."""
     claimed: dict[str, float] = {}
-    for tenant in tenants:
-        own = allotments[tenant.name]
-        line = f"  {tenant.name}: GPU {','.join(own.gpus)}"
+    for demand in demands:
+        own = assignments[demand.name]
+        line = f"  {demand.name}: GPU {','.join(own.gpus)}"
         if own.shared:
             fraction = (
-                "" if tenant.role == "ffn" else f", {MEMORY_OPTION} {tenant.memory or own.memory}"
+                "" if demand.role == "ffn" else f", {MEMORY_OPTION} {demand.memory or own.memory}"
             )
             line += f" (shared{fraction})"
         for gpu in own.gpus:
-            claimed[gpu] = claimed.get(gpu, 0) + (tenant.memory or 0)
+            claimed[gpu] = claimed.get(gpu, 0) + (demand.memory or 0)
         yield line
-    if any(own.shared for own in allotments.values()):
+    if any(own.shared for own in assignments.values()):
         yield "There are too few GPUs for one each, so engines that share one load in turn."
     for gpu, total in claimed.items():
         if round(total, 6) > 1:
             yield f"Warning: on GPU {gpu}, {MEMORY_OPTION} adds up to {total:g}, which is over 1."
 
 
-def _in_order_of_choice(tenants: Sequence[Tenant], gpus: int) -> list[Tenant]:
-    """The widest choose first, and so get neighbouring GPUs, which are the best linked.
+def _in_order_of_choice(demands: Sequence[GpuDemand], gpus: int) -> list[GpuDemand]:
+    """Parts with more ranks choose first, to get neighbouring GPUs, which are the best linked.
 
     If some must share, the roles alternate, so that each starts on GPUs of its own.
     """
-    if sum(tenant.ranks for tenant in tenants) > gpus:
-        tenants = sorted(tenants, key=lambda t: [o for o in tenants if o.role == t.role].index(t))
-    return sorted(tenants, key=lambda tenant: -tenant.ranks)
+    if sum(demand.ranks for demand in demands) > gpus:
+        demands = sorted(demands, key=lambda t: [o for o in demands if o.role == t.role].index(t))
+    return sorted(demands, key=lambda demand: -demand.ranks)
 
 
-def _choose(tenant: Tenant, residents: Sequence[Sequence[Tenant]]) -> list[int]:
-    """The emptiest GPUs. Among equals, those of its own role: a prefill would stall a decode."""
+def _choose(demand: GpuDemand, sharers: Sequence[Sequence[GpuDemand]]) -> list[int]:
+    """Choose the emptiest GPUs. Ties go to its own role's, since a prefill would stall a decode."""
 
     def crowding(place: int) -> tuple[int, bool]:
-        return len(residents[place]), any(other.role != tenant.role for other in residents[place])
+        return len(sharers[place]), any(other.role != demand.role for other in sharers[place])
 
-    return sorted(sorted(range(len(residents)), key=crowding)[: tenant.ranks])
+    return sorted(sorted(range(len(sharers)), key=crowding)[: demand.ranks])
 
 
-def _portion(gpu: str, residents: Sequence[Tenant]) -> float:
-    """An equal part of what the user's own fractions leave of a GPU."""
-    taken = sum(tenant.memory or 0 for tenant in residents)
-    others = [tenant.name for tenant in residents if tenant.memory is None]
+def _equal_share(gpu: str, sharers: Sequence[GpuDemand]) -> float:
+    """Divide what the user's own fractions leave of a GPU equally among the other parts on it."""
+    taken = sum(demand.memory or 0 for demand in sharers)
+    others = [demand.name for demand in sharers if demand.memory is None]
     percent = math.floor(round(100 * (_USABLE - taken) / len(others), 6))
     if percent < 1:
         raise SetupError(

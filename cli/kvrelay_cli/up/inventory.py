@@ -13,7 +13,7 @@ _NONE = ("-1", "none", "nodevfiles")
 
 
 def find_gpus() -> list[str]:
-    """Each GPU as CUDA_VISIBLE_DEVICES would name it. Where the user has set that, its entries."""
+    """The entries of CUDA_VISIBLE_DEVICES if the user has set it, or else every GPU's index."""
     if VISIBLE not in os.environ:
         return _installed()
     chosen: list[str] = []
@@ -36,7 +36,7 @@ def find_gpus() -> list[str]:
 
 
 def _installed() -> list[str]:
-    """Empty on a host that has no NVIDIA driver, or one that does not answer."""
+    """The GPUs' indices. There are none if the NVIDIA driver is missing or does not answer."""
     try:
         listing = subprocess.run(
             _QUERY, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=True

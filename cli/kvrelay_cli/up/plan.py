@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from kvrelay_cli.up.gpus import MEMORY_OPTION, Allotment, Tenant
+from kvrelay_cli.up.gpus import MEMORY_OPTION, GpuAssignment, GpuDemand
 from kvrelay_cli.up.pool import PoolOptions
 from kvrelay_cli.up.vllm_build import EngineDefaults
 from kvrelay_core.address import Address, listen
@@ -15,11 +15,9 @@ from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
 
 _HOST = "127.0.0.1"
-_NO_GPUS: Mapping[str, Allotment] = {}
+_NO_GPUS: Mapping[str, GpuAssignment] = {}
 
-# These place one process in a cluster, which is `up`'s job. Inherited, they would give every
-# child the same port or name. Credentials, policy and the rest do pass through.
-_WIRING = frozenset(
+_PER_PROCESS_VARIABLES = frozenset(
     f"KVRELAY_{option}"
     for option in (
         *("CONTROL", "PORT", "LISTEN", "HTTP", "STORE", "ID", "ROLE", "RANKS"),
@@ -27,10 +25,14 @@ _WIRING = frozenset(
         *("ENGINE_URL", "ENGINE_LOG", "REMOTE_EXPERTS", "START_LOCK"),
     )
 )
+"""The variables that children do not inherit, because they would give every child the same port or
+name. Credentials, policy and all other variables are inherited."""
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """The command line of `kvrelay up`. A policy option that was not given is None."""
+
     model: str
     prefill: int
     decode: int
@@ -46,13 +48,15 @@ class Options:
 
 @dataclass(frozen=True, slots=True)
 class Addresses:
+    """Where the gateway, the control plane and the status page will listen."""
+
     clients: Address
     control: Address
     page: Address
 
     @classmethod
     def claim(cls, port: int, control_port: int) -> Self:
-        """Check that the ports are free, and choose those that are left open."""
+        """Check that the ports are free, and choose a free one for each that is 0."""
         if port and port == control_port:
             raise SetupError(f"--port and --control-port are both {port}")
         with ExitStack() as held:
@@ -72,28 +76,28 @@ class Addresses:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """One `kvrelay` process."""
+    """How to start one `kvrelay` process of the cluster."""
 
     name: str
     arguments: tuple[str, ...]
     log: Path
     engine_log: Path | None = None
-    allotment: Allotment = field(default_factory=Allotment)
+    assignment: GpuAssignment = field(default_factory=GpuAssignment)
 
 
-def tenants(options: Options) -> list[Tenant]:
-    """The parts that compute."""
+def gpu_demands(options: Options) -> list[GpuDemand]:
+    """One for each engine and each FFN worker."""
     roles = (
         ("prefill", options.prefill, options.prefill_args),
         ("decode", options.decode, options.decode_args),
     )
     return [
         *(
-            Tenant.engine(f"{role}-{n}", role, args)
+            GpuDemand.engine(f"{role}-{n}", role, args)
             for role, count, args in roles
             for n in range(count)
         ),
-        *(Tenant(f"ffn-{n}", "ffn") for n in range(options.pool.workers)),
+        *(GpuDemand(f"ffn-{n}", "ffn") for n in range(options.pool.workers)),
     ]
 
 
@@ -112,7 +116,7 @@ def sidecar_parts(
     addresses: Addresses,
     state_dir: Path,
     defaults: EngineDefaults,
-    allotments: Mapping[str, Allotment] = _NO_GPUS,
+    assignments: Mapping[str, GpuAssignment] = _NO_GPUS,
 ) -> list[Part]:
     """Every sidecar. The last is the one on `--port`."""
 
@@ -120,18 +124,18 @@ def sidecar_parts(
         name = f"{role}-{index}"
         engine_log = state_dir / f"{name}.engine.log"
         if options.pool.workers:
-            given = ("--enforce-eager", *given)  # No graph can hold a call to a worker.
-        allotment = allotments.get(name, Allotment())
-        if allotment.memory:
-            given = (f"{MEMORY_OPTION}={allotment.memory}", *given)
+            given = ("--enforce-eager", *given)  # A CUDA graph cannot call an FFN worker.
+        assignment = assignments.get(name, GpuAssignment())
+        if assignment.memory:
+            given = (f"{MEMORY_OPTION}={assignment.memory}", *given)
         arguments = (
             *("sidecar", f"--role={role}", f"--id={name}", f"--control={addresses.control}"),
             *(f"--listen={_HOST}:{port}", f"--engine-log={engine_log}"),
             *(f"--transport={options.transport}", *options.pool.sidecar_flags),
-            *(f"--start-lock={state_dir / f'gpu-{place}.lock'}" for place in allotment.shared),
+            *(f"--start-lock={state_dir / f'gpu-{place}.lock'}" for place in assignment.shared),
             *("--", "vllm", "serve", options.model, *defaults.arguments(given)),
         )
-        return Part(name, arguments, state_dir / f"{name}.log", engine_log, allotment)
+        return Part(name, arguments, state_dir / f"{name}.log", engine_log, assignment)
 
     return [
         *(part("prefill", index, options.prefill_args) for index in range(options.prefill)),
@@ -145,7 +149,7 @@ def ffn_parts(
     addresses: Addresses,
     state_dir: Path,
     defaults: EngineDefaults,
-    allotments: Mapping[str, Allotment] = _NO_GPUS,
+    assignments: Mapping[str, GpuAssignment] = _NO_GPUS,
 ) -> list[Part]:
     pool = options.pool
 
@@ -155,11 +159,14 @@ def ffn_parts(
             *(options.model, "--", *defaults.arguments(pool.vllm_args)),
         )
         return Part(
-            name, arguments, state_dir / f"{name}.log", None, allotments.get(name, Allotment())
+            name, arguments, state_dir / f"{name}.log", None, assignments.get(name, GpuAssignment())
         )
 
     return [part(f"ffn-{index}") for index in range(pool.workers)]
 
 
 def environment(defaults: EngineDefaults) -> Mapping[str, str]:
-    return {**defaults.env, **{k: v for k, v in os.environ.items() if k not in _WIRING}}
+    return {
+        **defaults.env,
+        **{k: v for k, v in os.environ.items() if k not in _PER_PROCESS_VARIABLES},
+    }

@@ -12,6 +12,8 @@ _SIZES = ("data", "tensor", "pipeline")
 
 @dataclass(frozen=True, slots=True)
 class PoolOptions:
+    """The settings of the FFN workers. With 0 workers, engines keep their own experts."""
+
     workers: int = 0
     vllm_args: tuple[str, ...] = ()
     """The cluster's shared arguments, and then the pool's sizes and own arguments."""
@@ -27,7 +29,10 @@ class PoolOptions:
 def pool_options(
     workers: int, shared: Sequence[str], own: Sequence[str], micro_batches: int, split_by: Split
 ) -> PoolOptions:
-    """Only `own` gives the pool's sizes. The workers that its shards leave over are replicas."""
+    """Combine the arguments for every engine (`shared`) with those of --ffn-args (`own`).
+
+    Only `own` sets the pool's parallel sizes. Workers beyond one for each shard become replicas.
+    """
     if not workers:
         if own:
             raise SetupError("--ffn-args needs --ffn N")

@@ -17,6 +17,8 @@ _REMINDER_SECONDS = 15
 
 
 class Progress:
+    """A context manager that shows which parts have loaded, each time that it is updated."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = sorted(parts, key=lambda part: part.name)
         self._start = self._last_line = time.monotonic()

@@ -11,7 +11,7 @@ from kvrelay_core.errors import SetupError
 
 @dataclass(frozen=True, slots=True)
 class EngineDefaults:
-    """Settings that the user's own environment and arguments override."""
+    """Settings for the installed vLLM, which the user's environment and arguments override."""
 
     env: Mapping[str, str] = field(default_factory=dict)
     options: Sequence[Sequence[str]] = ()

@@ -1,4 +1,4 @@
-"""`python -m kvrelay_cli.up.tether PARENT_PID COMMAND...` runs a command that ends with its parent.
+"""Runs a command that ends when its parent does. The arguments are PARENT_PID COMMAND...
 
 No handler can run in a parent that gets SIGKILL, so the kernel is asked to signal the child.
 This is a program of its own because Python is unsafe between fork and exec once threads exist.
@@ -16,7 +16,7 @@ def main() -> None:
     _, parent, *command = sys.argv
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGINT)
-    if os.getppid() == int(parent):  # Otherwise it died before the request above.
+    if os.getppid() == int(parent):  # Otherwise the parent died before the prctl call.
         os.execv(command[0], command)
 
 

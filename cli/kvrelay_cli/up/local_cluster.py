@@ -42,10 +42,10 @@ class _Stopped(Exception):
 def run(options: plan.Options, state_dir: Path | None) -> None:
     addresses = plan.Addresses.claim(options.port, options.control_port)
     defaults = engine_defaults()
-    allotments = gpus.allot(find_gpus() if defaults.uses_gpus else [], plan.tenants(options))
+    assignments = gpus.assign(find_gpus() if defaults.uses_gpus else [], plan.gpu_demands(options))
     with admin.dial(addresses.control) as client:
         directory = _prepare(state_dir)
-        cluster = _Cluster(options, addresses, directory, defaults, allotments, client)
+        cluster = LocalCluster(options, addresses, directory, defaults, assignments, client)
         try:
             cluster.start()
             cluster.serve()
@@ -70,30 +70,33 @@ def _prepare(state_dir: Path | None) -> Path:
     return state_dir.resolve()
 
 
-class _Cluster:
+class LocalCluster:
+    """Starts, watches and stops the processes of `kvrelay up`."""
+
     def __init__(
         self,
         options: plan.Options,
         addresses: plan.Addresses,
         state_dir: Path,
         defaults: EngineDefaults,
-        allotments: Mapping[str, gpus.Allotment],
+        assignments: Mapping[str, gpus.GpuAssignment],
         client: Client,
     ) -> None:
         self._options = options
         self._addresses = addresses
         self._state_dir = state_dir
-        self._allotments = allotments
+        self._assignments = assignments
         self._client = client
         self._env = plan.environment(defaults)
         self._control = plan.control_part(options, addresses, state_dir)
-        self._sidecars = plan.sidecar_parts(options, addresses, state_dir, defaults, allotments)
-        self._workers = plan.ffn_parts(options, addresses, state_dir, defaults, allotments)
+        self._sidecars = plan.sidecar_parts(options, addresses, state_dir, defaults, assignments)
+        self._workers = plan.ffn_parts(options, addresses, state_dir, defaults, assignments)
         self._children: list[Child] = []
         self._instances: dict[str, Instance] = {}
         self._signals: list[int] = []
         self._serving = False
         self.lost_a_part = False
+        """Whether a part ended while the cluster served. The logs are then kept."""
 
     def start(self) -> None:
         self._catch_signals()
@@ -103,22 +106,26 @@ class _Cluster:
             f"Starting {options.prefill} prefill and {options.decode} decode instances{pool} of "
             f"{printable(options.model)}. Logs: {self._state_dir}"
         )
-        if self._allotments:
-            _say("\n".join(map(printable, gpus.describe(self._allotments, plan.tenants(options)))))
+        if self._assignments:
+            _say(
+                "\n".join(
+                    map(printable, gpus.describe(self._assignments, plan.gpu_demands(options)))
+                )
+            )
         *others, front = self._sidecars
         members = [*self._sidecars, *self._workers]
         with Progress(members) as progress:
             self._launch([self._control])
             self._wait(progress, lambda: True, _JOIN_SECONDS)
             self._launch(self._workers)
-            # An engine would be charged for the memory that a worker takes while it loads.
-            sharing = {worker.name for worker in self._workers if worker.allotment.shared}
+            # vLLM would count what a worker on its GPU allocates meanwhile as the engine's own.
+            sharing = {worker.name for worker in self._workers if worker.assignment.shared}
             self._wait(progress, lambda: sharing <= self._loaded().keys(), float("inf"))
-            # The front's /health waits only for the instances that it has heard of.
+            # The sidecar on --port starts last: its /health waits only for instances that it knows.
             self._launch(others)
             self._wait(progress, lambda: self._have_joined(others), _JOIN_SECONDS)
             self._launch([front])
-            # No limit: a large model's download takes as long as it takes.
+            # There is no deadline, because a large model may have to be downloaded first.
             self._wait(progress, lambda: len(self._loaded()) == len(members), float("inf"))
         self._serving = True
         _say(self._welcome(self._instances[front.name]))
@@ -128,7 +135,7 @@ class _Cluster:
             for child in [child for child in self._children if not child.running]:
                 self._children.remove(child)
                 self.lost_a_part = True
-                _say(f"kvrelay: {child.obituary()}\nThe other parts keep running.", error=True)
+                _say(f"kvrelay: {child.exit_report()}\nThe other parts keep running.", error=True)
             if not self._running(self._sidecars):
                 raise SetupError("every instance has stopped")
             time.sleep(_POLL_SECONDS)
@@ -146,7 +153,7 @@ class _Cluster:
             child.kill()
 
     def _catch_signals(self) -> None:
-        # Noted rather than raised, so that none can land between starting a child and listing it.
+        """Record signals, since an exception could come between starting and listing a child."""
         caught = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
             caught.append(signal.SIGHUP)
@@ -158,12 +165,12 @@ class _Cluster:
             self._children.append(Child(part, self._env))
 
     def _wait(self, progress: Progress, done: Callable[[], bool], seconds: float) -> None:
-        """Until the control plane answers, and its instances satisfy `done`."""
+        """Wait until the control plane answers, and its instances satisfy `done`."""
         deadline = time.monotonic() + seconds
         while not self._signals:
             for child in self._children:
                 if not child.running:
-                    raise SetupError(child.obituary())
+                    raise SetupError(child.exit_report())
             try:
                 self._instances = {instance.id: instance for instance in self._client.instances()}
             except grpc.RpcError as error:
@@ -182,7 +189,7 @@ class _Cluster:
         return all(part.name in self._instances for part in parts)
 
     def _loaded(self) -> dict[str, str]:
-        """The states of our instances whose engines are up. The store may keep one drained."""
+        """The state of each part that has loaded. A drain in the store can keep it from "ready"."""
         ours = (self._instances.get(part.name) for part in [*self._sidecars, *self._workers])
         return {
             instance.id: word(types_pb2.InstanceState.DESCRIPTOR, instance.state)
@@ -225,6 +232,6 @@ class _Cluster:
 
 
 def _say(text: str, *, error: bool = False) -> None:
-    # A closed terminal or pipe must not come between the parts and their stop.
+    """Print, but let no closed terminal or pipe keep the parts from being stopped."""
     with suppress(OSError):
         print(text, file=sys.stderr if error else sys.stdout, flush=True)

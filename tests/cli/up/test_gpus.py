@@ -40,15 +40,15 @@ def cluster(prefill=(1, ""), decode=(1, ""), ffn=0):
 
 def planned(options, folder):
     """For each part: its visible devices, the fraction that `up` adds, and its locks."""
-    allotments = gpus.allot(find_gpus(), plan.tenants(options))
-    given = options, plan.Addresses.claim(0, 0), folder, EngineDefaults(), allotments
+    assignments = gpus.assign(find_gpus(), plan.gpu_demands(options))
+    given = options, plan.Addresses.claim(0, 0), folder, EngineDefaults(), assignments
 
     def values(part, option):
         return [word.partition("=")[2] for word in part.arguments if word.startswith(f"{option}=")]
 
     return {
         part.name: (
-            part.allotment.env.get(VISIBLE),
+            part.assignment.env.get(VISIBLE),
             *map(float, values(part, gpus.MEMORY_OPTION)),
             *map(os.path.basename, values(part, "--start-lock")),
         )
@@ -122,8 +122,8 @@ def test_a_fraction_that_the_user_gave_is_kept_and_the_rest_divided(host, tmp_pa
 
 
 def test_fractions_that_overfill_a_gpu_get_a_warning():
-    tenants = plan.tenants(cluster(*[(1, "--gpu-memory-utilization 0.8")] * 2))
-    assert "adds up to 1.6" in list(gpus.describe(gpus.allot(["0"], tenants), tenants))[-1]
+    demands = plan.gpu_demands(cluster(*[(1, "--gpu-memory-utilization 0.8")] * 2))
+    assert "adds up to 1.6" in list(gpus.describe(gpus.assign(["0"], demands), demands))[-1]
 
 
 @pytest.mark.parametrize(("count", "arguments"), [(0, "-tp 2"), (4, "--device-ids 3")])

@@ -26,12 +26,13 @@ def instance(id, host="a", dtype="torch.float32", cache="auto", over=("tcp",), b
         ranks=[types.Rank(address=f"{host}:9000")],
         block_size=block,
         transports=over,
+        topology=samples.topology(block),
     )
     return samples.instance(id, role=ROLE_BY_INITIAL[id[0]], engine=engine, **fields)
 
 
 class Toy:
-    """Its predictions follow from the whole context, and then move by a set amount."""
+    """A toy model, whose predictions follow from the whole context plus an error that is set."""
 
     def __init__(self):
         self.decode_error = 0.0
@@ -193,7 +194,7 @@ def test_only_the_faulty_link_is_named(admin, toy):
 # Which links.
 
 
-def test_one_link_stands_for_its_kind(admin, toy):
+def test_one_link_stands_for_those_that_are_equivalent(admin, toy):
     nixl = {"over": ("nixl", "tcp")}
     admin.instances = [
         *(instance("p0", **nixl), instance("p1", **nixl), instance("d0"), instance("d1")),
