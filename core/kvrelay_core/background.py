@@ -1,4 +1,4 @@
-"""Asynchronous work in a process whose main thread belongs to an engine or a kernel."""
+"""Runs asyncio code in a process whose main thread is busy with a model."""
 
 import asyncio
 import contextlib
@@ -18,10 +18,10 @@ class LoopThread:
     def start(self) -> None:
         self._thread.start()
 
-    def cancel(self, patience: float) -> None:
-        """Wait up to `patience` seconds for the work to clean up."""
+    def cancel(self, timeout: float) -> None:
+        """Cancel the coroutine, and wait up to `timeout` seconds for it to clean up."""
         self.loop.call_soon_threadsafe(self._task.cancel)
-        self._thread.join(patience)
+        self._thread.join(timeout)
 
     def _run(self) -> None:
         with contextlib.suppress(asyncio.CancelledError):

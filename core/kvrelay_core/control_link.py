@@ -1,4 +1,4 @@
-"""The stream to the leader: opened again for ever, and given up when it is silent or deposed."""
+"""The stream from a sidecar or an FFN worker to the leading control plane."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_DELAY = 0.05
 _MAX_DELAY = 1.0
-_REST_PER_REQUEST = 0.0001
-_MIN_REST, _MAX_REST = 0.001, 0.004
+_PAUSE_PER_REQUEST = 0.0001
+_MIN_PAUSE, _MAX_PAUSE = 0.001, 0.004
 _BOOKKEEPING = frozenset({"holdings", "usage", "cache", "load_reserved"})
 _REFUSALS = (
     grpc.StatusCode.ALREADY_EXISTS,
@@ -33,10 +33,11 @@ _REFUSALS = (
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.UNAUTHENTICATED,
 )
+_Stream = grpc.aio.StreamStreamCall[JoinRequest, JoinResponse]
 
 
 def is_urgent(message: JoinRequest) -> bool:
-    """Whether some request waits for this message. The others may linger, to share a frame."""
+    """Whether some request waits for this message. Others may be delayed to share a frame."""
     match message.WhichOneof("kind"):
         case "heartbeat":
             return False
@@ -49,27 +50,36 @@ def is_urgent(message: JoinRequest) -> bool:
     return True
 
 
-class Member(Protocol):
-    """The side of the stream that has something to say."""
+class LinkHandler(Protocol):
+    """The sidecar or FFN worker that a `ControlLink` connects to the control plane."""
 
     def registration(self) -> Register: ...
     def heartbeat(self) -> Heartbeat: ...
     def receive(self, message: JoinResponse) -> None: ...
 
     def control_lost(self) -> None:
-        """The stream has ended. If the link `expects_successor` and none comes, this is called
-        once more."""
+        """Called when a stream that had joined ends.
+
+        If the link `expects_successor` and no new leader comes, this is called once more.
+        """
 
 
 class _Deposed(Exception):
-    """The stream's term is over."""
+    """The control plane on this stream has been replaced by a leader of a higher term."""
 
 
 class ControlLink:
+    """Registers with the leader, sends heartbeats, and reconnects for as long as it runs.
+
+    A stream is given up when the control plane falls silent, or when another leads in a higher
+    term.
+    """
+
     def __init__(self, addresses: Sequence[Address], credentials: ClusterCredentials) -> None:
         self.joined = False
+        """Whether the current stream is registered and has delivered the complete directory."""
         self.refused = False
-        """Whether a control plane has turned this sidecar away since it was last a member."""
+        """Whether a control plane has rejected the registration since the link was last joined."""
         self.expects_successor = False
         """Whether a leader was lost a moment ago, so that transfers stay open for the next."""
         self.leaders = Leaders(addresses, credentials)
@@ -77,52 +87,57 @@ class ControlLink:
         self.settings = Settings(
             queue_timeout=duration(60), stall_timeout=duration(30), max_attempts=3
         )
-        """The control plane's last word, or until it has spoken, these."""
+        """The latest settings from a control plane, or these defaults until one has sent any."""
         self.awaiting: set[str] = set()
         """The gateway's requests that wait for a pairing, or for their transfer to end."""
         self._credentials = credentials
         self._outbox: Outbox[JoinRequest] | None = None
-        self._next_beat: asyncio.TimerHandle | None = None
+        self._next_heartbeat: asyncio.TimerHandle | None = None
         self._new_leader = asyncio.Event()
-        self._hang_up: Callable[[Address], None] = lambda _: None
+        self._leave_old_leader: Callable[[Address], None] = lambda _: None
 
     def send(self, message: JoinRequest) -> None:
-        """Queue a message behind the registration. With no stream, the next one stands for it."""
+        """Queue a message on the current stream, behind the registration.
+
+        With no stream the message is dropped: the next registration carries the current state.
+        """
         if self._outbox is not None:
             self._outbox.post(message, urgent=is_urgent(message))
 
-    async def run(self, member: Member) -> NoReturn:
-        watches = [self.leaders.watch(address, self._follow) for address in self.leaders.rivals]
+    async def run(self, handler: LinkHandler) -> NoReturn:
+        watches = [
+            self.leaders.watch(address, self._on_new_leader) for address in self.leaders.to_watch
+        ]
         tasks = list(map(asyncio.create_task, watches))
         try:
-            await self._keep_joining(member)
+            await self._keep_joining(handler)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _keep_joining(self, member: Member) -> NoReturn:
+    async def _keep_joining(self, handler: LinkHandler) -> NoReturn:
         delay, lost_at = _FIRST_DELAY, 0.0
         logged: dict[Address, str] = {}
         while True:
             self._new_leader.clear()
             address = self.leaders.next_address()
-            problem, silent = await self._join(address, member)
+            problem, silent = await self._join(address, handler)
             if (task := asyncio.current_task()) and task.cancelling():
                 # gRPC reports a call that has just failed in place of a cancellation that meets it.
                 raise asyncio.CancelledError
             if self.joined:
                 self.joined, delay, lost_at = False, _FIRST_DELAY, time.monotonic()
                 logged.clear()
-                # After a whole silence, a successor would have spoken up by now.
+                # After a whole silence timeout, any successor would already have announced itself.
                 self.expects_successor = bool(self.settings.term) and not silent
-                member.control_lost()
+                handler.control_lost()
             elif (
                 self.expects_successor and time.monotonic() - lost_at > self.timings.silence_timeout
             ):
-                # Only between attempts, since a Register that is on its way says otherwise.
+                # Give up only between attempts: a Register in flight says that transfers are open.
                 self.expects_successor = False
-                member.control_lost()
+                handler.control_lost()
             if logged.get(address) != problem:
                 logged[address] = problem
                 log.warning("no control plane at %s: %s", address, problem)
@@ -130,38 +145,42 @@ class ControlLink:
                 await asyncio.wait_for(self._new_leader.wait(), delay / len(self.leaders.addresses))
             delay = min(delay * 2, _MAX_DELAY)
 
-    def _follow(self, leader: Address) -> None:
+    def _on_new_leader(self, leader: Address) -> None:
         self._new_leader.set()
-        self._hang_up(leader)
+        self._leave_old_leader(leader)
 
-    async def _join(self, address: Address, member: Member) -> tuple[str, bool]:
-        """Be a member for as long as possible. Say what ended it, and whether that was silence."""
+    async def _join(self, address: Address, handler: LinkHandler) -> tuple[str, bool]:
+        """Register at `address`, and serve that stream until it ends.
+
+        Returns why it ended, and whether the cause was the control plane's silence.
+        """
         async with self.leaders.channel(address) as channel:
             stream = ClusterServiceStub(channel).Join(metadata=self._credentials.token.metadata)
             self._outbox = outbox = Outbox(JoinRequest)
-            first = JoinRequest(register=member.registration())
+            first = JoinRequest(register=handler.registration())
             first.register.reads_batches, first.register.term = True, self.leaders.term
             first.register.protocol_version = OLDEST_PROTOCOL_VERSION
             first.register.newest_protocol_version = PROTOCOL_VERSION
             self.send(first)
             writer = asyncio.create_task(outbox.write_to(partial(self._write, stream, outbox)))
             try:
-                await self._read(stream, outbox, address, member)
+                await self._read(stream, outbox, address, handler)
             except (_Deposed, TimeoutError) as error:
                 if isinstance(error, _Deposed) or self._new_leader.is_set():
                     return f"another leads in term {self.leaders.term}", False
                 return f"it has said nothing for {self.timings.silence_timeout:g} s", True
             except grpc.aio.AioRpcError as error:
-                return self._take_refusal(error), False
+                return self._handle_error(error), False
             finally:
-                self._hang_up = lambda _: None
+                self._leave_old_leader = lambda _: None
                 self._outbox = None
-                self._stop_beating()
+                self._stop_heartbeats()
                 writer.cancel()
                 await asyncio.gather(writer, return_exceptions=True)
         return "it ended the stream", False
 
-    def _take_refusal(self, error: grpc.aio.AioRpcError) -> str:
+    def _handle_error(self, error: grpc.aio.AioRpcError) -> str:
+        """Note a rejection or a standby's referral, and describe the error for the log."""
         self.refused |= error.code() in _REFUSALS
         if error.code() is not grpc.StatusCode.UNAVAILABLE:
             return f"{error.code().name}: {error.details()}"
@@ -172,23 +191,21 @@ class ControlLink:
         return "it stands by"
 
     async def _read(
-        self,
-        stream: grpc.aio.StreamStreamCall[JoinRequest, JoinResponse],
-        outbox: Outbox[JoinRequest],
-        address: Address,
-        member: Member,
+        self, stream: _Stream, outbox: Outbox[JoinRequest], address: Address, handler: LinkHandler
     ) -> None:
+        """Pass messages to the handler. Raises TimeoutError if the control plane falls silent."""
         loop = asyncio.get_running_loop()
         deadline, term = loop.time() + self.timings.silence_timeout, 0
 
-        def hang_up(leader: Address) -> None:
+        def leave_old_leader(leader: Address) -> None:
+            """End this stream, unless it is still connecting to the very leader just announced."""
             if leader == address and not term:
                 self._new_leader.clear()
             elif not silence.expired():
                 silence.reschedule(loop.time())
 
         async with asyncio.timeout_at(deadline) as silence:
-            self._hang_up = hang_up
+            self._leave_old_leader = leave_old_leader
             async for frame in stream:
                 if self._new_leader.is_set():
                     raise _Deposed
@@ -200,43 +217,43 @@ class ControlLink:
                         case "settings":
                             if 0 < (term := message.settings.term) < self.leaders.term:
                                 raise _Deposed
-                            self.leaders.hear_of(term)
+                            self.leaders.observe_term(term)
                             self.settings = message.settings
                             self.timings = Timings.from_proto(message.settings.timing)
-                            self._beat(member)
+                            self._send_heartbeat(handler)
                         case "directory" if message.directory.complete and not self.joined:
-                            # Not before now: a pairing is of no use without the directory.
+                            # The link joins only here, as a pairing is useless without a directory.
                             self.joined, self.refused, self.expects_successor = True, False, False
                             log.info("joined the control plane at %s", address)
-                    member.receive(message)
-                # Moving a timer costs more than most messages do, so it moves in steps, and
-                # errs on the side of patience.
-                due, step = (
-                    loop.time() + self.timings.silence_timeout,
-                    self.timings.silence_timeout / 16,
-                )
+                    handler.receive(message)
+                # Moving a timer costs more than handling most messages, so the deadline moves in
+                # steps. It may fire one step late, but never early.
+                timeout = self.timings.silence_timeout
+                due, step = loop.time() + timeout, timeout / 16
                 if not due <= deadline <= due + step:
                     silence.reschedule(deadline := due + step)
 
     async def _write(
-        self,
-        stream: grpc.aio.StreamStreamCall[JoinRequest, JoinResponse],
-        outbox: Outbox[JoinRequest],
-        frame: JoinRequest,
+        self, stream: _Stream, outbox: Outbox[JoinRequest], frame: JoinRequest
     ) -> None:
+        """Write a frame and, under load, pause so that more messages share the next one.
+
+        gRPC accepts frames faster than a busy control plane reads them, so batches never fill by
+        themselves. With many requests waiting, the pause is a small part of any one's wait.
+        """
         await stream.write(frame)
-        # gRPC takes frames faster than a busy reader does, so by themselves they never fill up.
-        # A rest fills them, and with many requests ahead it is a small part of anyone's wait.
-        rest = min(len(self.awaiting) * _REST_PER_REQUEST, _MAX_REST)
-        if outbox.batching and rest >= _MIN_REST:
-            await asyncio.sleep(rest)
+        pause = min(len(self.awaiting) * _PAUSE_PER_REQUEST, _MAX_PAUSE)
+        if outbox.batching and pause >= _MIN_PAUSE:
+            await asyncio.sleep(pause)
 
-    def _beat(self, member: Member) -> None:
-        self._stop_beating()
-        self.send(JoinRequest(heartbeat=member.heartbeat()))
+    def _send_heartbeat(self, handler: LinkHandler) -> None:
+        self._stop_heartbeats()
+        self.send(JoinRequest(heartbeat=handler.heartbeat()))
         loop = asyncio.get_running_loop()
-        self._next_beat = loop.call_later(self.timings.heartbeat_interval, self._beat, member)
+        self._next_heartbeat = loop.call_later(
+            self.timings.heartbeat_interval, self._send_heartbeat, handler
+        )
 
-    def _stop_beating(self) -> None:
-        if self._next_beat:
-            self._next_beat.cancel()
+    def _stop_heartbeats(self) -> None:
+        if self._next_heartbeat:
+            self._next_heartbeat.cancel()

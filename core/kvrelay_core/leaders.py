@@ -1,4 +1,4 @@
-"""Which control plane to try next, and the highest term that any has led in."""
+"""Finds the leader among a cluster's control planes."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,28 +15,32 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 
-# A control plane answers within 20 s, so a longer silence calls for a new connection.
-_PATIENCE_SECONDS = 25.0
-_REST_SECONDS, _REFUSED_SECONDS = 0.2, 5.0
+_AWAIT_TERM_SECONDS = 25.0
+"""A control plane answers AwaitTerm within 20 s, so a longer silence calls for a new connection."""
+_RETRY_SECONDS, _REFUSED_SECONDS = 0.2, 5.0
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
 class Leaders:
+    """Chooses which control plane to try next, and tracks the highest term that any has led in."""
+
     def __init__(self, addresses: Sequence[Address], credentials: ClusterCredentials) -> None:
         self.term = 0
+        """The highest term seen. It never decreases, and a leader of a lower one is refused."""
         self.addresses = addresses
         self._credentials = credentials
-        self._turn = 0
+        self._next_index = 0
         self._referral: Address | None = None
-        self._changed = asyncio.Event()
+        """A leader that is not among `addresses`, to be tried once before them."""
+        self._term_changed = asyncio.Event()
 
     @property
-    def rivals(self) -> Sequence[Address]:
-        """Those to watch. A control plane that is alone can have no successor but itself."""
+    def to_watch(self) -> Sequence[Address]:
+        """The control planes to `watch`. One that is alone has no successor, and is not watched."""
         return self.addresses if len(self.addresses) > 1 else ()
 
     def refer_to(self, leader: str) -> None:
-        """A standby has named the leader, which may have been added since we were started."""
+        """Note the leader that a standby has named, which may be newer than our list of them."""
         with suppress(SetupError):
             if (address := Address.parse(leader)) not in self.addresses:
                 self._referral = address
@@ -45,8 +49,8 @@ class Leaders:
         referral, self._referral = self._referral, None
         if referral:
             return referral
-        address = self.addresses[self._turn % len(self.addresses)]
-        self._turn += 1
+        address = self.addresses[self._next_index % len(self.addresses)]
+        self._next_index += 1
         return address
 
     def channel(self, address: Address) -> grpc.aio.Channel:
@@ -54,32 +58,38 @@ class Leaders:
             return grpc.aio.secure_channel(str(address), tls.grpc_client(), CHANNEL_OPTIONS)
         return grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS)
 
-    def hear_of(self, term: int) -> None:
+    def observe_term(self, term: int) -> None:
         if term > self.term:
             self.term = term
-            self._changed.set()
-            self._changed = asyncio.Event()
+            self._term_changed.set()
+            self._term_changed = asyncio.Event()
 
     async def watch(self, address: Address, on_new_leader: Callable[[Address], None]) -> NoReturn:
-        """Hear of each term that this control plane comes to lead in, and then try it next."""
+        """Whenever the control plane at `address` leads in a new term, make it the next to try, and
+        call `on_new_leader`."""
         while True:
             try:
                 async with self.channel(address) as channel:
                     while True:
                         if (term := await self._await_term(channel)) > self.term:
-                            self.hear_of(term)
-                            self._turn, self._referral = self.addresses.index(address), None
+                            self.observe_term(term)
+                            self._next_index, self._referral = self.addresses.index(address), None
                             on_new_leader(address)
             except grpc.aio.AioRpcError as error:
-                await asyncio.sleep(_REST_SECONDS if error.code() in _LOST else _REFUSED_SECONDS)
+                await asyncio.sleep(_RETRY_SECONDS if error.code() in _LOST else _REFUSED_SECONDS)
 
     async def _await_term(self, channel: grpc.aio.Channel) -> int:
-        """It returns early if our term changes, since asking again tells a deposed leader so."""
+        """The term that this control plane leads in, once that is above ours or it stops
+        waiting.
+
+        If our own term changes first, this returns 0, so that the caller asks again with the new
+        term. That is how a deposed leader learns that it has been replaced.
+        """
         call = ClusterServiceStub(channel).AwaitTerm(
             AwaitTermRequest(after=self.term),
             metadata=self._credentials.token.metadata,
-            timeout=_PATIENCE_SECONDS,
+            timeout=_AWAIT_TERM_SECONDS,
             wait_for_ready=True,
         )
-        answer = await first_of(call, self._changed.wait())
+        answer = await first_of(call, self._term_changed.wait())
         return answer.term if isinstance(answer, AwaitTermResponse) else 0

@@ -1,10 +1,21 @@
-"""Attention-FFN disaggregation: a mixture-of-experts model's experts, served by a shared pool.
+"""Attention-FFN disaggregation: a pool of workers serves a mixture-of-experts model's experts.
 
-    attention/  in each rank of an engine         worker/  a process of its own
-      loader    builds the model without them       model    loads one shard of them
-      layer     routes here, and cuts the batch     kernel   batches calls, and computes
-      pool      calls, and repeats on a replica     server   checks each call
-      link      learns the map from the sidecar     member   speaks to the control plane
+`attention/` runs in each rank of an engine:
 
-Experts hold no request state, so a call can be made again anywhere, at any time.
+    loader      builds the model without the experts' weights
+    layer       replaces vLLM's expert layer, and cuts each batch into micro-batches
+    ffn_client  calls the workers, and repeats a failed call on a replica
+    link        gets the map of workers from the sidecar
+
+`worker/` is the process that `kvrelay ffn` runs:
+
+    model       loads one shard of the experts
+    server      reads and validates each call
+    executor    batches the calls, and computes them
+    membership  reports to the control plane, which assigns the shard
+
+Experts hold no request state, so a call can be repeated on any replica at any time.
+
+This package is internal, and any name in it may change. Only its `vllm.general_plugins` entry
+point and `--load-format kvrelay_experts` are public.
 """

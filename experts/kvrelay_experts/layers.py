@@ -1,4 +1,4 @@
-"""What engines and workers have in common: expert layers whose weights may be elsewhere."""
+"""Expert layers whose weights may be in another process. Engines and workers both use them."""
 
 import functools
 from typing import Any, TypeVar
@@ -13,8 +13,11 @@ META = torch.device("meta")
 
 
 class PooledExperts(RoutedExperts):  # type: ignore[misc]
-    """vLLM's expert layer, built on a chosen device. On the meta device it takes no memory, and
-    yet has every parameter that the model's loader may look for."""
+    """vLLM's expert layer, built on a chosen device.
+
+    On the meta device it takes no memory, yet has every parameter that the model's loader may look
+    for.
+    """
 
     def __init__(self, device: torch.device, *args: Any, **kwargs: Any) -> None:
         with device:
@@ -31,10 +34,10 @@ L = TypeVar("L", bound=PooledExperts)
 
 
 def expert_layers(model: nn.Module, kind: type[L]) -> dict[str, L]:
-    """The model's expert layers by name, in its order, if `kind` has replaced all of them.
+    """The model's expert layers by name, in the model's order. All must be of class `kind`.
 
-    vLLM's plug-in interface replaces its standard layer only. A model that subclasses that layer
-    would keep those experts, and nothing else would show it.
+    vLLM's plug-in interface replaces only its standard layer. A model that subclasses that layer
+    would silently keep those experts in the engine, so it is refused.
     """
     found = [module for module in model.modules() if isinstance(module, RoutedExperts)]
     name = type(model).__name__

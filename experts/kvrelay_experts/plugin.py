@@ -1,4 +1,4 @@
-"""The `vllm.general_plugins` entry point, which every vLLM process beside kvrelay runs."""
+"""The `vllm.general_plugins` entry point, which vLLM runs wherever kvrelay is installed."""
 
 import os
 
@@ -6,7 +6,7 @@ from kvrelay_core.experts_config import LOAD_FORMAT, VARIABLE
 
 
 def register() -> None:
-    """Offer the load format that leaves the experts out, to an engine that has opted in."""
+    """Register the load format that leaves out the experts, if this engine has opted in."""
     if VARIABLE in os.environ:
         from kvrelay_experts.attention.loader import AttentionLoader
 

@@ -1,4 +1,7 @@
-"""Traces of calls. A step serves many requests, so these belong to none of their traces."""
+"""Spans for calls to FFN workers.
+
+A step serves many requests, so these spans start traces of their own.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -12,18 +15,18 @@ _SAMPLE_SECONDS = 1.0
 
 
 class ExchangeSpans:
-    """A rank makes hundreds of exchanges a second. One a second is traced, and every retry."""
+    """Traces one of a rank's exchanges each second, out of hundreds, and every retry."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._next_sample = 0.0
 
-    def exchange(self, layer: str, runs: Sequence[range]) -> AbstractContextManager[str]:
-        """Gives the trace context for the exchange's calls, or "" if they are not traced."""
+    def exchange(self, layer: str, ranges: Sequence[range]) -> AbstractContextManager[str]:
+        """A context that yields the `traceparent` for the calls, or "" if they are not sampled."""
         if (now := time.monotonic()) < self._next_sample:
             return nullcontext("")
         self._next_sample = now + _SAMPLE_SECONDS
-        return self._traced(layer, runs)
+        return self._traced(layer, ranges)
 
     def retry(self, worker: str, cause: str) -> None:
         attributes = {"kvrelay.instance": worker, "kvrelay.reason": cause}
@@ -31,11 +34,11 @@ class ExchangeSpans:
             span.set_status(StatusCode.ERROR, cause)
 
     @contextmanager
-    def _traced(self, layer: str, runs: Sequence[range]) -> Iterator[str]:
+    def _traced(self, layer: str, ranges: Sequence[range]) -> Iterator[str]:
         attributes: dict[str, str | int] = {
             "kvrelay.layer": layer,
-            "kvrelay.tokens": sum(map(len, runs)),
-            "kvrelay.micro_batches": len(runs),
+            "kvrelay.tokens": sum(map(len, ranges)),
+            "kvrelay.micro_batches": len(ranges),
         }
         with self._tracer.start_as_current_span(
             "experts.exchange", kind=SpanKind.CLIENT, attributes=attributes
@@ -46,7 +49,7 @@ class ExchangeSpans:
 
 
 def call_span(tracer: Tracer, traceparent: str, tokens: int) -> AbstractContextManager[object]:
-    """The worker's part of a call, if the caller traces it."""
+    """The worker's span for a call, if the caller sent a `traceparent`."""
     if not traceparent:
         return nullcontext()
     parent = _PROPAGATOR.extract({"traceparent": traceparent})

@@ -1,6 +1,7 @@
-"""What remote experts use of the newest tested vLLM, in the form of the connector's own list.
+"""The names that this package uses from the newest tested vLLM, listed as the connector lists its
+own.
 
-Importing this module refuses a later release that lacks any of it.
+Importing this module refuses a later vLLM release that lacks any of them.
 """
 
 from kvrelay_connector.adapter.untested import missing_names

@@ -28,7 +28,7 @@ async def sidecar(target):
 
 
 async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay_connector.transport.sidecar_stream._RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("kvrelay_core.sidecar_stream._RETRY_SECONDS", 0.05)
     target, usage = f"unix:{tmp_path}/s", pb.PoolUsage(free_blocks=7)
     link = SidecarLink(
         target, Token("right"), Engine(incarnation="life"), lambda: pb.Holdings(usage=usage)
@@ -49,7 +49,7 @@ async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
             instance.set_timings(Timings(heartbeat_interval=3600))
             await until(lambda: link.timings.heartbeat_interval == 3600 and relay.usage)
 
-            # A shorter timings must not wait for the beat that is due in an hour.
+            # A shorter interval must take effect before the heartbeat that is due in an hour.
             usage.free_blocks = 8
             instance.set_timings(Timings())
             relay.send_timing()
@@ -57,9 +57,9 @@ async def test_the_link_outlives_its_sidecars(tmp_path, monkeypatch):
 
 
 async def test_an_idle_engine_answers_a_resync_and_hears_of_peers(tmp_path):
-    target, residency, peers, reports = f"unix:{tmp_path}/s", CachedKeys(lambda _: 1), [], []
-    residency.hold(7, b"content")
-    link = SidecarLink(target, Token("right"), Engine(), pb.Holdings, residency, peers.append)
+    target, cached_keys, peers, reports = f"unix:{tmp_path}/s", CachedKeys(lambda _: 1), [], []
+    cached_keys.hold(7, b"content")
+    link = SidecarLink(target, Token("right"), Engine(), pb.Holdings, cached_keys, peers.append)
     with contextlib.closing(link):
         async with sidecar(target) as (instance, relay):
             await until(lambda: relay.usage is not None)
@@ -68,22 +68,22 @@ async def test_an_idle_engine_answers_a_resync_and_hears_of_peers(tmp_path):
             relay.command(pb.Command(warm=pb.Warm(incarnation="other")))
             relay.command(pb.Command(resync=pb.Resync()))
             update = await until(lambda: next((r.cache for r in reports if r.cache.complete), None))
-            assert (update.stored, update.sequence) == ([7], residency.sequence)
+            assert (update.stored, update.sequence) == ([7], cached_keys.sequence)
             assert [command.warm.incarnation for command in peers] == ["other"]
             assert not list(link.receive())
 
 
 async def test_a_later_chunks_order_goes_to_the_workers_at_once_and_with_the_step_too(tmp_path):
-    target, errands, received = f"unix:{tmp_path}/s", [], []
+    target, sent_to_workers, received = f"unix:{tmp_path}/s", [], []
     first, second = (
         pb.Command(pull_order=pb.PullOrder(chunks=[Chunk(start_token=start)])) for start in (0, 8)
     )
-    link = SidecarLink(target, Token("right"), Engine(), pb.Holdings, None, errands.append)
+    link = SidecarLink(target, Token("right"), Engine(), pb.Holdings, None, sent_to_workers.append)
     with contextlib.closing(link):
         async with sidecar(target) as (_, relay):
             await until(lambda: relay.usage is not None)
             relay.command(first)
             relay.command(second)
-            await until(lambda: errands)
+            await until(lambda: sent_to_workers)
             received += [entry.command for entry in link.receive()]
-    assert (errands, received) == ([second], [first, second])
+    assert (sent_to_workers, received) == ([second], [first, second])

@@ -1,4 +1,4 @@
-"""The real caller, server and queue on loopback, around experts that are a line of arithmetic."""
+"""The real client, server and executor on loopback, with simple arithmetic as the experts."""
 
 import socket
 import threading
@@ -10,10 +10,10 @@ from opentelemetry.trace import NoOpTracer
 from kvrelay.v1.experts_pb2 import ExpertMap, ExpertReplica, ExpertShard
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.experts_config import ExpertsConfig
-from kvrelay_experts.attention.pool import Pool
+from kvrelay_experts.attention.ffn_client import FfnClient
 from kvrelay_experts.attention.split import micro_batches
 from kvrelay_experts.wire import Batch, LayerShape
-from kvrelay_experts.worker.kernel import Kernel
+from kvrelay_experts.worker.executor import ShardExecutor
 from kvrelay_experts.worker.metrics import Metrics
 from kvrelay_experts.worker.server import CallServer
 from tests.engines.processes import eventually
@@ -54,17 +54,17 @@ class FakeExperts:
 class Worker:
     def __init__(self, rig, name, shard, fingerprint, dtype):
         self.metrics, self.experts = Metrics(), FakeExperts(shard, dtype)
-        self.kernel = Kernel(lambda _: self.experts, self.metrics)
+        self.executor = ShardExecutor(lambda _: self.experts, self.metrics)
         self.listener = rig.enter_context(socket.create_server(("127.0.0.1", 0)))
         address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.entry = ExpertReplica(id=name, address=address, shard=shard)
         self.server = CallServer(
-            self.listener, self.kernel, fingerprint, rig.credentials, self.metrics, rig.tracer
+            self.listener, self.executor, fingerprint, rig.credentials, self.metrics, rig.tracer
         )
         loaded = threading.Event()
-        self.kernel.on_loaded = loaded.set
-        self.kernel.assign(shard)
-        threading.Thread(target=self.kernel.run, daemon=True).start()
+        self.executor.on_loaded = loaded.set
+        self.executor.assign(shard)
+        threading.Thread(target=self.executor.run, daemon=True).start()
         assert loaded.wait(30)
 
     def metric(self, name):
@@ -72,7 +72,7 @@ class Worker:
 
     def close(self):
         self.server.close()
-        self.kernel.stop()
+        self.executor.stop()
 
 
 class Rig(ExitStack):
@@ -87,18 +87,18 @@ class Rig(ExitStack):
         self.workers.append(self.enter_context(closing(worker)))
         return worker
 
-    def pool(self, *entries, connected=True, **settings):
+    def client(self, *entries, connected=True, **settings):
         config = ExpertsConfig(**{"timeout": 30, "deadline": 60} | settings)
-        pool = Pool(config, FINGERPRINT, self.credentials, self.tracer)
-        self.callback(pool.update, ExpertMap())
-        pool.update(ExpertMap(replicas=entries or [worker.entry for worker in self.workers]))
+        client = FfnClient(config, FINGERPRINT, self.credentials, self.tracer)
+        self.callback(client.update, ExpertMap())
+        client.update(ExpertMap(replicas=entries or [worker.entry for worker in self.workers]))
         if connected:
-            until(lambda: all(replica.lines for replica in pool._replicas))
-        return pool
+            until(lambda: all(replica.channels for replica in client._replicas))
+        return client
 
 
-def exchange(pool, batch, count=1, layer="a", meanwhile=lambda: None):
-    return pool.exchange(layer, batch, micro_batches(len(batch), count, None), meanwhile)
+def exchange(client, batch, count=1, layer="a", while_waiting=lambda: None):
+    return client.exchange(layer, batch, micro_batches(len(batch), count, None), while_waiting)
 
 
 def until(condition):

@@ -1,1 +1,1 @@
-"""The attention engine's side: expert layers with no weights, which call the pool."""
+"""The attention engine's side: expert layers that have no weights and call FFN workers."""

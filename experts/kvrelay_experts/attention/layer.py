@@ -1,4 +1,4 @@
-"""The expert layer of an attention engine. vLLM routes, and this sends the rest to the pool."""
+"""An attention engine's expert layer. vLLM still routes, and FFN workers run the experts."""
 
 from typing import Any
 
@@ -14,37 +14,46 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import (
 
 from kvrelay_core.experts_config import ExpertsConfig, Split
 from kvrelay_experts.attention import split
-from kvrelay_experts.attention.pool import Pool
+from kvrelay_experts.attention.ffn_client import FfnClient
 from kvrelay_experts.layers import META, PooledExperts
 from kvrelay_experts.wire import Batch
 
 
 class RemoteExperts(PooledExperts):
+    """Replaces vLLM's expert layer with one whose weights are never loaded."""
+
     quant_method: FusedMoEMethodBase
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(META, *args, **kwargs)
-        # Whatever padding a kernel wants is the worker's affair.
+        # If a kernel needs a padded hidden size, the worker pads it.
         self.moe_config.hidden_dim = self.moe_config.hidden_dim_unpadded
 
-    def use(self, pool: Pool, config: ExpertsConfig) -> None:
-        """Once the model's loader is done with the parameters, drop them for the pool."""
+    def use(self, client: FfnClient, config: ExpertsConfig) -> None:
+        """Drop the placeholder parameters, and send this layer's work to `client`.
+
+        Call this only after the model's loader, which looks the parameters up, has finished.
+        """
         for name, weight in list(self.named_parameters(recurse=False)):
             if weight.is_meta:
                 delattr(self, name)
         del self.quant_method
-        self.quant_method = RemoteMethod(self.moe_config, pool, config)
+        self.quant_method = RemoteMethod(self.moe_config, client, config)
 
 
 class RemoteMethod(FusedMoEMethodBase):  # type: ignore[misc]
-    supports_internal_mk = True
-    """Data-parallel ranks need not gather each other's tokens."""
-    mk_can_overlap_shared_experts = True
-    """The shared experts are left to `apply`, which runs them while its calls are in flight."""
+    """Takes the place of the layer's quantization method, whose `apply` vLLM calls to run the
+    experts."""
 
-    def __init__(self, moe: FusedMoEConfig, pool: Pool, config: ExpertsConfig) -> None:
+    supports_internal_mk = True
+    """Tells vLLM that data-parallel ranks need not gather each other's tokens."""
+    mk_can_overlap_shared_experts = True
+    """Tells vLLM to leave the shared experts to `apply`, which runs them while it waits for
+    workers."""
+
+    def __init__(self, moe: FusedMoEConfig, client: FfnClient, config: ExpertsConfig) -> None:
         super().__init__(moe)
-        self._pool = pool
+        self._client = client
         self._config = config
         # Tensor-parallel ranks have the same rows, and vLLM sums what they return. So each
         # sends its share of the rows and returns zeros for the rest, and the sum is exact.
@@ -52,10 +61,10 @@ class RemoteMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._rank = (group.rank_in_group, group.world_size) if moe.tp_size > 1 else (0, 1)
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
-        """There are none."""
+        """The weights are on the FFN workers, so there are none to create."""
 
     def get_fused_moe_quant_config(self, layer: RemoteExperts) -> None:
-        """Hidden states travel as they are."""
+        """Hidden states are sent unquantized."""
 
     def apply(
         self,
@@ -71,8 +80,10 @@ class RemoteMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 shared_experts(shared_experts_input, SharedExpertsOrder.MK_INTERNAL_OVERLAPPED)
 
         batch = Batch.in_host_memory(x, topk_weights, topk_ids)
-        runs = split.shares(self._micro_batches(len(batch)), *self._rank)
-        return self._pool.exchange(layer.layer_name, batch, runs, run_shared_experts).to(x.device)
+        ranges = split.rank_shares(self._micro_batches(len(batch)), *self._rank)
+        return self._client.exchange(layer.layer_name, batch, ranges, run_shared_experts).to(
+            x.device
+        )
 
     def _micro_batches(self, tokens: int) -> list[range]:
         count = self._config.micro_batches
@@ -81,7 +92,7 @@ class RemoteMethod(FusedMoEMethodBase):  # type: ignore[misc]
 
 
 def _request_starts() -> list[int]:
-    """The row at which each of the step's requests begins. A warm-up has none."""
+    """The row at which each of the step's requests begins. It is empty in a warm-up run."""
     context = get_forward_context()
     if "kvrelay_request_starts" not in context.additional_kwargs:
         layers = context.attn_metadata.values() if isinstance(context.attn_metadata, dict) else ()

@@ -1,74 +1,51 @@
-"""A rank's stream to its sidecar, on a thread of its own: an idle engine never steps, and a
-waiting one cannot."""
+"""An attention rank's stream to its sidecar."""
 
 import asyncio
 import contextlib
-import logging
 
 import grpc
 
 from kvrelay.v1.experts_pb2 import ExpertNeed, FollowRequest, FollowResponse
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceStub
-from kvrelay_core.background import LoopThread
 from kvrelay_core.credentials import Token
-from kvrelay_core.rpc import CHANNEL_OPTIONS
-from kvrelay_experts.attention.pool import Pool
+from kvrelay_core.sidecar_stream import SidecarStream
+from kvrelay_experts.attention.ffn_client import FfnClient
 
-logger = logging.getLogger("vllm.kvrelay")
-
-_RETRY_SECONDS = 1.0
 _REPORT_SECONDS = 1.0
 
 _Stream = grpc.aio.StreamStreamCall[FollowRequest, FollowResponse]
 
 
-class SidecarLink:
-    def __init__(self, target: str, token: Token, need: ExpertNeed, pool: Pool) -> None:
-        self._target = target
+class ExpertMapLink(SidecarStream[_Stream]):
+    """Gives the client each new map of FFN workers, and tells the sidecar which layers this rank
+    needs, how many calls it has made, and whether it has an outage."""
+
+    def __init__(self, target: str, token: Token, need: ExpertNeed, client: FfnClient) -> None:
         self._token = token
         self._need = need
-        self._pool = pool
-        self._news = asyncio.Event()
-        self._thread = LoopThread("kvrelay-experts", self._keep_following())
-        pool.on_outage_change = self._wake
-        self._thread.start()
-
-    def close(self) -> None:
-        self._thread.cancel(_RETRY_SECONDS)
+        self._client = client
+        self._outage_changed = asyncio.Event()
+        client.on_outage_change = self._wake
+        super().__init__(target, "kvrelay-experts", "No map of FFN workers from")
 
     def _wake(self) -> None:
-        self._thread.loop.call_soon_threadsafe(self._news.set)
+        self._thread.loop.call_soon_threadsafe(self._outage_changed.set)
 
-    async def _keep_following(self) -> None:
-        async with grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS) as channel:
-            stub = ExpertServiceStub(channel)
-            while True:
-                stream = stub.Follow(metadata=self._token.metadata, wait_for_ready=True)
-                # On a task of its own: a stream that gRPC cancels would cancel its reader too.
-                await asyncio.gather(self._follow(stream), return_exceptions=True)
-                stream.cancel()
-                logger.warning(
-                    "No map of FFN workers from %s: %s", self._target, await stream.details()
-                )
-                await asyncio.sleep(_RETRY_SECONDS)
+    def _open(self, channel: grpc.aio.Channel) -> _Stream:
+        return ExpertServiceStub(channel).Follow(metadata=self._token.metadata, wait_for_ready=True)
 
-    async def _follow(self, stream: _Stream) -> None:
-        writer = asyncio.create_task(self._report(stream))
-        try:
-            async for response in stream:
-                # It waits for the calls in flight, and reports must not.
-                await asyncio.to_thread(self._pool.update, response.map)
-        finally:
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
+    async def _read(self, stream: _Stream) -> None:
+        async for response in stream:
+            # An update waits for the calls in flight, which must not hold up this loop's reports.
+            await asyncio.to_thread(self._client.update, response.map)
 
-    async def _report(self, stream: _Stream) -> None:
-        told = None
+    async def _write(self, stream: _Stream) -> None:
+        reported_outage = None
         while True:
-            self._news.clear()
-            outage, usage = self._pool.outage, self._pool.take_usage()
-            if outage != told or usage.ByteSize():
+            self._outage_changed.clear()
+            outage, usage = self._client.outage, self._client.take_usage()
+            if outage != reported_outage or usage.ByteSize():
                 await stream.write(FollowRequest(need=self._need, outage=outage, usage=usage))
-                told = outage
+                reported_outage = outage
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _REPORT_SECONDS)
+                await asyncio.wait_for(self._outage_changed.wait(), _REPORT_SECONDS)

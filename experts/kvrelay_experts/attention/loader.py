@@ -6,7 +6,7 @@ import logging
 import socket
 from contextlib import ExitStack
 
-import kvrelay_experts.vllm_surface  # noqa: F401  It names whatever the imports below would miss.
+import kvrelay_experts.vllm_surface  # noqa: F401  Reports what the imports below would miss.
 
 # isort: split
 from torch import nn
@@ -20,10 +20,10 @@ from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import ExpertsConfig
 from kvrelay_core.telemetry import tracing
+from kvrelay_experts.attention.ffn_client import FfnClient
 from kvrelay_experts.attention.layer import RemoteExperts
-from kvrelay_experts.attention.link import SidecarLink
+from kvrelay_experts.attention.link import ExpertMapLink
 from kvrelay_experts.attention.memory import drop_spare_copies
-from kvrelay_experts.attention.pool import Pool
 from kvrelay_experts.layers import expert_layers
 from kvrelay_experts.wire import MAX_CALL_TOKENS
 
@@ -31,6 +31,8 @@ logger = logging.getLogger("vllm.kvrelay")
 
 
 class AttentionLoader(DefaultModelLoader):  # type: ignore[misc]
+    """Loads all but the routed experts, and connects their layers to the FFN workers."""
+
     def __init__(self, load_config: LoadConfig) -> None:
         super().__init__(dataclasses.replace(load_config, load_format="auto"))
 
@@ -50,14 +52,14 @@ class AttentionLoader(DefaultModelLoader):  # type: ignore[misc]
         need = ExpertNeed(
             fingerprint=model_fingerprint(get_current_vllm_config()), layers=list(layers)
         )
-        pool = _connect(config, need)
+        client = _connect(config, need)
         for layer in layers.values():
-            layer.use(pool, config)
+            layer.use(client, config)
         logger.info("The experts of %d layers are left to FFN workers", len(layers))
 
 
 def check_supported(config: VllmConfig) -> None:
-    """Refuse by name whatever would be served wrongly."""
+    """Refuse, by name, each vLLM feature that would give wrong results with remote experts."""
     model, parallel = config.model_config, config.parallel_config
     unsupported = {
         # A captured or compiled step would replay without making its calls.
@@ -77,12 +79,15 @@ def check_supported(config: VllmConfig) -> None:
         raise SetupError(f"remote experts do not support {' or '.join(found)}")
 
 
-def _connect(config: ExpertsConfig, need: ExpertNeed) -> Pool:
-    """vLLM tells a loader nothing of the engine's end, so these last as long as the process."""
+def _connect(config: ExpertsConfig, need: ExpertNeed) -> FfnClient:
+    """Start the client and its link to the sidecar.
+
+    vLLM does not tell a loader when the engine stops, so both last until the process exits.
+    """
     stack = ExitStack()
     atexit.register(stack.close)
     credentials = ClusterCredentials.from_env()
     tracer = stack.enter_context(tracing("kvrelay-attention", socket.gethostname()))
-    pool = Pool(config, need.fingerprint, credentials, tracer)
-    stack.callback(SidecarLink(config.sidecar, credentials.token, need, pool).close)
-    return pool
+    client = FfnClient(config, need.fingerprint, credentials, tracer)
+    stack.callback(ExpertMapLink(config.sidecar, credentials.token, need, client).close)
+    return client

@@ -1,6 +1,6 @@
-"""Copies of weights that loading leaves behind on a CPU.
+"""Frees the spare copies of weights that loading a model on a CPU leaves behind.
 
-Beside the experts they are a rounding error. Without those, they are a quarter of the engine.
+They are negligible in an engine that holds its experts, but a quarter of one that does not.
 """
 
 import ctypes
@@ -18,9 +18,10 @@ def drop_spare_copies(model: nn.Module) -> None:
 
 
 def _unpack_input_embeddings(model: nn.Module) -> None:
-    """vLLM packs a copy of every embedding for matrix products, though only the head does any.
+    """Drop the packed copy of each input embedding.
 
-    The others get vLLM's own fallback, which needs no copy and would still be right.
+    vLLM packs every embedding for matrix products, though only the LM head computes any. The others
+    are given vLLM's own fallback, which needs no copy and is still correct if called.
     """
     tables = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
     inputs = [table for table in tables if not isinstance(table, ParallelLMHead)]
@@ -32,7 +33,10 @@ def _unpack_input_embeddings(model: nn.Module) -> None:
 
 
 def _release_free_memory() -> None:
-    """The allocator keeps what repacking has freed. vLLM preloads tcmalloc where it has it."""
+    """Make the allocator return to the system what repacking the weights has freed.
+
+    The allocator is tcmalloc where vLLM has preloaded it, and otherwise glibc's.
+    """
     process = ctypes.CDLL(None)
     if hasattr(process, "MallocExtension_ReleaseFreeMemory"):
         process.MallocExtension_ReleaseFreeMemory()

@@ -1,4 +1,4 @@
-"""One FFN worker, as a rank sees it: a connection for each micro-batch, or none."""
+"""A rank's connections to one FFN worker."""
 
 import socket
 import struct
@@ -6,21 +6,20 @@ from collections.abc import Mapping
 
 import torch
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.experts_pb2 import CallerFrame, ExpertCall, ExpertHello, ExpertReplica, WorkerFrame
 from kvrelay_connector.transport.connection import Connection, ProtocolError, wrap
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.timing import duration
-from kvrelay_experts.wire import MAX_FRAME_BYTES, Batch, memory
+from kvrelay_experts.wire import FFN_PROTOCOL_VERSION, MAX_FRAME_BYTES, Batch, memory
 
 
 class Refused(OSError):
-    """The worker has said why it will not serve."""
+    """The worker has refused the connection or the call. The message is its reason."""
 
 
-class Line:
-    """A connection that carries one call at a time. Every failure is an OSError."""
+class CallChannel:
+    """A connection to a worker that carries one call at a time. Every failure is an OSError."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -43,6 +42,7 @@ class Line:
         self._connection.receive_into([memory(output)])
 
     def expect(self, kind: str) -> WorkerFrame:
+        """The next frame, which must be of this kind. The worker's keep-alives are skipped."""
         while (frame := self._connection.receive(WorkerFrame, MAX_FRAME_BYTES)).HasField("working"):
             pass
         if frame.HasField("refusal"):
@@ -56,16 +56,21 @@ class Line:
 
 
 class Replica:
+    """One FFN worker in the map, and this rank's connections to it."""
+
     def __init__(self, entry: ExpertReplica) -> None:
         self.entry = entry
-        self.lines: list[Line] = []
+        self.channels: list[CallChannel] = []
+        """One channel for each micro-batch, or none at all while the worker is not connected."""
         self.problem = "has not been reached yet"
-        self.retired = False
+        """Why the worker is not connected, as the rest of a sentence that begins with its id."""
+        self.removed = False
+        """Whether the worker has left the map, after which it is never dialled again."""
 
-    def hang_up(self) -> None:
-        lines, self.lines = self.lines, []
-        for line in lines:
-            line.close()
+    def disconnect(self) -> None:
+        channels, self.channels = self.channels, []
+        for channel in channels:
+            channel.close()
 
 
 class Dialer:
@@ -75,14 +80,14 @@ class Dialer:
         self._timeout = timeout
         self._tls = credentials.tls.client_context() if credentials.tls else None
         self._hello = ExpertHello(
-            protocol_version=PROTOCOL_VERSION,
+            protocol_version=FFN_PROTOCOL_VERSION,
             cluster_token=credentials.token.value,
             fingerprint=fingerprint,
             silence_timeout=duration(timeout),
         )
 
-    def dial(self, entry: ExpertReplica) -> Line:
-        """A line to a worker that has confirmed that it holds these very weights."""
+    def dial(self, entry: ExpertReplica) -> CallChannel:
+        """Connect to a worker, and have it confirm that it holds the expected model and shard."""
         peer = Address.parse(entry.address)
         sock = socket.create_connection((peer.host, peer.port), self._timeout)
         try:
@@ -96,9 +101,9 @@ class Dialer:
             frame = CallerFrame(hello=self._hello)
             frame.hello.shard.CopyFrom(entry.shard)
             connection.send(frame)
-            line = Line(connection)
-            line.expect("welcome")
+            channel = CallChannel(connection)
+            channel.expect("welcome")
         except OSError:
             sock.close()
             raise
-        return line
+        return channel

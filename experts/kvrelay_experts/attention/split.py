@@ -1,11 +1,14 @@
-"""Cutting a batch's rows into micro-batches, and those among tensor-parallel ranks."""
+"""Cuts a batch's rows into micro-batches, and divides those among tensor-parallel ranks."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 
 def micro_batches(tokens: int, count: int, request_starts: Sequence[int] | None) -> list[range]:
-    """At most `count` runs of rows, as even as can be. Given `request_starts`, only cut there."""
+    """At most `count` ranges of rows, as even as possible.
+
+    If `request_starts` is given, cuts fall only on those rows, so that no request is divided.
+    """
     cuts = [tokens * index // count for index in range(1, count)]
     if request_starts is not None:
         allowed = [start for start in request_starts if 0 < start < tokens] or [0]
@@ -13,7 +16,7 @@ def micro_batches(tokens: int, count: int, request_starts: Sequence[int] | None)
     return [range(start, stop) for start, stop in pairwise(sorted({0, *cuts, tokens}))]
 
 
-def shares(runs: Sequence[range], rank: int, ranks: int) -> list[range]:
-    """One rank's part of each run. Between them, the ranks have every row once."""
-    parts = (run[len(run) * rank // ranks : len(run) * (rank + 1) // ranks] for run in runs)
+def rank_shares(ranges: Sequence[range], rank: int, ranks: int) -> list[range]:
+    """One rank's part of each range. Together the ranks cover every row exactly once."""
+    parts = (rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks] for rows in ranges)
     return [part for part in parts if part]

@@ -1,1 +1,1 @@
-"""The FFN worker: one shard of the experts, and no engine."""
+"""The FFN worker: a process that serves one shard of the experts, and runs no engine."""

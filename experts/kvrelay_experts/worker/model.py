@@ -1,8 +1,8 @@
 """Loads one shard of a model's experts, and runs vLLM's own kernel on it.
 
 The whole model is built on the meta device, where weights take no memory and loading them reads
-nothing. Only the shard's layers are real. So the model's own loader does the work, whatever its
-checkpoint looks like.
+nothing. Only the shard's layers get real weights. That way the model's own loader can do the
+loading, whatever its checkpoint looks like.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, cast
 
-import kvrelay_experts.vllm_surface  # noqa: F401  It names whatever the imports below would miss.
+import kvrelay_experts.vllm_surface  # noqa: F401  Reports what the imports below would miss.
 
 # isort: split
 import torch
@@ -42,6 +42,8 @@ from kvrelay_experts.worker.provenance import check_load_format, check_unchanged
 log = logging.getLogger(__name__)
 
 _building: ContextVar[tuple[ExpertShard, torch.device]] = ContextVar("building")
+"""The shard that is being built, and its device. vLLM constructs the layers, so they cannot be
+passed these as arguments."""
 
 
 class ShardExperts(PooledExperts):
@@ -56,7 +58,10 @@ class ShardExperts(PooledExperts):
 
 
 class LoadedShard:
-    """One thread at a time may compute: the CPU kernel has one scratch buffer per process."""
+    """A shard's layers, ready to compute.
+
+    Only one thread may compute at a time: the CPU kernel has one scratch buffer per process.
+    """
 
     def __init__(self, config: VllmConfig, layers: dict[str, ShardExperts]) -> None:
         self._context = create_forward_context(None, config)
@@ -105,6 +110,7 @@ class Model:
         self.fingerprint = model_fingerprint(self._config)
 
     def shard(self, index: int) -> ExpertShard:
+        """The layers and the slice of shard `index`. Shards are numbered by stage, then slice."""
         stage, part = divmod(index, self._slices)
         start, end = (len(self._names) * n // self._stages for n in (stage, stage + 1))
         layers = self._names[start:end]
@@ -125,7 +131,7 @@ class Model:
 
     def _build(self, shard: ExpertShard) -> nn.Module:
         config = self._config
-        # Layers enter these by name, which would also keep an earlier shard in memory.
+        # Layers register in these by name, which would keep an earlier shard in memory.
         config.compilation_config.static_forward_context.clear()
         config.compilation_config.static_all_moe_layers.clear()
         gc.collect()
@@ -135,7 +141,7 @@ class Model:
 
 
 class _Parser(FlexibleArgumentParser):
-    """Reads an engine's arguments in all of vLLM's spellings, and passes over its API server's."""
+    """Parses an engine's arguments as vLLM does, but ignores those of its API server."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         parsed, unknown = super().parse_known_args(args, namespace)  # type: ignore[no-untyped-call]
@@ -158,7 +164,7 @@ def _configure(name: str, arguments: Sequence[str]) -> VllmConfig:
 
 
 def _start_runtime(config: VllmConfig, device: torch.device) -> None:
-    """What vLLM's own worker sets up before it builds a model."""
+    """Set up what vLLM's own worker does before it builds a model."""
     config.kernel_config.ir_op_priority.set_default()
     ir.set_default_torch_wrap(config.compilation_config.ir_enable_torch_wrap)
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
@@ -170,7 +176,7 @@ def _start_runtime(config: VllmConfig, device: torch.device) -> None:
 
 
 def _sliced(moe: FusedMoEConfig, shard: ExpertShard) -> FusedMoEConfig:
-    """With this, vLLM's loader takes the slice that the same tensor-parallel rank would."""
+    """The config that makes vLLM load the shard's slice, as a tensor-parallel rank would."""
     if shard.slices == 1:
         return moe
     if moe.has_bias:

@@ -1,7 +1,7 @@
 """Puts an FFN worker together, and runs it until it is told to stop.
 
-The main thread loads and computes. The stream to the control plane and the HTTP listener share
-an event loop on another, so they answer through the longest load.
+The main thread loads weights and computes. The stream to the control plane and the HTTP listener
+share an event loop on a second thread, so they keep answering while a shard loads.
 """
 
 import asyncio
@@ -22,16 +22,17 @@ from kvrelay.v1.experts_pb2 import FfnStatus
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_FFN
 from kvrelay_core.address import Address, check_exposure, listen
 from kvrelay_core.background import LoopThread
+from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.telemetry import tracing
-from kvrelay_experts.worker.kernel import Kernel
-from kvrelay_experts.worker.member import Link, Member
+from kvrelay_experts.worker.executor import ShardExecutor
+from kvrelay_experts.worker.membership import WorkerMembership
 from kvrelay_experts.worker.metrics import Metrics
 from kvrelay_experts.worker.server import CallServer
 
 log = logging.getLogger(__name__)
 
-_CALLS = "the FFN worker"
+_CALL_LISTENER = "the FFN worker"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,46 +52,48 @@ class WorkerConfig:
     credentials: ClusterCredentials
 
 
-def run(config: WorkerConfig, link: Link) -> None:
+def run(config: WorkerConfig, link: ControlLink) -> None:
     credentials = config.credentials
     check_exposure(
-        _CALLS,
+        _CALL_LISTENER,
         config.listen,
         guarded=bool(credentials),
         insecure=config.insecure,
         fix=credentials.HOW_TO_SET,
     )
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        # Until there is something to drain. A shell may also have had SIGINT ignored.
+        # Until there is work to drain, both signals stop us. A shell may have had SIGINT ignored.
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, signal.default_int_handler)
-        calls = stack.enter_context(listen(_CALLS, config.listen))
+        calls = stack.enter_context(listen(_CALL_LISTENER, config.listen))
         http = stack.enter_context(listen("the FFN worker's --http", config.http))
-        # Only now, so that a mistake in the options does not wait for vLLM to be imported.
+        # vLLM is slow to import, so that comes after the checks that can refuse the options.
         from kvrelay_experts.worker.model import Model
 
         model = Model(config.model, config.vllm_args, config.stages, config.slices)
         identity = _identity(config, model.fingerprint, calls, http)
         tracer = stack.enter_context(tracing("kvrelay-ffn", identity.instance_id))
         metrics = Metrics()
-        kernel = Kernel(model.load, metrics)
-        server = CallServer(calls, kernel, model.fingerprint, credentials, metrics, tracer)
+        executor = ShardExecutor(model.load, metrics)
+        server = CallServer(calls, executor, model.fingerprint, credentials, metrics, tracer)
         stack.enter_context(closing(server))
-        member = Member(identity, link, kernel, model.shard, lambda: server.connections)
-        loop = stack.enter_context(_background(link, member, kernel, metrics, http))
+        membership = WorkerMembership(
+            identity, link, executor, model.shard, lambda: server.connections
+        )
+        loop = stack.enter_context(_background(link, membership, executor, metrics, http))
 
         def loaded() -> None:
-            loop.call_soon_threadsafe(member.publish)
+            loop.call_soon_threadsafe(membership.publish)
 
         def drain(*_: object) -> None:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            drained = asyncio.run_coroutine_threadsafe(member.drain(config.drain_timeout), loop)
-            drained.add_done_callback(lambda _: kernel.stop())
+            drained = asyncio.run_coroutine_threadsafe(membership.drain(config.drain_timeout), loop)
+            drained.add_done_callback(lambda _: executor.stop())
 
-        kernel.on_loaded = loaded
+        executor.on_loaded = loaded
         signal.signal(signal.SIGTERM, drain)
         log.info("instance %s takes calls at %s", identity.instance_id, identity.status.ffn.address)
-        kernel.run()
+        executor.run()
 
 
 def _identity(
@@ -116,14 +119,22 @@ def _identity(
 
 @contextmanager
 def _background(
-    link: Link, member: Member, kernel: Kernel, metrics: Metrics, http: socket.socket
+    link: ControlLink,
+    membership: WorkerMembership,
+    executor: ShardExecutor,
+    metrics: Metrics,
+    http: socket.socket,
 ) -> Iterator[asyncio.AbstractEventLoop]:
+    """Run the control link, the HTTP listener and the fault check on a thread of their own."""
+
     async def serve() -> None:
-        runner = web.AppRunner(_application(member, metrics), access_log=None, shutdown_timeout=0.5)
+        runner = web.AppRunner(
+            _application(membership, metrics), access_log=None, shutdown_timeout=0.5
+        )
         await runner.setup()
         try:
             await web.SockSite(runner, http).start()
-            await asyncio.gather(link.run(member), _exit_on_fault(kernel))
+            await asyncio.gather(link.run(membership), _exit_on_fault(executor))
         finally:
             await runner.cleanup()
 
@@ -132,20 +143,23 @@ def _background(
     try:
         yield thread.loop
     finally:
-        thread.cancel(patience=2)
+        thread.cancel(timeout=2)
 
 
-async def _exit_on_fault(kernel: Kernel) -> None:
-    """Leave the pool, so that the shard goes to another worker. Only exiting ends a hung kernel."""
-    while not (fault := kernel.fault):
+async def _exit_on_fault(executor: ShardExecutor) -> None:
+    """Exit if the executor is broken, so that the shard is assigned to another worker.
+
+    Nothing short of exiting can stop a kernel that hangs.
+    """
+    while not (fault := executor.fault):
         await asyncio.sleep(1)
     log.critical("stopping: %s", fault)
     os._exit(1)
 
 
-def _application(member: Member, metrics: Metrics) -> web.Application:
+def _application(membership: WorkerMembership, metrics: Metrics) -> web.Application:
     async def health(_: web.Request) -> web.Response:
-        status = member.status
+        status = membership.status
         ready = status.state == INSTANCE_STATE_READY
         return web.Response(status=200 if ready else 503, text=f"{status.detail or 'ok'}\n")
 

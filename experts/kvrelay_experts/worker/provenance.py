@@ -1,4 +1,4 @@
-"""A worker's fingerprint describes a checkpoint. These checks tie it to what is in memory."""
+"""Checks that the weights in a worker's memory are those that its fingerprint describes."""
 
 from kvrelay_core.errors import SetupError
 
@@ -14,7 +14,10 @@ def check_load_format(name: str) -> None:
 
 
 def check_unchanged(announced: str, loaded: str) -> None:
-    """A shard can be assigned long after start-up, when the folder holds another checkpoint."""
+    """Refuse weights that differ from those announced at start-up.
+
+    A shard can be assigned much later, and by then the folder may hold another checkpoint.
+    """
     if loaded != announced:
         raise SetupError(
             f"the checkpoint has changed since this worker started, from {announced} to {loaded}"

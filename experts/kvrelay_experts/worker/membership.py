@@ -1,49 +1,45 @@
-"""A worker's side of its stream to the control plane. It serves on without one."""
+"""An FFN worker's registration with the control plane."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import NoReturn, Protocol
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
 from kvrelay.v1.experts_pb2 import ExpertShard, FfnAssignment
-from kvrelay_core.timing import Timings
-from kvrelay_experts.worker.kernel import Kernel
+from kvrelay_core.control_link import ControlLink
+from kvrelay_experts.worker.executor import ShardExecutor
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 
 
-class Link(Protocol):
-    """The stream itself, which is the same as a sidecar's."""
+class WorkerMembership:
+    """Reports the worker's status, and loads the shard that the control plane assigns.
 
-    joined: bool
-    timings: Timings
+    This is the handler of the worker's `ControlLink`. The worker goes on serving while it has no
+    control plane.
+    """
 
-    def send(self, message: JoinRequest) -> None: ...
-    async def run(self, member: "Member") -> NoReturn: ...
-
-
-class Member:
     def __init__(
         self,
         identity: Register,
-        link: Link,
-        kernel: Kernel,
+        link: ControlLink,
+        executor: ShardExecutor,
         shard_at: Callable[[int], ExpertShard],
         connections: Callable[[], int],
     ) -> None:
-        """`identity.status` holds all of the status that never changes."""
+        """`identity.status` holds the part of the status that never changes."""
         self._identity = identity
         self._link = link
-        self._kernel = kernel
+        self._executor = executor
         self._shard_at = shard_at
         self._connections = connections
         self._shard: ExpertShard | None = None
         self._refusal = ""
+        """Why the control plane assigns this worker no shard, if it has given a reason."""
         self._draining = False
 
     @property
@@ -52,7 +48,7 @@ class Member:
         status.MergeFrom(self._identity.status)
         if self._shard:
             status.ffn.shard.CopyFrom(self._shard)
-            status.ffn.loaded = self._kernel.holding is not None
+            status.ffn.loaded = self._executor.served is not None
         if self._draining:
             status.state = types.INSTANCE_STATE_DRAINING
             status.detail = "the worker is shutting down"
@@ -75,10 +71,10 @@ class Member:
 
     def receive(self, message: JoinResponse) -> None:
         if message.HasField("ffn_assignment"):
-            self._follow(message.ffn_assignment)
+            self._apply_assignment(message.ffn_assignment)
 
     def control_lost(self) -> None:
-        """Engines keep their maps, so calls keep coming."""
+        """Nothing changes: engines keep their last maps, so calls keep coming."""
 
     def publish(self) -> None:
         status = self.status
@@ -86,26 +82,29 @@ class Member:
         self._link.send(JoinRequest(status=status))
 
     async def drain(self, timeout: float) -> None:
-        """Return once the engines have hung up, as they do when their maps leave this one out."""
+        """Report that the worker is draining, and wait until the engines have disconnected.
+
+        They do so when they get a map that leaves this worker out.
+        """
         self._draining = True
         self.publish()
         deadline = time.monotonic() + timeout
-        while self._connections() and not self._is_forgotten():
+        while self._connections() and not self._is_idle_without_control():
             if time.monotonic() > deadline:
                 log.warning("stopping after --drain-timeout, while engines still call")
                 return
             await asyncio.sleep(_POLL_SECONDS)
         log.info("drained")
 
-    def _is_forgotten(self) -> bool:
-        """With no control plane no map will change, and a lull is the only sign of an end."""
-        lull = time.monotonic() - self._kernel.last_call
-        return not self._link.joined and lull > self._link.timings.silence_timeout
+    def _is_idle_without_control(self) -> bool:
+        """Without a control plane no map changes, so a drain ends when calls stop arriving."""
+        idle = time.monotonic() - self._executor.last_call
+        return not self._link.joined and idle > self._link.timings.silence_timeout
 
-    def _follow(self, assignment: FfnAssignment) -> None:
+    def _apply_assignment(self, assignment: FfnAssignment) -> None:
         self._refusal = assignment.refusal
         held = self._shard.index if self._shard else None
         if assignment.HasField("shard") and assignment.shard != held:
             self._shard = self._shard_at(assignment.shard)
-            self._kernel.assign(self._shard)
+            self._executor.assign(self._shard)
         self.publish()

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay_experts.attention.split import micro_batches, shares
+from kvrelay_experts.attention.split import micro_batches, rank_shares
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_micro_batches_are_as_even_as_the_mode_allows(tokens, count, request_sta
 def test_the_ranks_send_every_row_once(lengths, count, ranks, by_request):
     starts = [sum(lengths[:index]) for index in range(len(lengths) + 1)]
     runs = micro_batches(sum(lengths), count, starts if by_request else None)
-    sent = [shares(runs, rank, ranks) for rank in range(ranks)]
+    sent = [rank_shares(runs, rank, ranks) for rank in range(ranks)]
     assert sorted(row for own in sent for run in own for row in run) == list(range(sum(lengths)))
     assert all(len(own) <= count and all(own) for own in sent)
     assert not by_request or {run.start for run in runs} <= set(starts)
