@@ -1,8 +1,10 @@
-"""What the gateway costs a paired request, beside vllm-router before the same instant engines.
+"""What the gateway adds to a paired request, beside vllm-router in front of the same instant
+engines.
 
 Clients talk to the decode instance's sidecar, as under `kvrelay up`. The router's engines exchange
-no KV, so latency is measured with empty transfers as well as with whole ones.
-Every other figure of kvrelay's is for whole transfers.
+no KV, so latency is measured with empty transfers as well as with whole ones. kvrelay's other
+figures are for whole transfers, except the last, which compares two HTTP clients that call an
+engine directly.
 """
 
 import statistics
@@ -13,7 +15,7 @@ from types import SimpleNamespace
 import psutil
 
 from benchmarks.figures import Figure, percent
-from benchmarks.gateway_load import load
+from benchmarks.gateway_load import calls_per_core, load
 from benchmarks.router import Router
 from tests.engines.fleet import Fleet
 from tests.engines.processes import Process, cpu_seconds, eventually, free_port
@@ -45,6 +47,8 @@ def assert_completed(fleet, requests):
 
 
 class Contender:
+    """A server to measure, with the processes that serve its requests."""
+
     def __init__(self, url, *parts):
         """Each of `parts` is a group of processes whose CPU time is counted together."""
         self.requests = self.paired = 0
@@ -68,15 +72,16 @@ class Contender:
     def load(self, clients, seconds, **fields):
         before = [*map(cpu_seconds, self._parts)]
         tally = load(self._url, clients, seconds, **fields)
-        time.sleep(0.05)  # What follows a transfer's last answer belongs to it.
+        time.sleep(0.05)  # Count the CPU time of the reports that follow the last answer.
         self.requests += tally.requests
         self.paired += tally.paired
         return tally, [cpu_seconds(p) - was for p, was in zip(self._parts, before, strict=True)]
 
 
-def one_round(direct, ours, peers):
-    """The peer's figure is always that of its better setting."""
-    bare = direct.latency()
+def one_round(engine_url, ours, peers):
+    """One sample of each figure. vllm-router is credited with the better of its settings."""
+    bare = Contender(engine_url).latency()
+    own_client, aiohttp_client = calls_per_core(engine_url, CLIENTS, SECONDS)
     per_sidecar_core, per_core = ours.requests_per_core()
     return {
         "direct": bare,
@@ -88,6 +93,7 @@ def one_round(direct, ours, peers):
         "peer per core": max(peer.requests_per_core()[0] for peer in peers),
         "events": ours.events_per_second(),
         "peer events": max(peer.events_per_second() for peer in peers),
+        "client ratio": 100 * own_client / aiohttp_client,
     }
 
 
@@ -102,7 +108,7 @@ def run(logs):
             stack.callback(router.close)
             router.wait_ready()
             peers.append(Contender(router.url, [router]))
-        rounds = [one_round(Contender(engines[1]), ours, peers) for _ in range(ROUNDS)]
+        rounds = [one_round(engines[1], ours, peers) for _ in range(ROUNDS)]
         assert ours.paired == ours.requests
         assert_completed(fleet, ours.requests)
 
@@ -129,4 +135,5 @@ def run(logs):
             peer_events.samples,
             at_least=50,
         ),
+        figure("calls per core, the sidecar's HTTP client / aiohttp's", "%", "client ratio"),
     ]

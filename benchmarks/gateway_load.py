@@ -1,4 +1,4 @@
-"""Clients that cost next to nothing: each sends its next request when it has the last one's end."""
+"""Load for the gateway benchmark. Each client sends a request as soon as its last one has ended."""
 
 import asyncio
 import itertools
@@ -6,8 +6,13 @@ import json
 import time
 from dataclasses import dataclass, field
 
+import aiohttp
 import uvloop
+from multidict import CIMultiDict
 from yarl import URL
+
+from kvrelay_sidecar.api.calls import Call
+from kvrelay_sidecar.http.client import Connections
 
 PROMPT_TOKENS = 512
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
@@ -27,6 +32,8 @@ class Tally:
 
 
 class Client(asyncio.Protocol):
+    """Speaks just enough HTTP to cost next to nothing beside the servers that it measures."""
+
     def __init__(self, fields, deadline, tally):
         self.done = asyncio.get_running_loop().create_future()
         self._deadline = deadline
@@ -91,11 +98,63 @@ def load(url, clients, seconds, **fields):
     async def drive():
         loop, address = asyncio.get_running_loop(), URL(url)
         tally, start = Tally(), time.perf_counter()
-        crowd = [Client(fields, start + seconds, tally) for _ in range(clients)]
-        for client in crowd:
+        connections = [Client(fields, start + seconds, tally) for _ in range(clients)]
+        for client in connections:
             await loop.create_connection(lambda c=client: c, address.host, address.port)
-        await asyncio.wait_for(asyncio.gather(*(client.done for client in crowd)), seconds + 30)
+        await asyncio.wait_for(
+            asyncio.gather(*(client.done for client in connections)), seconds + 30
+        )
         tally.seconds = time.perf_counter() - start
         return tally
 
     return uvloop.run(drive())
+
+
+def calls_per_core(url, clients, seconds):
+    """Calls per CPU second of this process: with the sidecar's HTTP client, and with aiohttp's.
+
+    Both send the same request to the engine at `url`, and read its whole answer.
+    """
+    path, headers = "/v1/completions", CIMultiDict({"content-type": "application/json"})
+    prompt = [*range(1000, 1000 + PROMPT_TOKENS)]
+    body = json.dumps({"model": "instant", "prompt": prompt, "max_tokens": 1}).encode()
+
+    async def rate(call):
+        async def repeat():
+            count = 0
+            while time.perf_counter() < deadline:
+                status, answer = await call()
+                assert status == 200 and answer
+                count += 1
+            return count
+
+        await asyncio.gather(*(call() for _ in range(clients)))  # This opens the connections.
+        deadline, cpu = time.perf_counter() + seconds, time.process_time()
+        counts = await asyncio.gather(*(repeat() for _ in range(clients)))
+        return sum(counts) / (time.process_time() - cpu)
+
+    async def compare():
+        connections, parsed_url = Connections(), URL(url + path)
+        # Like the sidecar's client, this session has no connection limit, cookies or timeout.
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+        )
+
+        async def ours():
+            with await connections.send(url, Call("POST", path, headers, body), {}) as reply:
+                return reply.status, (await reply.whole()).body
+
+        async def theirs():
+            async with session.post(parsed_url, data=body, headers=headers) as response:
+                return response.status, await response.read()
+
+        try:
+            async with asyncio.timeout(2 * seconds + 30):
+                return await rate(ours), await rate(theirs)
+        finally:
+            await connections.close()
+            await session.close()
+
+    return uvloop.run(compare())

@@ -1,4 +1,4 @@
-"""Engines that take no time but say all that real ones would, so only kvrelay is measured.
+"""Engines that take no time but send all of real ones' messages, so only kvrelay is measured.
 
     python -m benchmarks.instant_engine PORT SIDECAR [PORT SIDECAR ...]
 
@@ -114,11 +114,11 @@ class Connector:
             await stream.write(pb.AttachRequest(engine=engine, reads_batches=True))
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._outbox.write_to(stream.write))
-                tasks.create_task(self._beat())
+                tasks.create_task(self._send_heartbeats())
                 async for frame in stream:
                     for response in unpack(frame):
                         self._outbox.batching |= response.reads_batches
-                        self._obey(response.command)
+                        self._handle_command(response.command)
 
     def announce(self, ticket, tokens):
         blocks = self._leases[ticket.lease_id] = -(-tokens // BLOCK_SIZE)
@@ -146,7 +146,7 @@ class Connector:
         self._report_cache(stored=keys - self._held, evicted=self._held - keys)
         self._held = keys
 
-    def _obey(self, command):
+    def _handle_command(self, command):
         match command.WhichOneof("kind"):
             case "pull_order":
                 self._pull(command.pull_order.transfer_id)
@@ -163,7 +163,7 @@ class Connector:
         self._report(load_finished=ours | {"prompt_tokens": tokens, "tokens_pulled": tokens})
         then()
 
-    async def _beat(self):
+    async def _send_heartbeats(self):
         while True:
             holdings = pb.Holdings(
                 lease_ids=self._leases,
@@ -192,14 +192,14 @@ def timeline(tokens):
     return types.ChunkTimeline(end_token=tokens, layer_computed_ms=times, layer_pulled_ms=times)
 
 
-class Meetings:
-    """Where the two legs of a transfer find each other."""
+class Rendezvous:
+    """Lets the decode leg of an empty transfer wait for its prefill leg."""
 
     def __init__(self):
         self._first = {}
 
     def arrive(self, transfer_id, then=None):
-        """Once both have come, do what one of them has asked for."""
+        """Note one leg's arrival. When both have arrived, call the `then` that one of them gave."""
         if transfer_id in self._first:
             (self._first.pop(transfer_id) or then)()
         else:
@@ -207,8 +207,8 @@ class Meetings:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, connector, meetings):
-        self._meetings = meetings
+    def __init__(self, connector, rendezvous):
+        self._rendezvous = rendezvous
         self._connector = connector
         self._parser = httptools.HttpRequestParser(self)
         self._body = b""
@@ -239,7 +239,7 @@ class Connection(asyncio.Protocol):
             if request.pull and (prefix := PrefixKeys.from_params(request.kv_transfer_params)):
                 connector.cache(prefix)
 
-        def respond_unaided():
+        def respond_without_pulling():
             respond()
             connector.load_nothing(ticket, tokens)
 
@@ -251,24 +251,24 @@ class Connection(asyncio.Protocol):
                 connector.load(ticket, tokens, then=respond)
             case "prefill", False:
                 respond()
-                self._meetings.arrive(ticket.transfer_id)
+                self._rendezvous.arrive(ticket.transfer_id)
             case "decode", False:
-                self._meetings.arrive(ticket.transfer_id, then=respond_unaided)
+                self._rendezvous.arrive(ticket.transfer_id, then=respond_without_pulling)
             case _:
                 respond()
 
 
-async def serve(port, sidecar, meetings):
+async def serve(port, sidecar, rendezvous):
     connector = Connector()
-    connection = partial(Connection, connector, meetings)
+    connection = partial(Connection, connector, rendezvous)
     async with await asyncio.get_running_loop().create_server(connection, "127.0.0.1", int(port)):
         await connector.attach(sidecar)
 
 
 async def main(arguments):
-    meetings = Meetings()
+    rendezvous = Rendezvous()
     engines = zip(arguments[::2], arguments[1::2], strict=True)
-    await asyncio.gather(*(serve(port, sidecar, meetings) for port, sidecar in engines))
+    await asyncio.gather(*(serve(port, sidecar, rendezvous) for port, sidecar in engines))
 
 
 if __name__ == "__main__":

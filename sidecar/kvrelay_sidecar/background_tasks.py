@@ -6,11 +6,14 @@ from typing import Any, NoReturn, Self
 
 
 class BackgroundTasks:
-    """Unlike a task group's, these stop one at a time, the newest first."""
+    """Tasks that run until the context exits.
+
+    Unlike those of an `asyncio.TaskGroup`, they are then stopped one at a time, the newest first.
+    """
 
     def __init__(self) -> None:
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """A chore ends only with an error that the sidecar cannot survive. This has the first."""
+        """Gets the first error that any task raises. The sidecar cannot survive one."""
         self._tasks: list[asyncio.Task[NoReturn]] = []
 
     def keep_running(self, work: Coroutine[Any, Any, NoReturn]) -> None:

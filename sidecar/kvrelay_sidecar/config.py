@@ -1,4 +1,4 @@
-"""How a sidecar is set up."""
+"""A sidecar's configuration."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,4 +1,5 @@
-"""The keys that clients, other sidecars and the engine are asked for."""
+"""Which key the sidecar requires of clients and of other sidecars, and which its engine
+requires."""
 
 import os
 
@@ -14,11 +15,16 @@ def engine_keys(config: SidecarConfig) -> list[Token]:
 
 
 def client_keys(config: SidecarConfig) -> list[Token]:
+    """The keys that the gateway accepts: kvrelay's own, or failing that the engine's."""
     key = Token.from_env(API_KEY)
     return [key] if key else engine_keys(config)
 
 
 def peer_token(config: SidecarConfig) -> Token:
-    """What sidecars show each other. An open peer listener would be a way round the API key."""
+    """The token that sidecars present to each other.
+
+    Without cluster credentials it is the API key, since an open peer listener would let anyone
+    bypass that key.
+    """
     keys = client_keys(config)
     return keys[0] if keys and not config.credentials else config.credentials.token

@@ -1,4 +1,4 @@
-"""Where a sidecar listens, who could reach it there, and what it tells others."""
+"""Opens a sidecar's listeners, checks that exposed ones are guarded, and finds their addresses."""
 
 import socket
 import ssl
@@ -23,12 +23,13 @@ from kvrelay_core.rpc import SERVER_OPTIONS
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.keys import client_keys
 
-# Also the time that a client has to finish a request's headers.
 _IDLE_SECONDS = 30.0
+"""The keep-alive timeout, which also limits the time for sending a request's headers."""
 _SHUTDOWN_SECONDS = 0.5
 
 
 def check_exposures(config: SidecarConfig) -> None:
+    """Refuse any listener that other hosts could reach without a credential."""
     check_exposure(
         "the gateway",
         config.listen,
@@ -36,15 +37,15 @@ def check_exposures(config: SidecarConfig) -> None:
         insecure=config.insecure,
         fix=f"set {API_KEY}",
     )
-    _check_members_only(config, "the peer listener", config.peer_listen)
+    _check_cluster_listener(config, "the peer listener", config.peer_listen)
     check_kv_exposure(config)
 
 
 def check_kv_exposure(config: SidecarConfig) -> None:
-    _check_members_only(config, "the KV listener", config.kv_listen)
+    _check_cluster_listener(config, "the KV listener", config.kv_listen)
 
 
-def _check_members_only(config: SidecarConfig, what: str, address: Address) -> None:
+def _check_cluster_listener(config: SidecarConfig, what: str, address: Address) -> None:
     check_exposure(
         what,
         address,
@@ -55,6 +56,7 @@ def _check_members_only(config: SidecarConfig, what: str, address: Address) -> N
 
 
 def reached_at(config: SidecarConfig, bound: Address) -> Address:
+    """The address to give to others for a listener that is bound to `bound`."""
     return advertised(bound, config.advertise, towards=config.control)
 
 
@@ -76,7 +78,7 @@ async def connector_listener(
     relay: ConnectorServiceServicer | None = None,
     experts: ExpertServiceServicer | None = None,
 ) -> AsyncIterator[str]:
-    """Serve the connector, and give the address that it should use."""
+    """Serve the engine's gRPC streams, and yield the address that the engine should use."""
     private = f"unix:{private_dir / 'connector.sock'}"
     target = config.connector_listen or (
         DEFAULT_CONNECTOR_ADDRESS if config.engine_url else private
@@ -115,7 +117,7 @@ async def http_listener(
         handler_cancellation=True,
         keepalive_timeout=_IDLE_SECONDS,
         shutdown_timeout=_SHUTDOWN_SECONDS,
-        # Like vLLM, we inflate nothing, so a small body cannot turn into a huge one.
+        # Like vLLM, we decompress nothing, so a small body cannot turn into a huge one.
         auto_decompress=False,
     )
     await runner.setup()

@@ -55,6 +55,8 @@ def error(status, message):
 
 
 class FakeConnector:
+    """Attaches to a sidecar and sends heartbeats, and records the commands that it gets."""
+
     def __init__(self, address, token, interval=0.05, on_command=None, dp=0):
         self.commands = []
         self._on_command = on_command or self.commands.append
@@ -72,7 +74,7 @@ class FakeConnector:
         )
         self._outbox.put_nowait(AttachRequest(engine=engine))
         self.task = asyncio.create_task(self._attach(address, token))
-        asyncio.get_running_loop().call_later(interval, self._beat)
+        asyncio.get_running_loop().call_later(interval, self._send_heartbeat)
 
     def report(self, **kind):
         self._outbox.put_nowait(AttachRequest(report=Report(**kind)))
@@ -94,16 +96,18 @@ class FakeConnector:
         while True:
             yield await self._outbox.get()
 
-    def _beat(self):
+    def _send_heartbeat(self):
         if self.beating:
             usage = PoolUsage(free_blocks=1000, pinned_blocks=self.pinned_blocks)
             self.report(holdings=Holdings(usage=usage))
         if not self.task.done():
-            asyncio.get_running_loop().call_later(self._interval, self._beat)
+            asyncio.get_running_loop().call_later(self._interval, self._send_heartbeat)
 
 
 @dataclass
 class Seen:
+    """A request that the engine received."""
+
     path: str
     headers: dict
     body: dict
@@ -124,7 +128,7 @@ class FakeEngine:
         self.events_written = 0
         self.tokens_per_event = 1
         self.break_after = None
-        """The events to send before `fault` strikes. A whole answer counts as one."""
+        """How many events to send before `fault` applies. A whole answer counts as one."""
         self.fault = "cut"
         """cut, end (cleanly), dead (vLLM's error), hang (until `resume`), or an HTTP status."""
         self.resume = asyncio.Event()
@@ -188,13 +192,13 @@ class FakeEngine:
     async def _answer(self, request, body):
         request_id = request.headers.get("x-request-id") or body.get("request_id", "none")
         if not body.get("stream"):
-            if self.break_after == 0 and await self._strike(request):
+            if self.break_after == 0 and await self._inject_fault(request):
                 return web.json_response(DEAD, status=500)
             return web.json_response(self._whole(request.path, body, request_id))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
         for count, data in enumerate(self.events(request.path, body, request_id)):
-            if count == self.break_after and await self._strike(request):
+            if count == self.break_after and await self._inject_fault(request):
                 if self.fault == "dead":
                     await response.write(f"data: {json.dumps(DEAD)}\n\n".encode() + DONE)
                 break
@@ -202,13 +206,13 @@ class FakeEngine:
             self.events_written += 1
         return response
 
-    async def _strike(self, request):
-        """Whether the answer is lost."""
+    async def _inject_fault(self, request):
+        """Apply `fault`, and say whether the rest of the answer is lost."""
         if self.fault == "hang":
             await self.resume.wait()
             return False
         if self.fault == "cut":
-            # The sidecars share this event loop. These turns let them pass on what was sent.
+            # The sidecars share this event loop, so yield until they have passed on what was sent.
             for _ in range(100):
                 await asyncio.sleep(0)
             request.transport.close()
@@ -310,7 +314,7 @@ async def main():
     parser.add_argument("--kv-transfer-config", type=json.loads)
     parser.add_argument("--crash", action="store_true")
     arguments, _ = parser.parse_known_args()
-    # vLLM's engine core, which does not end with its API server.
+    # This child stands for vLLM's engine core, which does not exit with its API server.
     subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
     if arguments.crash:
         sys.exit("no such model: absent")

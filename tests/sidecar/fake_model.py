@@ -18,7 +18,10 @@ def detokenize(ids):
 
 
 def next_token(context, story):
-    """The story begins after the prompt's last "?", so any wrong token in a resume shows."""
+    """The story's next token, or "#" if the output so far is wrong, so that a bad resume shows.
+
+    The output begins after the prompt's last "?".
+    """
     told = context[::-1].index(ord("?")) if ord("?") in context else len(context)
     start = len(context) - told
     if start and any(t != story[i % len(story)] for i, t in enumerate(context[start:])):

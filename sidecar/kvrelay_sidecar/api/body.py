@@ -1,4 +1,4 @@
-"""A request's JSON, split into fields that stay as the client wrote them."""
+"""Reads and edits a request's JSON without decoding the fields that it does not need."""
 
 import json
 import re
@@ -15,9 +15,10 @@ from kvrelay_sidecar.api.errors import ApiError
 MAX_DEPTH = 128
 MAX_LIST_ITEMS = 1 << 24
 MAX_NODES = 1 << 20
-"""Objects, lists and keys, which cost a parser far more than list items do."""
+"""The limit on objects, lists and keys together, which cost a parser far more than list items."""
 
-_PEER_CHOOSING = ("kv_transfer_params", "ec_transfer_params")
+_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+"""With these a client could choose which peer an engine connects to, so they are dropped."""
 _TRUE = ("1", "on", "t", "true", "y", "yes")
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _COMPOUND = re.compile(rb"[\[{]")
@@ -27,24 +28,26 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 class Body(msgspec.Struct, frozen=True):
+    """A JSON object whose top-level fields stay as the bytes that the client wrote."""
+
     fields: Mapping[str, Raw]
 
     @classmethod
     def parse(cls, data: bytes) -> Self | None:
-        """The body without any transfer parameters, or None if vLLM cannot read it either."""
-        _check_shape(data)
+        """The body without its transfer parameters, or None if vLLM could not read it either."""
+        _check_limits(data)
         fields = _fields(data)
         if fields is None:
             return None
-        for name in _PEER_CHOOSING:
+        for name in _TRANSFER_FIELDS:
             fields.pop(name, None)
         extras = _fields(bytes(fields["vllm_xargs"])) if "vllm_xargs" in fields else None
-        if extras and not extras.keys().isdisjoint(_PEER_CHOOSING):
-            fields["vllm_xargs"] = Raw(cls(extras).edited(drop=_PEER_CHOOSING).encode())
+        if extras and not extras.keys().isdisjoint(_TRANSFER_FIELDS):
+            fields["vllm_xargs"] = Raw(cls(extras).edited(drop=_TRANSFER_FIELDS).encode())
         return cls(fields)
 
     def get(self, name: str) -> Any:
-        """A field's value, or None."""
+        """A field's decoded value, or None if it is absent."""
         if name not in self.fields:
             return None
         try:
@@ -71,6 +74,7 @@ class Body(msgspec.Struct, frozen=True):
         return value if isinstance(value, str) else ""
 
     def edited(self, *, drop: Collection[str] = (), **values: object) -> Self:
+        """A copy without the fields in `drop`, and with `values` set."""
         fields = dict(self.fields)
         for name in fields.keys() & drop:
             del fields[name]
@@ -97,8 +101,8 @@ def _fields(data: bytes) -> dict[str, Raw] | None:
     except msgspec.ValidationError:
         return None
     except (msgspec.DecodeError, UnicodeDecodeError):
-        # vLLM's parser also takes NaN, lone surrogates and UTF-16. A body that it can read must
-        # never pass unread, or it could carry transfer parameters.
+        # vLLM's parser also accepts NaN, lone surrogates and UTF-16. We must be able to read any
+        # body that vLLM can, or it could carry transfer parameters past us.
         value = _lenient(data)
     if not isinstance(value, dict):
         return None
@@ -115,8 +119,11 @@ def _lenient(data: bytes) -> Any:
         return None
 
 
-def _check_shape(data: bytes) -> None:
-    """Enforce the limits before any parser recurses or allocates, a window at a time."""
+def _check_limits(data: bytes) -> None:
+    """Refuse a body that is too deep or too large before any parser recurses or allocates.
+
+    The body is scanned a window at a time, looking only at the punctuation outside strings.
+    """
     if len(data) < MAX_NODES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return
     if (encoding := json.detect_encoding(data)) != "utf-8":
@@ -142,5 +149,5 @@ def _check_shape(data: bytes) -> None:
 
 
 def type_of(value: object) -> Any:
-    """The tag of a tool, a tool choice or the like, if it has one."""
+    """The "type" field of a tool, a tool choice or the like, or None if it is no object."""
     return value.get("type") if isinstance(value, dict) else None

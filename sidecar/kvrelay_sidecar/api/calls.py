@@ -1,4 +1,4 @@
-"""An HTTP call to an engine and its reply, the same whether the engine is ours or a peer's."""
+"""An HTTP call to an engine and its answer, whether the engine is this sidecar's or a peer's."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -10,13 +10,13 @@ Leg = Literal["prefill", "decode"]
 
 DP_RANK = "x-data-parallel-rank"
 
-# Between sidecars.
+# The route and the headers that sidecars use among themselves.
 STATUS_PATH = "/kvrelay/status"
 LEG = "x-kvrelay-leg"
 TRANSFER_ID = "x-kvrelay-transfer-id"
 PARSES_REASONING = "x-kvrelay-parses-reasoning"
 FAILURE = "x-kvrelay-failure"
-"""Marks a response as the sidecar's, so that it is never taken for the engine's."""
+"""Marks a response as written by a sidecar, so that it is never mistaken for its engine's."""
 
 _NOT_FORWARDED = frozenset(
     {
@@ -28,15 +28,18 @@ _NOT_FORWARDED = frozenset(
 
 
 class InstanceLost(Exception):
-    """An instance cannot answer, through no fault of the request. Never quotes the prompt."""
+    """An instance cannot answer, through no fault of the request.
+
+    The message must never quote the prompt.
+    """
 
 
 class Unreachable(InstanceLost):
-    """Its host gives no sign that our packets arrive. Other hosts' may."""
+    """The instance's host does not acknowledge our packets, though other hosts may reach it."""
 
 
 def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
-    """The headers that mean something beyond this hop. Credentials and our own do not."""
+    """The headers to forward: all but hop-by-hop ones, credentials and kvrelay's own."""
     return CIMultiDict(
         [
             (name, value)
@@ -49,6 +52,8 @@ def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
 
 
 class Call(msgspec.Struct, frozen=True):
+    """An HTTP request for an engine."""
+
     method: str
     target: str
     """The path and the query, already percent-encoded."""
@@ -58,11 +63,11 @@ class Call(msgspec.Struct, frozen=True):
     """None for a call that generates nothing."""
     transfer_id: str = ""
     dp_rank: int | None = None
-    """Which of an engine's data-parallel ranks it is for, if there are several."""
+    """The data-parallel rank that must serve the call, or None if the engine has only one."""
 
 
 class Answer(msgspec.Struct, frozen=True):
-    """A whole response."""
+    """An HTTP response whose body has been read in full."""
 
     status: int
     headers: CIMultiDict[str]

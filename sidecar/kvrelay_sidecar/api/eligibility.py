@@ -1,8 +1,11 @@
-"""Whether a request can be split into two legs."""
+"""Decides whether a request can be split into a prefill and a decode leg."""
+
+from typing import Literal
 
 import msgspec
 from msgspec import Raw
 
+from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import Body, type_of
 from kvrelay_sidecar.api.prompt import (
     MAX_PROMPTS,
@@ -15,81 +18,93 @@ from kvrelay_sidecar.api.prompt import (
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, RESPONSES, Route
 
 PROMPTS_AT_ONCE = 32
+"""How many prompts of one request's list may run at the same time."""
 MAX_SHARED_BYTES = 256 << 10
-"""The most that a list may have beside its prompts, since every leg gets a copy."""
+"""The most that a request with a list of prompts may have in its other fields, since every leg gets
+a copy of those."""
 
-# An estimate is rough, so only one this many times the limit is taken to be past it.
 _SURELY_TOO_LONG = 2
+"""Estimates are rough, so a prompt counts as too long only at this multiple of the limit."""
+
+_ReasonIfAny = LocalReason | Literal[""]
 
 
 class Demand(msgspec.Struct, frozen=True):
-    """What a request asks of the cluster."""
+    """What the gateway tells the control plane about a request when it asks for a pairing."""
 
     prompt_tokens: int
-    local_reason: str
+    """An estimate, since gateways do not tokenize."""
+    local_reason: _ReasonIfAny
 
 
 def demand(route: Route, body: Body, max_model_len: int | None) -> Demand:
-    """No estimate is above `max_model_len`, or a queue would wait for room that no pool has."""
+    """Estimate the prompt's length, and find any reason to run it on one engine.
+
+    The estimate is capped at `max_model_len`. A larger one could wait in the queue for more room
+    than any block pool has.
+    """
     tokens, reason = estimate_prompt_tokens(body), local_reason(route, body)
     if max_model_len is None:
         return Demand(tokens, reason)
-    one_prompt = reason not in ("prompt_list", "batch_route")
+    one_prompt = reason not in (LocalReason.PROMPT_LIST, LocalReason.BATCH_ROUTE)
     if tokens > _SURELY_TOO_LONG * max_model_len and one_prompt and not truncates(body):
-        # The engine refuses it before it takes any blocks.
-        return Demand(1, "too_long")
+        # The engine will refuse this prompt before allocating any blocks, so claim almost none.
+        return Demand(1, LocalReason.TOO_LONG)
     return Demand(min(tokens, max_model_len), reason)
 
 
-def local_reason(route: Route, body: Body) -> str:
+def local_reason(route: Route, body: Body) -> _ReasonIfAny:
     """Why the request must run on one engine, or "" if it can be split."""
     if route is CHAT_BATCH:
-        return "batch_route"
+        return LocalReason.BATCH_ROUTE
     if body.get("use_beam_search"):
-        return "beam_search"
+        return LocalReason.BEAM_SEARCH
     if _wants_prompt_logprobs(route, body):
-        return "prompt_logprobs"
+        return LocalReason.PROMPT_LOGPROBS
     if body.get("prompt_embeds"):
-        return "prompt_embeds"
+        return LocalReason.PROMPT_EMBEDS
     if has_media(body):
-        return "multimodal"
+        return LocalReason.MULTIMODAL
     if route is COMPLETIONS and len(prompts(body)) > 1:
-        return "prompt_list"
+        return LocalReason.PROMPT_LIST
     return _responses_reason(body) if route is RESPONSES else ""
 
 
 def separable_prompts(body: Body) -> list[Raw]:
-    """The prompts of a list that can have a transfer each, and be merged exactly."""
+    """The prompts of a list, if each can run as a request of its own, and otherwise none.
+
+    They can only if their answers merge into exactly the answer that vLLM would give.
+    """
     items = prompts(body)
     if len(items) < 2:
         return []
-    # vLLM checks every prompt before it sends a status, so a stream's must all start at once.
+    # vLLM validates every prompt before it starts a stream, so all of them must start at once.
     limit = PROMPTS_AT_ONCE if body.get("stream") else MAX_PROMPTS
     shared = sum(len(name) + len(raw) for name, raw in body.fields.items() if name != "prompt")
     if len(items) > limit or shared > MAX_SHARED_BYTES:
         return []
-    if local_reason(COMPLETIONS, body) != "prompt_list":
+    if local_reason(COMPLETIONS, body) != LocalReason.PROMPT_LIST:
         return []
-    # A mixed list is an error, and an empty prompt alone is not the same as one in a list.
+    # vLLM refuses a mixed list, and treats an empty prompt in a list unlike one on its own.
     return items if are_alike(items) else []
 
 
 def _wants_prompt_logprobs(route: Route, body: Body) -> bool:
     if body.get("prompt_logprobs") is not None:
         return True
-    # With echo, vLLM takes them from `logprobs`, or in chat from `top_logprobs`, default 0.
+    # With echo, vLLM computes them if `logprobs` is set. In chat it always does, by `top_logprobs`.
     return bool(body.get("echo")) and (route is CHAT or body.get("logprobs") is not None)
 
 
-def _responses_reason(body: Body) -> str:
+def _responses_reason(body: Body) -> _ReasonIfAny:
     if body.get("background"):
-        return "background_response"
+        return LocalReason.BACKGROUND_RESPONSE
     if body.get("previous_response_id"):
-        return "chained_response"
+        return LocalReason.CHAINED_RESPONSE
     if body.get("truncation") not in (None, "disabled"):
-        return "auto_truncation"
+        return LocalReason.AUTO_TRUNCATION
     tools = body.get("tools")
     if isinstance(tools, list) and any(type_of(tool) != "function" for tool in tools):
-        # The engine runs these itself, and would use one ticket for each turn's prompt.
-        return "built_in_tools"
+        # The engine runs such tools itself, and would reuse one ticket for every turn's prompt.
+        return LocalReason.BUILT_IN_TOOLS
     return ""

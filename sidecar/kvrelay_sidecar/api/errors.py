@@ -1,4 +1,4 @@
-"""kvrelay's own errors, in the shapes that vLLM gives its own."""
+"""The gateway's own errors, in the formats that vLLM uses on each route."""
 
 from http import HTTPStatus
 
@@ -11,6 +11,8 @@ from kvrelay_sidecar.api.routes import RESPONSES, Route
 
 
 class ApiError(Exception):
+    """An error to send to the client, as a whole response or as the end of a stream."""
+
     def __init__(self, status: int, message: str, *, retry_after: int = 0) -> None:
         super().__init__(message)
         self.status = status
@@ -24,12 +26,12 @@ class ApiError(Exception):
         return Answer(self.status, headers, msgspec.json.encode(self._body(route)))
 
     def events(self, route: Route) -> bytes:
-        """The end of a stream whose status has already been sent."""
+        """The error as the last events of a stream whose status has already been sent."""
         body = self._body(route)
         if route.is_anthropic:
             return encode_event(body, name="error")
         if route is RESPONSES:
-            # The route's own error event is flat, but OpenAI's client raises only on "error".
+            # This route's error event has flat fields, but OpenAI's client needs an "error" key.
             flat = {"type": "error", "code": self._type, "message": self.message, "param": None}
             return encode_event(flat | body, name="error")
         return encode_event(body) + DONE

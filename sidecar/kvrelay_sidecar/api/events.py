@@ -1,8 +1,9 @@
-"""Server-sent events as vLLM writes them, handled as bytes.
+"""Reads and writes vLLM's server-sent events as bytes, without parsing their JSON.
 
-Quotes and line ends inside a JSON string are escaped, so no text can pass for a pattern here.
-Objects can: responses echo a client's metadata, and messages hold a tool's input. So a pattern
-that is not tied to the start of an event applies only to completions and chat, which have neither.
+Searching the bytes for a pattern is safe from generated text, because quotes and line ends are
+escaped inside a JSON string. It is not safe from JSON objects that a client controls:
+`/v1/responses` echoes the client's metadata, and `/v1/messages` holds a tool's input. So a pattern
+that is not anchored to an event's start is used only on completions and chat.
 """
 
 import re
@@ -26,22 +27,22 @@ _OPENING = re.compile(
     rb'|data: .*"delta":\{"role":"[^"]*","content":""\})'
 )
 _ENGINE_DEAD = b"EngineCore encountered an issue"
-# The messages route fails to convert the engine's error event, and reports that instead.
 _UNCONVERTED = b"for ChatCompletionStreamResponse"
-# An engine that is told to shut down ends its requests like this.
+"""`/v1/messages` fails to convert a dead engine's error event, and reports that failure instead."""
 _ABORTED = b'"finish_reason":"abort"'
+"""How an engine that has been told to shut down ends its running requests."""
 _ERROR_STARTS = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
 _LATER_ERROR = re.compile(rb"\n\n(?:%s)" % b"|".join(map(re.escape, _ERROR_STARTS)))
 
 
 class EventBuffer:
-    """Cuts a stream at event boundaries, so that the client never gets half of one."""
+    """Cuts a stream at event boundaries, so that the client never gets half an event."""
 
     def __init__(self) -> None:
         self._partial = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
-        """The events that `chunk` completes."""
+        """Return the events that `chunk` completes, and keep the incomplete rest."""
         if not self._partial and chunk.endswith(_END):
             return chunk
         searched = max(len(self._partial) - 1, 0)
@@ -68,7 +69,7 @@ def raw_event(json: bytes) -> bytes:
 
 
 def payload_of(event: bytes) -> bytes | None:
-    """The JSON object in an unnamed event, or None for a comment or the end mark."""
+    """The JSON object in an unnamed event, or None for a comment or `[DONE]`."""
     return event[len(b"data: ") :] if event.startswith(b"data: {") else None
 
 
@@ -96,7 +97,7 @@ def ends_stream(events: bytes) -> bool:
 
 
 def before_engine_died(route: Route, events: bytes) -> bytes | None:
-    """If one of these events says that the engine is gone, those before it."""
+    """The events before the one that says the engine has died, or None if none says so."""
     if not (_ENGINE_DEAD in events or _UNCONVERTED in events or says_aborted(route, events)):
         return None
     length = 0

@@ -1,4 +1,7 @@
-"""Joins the answers to a list's prompts into the one answer that vLLM gives the list."""
+"""A request with a list of prompts is run as one request per prompt.
+
+This module merges their answers into the one that vLLM would have given for the list.
+"""
 
 from collections.abc import Sequence
 
@@ -24,15 +27,18 @@ def merge_bodies(bodies: Sequence[bytes]) -> bytes:
 
 
 class StreamMerge:
+    """Interleaves the prompts' streams, renumbering their choices and summing their usage."""
+
     def __init__(self, choices_per_prompt: int) -> None:
         self.failed = False
         self._choices_per_prompt = choices_per_prompt
         self._created: int | None = None
         self._first_prompt = 0
         self._usage_events: dict[int, Json] = {}
+        """Each prompt's final usage event, held back until `ending` sums them."""
 
     def add(self, prompt: int, arrived: bytes) -> bytes:
-        """One prompt's events, as they read in the list's stream. An error ends that stream."""
+        """Rewrite one prompt's events for the merged stream. An error event ends that stream."""
         merged = []
         for event in events.split_events(arrived):
             if self.failed:

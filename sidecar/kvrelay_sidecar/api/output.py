@@ -1,11 +1,10 @@
-"""The output that a request asks for, and the prefill leg, which asks for next to none."""
+"""How much output a request asks for, and how to turn it into a prefill leg of one token."""
 
 from msgspec import Raw
 
 from kvrelay_sidecar.api.body import Body, type_of
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Route
 
-# These shape only the output. All else may shape the prompt, in this vLLM or a later one.
 _OUTPUT_FIELDS = frozenset(
     {
         *("stream", "stream_options", "stream_interval", "n", "best_of", "echo"),
@@ -15,9 +14,11 @@ _OUTPUT_FIELDS = frozenset(
         *("stop", "stop_sequences", "stop_token_ids", "repetition_detection"),
         *("response_format", "structured_outputs", "text", "thinking_token_budget"),
         *("allowed_token_ids", "bad_words", "logit_bias"),
-        "seed",  # With one, vLLM's CPU runner crashes on any prompt of several chunks.
+        "seed",  # With a seed, vLLM's CPU runner crashes on any prompt of several chunks.
     }
 )
+"""The fields that affect only the output, which the prefill leg drops. Any other field may affect
+the prompt, in this vLLM release or a later one, and is kept."""
 
 
 def output_limit(route: Route, body: Body) -> int | None:
@@ -40,20 +41,21 @@ def prefill_body(route: Route, body: Body, max_model_len: int | None) -> Body:
     if route is MESSAGES:
         return _without_constraints(leg)
     if _forces_tool(body.get("tool_choice")):
-        # Null renders the tools as before, and needs neither a grammar nor a parser.
+        # With null, the prompt still shows the tools, but no grammar or parser is needed.
         leg = leg.edited(tool_choice=None)
     if body.integer("truncate_prompt_tokens") == -1 and max_model_len:
-        # -1 keeps as much as leaves room for the output, which on this leg is shorter.
+        # -1 means "leave room for the output", so use the client's output limit, not this leg's.
         room = max_model_len - max(output_limit(route, body) or 0, 1)
         leg = leg.edited(truncate_prompt_tokens=room)
     return leg
 
 
 def _without_constraints(leg: Body) -> Body:
+    """Remove what constrains the output of a request to `/v1/messages`."""
     if type_of(leg.get("tool_choice")) in ("any", "tool"):
         leg = leg.edited(tool_choice={"type": "auto"})
     if type_of(leg.get("thinking")) == "enabled":
-        # It sets only a budget, which must be below max_tokens.
+        # This field only sets a budget, which vLLM would refuse for not being below max_tokens.
         leg = leg.edited(drop=("thinking",))
     if config := Body.parse(bytes(leg.fields.get("output_config", b"null"))):
         leg = leg.edited(output_config=Raw(config.edited(format=None).encode()))

@@ -1,10 +1,10 @@
-"""Names a prompt's prefixes without tokenizing it, so that its cache can be found.
+"""Hashes a prompt's prefixes without tokenizing it, to find the engines that have them cached.
 
-A prompt is spelled out as a template would roughly render it, and cut at fixed distances from its
-start. Each piece's key is a hash of all that comes before its end. So prompts that begin alike
-share their first keys, however long they are and whichever gateway takes them.
+The prompt is written out roughly as a chat template would render it, and cut into *pieces* at fixed
+distances from its start. A piece's *key* is a hash of everything up to the piece's end. So prompts
+that begin alike share their first keys, whatever their lengths and whichever gateway computes them.
 
-Keys only steer requests. What an engine reuses is decided by vLLM, from the real tokens.
+Keys only steer requests. vLLM decides from the real tokens what an engine reuses.
 """
 
 import hashlib
@@ -17,30 +17,31 @@ from typing import Any
 import msgspec
 
 from kvrelay_core.engine_config import PrefixKeys
+from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.eligibility import Demand
 from kvrelay_sidecar.api.prompt import ANY_TOKEN_IDS, BYTES_PER_TOKEN, truncates
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES, Route
 
-_GRAIN = 64
+_MIN_PIECE_TOKENS = 64
 _MAX_TOKENS = 1 << 20
-# Cuts thin out as the prefix grows: eight for each doubling of its length.
-_MILESTONES = (
-    *range(_GRAIN, 8 * _GRAIN, _GRAIN),
-    *(count * _GRAIN << doublings for doublings in range(11) for count in range(8, 16)),
+_FIXED_CUTS = (
+    *range(_MIN_PIECE_TOKENS, 8 * _MIN_PIECE_TOKENS, _MIN_PIECE_TOKENS),
+    *(count * _MIN_PIECE_TOKENS << doublings for doublings in range(11) for count in range(8, 16)),
 )
+"""Token positions at which every prompt is cut: eight for each doubling of the length."""
 _TAIL_CUTS = 8
 _MAX_FRAGMENTS = 1 << 16
-# For any other reason, the engine computes several prompts, or none, or reads no cache.
-_KEYED_REASONS = ("", "multimodal", "background_response")
-# A template may put these anywhere, or change everything for them, so they seed the first key.
+_KEYED_REASONS = ("", LocalReason.MULTIMODAL, LocalReason.BACKGROUND_RESPONSE)
+"""With any other local reason, the engine computes several prompts or none, or reads no cache."""
 _SETTINGS = (
     *("cache_salt", "add_special_tokens", "suffix", "chat_template", "chat_template_kwargs"),
     *("tools", "documents", "reasoning", "reasoning_effort", "thinking", "output_config"),
     *("previous_input_messages", "mm_processor_kwargs", "media_io_kwargs"),
 )
-# No template sees these, and clients change them from one turn to the next.
+"""These fields can change any part of the rendered prompt, so they are hashed into every key."""
 _UNRENDERED = frozenset({"cache_control", "id", "status", "annotations", "logprobs"})
+"""No template renders these fields, and clients change them from one turn to the next."""
 _BILLING_HEADER = "x-anthropic-billing-header"
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video|file|document|prompt_embeds)")
@@ -48,8 +49,11 @@ _ENCODER = msgspec.json.Encoder(order="sorted")
 
 
 def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixKeys | None:
-    """None for a prompt that is shorter than a piece, or whose beginning cannot be told."""
-    if demand.prompt_tokens < _GRAIN or demand.local_reason not in _KEYED_REASONS:
+    """The prompt's keys, or None if it is shorter than one piece or its start is uncertain.
+
+    The start is uncertain if, for example, the engine may truncate the prompt.
+    """
+    if demand.prompt_tokens < _MIN_PIECE_TOKENS or demand.local_reason not in _KEYED_REASONS:
         return None
     if truncates(body):
         return None
@@ -69,19 +73,23 @@ def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixK
             keys.append(int.from_bytes(chain.digest()[:8]) >> 1)
             end_tokens.append(end)
     except UnicodeEncodeError:
-        return None  # Half a surrogate pair, which no tokenizer takes either.
+        return None  # The text has half a surrogate pair, which no tokenizer accepts either.
     return PrefixKeys(keys, end_tokens, demand.prompt_tokens) if keys else None
 
 
 def piece_ends(tokens: int) -> list[int]:
-    """Where a prompt of this length is cut.
+    """The token positions at which a prompt of this length is cut.
 
-    A key depends on where its piece ends, and not on the cuts before it. So the cuts can be dense
-    again near the prompt's end, where a chat's next turn will have some of the same.
+    A key depends only on where its piece ends, not on the cuts before it. So extra cuts can be
+    added near the prompt's end, some of which a chat's next turn will share.
     """
-    last = min(tokens, _MAX_TOKENS) // _GRAIN * _GRAIN
-    tail = range(max(last - (_TAIL_CUTS - 1) * _GRAIN, _GRAIN), last + 1, _GRAIN)
-    return [*_MILESTONES[: bisect_left(_MILESTONES, tail.start)], *tail]
+    last = min(tokens, _MAX_TOKENS) // _MIN_PIECE_TOKENS * _MIN_PIECE_TOKENS
+    tail = range(
+        max(last - (_TAIL_CUTS - 1) * _MIN_PIECE_TOKENS, _MIN_PIECE_TOKENS),
+        last + 1,
+        _MIN_PIECE_TOKENS,
+    )
+    return [*_FIXED_CUTS[: bisect_left(_FIXED_CUTS, tail.start)], *tail]
 
 
 def _spans(tokens: int) -> Iterator[tuple[int, int]]:
@@ -89,15 +97,17 @@ def _spans(tokens: int) -> Iterator[tuple[int, int]]:
 
 
 def _cut_ids(prompt: bytes, estimate: int) -> Iterator[tuple[bytes, int]]:
+    """Yield each piece of a prompt of token ids, with the token at which it ends."""
     ids = prompt.translate(None, b"[] \t\r\n").split(b",", _MAX_TOKENS)
     for start, end in _spans(min(len(ids), estimate)):
         yield b",".join(ids[start:end]) + b",", end
 
 
 def _cut_text(fragments: Iterable[str], estimate: int) -> Iterator[tuple[bytes, int]]:
+    """Yield each piece of a text, with its end scaled to the `estimate` of the prompt's tokens."""
     taken = list(islice(fragments, _MAX_FRAGMENTS))
     if len(taken) == _MAX_FRAGMENTS:
-        return  # Without the whole length, no piece can be placed in it.
+        return  # Scaling needs the text's whole length, and this one has too many fragments.
     text = "".join(taken).encode()
     for start, end in _spans(len(text) // BYTES_PER_TOKEN):
         piece = text[start * BYTES_PER_TOKEN : end * BYTES_PER_TOKEN]
@@ -105,7 +115,7 @@ def _cut_text(fragments: Iterable[str], estimate: int) -> Iterator[tuple[bytes, 
 
 
 def _conversation(route: Route, body: Body) -> Iterator[str]:
-    """The same text for the same turns, on whichever route and however their JSON is written."""
+    """Render a chat so that equal turns give equal text, on any route and in any JSON layout."""
     system, turns = ("instructions", "input") if route is RESPONSES else ("system", "messages")
     messages = body.get(turns)
     if not isinstance(messages, list):
@@ -115,7 +125,7 @@ def _conversation(route: Route, body: Body) -> Iterator[str]:
     preamble = int(bool(messages) and _role(messages[0]) in ("system", "developer"))
     for message in messages[:preamble]:
         yield from _message(message)
-    # The seed tells these apart. They are here for the room that they take.
+    # These are already hashed as settings. They are repeated to take up their share of the length.
     yield from map(_canonical, filter(None, map(body.get, ("tools", "documents"))))
     for message in islice(messages, preamble, None):
         yield from _message(message)
@@ -144,7 +154,7 @@ def _content(content: Any) -> Iterator[str]:
             # vLLM leaves out this header, in which Claude Code puts a hash of each request.
             yield "" if text.startswith(_BILLING_HEADER) else text
         elif _MEDIA_PARTS.match(kind):
-            # Its size says nothing of its tokens, and the estimate leaves it out too.
+            # Media's size says nothing of its tokens, so a short hash stands for it.
             yield hashlib.sha256(_ENCODER.encode(_rendered(part))).hexdigest()[:16]
         else:
             yield "" if part is None else _canonical(part)
@@ -155,7 +165,7 @@ def _canonical(value: object) -> str:
 
 
 def _rendered(value: object) -> object:
-    """`value` without the fields that are null or only for the API, at a message's own levels."""
+    """`value` without null and `_UNRENDERED` fields. Only tools and content are searched within."""
     if isinstance(value, dict):
         return {
             name: _rendered(item) if name in ("tools", "content") else item

@@ -1,4 +1,4 @@
-"""What a request's prompt holds and how long it is, read without decoding it."""
+"""What a request's prompt holds and roughly how long it is, found without decoding it."""
 
 import re
 from itertools import takewhile
@@ -26,10 +26,10 @@ _MEDIA_PAYLOAD = re.compile(
     rb'"(?:url|data|file_data|(?:image|audio|video|prompt)_(?:url|embeds))"\s*:\s*'
     rb'(?:"[^"]*"|\{(?:[^{}"]|"[^"]*")*+\})'
 )
-# Decoding into this skips the rest of a longer list, where list[Raw] would build it all.
 _LIST_HEAD = msgspec.defstruct(
     "ListHead", [(f"item{n}", Raw, Raw()) for n in range(MAX_PROMPTS + 1)], array_like=True
 )
+"""The first items of a list. Decoding into this skips the rest, which list[Raw] would build."""
 
 
 def has_media(body: Body) -> bool:
@@ -40,7 +40,7 @@ def has_media(body: Body) -> bool:
 
 
 def prompts(body: Body) -> list[Raw]:
-    """The items of a list of prompts, up to one past the limit. Anything else has none."""
+    """The items of a list of prompts, at most `MAX_PROMPTS` + 1. A single prompt gives none."""
     prompt = body.fields.get("prompt", b"")
     if not _LIST.match(prompt) or _TOKEN_IDS.match(prompt):
         return []
@@ -68,6 +68,7 @@ def estimate_prompt_tokens(body: Body) -> int:
 
 
 def truncates(body: Body) -> bool:
+    """Whether the request lets the engine cut the prompt to fit."""
     return body.integer("truncate_prompt_tokens") is not None or body.text("truncation") == "auto"
 
 

@@ -1,4 +1,4 @@
-"""The engine's routes that kvrelay exposes. The rest, vLLM's administrative ones too, are not."""
+"""The engine's routes that kvrelay exposes. All others, such as vLLM's admin routes, are hidden."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ class Route:
     method: str
     path: str
     operation: str = ""
-    """For a route that generates, its name in the GenAI conventions."""
+    """For a route that generates, its operation name in OpenTelemetry's GenAI conventions."""
 
     @property
     def is_anthropic(self) -> bool:
@@ -35,6 +35,6 @@ VERSION = Route("GET", "/version")
 PREFLIGHTS = tuple(
     Route("OPTIONS", route.path) for route in (*GENERATING, *TOKENIZING, *STORED, MODELS)
 )
-"""What a browser asks first. The engine's own CORS settings answer."""
+"""Browsers' CORS preflight requests, which the engine answers by its own settings."""
 
 ENGINE_ROUTES = (*GENERATING, *TOKENIZING, *STORED, VERSION, *PREFLIGHTS)

@@ -1,4 +1,4 @@
-"""What a stream has told its client, kept so that another engine can carry on from there."""
+"""Records what a stream has sent its client, so that another engine can continue it."""
 
 import re
 from array import array
@@ -16,15 +16,16 @@ from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, Route
 Json = dict[str, Any]
 """An object in an answer or an event, untyped so that fields from a newer vLLM pass through."""
 
-# Each of these makes the next token depend on where the output began, or on hidden state.
 _STATEFUL_FIELDS = (
     *("presence_penalty", "frequency_penalty", "bad_words", "structured_outputs", "tools"),
     *("repetition_detection", "thinking_token_budget", "watermarking", "vllm_xargs", "echo"),
 )
+"""Each of these makes the next token depend on where the output began, or on hidden state."""
 _TOKEN_IDS = re.compile(rb'token_ids":\[[\d,]*\]')
-# When a parser has nothing to say yet, vLLM sends an event only to one who asked for the ids.
 _ONLY_IDS = b'"delta":{},"logprobs":null,"finish_reason":null'
-_FOLD_BYTES = 64 << 10
+"""Marks an event that holds only token ids, while a parser has no text yet. vLLM sends it only when
+ids are asked for, so a client that did not ask must not get it."""
+_MAX_UNREAD_BYTES = 64 << 10
 _TAIL_CHARACTERS = 64
 _UNKNOWN_FORM = "an event of an unknown form"
 
@@ -53,11 +54,14 @@ _EVENT = msgspec.json.Decoder(_Event)
 
 
 class Inexact(Exception):
-    """A stream cannot be continued as plain vLLM would have written it."""
+    """A stream cannot be continued exactly as plain vLLM would have written it.
+
+    The message names the cause, such as a field of the request.
+    """
 
 
 def _obstacle(route: Route, body: Body) -> str:
-    """What keeps this request's stream from ever being continued, or "" if nothing does."""
+    """What in the request makes its stream impossible to continue, or "" if nothing does."""
     if route not in (COMPLETIONS, CHAT):
         return "its route"
     if body.get("stream") is not True:
@@ -77,7 +81,12 @@ def _obstacle(route: Route, body: Body) -> str:
 
 
 class Transcript:
-    """On the way through, events are only stored. They are parsed in bulk, or at a failure."""
+    """The tokens and the latest text of one stream.
+
+    The engine is asked for token ids, which are removed again unless the client asked for them too.
+    To keep streaming cheap, `record` only stores events, and they are parsed in bulk. So call
+    `catch_up` before reading any attribute that describes the output.
+    """
 
     def __init__(self, route: Route, body: Body) -> None:
         self.route = route
@@ -87,25 +96,29 @@ class Transcript:
         """The fields that every event repeats."""
         self.prompt = array("I")
         self.tokens = array("I")
-        self.owed: list[int] = []
-        """Tokens that the client has had, and that an engine must generate again."""
+        """The output's token ids so far."""
+        self.pending_tokens: list[int] = []
+        """Tokens that were sent but then rolled back, because they end in the middle of a
+        character. The next engine generates them again."""
         self.tail = ""
-        """The end of the text that the client has had: enough to find a stop string in."""
+        """The end of the text that the client has been sent, long enough to hold a stop string."""
         self.next_text_offset = 0
         self.finished = False
         self.usage_sent = False
         self.obstacle = _obstacle(route, body)
+        """Why the stream cannot be continued on another engine, or "" while it can."""
         self._adds_ids = not (self.obstacle or self.shows_ids)
         self._unread = bytearray()
 
     def request(self) -> Body:
+        """The body to send to the first engine."""
         return self.body.edited(return_token_ids=True) if self._adds_ids else self.body
 
     def record(self, arrived: bytes) -> bytes:
-        """Keep the engine's events, and give them back as the client asked for them."""
+        """Store the engine's events, and return them in the form that the client asked for."""
         if not self.obstacle:
             self._unread += arrived
-        if len(self._unread) > _FOLD_BYTES:
+        if len(self._unread) > _MAX_UNREAD_BYTES:
             self.catch_up()
         if not self._adds_ids:
             return arrived
@@ -114,6 +127,7 @@ class Transcript:
         return _TOKEN_IDS.sub(b'token_ids":null', arrived)
 
     def catch_up(self) -> None:
+        """Parse the stored events. One that cannot be understood sets `obstacle`."""
         unread, self._unread = bytes(self._unread), bytearray()
         try:
             self._read(events.payloads_of(unread))
@@ -147,7 +161,7 @@ class Transcript:
         }
 
     def ending(self) -> bytes:
-        """What is left to send after the last token, when no engine will send it."""
+        """The events that follow the last token, for when no engine will send them."""
         options = self.body.get("stream_options") or {}
         if self.usage_sent or not options.get("include_usage"):
             return events.DONE
@@ -185,5 +199,5 @@ def _content_of(delta: Json) -> str:
 
 
 def is_opening(choice: Json) -> bool:
-    """Whether this only announces a chat's role."""
+    """Whether this choice only announces the assistant's role, as a chat's first one does."""
     return "role" in choice.get("delta", ()) and not choice.get("token_ids")

@@ -1,1 +1,1 @@
-"""The instance's own engine: its process, its connector, its health and its legs."""
+"""The sidecar's own engine: its process, its connector, its health and the legs that it runs."""

@@ -1,4 +1,4 @@
-"""Who may speak for the engine."""
+"""Authenticates gRPC calls from the engine's processes and from its other nodes."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from kvrelay_core.credentials import Token
 
 
 async def require(token: Token, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    """Abort the call unless it carries the cluster token."""
     authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
     if not token.admits_bearer(str(authorization)):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing cluster token")

@@ -1,4 +1,4 @@
-"""Calls to the instance's own engine, for any gateway."""
+"""Sends calls to this sidecar's own engine, on behalf of any gateway."""
 
 from collections import Counter
 from functools import partial
@@ -12,6 +12,8 @@ from kvrelay_sidecar.telemetry.spans import Trace, is_off, start_trace
 
 
 class EngineClient:
+    """Adds the engine's API key to each call, and counts and traces those that are legs."""
+
     def __init__(
         self,
         connections: Connections,

@@ -1,8 +1,11 @@
-"""The sidecar's part when its engine leaves the experts to a pool.
+"""The sidecar's part in running an engine whose experts are on FFN workers.
 
-It hands the control plane's map to each of the engine's ranks, and keeps the last one for as long
-as there is no control plane. It also ends the requests that the engine cannot: a step that has no
-worker to call can only wait, since any value it made up would reach clients and the KV cache.
+The sidecar passes the control plane's map of workers to each of the engine's ranks, and keeps the
+last map while there is no control plane.
+
+It also ends the engine's requests during an outage, by reporting the engine as gone. The engine
+cannot end them itself: a step with no worker to call can only wait, since any value that it made up
+would reach clients and the KV cache.
 """
 
 import asyncio
@@ -35,14 +38,18 @@ def with_remote_experts(launch: Launch, config: ExpertsConfig) -> Launch:
 
 @dataclass(eq=False, slots=True)
 class _Rank:
-    said: FollowRequest
+    """One rank's open stream."""
+
+    last_report: FollowRequest
     map_changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class ExpertRelay(ExpertServiceServicer):
+    """Serves the ranks' `Follow` streams, and reflects their state in the instance's status."""
+
     def __init__(self, config: ExpertsConfig, token: Token) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        """Called when `amend` may give another status."""
+        """Called whenever the result of `amend` may have changed."""
         self.metrics = _Metrics()
         self._config = config
         self._token = token
@@ -62,16 +69,19 @@ class ExpertRelay(ExpertServiceServicer):
         self.on_change()
 
     def amend(self, status: InstanceStatus) -> None:
-        """Add what the engine needs to its instance's status, and hold it back without that."""
+        """Add the layers that the engine needs to `status`, which is not ready until all are
+        served."""
         gap = self._gap()
         if self._ranks:
             need = status.expert_need
-            need.fingerprint.update(self._ranks[0].said.need.fingerprint)
+            need.fingerprint.update(self._ranks[0].last_report.need.fingerprint)
             need.layers.extend(_layers(self._ranks))
             need.covered = not gap
-        outage = next((rank.said.outage for rank in self._ranks if rank.said.outage), "")
+        outage = next(
+            (rank.last_report.outage for rank in self._ranks if rank.last_report.outage), ""
+        )
         if outage and status.HasField("engine"):
-            # To gateways the engine is now gone, so they move or fail the requests on it.
+            # Gateways take the engine to be gone, so they move or fail the requests on it.
             status.ClearField("engine")
             status.state = INSTANCE_STATE_STARTING
             status.detail = status.expert_need.outage = outage
@@ -86,7 +96,7 @@ class ExpertRelay(ExpertServiceServicer):
         writer = asyncio.create_task(self._write(rank, context))
         try:
             async for request in request_iterator:
-                self._hear(rank, request)
+                self._handle_report(rank, request)
         finally:
             if rank in self._ranks:
                 self._ranks.remove(rank)
@@ -94,11 +104,11 @@ class ExpertRelay(ExpertServiceServicer):
             writer.cancel()
             await asyncio.gather(writer, return_exceptions=True)
 
-    def _hear(self, rank: _Rank, request: FollowRequest) -> None:
+    def _handle_report(self, rank: _Rank, request: FollowRequest) -> None:
         self.metrics.count(request.usage)
-        if request.outage and not rank.said.outage:
+        if request.outage and not rank.last_report.outage:
             self.metrics.outages.inc()
-        rank.said = request
+        rank.last_report = request
         if rank not in self._ranks:
             self._ranks.append(rank)
             rank.map_changed.set()
@@ -111,6 +121,7 @@ class ExpertRelay(ExpertServiceServicer):
                 await context.write(FollowResponse(map=self._map))
 
     def _gap(self) -> str:
+        """Why the engine cannot reach all of its experts, or "" if the map covers them."""
         if not self._ranks:
             return (
                 f"the engine has not asked for remote experts. Start it with --load-format "
@@ -120,8 +131,8 @@ class ExpertRelay(ExpertServiceServicer):
 
 
 def _layers(ranks: Sequence[_Rank]) -> list[str]:
-    """Each pipeline stage has its own."""
-    return list(dict.fromkeys(layer for rank in ranks for layer in rank.said.need.layers))
+    """The expert layers of all ranks together, since each pipeline stage has different ones."""
+    return list(dict.fromkeys(layer for rank in ranks for layer in rank.last_report.need.layers))
 
 
 class _Metrics:

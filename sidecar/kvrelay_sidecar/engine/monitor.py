@@ -1,4 +1,4 @@
-"""Asks the engine how it is, and what it serves."""
+"""Polls the engine's health and its list of models."""
 
 import asyncio
 import time
@@ -23,16 +23,19 @@ class _Cards(msgspec.Struct):
 
 
 class Monitor:
+    """Keeps one instance's status in step with what its engine answers."""
+
     def __init__(
-        self, instance: Instance, engine: EngineClient, needs: ConnectorConfig | None
+        self, instance: Instance, engine: EngineClient, connector_config: ConnectorConfig | None
     ) -> None:
-        """`needs` is what an engine that we did not start must be given."""
+        """`connector_config` is given for an engine that the sidecar did not start, so that the
+        status can tell the operator how to start it."""
         self._instance = instance
         self._engine = engine
         self._no_connector = "the engine answers, but no connector has attached"
-        if needs:
+        if connector_config:
             self._no_connector += (
-                f". Start it with --kv-transfer-config '{needs.kv_transfer_config()}', "
+                f". Start it with --kv-transfer-config '{connector_config.kv_transfer_config()}', "
                 "and with the cluster's token if there is one"
             )
         self._models_read = 0.0
@@ -40,7 +43,7 @@ class Monitor:
     async def probe(self) -> NoReturn:
         instance = self._instance
         while True:
-            # No answer changes nothing here: `notice_silence` decides when it has been too long.
+            # A failed probe changes nothing. `notice_silence` decides when too many have failed.
             with suppress(InstanceLost, TimeoutError):
                 async with asyncio.timeout(instance.timings.silence_timeout):
                     await self._check()
@@ -50,6 +53,7 @@ class Monitor:
             await instance.sleep(_STARTING_INTERVAL if nearly_up else interval)
 
     async def notice_silence(self) -> NoReturn:
+        """Have the instance review its status when its engine's silence would time out."""
         instance = self._instance
         while True:
             left = instance.seconds_until_silent()
@@ -74,14 +78,14 @@ class Monitor:
         elif models := _models(listing.body):
             self._models_read = time.monotonic()
             known = instance.status.models
-            instance.serving(known if _essence(models) == _essence(known) else models)
+            instance.serving(known if _comparable(models) == _comparable(known) else models)
         else:
             hint = ": set VLLM_API_KEY to its key" if listing.status == 401 else ""
             instance.not_serving(f"the engine's /v1/models lists nothing ({listing.status}){hint}")
 
 
-def _essence(models: Sequence[Model]) -> list[dict[str, object]]:
-    """The cards without what vLLM stamps anew on each call, which is no news for the cluster."""
+def _comparable(models: Sequence[Model]) -> list[dict[str, object]]:
+    """The model cards without the fields that vLLM generates anew for each call."""
     stamps = dict.fromkeys(("created", "permission"))
     return [msgspec.json.decode(model.card_json) | stamps for model in models]
 

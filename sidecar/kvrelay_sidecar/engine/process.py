@@ -1,4 +1,4 @@
-"""An engine's processes, none of which can outlive the sidecar."""
+"""Runs an engine's processes so that none of them can outlive the sidecar."""
 
 import asyncio
 import os
@@ -13,19 +13,23 @@ from typing import IO
 from kvrelay_core.errors import SetupError
 from kvrelay_sidecar.engine.command import Launch
 
-# The guard leads the engine's process group and reads a pipe that only the sidecar holds open.
-# However the sidecar dies, the read returns. While the guard lives, the group's id is not reused.
 _GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
+"""A shell that leads the engine's process group, and reads a pipe that only the sidecar holds open.
+However the sidecar dies, the read returns, and the shell kills the group. While the shell lives,
+the group's id cannot be reused."""
 _STOP_GRACE_SECONDS = 3.0
 _TAIL_LINES = 30
 _MAX_LINE_BYTES = 4096
 
 
 def printable(text: str) -> str:
+    """`text` with its control characters, other than line feeds, replaced by spaces."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 class EngineProcess:
+    """One run of the engine's command, whose output is copied to `log`."""
+
     def __init__(self, launch: Launch, log: IO[bytes], private_dir: Path) -> None:
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "kvrelay-guard", private_dir],

@@ -1,4 +1,4 @@
-"""Keeps an engine running."""
+"""Starts the engine, and restarts it whenever it exits."""
 
 import asyncio
 import logging
@@ -25,15 +25,17 @@ _STABLE_SECONDS = 120.0
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class EngineExit:
+    """Why one run of the engine ended."""
+
     how: str
     """The rest of a sentence that begins with "the engine"."""
     log_tail: str | None = None
-    """None if no process of the engine ended by itself."""
+    """The last lines logged by the process that exited, or None if a sidecar stopped the engine."""
 
 
-class Watcher(Protocol):
-    """Hears of each life of the engine, and knows whether any has come up."""
+class EngineObserver(Protocol):
+    """Is told when the engine starts and exits, and knows whether it has ever been ready."""
 
     @property
     def has_been_ready(self) -> bool: ...
@@ -42,36 +44,45 @@ class Watcher(Protocol):
 
 
 class Company(Protocol):
-    """The other sidecars that have a say in when this one's engine runs."""
+    """Coordinates this engine's starts and stops with other sidecars.
 
-    async def assemble(self) -> None:
+    These are the other nodes of an engine that spans hosts, or the engines that share its GPU.
+    """
+
+    async def wait_to_start(self) -> None:
         """Wait until the engine may start."""
 
-    async def broken(self) -> Ending:
-        """Wait until it must stop."""
+    async def wait_for_stop(self) -> EngineExit:
+        """Wait until another sidecar requires the running engine to stop."""
 
-    async def disband(self, ending: Ending) -> None:
-        """This life is over, for either reason."""
+    async def stopped(self, ending: EngineExit) -> None:
+        """Called after each run, whether the engine exited or was stopped."""
 
 
 async def supervise(
     launch: Launch,
     private_dir: Path,
     log_path: Path | None,
-    watcher: Watcher,
+    observer: EngineObserver,
     metrics: Metrics,
-    company: Company,
+    coordinator: Company,
 ) -> NoReturn:
-    """Restart the engine whenever it ends. One that never worked will not work the next time."""
+    """Run the engine, and restart it with a growing delay whenever it ends.
+
+    An engine that exits before it has ever been ready raises SetupError, since a restart would fail
+    in the same way.
+    """
     delay = _FIRST_DELAY
     with _engine_log(log_path) as engine_log:
         while True:
-            await company.assemble()
+            await coordinator.wait_to_start()
             (private_dir / ENGINE_SOCKET).unlink(missing_ok=True)
             started = time.monotonic()
-            ending = await _live(EngineProcess(launch, engine_log, private_dir), watcher, company)
-            await company.disband(ending)
-            if ending.log_tail is not None and not watcher.has_been_ready:
+            ending = await _run_once(
+                EngineProcess(launch, engine_log, private_dir), observer, coordinator
+            )
+            await coordinator.stopped(ending)
+            if ending.log_tail is not None and not observer.has_been_ready:
                 raise SetupError(
                     f"the engine {ending.how} before it was ready. Its log ends:\n{ending.log_tail}"
                 )
@@ -83,16 +94,18 @@ async def supervise(
             delay = min(delay * 2, _MAX_DELAY)
 
 
-async def _live(process: EngineProcess, watcher: Watcher, company: Company) -> Ending:
+async def _run_once(
+    process: EngineProcess, observer: EngineObserver, coordinator: Company
+) -> EngineExit:
     try:
         log.info("started the engine, pid %d", process.pid)
-        watcher.started(process.pid)
-        ending: str | Ending = await first_of(company.broken(), process.wait())
-        watcher.exited(ending.how if isinstance(ending, Ending) else ending)
+        observer.started(process.pid)
+        ending: str | EngineExit = await first_of(coordinator.wait_for_stop(), process.wait())
+        observer.exited(ending.how if isinstance(ending, EngineExit) else ending)
     finally:
         await process.stop()
     # The log is whole only once the process has been stopped.
-    return ending if isinstance(ending, Ending) else Ending(ending, process.log_tail())
+    return ending if isinstance(ending, EngineExit) else EngineExit(ending, process.log_tail())
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""Lets engines that share a GPU load one at a time.
+"""Makes engines that share a GPU load one at a time.
 
-vLLM sizes its KV cache by how much of the GPU's free memory goes while it loads. So two engines
-that load together are each charged for the other, and end with a tiny cache or none.
+vLLM sizes its KV cache by how much of the GPU's free memory disappears while it loads. So two
+engines that load together each count the other's memory, and end with a tiny cache or none.
 """
 
 import asyncio
@@ -13,13 +13,13 @@ from typing import IO
 
 from kvrelay_core.errors import SetupError
 from kvrelay_sidecar.engine.server import Server
-from kvrelay_sidecar.engine.supervisor import Ending
+from kvrelay_sidecar.engine.supervisor import EngineExit
 
 _POLL_SECONDS = 0.1
 
 
 class Turns:
-    """Holds a lock on each of some files, of which there may be none, while the engine loads.
+    """Holds a lock on each `--start-lock` file, if there are any, while the engine loads.
 
     The kernel releases the locks of a sidecar that dies.
     """
@@ -30,7 +30,7 @@ class Turns:
         self._server = server
         self._held = ExitStack()
 
-    async def assemble(self) -> None:
+    async def wait_to_start(self) -> None:
         with ExitStack() as taken:
             for path in self._paths:
                 try:
@@ -39,15 +39,15 @@ class Turns:
                     raise SetupError(f"--start-lock {path}: {error.strerror}") from error
             self._held = taken.pop_all()
 
-    async def broken(self) -> Ending:
-        """Pass the turn on once the caches have their sizes. Nobody ever stops this engine."""
+    async def wait_for_stop(self) -> EngineExit:
+        """Release the locks once every rank has sized its cache, and then wait for ever."""
         with self._held:
             while self._paths and not all(i.engine for i in self._server.instances.values()):
                 await asyncio.sleep(_POLL_SECONDS)
-        never: asyncio.Future[Ending] = asyncio.Future()
+        never: asyncio.Future[EngineExit] = asyncio.Future()
         return await never
 
-    async def disband(self, ending: Ending) -> None:
+    async def stopped(self, ending: EngineExit) -> None:
         self._held.close()
 
     async def _lock(self, file: IO[bytes]) -> None:

@@ -1,1 +1,1 @@
-"""HTTP connections, without knowledge of what they carry."""
+"""The sidecar's HTTP client, and the reading of request bodies. Nothing here knows of pairings."""

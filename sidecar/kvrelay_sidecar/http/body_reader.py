@@ -1,4 +1,4 @@
-"""Reads a request's body within the limits on size and pace."""
+"""Reads a request's body, within limits on its size and on how slowly it may arrive."""
 
 import asyncio
 
@@ -15,7 +15,7 @@ async def read_body(request: web.Request, limit: int) -> bytes:
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     if request.content.is_eof() and request.content_length and not request.content.exception():
-        return request.content.read_nowait()  # It came with its headers, as most do.
+        return request.content.read_nowait()  # Most bodies arrive whole, with their headers.
     loop = asyncio.get_running_loop()
     chunks: list[bytes] = []
     size = 0
@@ -26,9 +26,9 @@ async def read_body(request: web.Request, limit: int) -> bytes:
                 size += len(chunk)
                 if size > limit:
                     raise _too_large(limit)
-                # Bytes buy time, so a trickle runs out of it, but it cannot be saved up.
-                bought = (deadline.when() or 0) + len(chunk) / MIN_BYTES_PER_SECOND
-                deadline.reschedule(min(bought, loop.time() + MAX_PAUSE_SECONDS))
+                # Each chunk extends the deadline, to at most MAX_PAUSE_SECONDS ahead.
+                extended = (deadline.when() or 0) + len(chunk) / MIN_BYTES_PER_SECOND
+                deadline.reschedule(min(extended, loop.time() + MAX_PAUSE_SECONDS))
     except TimeoutError:
         raise ApiError(
             408,

@@ -1,8 +1,8 @@
-"""The HTTP/1.1 client that carries legs.
+"""The HTTP/1.1 client that carries legs to engines and to other sidecars.
 
-Each request makes three calls, so a general client's sessions, cookies, redirects and URL
-objects would be the largest part of its cost. This one only keeps connections alive, and hands
-their bytes to llhttp.
+Each request makes three calls, so a general client's sessions, cookies, redirects and URL objects
+would be the largest part of its cost. This one only keeps connections alive, and hands their bytes
+to llhttp. `benchmarks/gateway.py` compares it with aiohttp's.
 """
 
 import asyncio
@@ -21,15 +21,15 @@ from yarl import URL
 from kvrelay_sidecar.api.calls import DP_RANK, Answer, Call, InstanceLost, Unreachable, end_to_end
 from kvrelay_sidecar.http.dead_peers import DeadPeerDetector, GivesUp
 
-# vLLM closes a connection that has been idle for 5 s. We do after one or two of these.
 _SWEEP_SECONDS = 1.5
+"""An idle connection is closed after one or two of these, before vLLM would close it at 5 s."""
 _CONNECT_SECONDS = 5.0
 _NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 _MAX_UNREAD_BYTES = 256 << 10
 
 
 class Reply:
-    """A response whose body is still arriving. Leaving its `with` early aborts the call."""
+    """A response whose body is still arriving. Leaving its `with` block early aborts the call."""
 
     def __init__(self, connection: "_Connection") -> None:
         self._connection = connection
@@ -51,7 +51,7 @@ class Reply:
             self.on_exit(error)
 
     async def read(self) -> bytes:
-        """The bytes that have arrived, or none at the end."""
+        """Wait for more of the body, and return all that has arrived, or b"" at its end."""
         return await self._connection.read()
 
     async def whole(self) -> Answer:
@@ -62,38 +62,43 @@ class Reply:
 
 
 class Connections:
-    """Kept-alive connections, without a limit: a leg that queued for one could deadlock."""
+    """Sends calls over kept-alive connections.
+
+    Their number has no limit, because a leg that queued for a connection could deadlock with the
+    other leg of its request.
+    """
 
     def __init__(self, *, unix_path: str = "", tls: ssl.SSLContext | None = None) -> None:
         self._unix_path = unix_path
         self._tls = tls
-        self._pool = _Pool()
+        self._idle = IdleConnections()
 
     async def send(
         self, base_url: str, call: Call, headers: Mapping[str, str], gives_up: GivesUp | None = None
     ) -> Reply:
-        """Make the call, with these headers on top, and wait for the response to begin.
+        """Send the call with `headers` added, and wait for the response's status and headers.
 
-        `gives_up` is asked, until the response ends, whenever the server's host is silent.
+        Until the response ends, `gives_up` is consulted whenever the server's host has stopped
+        acknowledging packets.
         """
         server = _Server.at(base_url)
         head = server.head(call, headers)
-        if connection := self._pool.take(server):
+        if connection := self._idle.take(server):
             try:
-                return await connection.ask(head, call.body, gives_up)
+                return await connection.request(head, call.body, gives_up)
             except InstanceLost as lost:
                 # The server may have closed an idle connection just as we reused it.
                 if connection.status or isinstance(lost, Unreachable):
                     raise
         connection = await self._connect(server)
-        return await connection.ask(head, call.body, gives_up)
+        return await connection.request(head, call.body, gives_up)
 
     async def close(self) -> None:
-        self._pool.close()
+        self._idle.close()
 
     async def _connect(self, server: "_Server") -> "_Connection":
         loop, url = asyncio.get_running_loop(), server.url
-        connection = _Connection(server, self._pool)
+        connection = _Connection(server, self._idle)
         tls = (self._tls or True) if url.scheme == "https" else None
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
@@ -106,13 +111,15 @@ class Connections:
             unanswered = isinstance(error, TimeoutError) or (
                 isinstance(error, OSError) and error.errno in _NO_ROUTE
             )
-            loss = Unreachable if unanswered else InstanceLost
-            raise loss(f"cannot connect: {str(error) or 'timed out'}") from error
+            error_type = Unreachable if unanswered else InstanceLost
+            raise error_type(f"cannot connect: {str(error) or 'timed out'}") from error
         return connection
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Server:
+    """A parsed base URL. Instances are cached, so that they can be compared by identity."""
+
     url: URL
     path: str
     headers: Mapping[str, str]
@@ -145,72 +152,79 @@ class _Server:
         return head.encode(errors="surrogateescape")
 
 
-class _Pool:
-    """Idle connections, in two generations, so that one timer serves them all."""
+class IdleConnections:
+    """The connections that wait to be reused, by server.
+
+    They are kept in two generations, so that one timer can expire them all. Each sweep closes the
+    old generation, and the recent one becomes old.
+    """
 
     def __init__(self) -> None:
-        self._young: dict[_Server, list[_Connection]] = {}
+        self._recent: dict[_Server, list[_Connection]] = {}
         self._old: dict[_Server, list[_Connection]] = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._closed = False
 
     def take(self, server: _Server) -> "_Connection | None":
-        while idle := self._young.get(server) or self._old.get(server):
+        while idle := self._recent.get(server) or self._old.get(server):
             if (connection := idle.pop()).is_open:
                 return connection
         return None
 
     def put(self, server: _Server, connection: "_Connection") -> None:
-        self._young.setdefault(server, []).append(connection)
+        self._recent.setdefault(server, []).append(connection)
         if self._closed:
             self.close()
         elif self._sweep is None:
-            self._sweep = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._age)
+            self._sweep = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep_old)
 
     def close(self) -> None:
         self._closed = True
         if self._sweep:
             self._sweep.cancel()
-        self._age()
-        self._age()
+        self._sweep_old()
+        self._sweep_old()
 
-    def _age(self) -> None:
+    def _sweep_old(self) -> None:
         for idle in self._old.values():
             for connection in idle:
                 connection.abort()
-        self._old, self._young, self._sweep = self._young, {}, None
+        self._old, self._recent, self._sweep = self._recent, {}, None
         if self._old and not self._closed:
-            self._sweep = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._age)
+            self._sweep = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep_old)
 
 
 class _Connection(asyncio.Protocol):
-    """One call at a time. The methods named `on_*` are the parser's."""
+    """A connection that carries one call at a time. The parser calls the `on_*` methods."""
 
-    def __init__(self, server: _Server, pool: _Pool) -> None:
+    def __init__(self, server: _Server, idle: IdleConnections) -> None:
         self.status = 0
+        """The current response's status, or 0 until its headers have arrived."""
         self.headers = CIMultiDict[str]()
         self._server = server
-        self._pool = pool
+        self._idle = idle
         self._chunks: list[bytes] = []
-        # A stream has a chunk for each event, and this way no Python runs for one.
         self.on_body = self._chunks.append
+        """A stream has an HTTP chunk per event. With a built-in here, none runs Python code."""
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unread_bytes = 0
         self._complete = True
+        """Whether the current response has ended. It is also true between calls."""
         self._reusable = False
         self._broken = ""
-        self._loss = InstanceLost
-        self._news: asyncio.Future[None] | None = None
-        self._lookout: DeadPeerDetector | None = None
+        """Why the connection was closed, or "" while it is open."""
+        self._error_type = InstanceLost
+        self._waiter: asyncio.Future[None] | None = None
+        self._detector: DeadPeerDetector | None = None
 
     @property
     def is_open(self) -> bool:
         return not self._broken
 
-    async def ask(self, head: bytes, body: bytes, gives_up: GivesUp | None) -> Reply:
+    async def request(self, head: bytes, body: bytes, gives_up: GivesUp | None) -> Reply:
         self.status, self.headers, self._complete = 0, CIMultiDict(), False
         if gives_up and self.is_open:
-            self._lookout = DeadPeerDetector(self._transport, gives_up, self._give_up)
+            self._detector = DeadPeerDetector(self._transport, gives_up, self._give_up)
         try:
             if not self._transport.is_closing():
                 self._transport.writelines((head, body))
@@ -227,19 +241,20 @@ class _Connection(asyncio.Protocol):
         return self._take_unread()
 
     def release(self) -> None:
-        self._stop_looking()
-        # A server that answered before it had the whole body would take the rest for a request.
+        """End the call: keep the connection for another if that is safe, or else close it."""
+        self._stop_detector()
+        # If the server answered early, it would read the rest of our body as a new request.
         if self._complete and self._reusable and self.is_open and not self._is_sending():
             self._take_unread()
-            self._pool.put(self._server, self)
+            self._idle.put(self._server, self)
         else:
             self.abort()
 
     def abort(self, cause: str = "aborted") -> None:
         if self.is_open:
             self._broken = cause
-            self._stop_looking()
-            self._parser = None  # It refers back to us.
+            self._stop_detector()
+            self._parser = None  # This breaks the reference cycle with the parser.
             self._transport.abort()
             self._wake()
 
@@ -284,13 +299,13 @@ class _Connection(asyncio.Protocol):
         self._complete = bool(self.status)
 
     def _give_up(self, silence: float) -> None:
-        self._loss = Unreachable
+        self._error_type = Unreachable
         self.abort(f"its host was silent for {silence:.0f} s")
 
-    def _stop_looking(self) -> None:
-        if self._lookout:
-            self._lookout.stop()
-            self._lookout = None
+    def _stop_detector(self) -> None:
+        if self._detector:
+            self._detector.stop()
+            self._detector = None
 
     def _is_sending(self) -> bool:
         return self._transport.get_write_buffer_size() > 0
@@ -305,10 +320,10 @@ class _Connection(asyncio.Protocol):
 
     def _wait(self) -> asyncio.Future[None]:
         if self._broken:
-            raise self._loss(f"the connection broke ({self._broken})")
-        self._news = asyncio.get_running_loop().create_future()
-        return self._news
+            raise self._error_type(f"the connection broke ({self._broken})")
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
     def _wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,4 +1,4 @@
-"""Another node's side of its link: it runs its part of the engine for as long as the head says."""
+"""A follower's side of the link between an engine's nodes."""
 
 import asyncio
 import logging
@@ -17,20 +17,22 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_sidecar.engine.auth import require
-from kvrelay_sidecar.engine.supervisor import Ending
+from kvrelay_sidecar.engine.supervisor import EngineExit
 from kvrelay_sidecar.nodes.link import LOST_SECONDS, Terms
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
-_FAREWELL_SECONDS = 3.0
+_EXIT_REPORT_SECONDS = 3.0
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
 
 
 class Follower(ExpertServiceServicer):
+    """Runs this node's part of the engine for as long as the head says that it should."""
+
     def __init__(self, terms: Terms, credentials: ClusterCredentials) -> None:
         self.is_up = False
-        """Whether the head says that this life of the engine has come up."""
+        """Whether the head says that the current run of the engine is up."""
         self.has_been_ready = False
         self._terms = terms
         self._token = credentials.token
@@ -40,31 +42,33 @@ class Follower(ExpertServiceServicer):
             else grpc.aio.insecure_channel(str(terms.head), CHANNEL_OPTIONS)
         )
         self._link: asyncio.Task[str] | None = None
-        self._run = asyncio.Event()
-        self._answer = LinkRequest()
+        """The task that serves the current link. Its result says why the link ended."""
+        self._may_run = asyncio.Event()
+        self._next_request = LinkRequest()
+        """The reply to the head's next heartbeat."""
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._hang_up()
+        await self._close_link()
         await self._channel.close()
 
     async def leave(self) -> None:
         """Ask the head to drain the instance, and wait until it has."""
-        self._answer.leaving = True
-        if self._link and self._run.is_set():
+        self._next_request.leaving = True
+        if self._link and self._may_run.is_set():
             await asyncio.wait([self._link])
 
     # For the supervisor.
 
-    async def assemble(self) -> None:
+    async def wait_to_start(self) -> None:
         logged = ""
         while True:
-            self._run.clear()
-            self._answer = LinkRequest(leaving=self._answer.leaving)
+            self._may_run.clear()
+            self._next_request = LinkRequest(leaving=self._next_request.leaving)
             self._link = link = asyncio.create_task(self._keep_link())
-            await first_of(asyncio.wait([link]), self._run.wait())
+            await first_of(asyncio.wait([link]), self._may_run.wait())
             if not link.done():
                 return
             if (problem := link.result()) != logged:
@@ -72,25 +76,25 @@ class Follower(ExpertServiceServicer):
                 log.warning("waiting for the engine's head at %s: %s", self._terms.head, problem)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def broken(self) -> Ending:
+    async def wait_for_stop(self) -> EngineExit:
         assert self._link
-        return Ending(f"lost its head ({await asyncio.shield(self._link)})")
+        return EngineExit(f"lost its head ({await asyncio.shield(self._link)})")
 
-    async def disband(self, ending: Ending) -> None:
+    async def stopped(self, ending: EngineExit) -> None:
         if self._link and ending.log_tail is not None:
             # The next heartbeat takes this to the head, which then ends the link.
-            self._answer.ending, self._answer.log_tail = ending.how, ending.log_tail
-            await asyncio.wait([self._link], timeout=_FAREWELL_SECONDS)
-        await self._hang_up()
+            self._next_request.ending, self._next_request.log_tail = ending.how, ending.log_tail
+            await asyncio.wait([self._link], timeout=_EXIT_REPORT_SECONDS)
+        await self._close_link()
 
-    # For this node's workers, if they leave their experts to a pool.
+    # For this node's ranks, if their experts are on FFN workers.
 
     async def Follow(  # type: ignore[override]
         self,
         request_iterator: AsyncIterator[FollowRequest],
         context: grpc.aio.ServicerContext[FollowRequest, FollowResponse],
     ) -> None:
-        """Only the head hears from the control plane, so a rank's stream is passed on to it."""
+        """Forward a rank's stream to the head, since only the head gets the map of workers."""
         await require(self._token, context)
         stub = ExpertServiceStub(self._channel)
         upstream = stub.Follow(request_iterator, metadata=self._token.metadata)
@@ -102,20 +106,20 @@ class Follower(ExpertServiceServicer):
             upstream.cancel()
 
     async def _keep_link(self) -> str:
-        """Answer the head's heartbeats for one life of the engine, and say what ended that."""
+        """Answer the head's heartbeats for one run of the engine, and return why the link ended."""
         stream = NodeServiceStub(self._channel).Link(metadata=self._token.metadata)
         request = LinkRequest(node_rank=self._terms.span.node_rank, settings=self._terms.settings)
         try:
             while True:
                 async with asyncio.timeout(LOST_SECONDS):
-                    # If the head has ended the stream, it is the read that learns why.
+                    # If the head has ended the stream, the read below reports why.
                     with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
                         await stream.write(request)
                     response = await stream.read()
                 if not isinstance(response, LinkResponse):
                     return "it ended the link"
-                self._hear(response)
-                request = self._answer
+                self._handle_heartbeat(response)
+                request = self._next_request
         except TimeoutError:
             return f"it has said nothing for {LOST_SECONDS:g} s"
         except grpc.aio.AioRpcError as error:
@@ -127,15 +131,15 @@ class Follower(ExpertServiceServicer):
             self.is_up = False
             stream.cancel()
 
-    def _hear(self, response: LinkResponse) -> None:
+    def _handle_heartbeat(self, response: LinkResponse) -> None:
         if response.run:
-            self._run.set()
+            self._may_run.set()
         if response.up and not self.is_up:
             log.info("the engine is up")
         self.is_up = response.up
         self.has_been_ready |= response.up
 
-    async def _hang_up(self) -> None:
+    async def _close_link(self) -> None:
         if self._link:
             self._link.cancel()
             await asyncio.gather(self._link, return_exceptions=True)

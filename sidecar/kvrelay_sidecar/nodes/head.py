@@ -1,4 +1,4 @@
-"""Node 0's side of the links: it decides when a life of the engine begins and ends."""
+"""The head's side of the links between an engine's nodes."""
 
 import asyncio
 import logging
@@ -21,23 +21,27 @@ from kvrelay_core.rpc import SERVER_OPTIONS
 from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.process import printable
 from kvrelay_sidecar.engine.server import Server
-from kvrelay_sidecar.engine.supervisor import Ending
+from kvrelay_sidecar.engine.supervisor import EngineExit
 from kvrelay_sidecar.nodes.link import LOST_SECONDS, Terms
 
 log = logging.getLogger(__name__)
 
-_MAX_BEAT_SECONDS = 1.0
+_MAX_HEARTBEAT_SECONDS = 1.0
 _Context = grpc.aio.ServicerContext[LinkRequest, LinkResponse]
 
 
 @dataclass(eq=False, slots=True)
 class _Node:
+    """A follower whose link is open."""
+
     rank: int
-    heard: float = field(default_factory=time.monotonic)
+    last_heard: float = field(default_factory=time.monotonic)
     leaving: bool = False
 
 
 class Head(NodeServiceServicer):
+    """Starts the engine once every node has linked, and stops it everywhere if any is lost."""
+
     def __init__(self, terms: Terms, credentials: ClusterCredentials, server: Server) -> None:
         self.is_drained: Callable[[], bool] = lambda: True
         """Whether the engine could stop now without failing a request."""
@@ -47,17 +51,18 @@ class Head(NodeServiceServicer):
         self._instance = server.instances[0]
         self._nodes: dict[int, _Node] = {}
         self._nodes_changed = asyncio.Event()
-        self._life: asyncio.Future[Ending] | None = None
-        """None while the nodes assemble. Its result says which of them ended this life."""
+        self._current_run: asyncio.Future[EngineExit] | None = None
+        """None while waiting for nodes. Its result says how another node ended this run."""
         server.amendments.append(self._amend)
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        """Take links, and the other nodes' requests for the map of FFN workers."""
+        """Serve the other nodes' links, and their requests for the map of FFN workers."""
         address, tls = self._terms.head, self._credentials.tls
         if not address.is_loopback:
-            # Like vLLM's own rendezvous, since --master-addr may be a name for some other address.
-            # The KV listener is then public too, so its check has demanded a credential.
+            # Bind all interfaces, as vLLM does: --master-addr may name another
+            # address. The KV listener is then public too, so its check has already demanded a
+            # credential.
             address = Address("::" if ":" in address.host else "0.0.0.0", address.port)
         listener = grpc.aio.server(options=SERVER_OPTIONS)
         add_NodeServiceServicer_to_server(self, listener)
@@ -80,19 +85,19 @@ class Head(NodeServiceServicer):
 
     # For the supervisor.
 
-    async def assemble(self) -> None:
+    async def wait_to_start(self) -> None:
         while missing := [n for n in range(1, self._terms.span.nodes) if n not in self._nodes]:
             self._server.waiting(f"waiting for the engine's node {', '.join(map(str, missing))}")
             self._nodes_changed.clear()
             await self._nodes_changed.wait()
-        self._life = asyncio.get_running_loop().create_future()
+        self._current_run = asyncio.get_running_loop().create_future()
 
-    async def broken(self) -> Ending:
-        assert self._life
-        return await asyncio.shield(self._life)
+    async def wait_for_stop(self) -> EngineExit:
+        assert self._current_run
+        return await asyncio.shield(self._current_run)
 
-    async def disband(self, ending: Ending) -> None:
-        self._life = None
+    async def stopped(self, ending: EngineExit) -> None:
+        self._current_run = None
         self._nodes.clear()
 
     # For the other nodes.
@@ -106,15 +111,15 @@ class Head(NodeServiceServicer):
         await self._admit(hello, context)
         node = self._nodes[hello.node_rank] = _Node(hello.node_rank)
         self._nodes_changed.set()
-        ending = Ending(f"lost its node {node.rank}")
+        ending = EngineExit(f"lost its node {node.rank}")
         try:
-            ending = await self._converse(node, requests, context) or ending
+            ending = await self._exchange_heartbeats(node, requests, context) or ending
         finally:
-            if self._is_member(node):
+            if self._is_linked(node):
                 del self._nodes[node.rank]
                 self._nodes_changed.set()
-                if self._life and not self._life.done():
-                    self._life.set_result(ending)
+                if self._current_run and not self._current_run.done():
+                    self._current_run.set_result(ending)
 
     async def _admit(self, hello: LinkRequest, context: _Context) -> None:
         rank = hello.node_rank
@@ -130,37 +135,41 @@ class Head(NodeServiceServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problems[0])
         if rank in self._nodes:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"it already has a node {rank}")
-        if self._life:
+        if self._current_run:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it is still stopping the engine")
 
-    async def _converse(
+    async def _exchange_heartbeats(
         self, node: _Node, requests: AsyncIterator[LinkRequest], context: _Context
-    ) -> Ending | None:
-        """Exchange heartbeats until the link is over. Say why, if the node has told us."""
+    ) -> EngineExit | None:
+        """Serve a link until it ends. Return why, if the node has given a reason."""
         instance = self._instance
-        while self._is_member(node):
-            await context.write(LinkResponse(run=self._life is not None, up=instance.is_up))
+        while self._is_linked(node):
+            await context.write(LinkResponse(run=self._current_run is not None, up=instance.is_up))
             if (request := await _next(requests)) is None:
                 break
-            node.heard, node.leaving = time.monotonic(), request.leaving
+            node.last_heard, node.leaving = time.monotonic(), request.leaving
             instance.review()
             if request.ending:
                 how = f"{printable(request.ending)} on node {node.rank}"
-                return Ending(how, printable(request.log_tail))
+                return EngineExit(how, printable(request.log_tail))
             if node.leaving and (not instance.is_up or self.is_drained()):
-                return Ending(f"stopped because its node {node.rank} is shutting down")
-            await asyncio.sleep(min(instance.timings.heartbeat_interval, _MAX_BEAT_SECONDS))
+                return EngineExit(f"stopped because its node {node.rank} is shutting down")
+            await asyncio.sleep(min(instance.timings.heartbeat_interval, _MAX_HEARTBEAT_SECONDS))
         return None
 
-    def _is_member(self, node: _Node) -> bool:
+    def _is_linked(self, node: _Node) -> bool:
         return self._nodes.get(node.rank) is node
 
     def _amend(self, status: InstanceStatus) -> None:
-        """The head's scheduler and API server go on answering, whatever befalls another node."""
+        """Show a silent or departing node in the instance's status.
+
+        The engine's own health would not show it, because the scheduler and the API server on this
+        node keep answering whatever happens to another.
+        """
         if not status.HasField("engine"):
             return
         for node in self._nodes.values():
-            if time.monotonic() - node.heard > self._instance.timings.silence_timeout:
+            if time.monotonic() - node.last_heard > self._instance.timings.silence_timeout:
                 status.state = types.INSTANCE_STATE_SILENT
                 status.detail = f"the engine's node {node.rank} has stopped answering"
             elif node.leaving and status.state == types.INSTANCE_STATE_READY:
@@ -169,7 +178,7 @@ class Head(NodeServiceServicer):
 
 
 async def _next(requests: AsyncIterator[LinkRequest]) -> LinkRequest | None:
-    """None if the node has hung up, or has been silent for too long."""
+    """The node's next message, or None if it has disconnected or been silent for too long."""
     try:
         return await asyncio.wait_for(anext(requests, None), LOST_SECONDS)
     except TimeoutError:

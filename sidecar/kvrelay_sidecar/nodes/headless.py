@@ -1,5 +1,8 @@
-"""The sidecar of a host that has only workers. It takes no requests, and joins no control plane:
-to the cluster, the whole engine is the instance of the host that has its API server."""
+"""The sidecar of a node that runs only workers, and no API server.
+
+It takes no requests and joins no control plane. To the cluster, the whole engine is one instance,
+on the node that has its API server.
+"""
 
 import asyncio
 import logging
@@ -30,6 +33,8 @@ _RESTARTS = "kvrelay_sidecar_engine_restarts_total"
 
 @dataclass(frozen=True, slots=True)
 class HeadlessSidecar:
+    """A running headless sidecar."""
+
     follower: Follower
     chores: BackgroundTasks
 
@@ -59,7 +64,14 @@ async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator
         metrics = Metrics()
         chores = await stack.enter_async_context(BackgroundTasks())
         chores.keep_running(
-            supervise(launch, private_dir, config.engine_log, _Part(follower), metrics, follower)
+            supervise(
+                launch,
+                private_dir,
+                config.engine_log,
+                _HeadlessObserver(follower),
+                metrics,
+                follower,
+            )
         )
         app = _application(follower, metrics)
         await stack.enter_async_context(listeners.http_listener(app, probes))
@@ -68,8 +80,8 @@ async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
-    """What the supervisor is told of a part that has no instance to report on."""
+class _HeadlessObserver:
+    """Ignores the engine's starts and exits, since this node has no instance to report on."""
 
     follower: Follower
 
@@ -85,7 +97,10 @@ class _Part:
 
 
 def _application(follower: Follower, metrics: Metrics) -> web.Application:
-    """/health fails like all other routes, so that a load balancer sends no requests here."""
+    """Serve /ready and /metrics.
+
+    Every other route fails, /health included, so that a load balancer sends no requests here.
+    """
 
     async def ready(_: web.Request) -> web.Response:
         return web.Response(status=200 if follower.is_up else 503)

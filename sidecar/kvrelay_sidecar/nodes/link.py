@@ -1,4 +1,4 @@
-"""What the sidecars at both ends of a link between nodes agree on. `nodes.proto` has the wire."""
+"""What both ends of a link between nodes must agree on. `nodes.proto` defines the messages."""
 
 import importlib.metadata
 from dataclasses import dataclass
@@ -10,17 +10,19 @@ from kvrelay_core.parallelism import Parallelism, Span
 from kvrelay_sidecar.config import SidecarConfig
 
 LOST_SECONDS = 30.0
-"""After this much silence a node is given up, and the engine restarts. Requests move elsewhere
-much sooner. This is long because an engine outlives a short partition, and reloads slowly."""
+"""After this much silence a node counts as lost, and the engine restarts. Requests move elsewhere
+much sooner. This is long because an engine survives a short partition, and reloads slowly."""
 
 
 @dataclass(frozen=True, slots=True)
 class Terms:
+    """This node's place in an engine that spans hosts, and the settings that all nodes share."""
+
     span: Span
     head: Address
-    """Where the head's sidecar takes links."""
+    """The address at which the head's sidecar accepts links."""
     settings: dict[str, str]
-    """All that must be equal on every node, under the name that an operator knows it by."""
+    """The values that must be equal on every node, by the names that an operator knows."""
 
     @classmethod
     def of(cls, config: SidecarConfig, asked: Parallelism, span: Span) -> Self:

@@ -1,4 +1,4 @@
-"""Spans that continue a caller's trace, and hand it on even when nothing is recorded."""
+"""Spans that continue a caller's trace, and pass it on even when this sidecar records nothing."""
 
 import random
 from collections.abc import Mapping
@@ -19,16 +19,18 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 class Trace(msgspec.Struct, frozen=True):
+    """A span, and the header that makes other spans its children."""
+
     span: Span
     traceparent: str
-    """What to send to those who work under this span."""
+    """Always valid, even with tracing off, so that every request has a trace id."""
 
     @property
     def trace_id(self) -> str:
         return self.traceparent.split("-")[1]
 
     def fail(self, error_type: str) -> None:
-        """Mark the span. Engines' messages can quote the prompt, so it takes only a word."""
+        """Mark the span as failed. Pass a fixed word: an engine's message can quote the prompt."""
         self.span.set_attribute("error.type", error_type)
         self.span.set_status(StatusCode.ERROR, error_type)
 
@@ -38,7 +40,7 @@ def is_off(tracer: Tracer) -> bool:
 
 
 def start_trace(tracer: Tracer, name: str, kind: SpanKind, headers: Mapping[str, str]) -> Trace:
-    """A span under the one that the headers name, if any. The caller ends it."""
+    """Start a span, as a child of the one in `headers` if there is one. The caller ends it."""
     span: Span = INVALID_SPAN
     if "traceparent" in headers or not is_off(tracer):
         parent = _PROPAGATOR.extract(headers)

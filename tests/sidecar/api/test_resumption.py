@@ -101,7 +101,7 @@ async def test_another_sample_in_mid_character_is_an_error_only_if_the_client_sa
         await broken(COMPLETIONS, request | {"logprobs": 1}, first, second, 2)
 
 
-async def test_text_that_its_tokens_do_not_spell_is_not_continued():
+async def test_text_that_does_not_match_its_tokens_is_not_continued():
     transcript = transcript_of(COMPLETIONS, rig.STREAM)
     sent = b"".join(run(FakeEngine(), COMPLETIONS, transcript.request())[:3])
     transcript.record(sent.replace(b'"text":"e"', b'"text":""'))
@@ -110,7 +110,7 @@ async def test_text_that_its_tokens_do_not_spell_is_not_continued():
         await Resumption.of(transcript, detokenize)
 
 
-async def test_a_stop_token_is_not_spelled_and_cached_tokens_stay_within_the_prompt():
+async def test_a_stop_token_has_no_text_and_cached_tokens_stay_within_the_prompt():
     transcript = transcript_of(COMPLETIONS, rig.STREAM | {"stop": "xy"})
     transcript.record(b"".join(run(FakeEngine(), COMPLETIONS, transcript.request())[:3]))
     transcript.catch_up()

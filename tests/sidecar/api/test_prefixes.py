@@ -24,8 +24,8 @@ TURN = {"messages": [SYSTEM, ASKED]}
 TOOL = {"type": "function", "function": {"name": "pick", "description": TEXT}}
 
 
-def prefix(route, fields, model="m", limit=None, **spelling):
-    body = Body.parse(json.dumps(fields, **spelling).encode())
+def prefix(route, fields, model="m", limit=None, **json_options):
+    body = Body.parse(json.dumps(fields, **json_options).encode())
     return prefix_keys(route, body, model, eligibility.demand(route, body, limit))
 
 
