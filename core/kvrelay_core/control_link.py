@@ -71,8 +71,7 @@ class _Deposed(Exception):
 class ControlLink:
     """Registers with the leader, sends heartbeats, and reconnects for as long as it runs.
 
-    A stream is given up when the control plane falls silent, or when another leads in a higher
-    term.
+    A stream is given up when its control plane falls silent, or another leads in a higher term.
     """
 
     def __init__(self, addresses: Sequence[Address], credentials: ClusterCredentials) -> None:
@@ -105,9 +104,8 @@ class ControlLink:
             self._outbox.post(message, urgent=is_urgent(message))
 
     async def run(self, handler: LinkHandler) -> NoReturn:
-        watches = [
-            self.leaders.watch(address, self._on_new_leader) for address in self.leaders.to_watch
-        ]
+        leaders = self.leaders
+        watches = [leaders.watch(address, self._on_new_leader) for address in leaders.to_watch]
         tasks = list(map(asyncio.create_task, watches))
         try:
             await self._keep_joining(handler)
@@ -249,10 +247,8 @@ class ControlLink:
     def _send_heartbeat(self, handler: LinkHandler) -> None:
         self._stop_heartbeats()
         self.send(JoinRequest(heartbeat=handler.heartbeat()))
-        loop = asyncio.get_running_loop()
-        self._next_heartbeat = loop.call_later(
-            self.timings.heartbeat_interval, self._send_heartbeat, handler
-        )
+        loop, interval = asyncio.get_running_loop(), self.timings.heartbeat_interval
+        self._next_heartbeat = loop.call_later(interval, self._send_heartbeat, handler)
 
     def _stop_heartbeats(self) -> None:
         if self._next_heartbeat:

@@ -65,8 +65,7 @@ class Leaders:
             self._term_changed = asyncio.Event()
 
     async def watch(self, address: Address, on_new_leader: Callable[[Address], None]) -> NoReturn:
-        """Whenever the control plane at `address` leads in a new term, make it the next to try, and
-        call `on_new_leader`."""
+        """Each time that `address` leads in a new term, try it next and call `on_new_leader`."""
         while True:
             try:
                 async with self.channel(address) as channel:
@@ -79,8 +78,7 @@ class Leaders:
                 await asyncio.sleep(_RETRY_SECONDS if error.code() in _LOST else _REFUSED_SECONDS)
 
     async def _await_term(self, channel: grpc.aio.Channel) -> int:
-        """The term that this control plane leads in, once that is above ours or it stops
-        waiting.
+        """Long-poll the control plane for a term above ours in which it leads.
 
         If our own term changes first, this returns 0, so that the caller asks again with the new
         term. That is how a deposed leader learns that it has been replaced.

@@ -1,5 +1,4 @@
-"""The names that this package uses from the newest tested vLLM, listed as the connector lists its
-own.
+"""The names that this package uses from the newest tested vLLM, in the connector's format.
 
 Importing this module refuses a later vLLM release that lacks any of them.
 """

@@ -1,5 +1,4 @@
-"""Which key the sidecar requires of clients and of other sidecars, and which its engine
-requires."""
+"""The keys that the gateway, the peer listener and the engine each require."""
 
 import os
 

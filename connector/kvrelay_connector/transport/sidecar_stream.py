@@ -57,8 +57,7 @@ class SidecarLink(SidecarStream[_Stream]):
         """
         self.timings = Timings()
         self.attached = False
-        """Whether the sidecar has answered on the current stream. Until then reports are
-        dropped."""
+        """Whether the sidecar has answered on this stream. Until it has, reports are dropped."""
         self._token = token
         self._engine = engine
         self._holdings = holdings
@@ -108,8 +107,10 @@ class SidecarLink(SidecarStream[_Stream]):
             self._dispatch(response.command)
 
     def _dispatch(self, command: Command) -> None:
-        """Queue a command for the next step, or act on it at once if an idle engine, which takes no
-        steps, must obey it too."""
+        """Queue a command for the engine's next step.
+
+        An idle engine takes no steps, so commands that it too must obey are handled at once.
+        """
         match command.WhichOneof("kind"):
             case "resync" if self._cached_keys:
                 self._enqueue([Report(cache=self._cached_keys.take_update(complete=True))])

@@ -42,14 +42,12 @@ class RemoteExperts(PooledExperts):
 
 
 class RemoteMethod(FusedMoEMethodBase):  # type: ignore[misc]
-    """Takes the place of the layer's quantization method, whose `apply` vLLM calls to run the
-    experts."""
+    """Replaces the layer's quantization method, whose `apply` vLLM calls to run the experts."""
 
     supports_internal_mk = True
     """Tells vLLM that data-parallel ranks need not gather each other's tokens."""
     mk_can_overlap_shared_experts = True
-    """Tells vLLM to leave the shared experts to `apply`, which runs them while it waits for
-    workers."""
+    """Tells vLLM to leave the shared experts to `apply`, which overlaps them with its calls."""
 
     def __init__(self, moe: FusedMoEConfig, client: FfnClient, config: ExpertsConfig) -> None:
         super().__init__(moe)
@@ -81,9 +79,8 @@ class RemoteMethod(FusedMoEMethodBase):  # type: ignore[misc]
 
         batch = Batch.in_host_memory(x, topk_weights, topk_ids)
         ranges = split.rank_shares(self._micro_batches(len(batch)), *self._rank)
-        return self._client.exchange(layer.layer_name, batch, ranges, run_shared_experts).to(
-            x.device
-        )
+        output = self._client.exchange(layer.layer_name, batch, ranges, run_shared_experts)
+        return output.to(x.device)
 
     def _micro_batches(self, tokens: int) -> list[range]:
         count = self._config.micro_batches

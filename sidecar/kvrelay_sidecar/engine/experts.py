@@ -69,8 +69,7 @@ class ExpertRelay(ExpertServiceServicer):
         self.on_change()
 
     def amend(self, status: InstanceStatus) -> None:
-        """Add the layers that the engine needs to `status`, which is not ready until all are
-        served."""
+        """Add the engine's expert layers to `status`, which is not ready until all are served."""
         gap = self._gap()
         if self._ranks:
             need = status.expert_need

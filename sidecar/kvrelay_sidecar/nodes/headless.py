@@ -62,8 +62,8 @@ async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator
             launch = with_remote_experts(launch, config.experts.for_sidecar(address))
 
         metrics = Metrics()
-        chores = await stack.enter_async_context(BackgroundTasks())
-        chores.keep_running(
+        tasks = await stack.enter_async_context(BackgroundTasks())
+        tasks.keep_running(
             supervise(
                 launch,
                 private_dir,
@@ -76,7 +76,7 @@ async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator
         app = _application(follower, metrics)
         await stack.enter_async_context(listeners.http_listener(app, probes))
         log.info("this is node %d of the engine whose head is %s", terms.span.node_rank, terms.head)
-        yield HeadlessSidecar(follower, chores)
+        yield HeadlessSidecar(follower, tasks)
 
 
 @dataclass(frozen=True, slots=True)
