@@ -50,7 +50,7 @@ async def test_a_wrong_number_of_ranks_is_refused_before_the_engine_starts(rig):
     assert not rig.control.peers
 
 
-async def test_a_path_that_is_cut_is_cut_for_every_rank(rig):
+async def test_an_unreachable_sidecar_is_unreachable_for_every_rank(rig):
     p, d = await rig.start("p", "d")
     await second_rank(rig, d)
     directory, gauge = p.context.directory, p.context.metrics.registry.get_sample_value

@@ -67,7 +67,7 @@ class Legs:
             request.prefix.end_tokens.extend(self._prefix.end_tokens)
         self._placement = Placement(context, request)
         self._loop = asyncio.get_running_loop()
-        self._answer: asyncio.Future[Assignment | ApiError] | None = None
+        self._assignment: asyncio.Future[Assignment]
         self._source_tasks: dict[str, asyncio.Task[None]] = {}
 
     def __enter__(self) -> Self:
@@ -80,16 +80,13 @@ class Legs:
 
     async def assign(self, avoid: Sequence[str]) -> Assignment:
         """Find the instance that answers. Any source legs have been started on return."""
-        self._answer = self._loop.create_future()
+        self._assignment = self._loop.create_future()
         self._perform(self._placement.ask(avoid))
         timer = self._loop.call_later(self._placement.timeout, self._timed_out)
         try:
-            answer = await self._answer
+            return await self._assignment
         finally:
             timer.cancel()
-        if isinstance(answer, ApiError):
-            raise answer
-        return answer
 
     def send_answering_leg(self, assignment: Assignment, gives_up: GivesUp) -> Awaitable[Reply]:
         transfer_id = assignment.transfer_id
@@ -119,25 +116,25 @@ class Legs:
             control.awaiting.add(self._id)
         else:
             control.awaiting.discard(self._id)
-        for effect in effects:
-            if isinstance(effect, pb.JoinRequest):
+        for effect in effects:  # `type` is several times faster than `isinstance` on these classes.
+            if type(effect) is pb.JoinRequest:
                 control.send(effect)
-            elif isinstance(effect, pb.PrefillLeg):
+            elif type(effect) is pb.PrefillLeg:
                 task = self._loop.create_task(self._run_source_leg(effect))
                 self._source_tasks[effect.lease_id] = task
-            elif isinstance(effect, StopLeg) and effect.delay:
+            elif type(effect) is StopLeg and effect.delay:
                 self._loop.call_later(effect.delay, self._source_tasks.pop(effect.lease_id).cancel)
-            elif isinstance(effect, StopLeg):
+            elif type(effect) is StopLeg:
                 self._source_tasks.pop(effect.lease_id).cancel()
-            elif self._answer and not self._answer.done():
-                self._answer.set_result(effect)
-            elif isinstance(effect, ApiError):
+            elif type(effect) is ApiError:
                 self._fail(effect)
+            elif type(effect) is Assignment and not self._assignment.done():
+                self._assignment.set_result(effect)
 
     async def _run_source_leg(self, leg: pb.PrefillLeg) -> None:
-        decode = self._context.directory.get(self._placement.decode)
         truncates = "truncate_prompt_tokens" in self._body.fields
-        limit = max_model_len(decode) if decode and truncates else None
+        decode = self._context.directory.get(self._placement.decode) if truncates else None
+        limit = max_model_len(decode) if decode else None
         ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
         body = self._for_connector(prefill_body(self._job.route, self._body, limit), ticket)
         call = self._job.call("prefill", body, leg.transfer_id)
@@ -157,6 +154,6 @@ class Legs:
         Any transfer parameters already in `body` are the gateway's: a resumed chat's token ids.
         """
         params = body.get("kv_transfer_params") or {}
-        for part in (ticket, self._prefix):
-            params |= part.to_params() if part else {}
+        for part in filter(None, (ticket, self._prefix)):
+            params |= part.to_params()
         return body.edited(kv_transfer_params=params) if params else body

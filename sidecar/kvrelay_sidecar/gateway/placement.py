@@ -161,7 +161,7 @@ class Placement:
 
     def _answer(self, answer: Assignment | ApiError) -> Effect:
         self.asking = self.awaits_control = False
-        if isinstance(answer, Assignment):
+        if type(answer) is Assignment:
             self.decode, self.awaits_control = answer.decode, bool(answer.transfer_id)
         return answer
 

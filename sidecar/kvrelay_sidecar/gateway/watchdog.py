@@ -1,7 +1,7 @@
 """Interrupts a request's task, when its instance is given up or its transfer fails it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from kvrelay.v1.cluster_pb2 import Peer
@@ -20,8 +20,9 @@ class Interrupter:
     _timeout: asyncio.Timeout | None = None
     _error: Exception
 
-    async def __aenter__(self) -> None:
-        self._timeout = await asyncio.timeout_at(None).__aenter__()
+    def __aenter__(self) -> Awaitable[object]:
+        self._timeout = asyncio.timeout_at(None)
+        return self._timeout.__aenter__()
 
     async def __aexit__(self, *raised: Any) -> None:
         timeout, self._timeout = self._timeout, None

@@ -91,7 +91,7 @@ async def test_a_silent_instance_is_waited_for_when_no_other_can_take_over(rig):
     assert len(d.engine.seen) == 1
 
 
-async def test_that_wait_ends_at_the_stall_timeout(rig):
+async def test_the_wait_for_a_silent_instance_ends_at_the_stall_timeout(rig):
     (d,) = await rig.start("d", stall=0.05)
     d.engine.fail("hang")
     answer = d.begin(PROMPT)
@@ -213,7 +213,7 @@ async def test_a_stream_continues_while_its_client_is_not_reading(rig, monkeypat
     assert text_of(await response.read()) == OPENING
 
 
-async def test_a_stream_that_ends_early_in_good_order_is_continued(rig):
+async def test_a_stream_that_ends_early_without_breaking_is_continued(rig):
     d1, d2 = await rig.start("d1", "d2")
     d1.engine.fail("end", after=3)
     assert (await d2.post(STREAM)).text == OPENING

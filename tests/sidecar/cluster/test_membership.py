@@ -104,7 +104,7 @@ async def test_the_wrong_number_of_ranks_is_never_ready(rig):
 
 
 @pytest.mark.slow
-async def test_a_quiet_connector_is_silent_until_it_speaks(rig):
+async def test_a_quiet_connector_is_silent_until_it_reports(rig):
     (d,) = await rig.start("d", silence=0.4)
     d.connector.beating = False
     await until(lambda: rig.control.peers["d"].state == SILENT)
@@ -113,7 +113,7 @@ async def test_a_quiet_connector_is_silent_until_it_speaks(rig):
 
 
 @pytest.mark.slow
-async def test_a_shorter_timings_takes_effect_at_once(rig):
+async def test_shorter_timings_take_effect_at_once(rig):
     (d,) = await rig.start("d", silence=3600)
     rig.control.set_silence(4)
     await until(lambda: len(rig.control.got("heartbeat")) > 6)
@@ -220,7 +220,7 @@ async def test_control_addresses_are_tried_in_turn(rig, unused_tcp_port):
     await until(lambda: d.context.control.joined)
 
 
-async def test_a_drain_waits_for_legs_pins_and_the_control_planes_word(rig):
+async def test_a_drain_waits_for_legs_pins_and_the_control_plane(rig):
     d1, d2 = await rig.start("d1", "d2")
     is_done = d1.sidecar.drain._is_done
     d1.engine.fail("hang")

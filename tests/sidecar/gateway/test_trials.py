@@ -74,7 +74,7 @@ async def test_a_trial_is_never_answered_by_another_instance(rig):
     ("body", "problem", "said"),
     [([], "The request is not a JSON object.", b""), ({"prompt": "x" * 5000}, "", b"too long")],
 )
-async def test_a_bad_trial_gets_the_gateways_or_the_engines_words(rig, body, problem, said):
+async def test_a_bad_trial_gets_the_gateways_or_the_engines_error(rig, body, problem, said):
     await rig.start("p", "d")
     answer = await run(rig, body)
     assert (answer.status, answer.problem) == (400, problem)

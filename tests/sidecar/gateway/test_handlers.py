@@ -38,7 +38,7 @@ async def test_one_bad_prompt_refuses_the_whole_list(rig, stream):
     await rig.idle()
 
 
-async def test_a_long_list_takes_turns(rig):
+async def test_a_long_list_runs_a_bounded_number_of_prompts_at_once(rig):
     (d,) = await rig.start("d")
     d.engine.fail("hang")
     answer = d.begin({"prompt": ["a?"] * (PROMPTS_AT_ONCE + 3)})

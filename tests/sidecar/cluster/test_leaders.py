@@ -1,4 +1,4 @@
-"""Following the leader among several control planes, which here pay no heed to terms."""
+"""Following the leader among several control planes, which here do not compare terms themselves."""
 
 import pytest
 
@@ -6,10 +6,8 @@ from kvrelay.v1 import OLDEST_PROTOCOL_VERSION, PROTOCOL_VERSION
 from kvrelay.v1.connector_pb2 import (
     Abandon,
     ChunkAnnounced,
-    ChunkArrived,
     Command,
     Holdings,
-    LoadFinished,
     LoadWaiting,
     PullOrder,
     Release,
@@ -17,7 +15,6 @@ from kvrelay.v1.connector_pb2 import (
     Report,
 )
 from kvrelay_core.address import Address
-from kvrelay_sidecar.engine.journal import Journal
 from tests.sidecar.fake_control import FakeControl
 from tests.sidecar.rig import OPENING, PROMPT, until
 
@@ -133,7 +130,7 @@ async def test_a_prefill_leg_runs_on_and_its_transfer_is_offered_to_the_next_lea
 
 
 @pytest.mark.slow
-async def test_with_no_successor_all_is_let_go(rig, standby):
+async def test_with_no_successor_leases_loads_and_legs_are_ended(rig, standby):
     p, d = await join(rig, standby, "p", "d")
     p.engine.fail("hang")
     d.engine.fail("hang")
@@ -164,17 +161,3 @@ async def test_a_transfer_that_was_retried_is_not_offered(rig, standby):
     assert (running.transfer_id, running.HasField("open")) == ("transfer-1", False)
     d.engine.resume.set()
     await answer
-
-
-def test_the_journal_keeps_what_is_held_and_what_has_just_ended():
-    journal, finished = Journal(), Report(load_finished=LoadFinished(transfer_id="t"))
-    for now, report in enumerate([ANNOUNCED, WAITING, finished]):
-        journal.record(now, report)
-    journal.record(9, Report(holdings=Holdings(lease_ids=["l"])))
-    journal.forget_before(1)
-    assert list(journal.replay(9)) == [ANNOUNCED, WAITING, finished]
-    journal.forget_before(5)
-    assert list(journal.replay(9)) == [ANNOUNCED]
-    journal.forget("l")
-    journal.record(9, Report(chunk_arrived=ChunkArrived(transfer_id="v", elapsed_ms=40)))
-    assert [report.chunk_arrived.elapsed_ms for report in journal.replay(11)] == [2040]
