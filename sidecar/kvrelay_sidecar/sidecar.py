@@ -126,8 +126,8 @@ async def _started_instance(
         server = Server(token, config.ranks, experts)
         engine = _engine_client(config, private_dir, tracer, stack)
         context = _gateway_context(config, identity, server, engine, stack)
-        api_keys = client_keys(config)
-        gateway = Gateway(context, tracer, api_keys, config.max_body_bytes)
+        metrics = context.metrics
+        gateway = Gateway(context, tracer, client_keys(config), config.max_body_bytes)
         peer_server = PeerServer(
             server.instances, engine, peer_token(config), config.max_body_bytes
         )
@@ -138,7 +138,7 @@ async def _started_instance(
         )
         if experts:
             experts.listening_at(connector_address)
-            experts.metrics.add_to(context.metrics.registry)
+            experts.metrics.add_to(metrics.registry)
         connector = listeners.connector_config(config, connector_address)
         coordinator = await _start_coordinator(config, terms, server, stack)
         tasks = await stack.enter_async_context(BackgroundTasks())
@@ -160,9 +160,7 @@ async def _started_instance(
             launch = plan_launch(config.engine_command, private_dir / ENGINE_SOCKET, connector)
             launch = experts.opt_in(launch) if experts else launch
             tasks.keep_running(
-                supervise(
-                    launch, private_dir, config.engine_log, server, context.metrics, coordinator
-                )
+                supervise(launch, private_dir, config.engine_log, server, metrics, coordinator)
             )
         tasks.keep_running(context.leg_client.probe_peers())
         server.expect(dp_size)
@@ -191,7 +189,7 @@ async def _started_instance(
 async def _start_coordinator(
     config: SidecarConfig, terms: Terms | None, server: Server, stack: AsyncExitStack
 ) -> Company:
-    """Whatever the supervisor coordinates engine starts with: other local engines, or nodes."""
+    """Set up what decides when the engine may start: this host's start locks, or its nodes."""
     if terms is None:
         return Turns(config.start_locks, server)
     if terms.span.node_rank:  # This host has the API server of a later data-parallel rank.

@@ -11,16 +11,8 @@ from msgspec.structs import replace
 
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Peer
 from kvrelay_core.credentials import Token
-from kvrelay_sidecar.api.calls import (
-    FAILURE,
-    LEG,
-    PARSES_REASONING,
-    STATUS_PATH,
-    TRANSFER_ID,
-    Call,
-    InstanceLost,
-    Unreachable,
-)
+from kvrelay_sidecar.api import calls
+from kvrelay_sidecar.api.calls import Call, InstanceLost, Unreachable
 from kvrelay_sidecar.cluster.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.status import Instance, is_up
@@ -44,7 +36,7 @@ class LegClient:
         self._instance = ranks[0]
         self._own = own
         self._connections = connections
-        self._authorization = dict(token.metadata)
+        self._auth = dict(token.metadata)
 
     def send(
         self, instance_id: str, call: Call, gives_up: GivesUp | None = None
@@ -81,7 +73,8 @@ class LegClient:
                 probe.cancel()
 
     async def _probe(self, peer: Peer) -> None:
-        call = Call("GET", STATUS_PATH, dp_rank=peer.dp_rank if peer.HasField("dp_rank") else None)
+        dp_rank = peer.dp_rank if peer.HasField("dp_rank") else None
+        call = Call("GET", calls.STATUS_PATH, dp_rank=dp_rank)
         with suppress(InstanceLost, TimeoutError, DecodeError):
             async with asyncio.timeout(self._instance.timings.silence_timeout):
                 with await self._send_remote(peer, call) as reply:
@@ -98,7 +91,7 @@ class LegClient:
         return silence >= self._instance.timings.silence_timeout
 
     async def _send_remote(self, peer: Peer, call: Call, gives_up: GivesUp | None = None) -> Reply:
-        headers = self._authorization | {LEG: call.leg or "", TRANSFER_ID: call.transfer_id}
+        headers = {**self._auth, calls.LEG: call.leg or "", calls.TRANSFER_ID: call.transfer_id}
         try:
             reply = await self._connections.send(peer.peer_url, call, headers, gives_up)
         except InstanceLost as lost:
@@ -106,8 +99,8 @@ class LegClient:
             raise
         self._directory.note_path(peer.id, works=True)
         reply.on_exit = partial(self._call_ended, peer.id)
-        if cause := reply.raw_headers.get(FAILURE):
+        if cause := reply.raw_headers.get(calls.FAILURE):
             with reply:
                 raise InstanceLost(cause)
-        reply.parses_reasoning = PARSES_REASONING in reply.raw_headers
+        reply.parses_reasoning = calls.PARSES_REASONING in reply.raw_headers
         return reply

@@ -7,18 +7,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvrelay_core.credentials import Token
-from kvrelay_sidecar.api.calls import (
-    DP_RANK,
-    FAILURE,
-    LEG,
-    PARSES_REASONING,
-    STATUS_PATH,
-    TRANSFER_ID,
-    Call,
-    InstanceLost,
-    Leg,
-    end_to_end,
-)
+from kvrelay_sidecar.api import calls
+from kvrelay_sidecar.api.calls import Call, InstanceLost, Leg, end_to_end
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import ENGINE_ROUTES
 from kvrelay_sidecar.engine.client import EngineClient
@@ -39,11 +29,7 @@ class PeerServer:
     """The HTTP application on the peer listener, which only the cluster's members may call."""
 
     def __init__(
-        self,
-        ranks: Mapping[int, Instance],
-        engine: EngineClient,
-        token: Token,
-        max_body_bytes: int,
+        self, ranks: Mapping[int, Instance], engine: EngineClient, token: Token, max_body_bytes: int
     ) -> None:
         self._ranks = ranks
         self._engine = engine
@@ -58,7 +44,7 @@ class PeerServer:
             return await handler(request)
 
         app = web.Application(middlewares=[members_only])
-        app.router.add_get(STATUS_PATH, self._status)
+        app.router.add_get(calls.STATUS_PATH, self._status)
         for route in ENGINE_ROUTES:
             app.router.add_route(route.method, route.path, self._take_leg)
         return app
@@ -91,8 +77,8 @@ class PeerServer:
                 request.rel_url.raw_path_qs,
                 end_to_end(request.headers),
                 await read_body(request, self._max_body_bytes),
-                _LEGS.get(request.headers.get(LEG, "")),
-                request.headers.get(TRANSFER_ID, ""),
+                _LEGS.get(request.headers.get(calls.LEG, "")),
+                request.headers.get(calls.TRANSFER_ID, ""),
                 dp_rank,
             )
             with await self._engine.send(call) as reply:
@@ -103,7 +89,7 @@ class PeerServer:
                     )
                 response.headers.update(reply.headers)
                 if reply.parses_reasoning:
-                    response.headers[PARSES_REASONING] = "1"
+                    response.headers[calls.PARSES_REASONING] = "1"
                 await response.prepare(request)
                 while chunk := await reply.read():
                     await response.write(chunk)
@@ -122,10 +108,10 @@ class PeerServer:
 
 def _dp_rank(request: web.Request) -> int | None:
     try:
-        return int(request.headers[DP_RANK])
+        return int(request.headers[calls.DP_RANK])
     except (KeyError, ValueError):
         return None
 
 
 def _failure(status: int, cause: str) -> web.Response:
-    return web.Response(status=status, headers={FAILURE: cause}, text=cause)
+    return web.Response(status=status, headers={calls.FAILURE: cause}, text=cause)

@@ -90,9 +90,8 @@ class Legs:
 
     def send_answering_leg(self, assignment: Assignment, gives_up: GivesUp) -> Awaitable[Reply]:
         transfer_id = assignment.transfer_id
-        body = self._for_connector(
-            self._body, Ticket("decode", transfer_id) if transfer_id else None
-        )
+        ticket = Ticket("decode", transfer_id) if transfer_id else None
+        body = self._for_connector(self._body, ticket)
         if self._job.route is RESPONSES:
             body = tag_response(body, assignment.decode)
         call = self._job.call("decode", body, transfer_id)
@@ -116,7 +115,7 @@ class Legs:
             control.awaiting.add(self._id)
         else:
             control.awaiting.discard(self._id)
-        for effect in effects:  # `type` is several times faster than `isinstance` on these classes.
+        for effect in effects:  # On these classes `type` is much faster than `isinstance`.
             if type(effect) is pb.JoinRequest:
                 control.send(effect)
             elif type(effect) is pb.PrefillLeg:
@@ -154,6 +153,6 @@ class Legs:
         Any transfer parameters already in `body` are the gateway's: a resumed chat's token ids.
         """
         params = body.get("kv_transfer_params") or {}
-        for part in filter(None, (ticket, self._prefix)):
-            params |= part.to_params()
+        for part in (ticket, self._prefix):
+            params |= part.to_params() if part else {}
         return body.edited(kv_transfer_params=params) if params else body
