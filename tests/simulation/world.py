@@ -98,7 +98,10 @@ class World:
             ready = types.INSTANCE_STATE_READY
             left = {i.role for i in self.control.cluster.view.instances() if i.state == ready}
             require(self.control.policy.rebalance, "a role changed without rebalancing")
-            require(left & {was, BOTH}, "rebalancing took a role's last instance")
+            # A sidecar that missed its last move rejoins in the role before it, which is no move.
+            sidecar = self.sidecars[instance.id]
+            restored = not sidecar.control.joined and instance.role == sidecar.directory.own.role
+            require(restored or left & {was, BOTH}, "rebalancing took a role's last instance")
 
     def _client(self):
         loop = self.loop
