@@ -23,7 +23,7 @@ from tests.released import importing, released_env
 
 GATEWAY_STARTS, GATEWAY_ROUNDS = 3, 4
 """A process can be lucky for its whole life, so the rounds are spread over several starts."""
-CONTROL_PLANE_STARTS, CONTROL_PLANE_SECONDS, INSTANCES = 7, 1.6, 1000
+CONTROL_PLANE_STARTS, CONTROL_PLANE_SECONDS, INSTANCES = 6, 1.6, 1000
 
 LATENCY, PER_CORE = "latency added by the gateway", "requests per core, both sidecars"
 RATE, CPU = "whole transfers", "control plane's CPU per transfer"

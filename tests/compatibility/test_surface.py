@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -69,30 +70,31 @@ FAULTS = [
 CATEGORIES = sorted({category for category, *_ in FAULTS})
 
 
-@pytest.fixture(scope="module")
-def describe(released, tmp_path_factory):
-    docs = released.tree / "docs"
-    return lambda version: surface_of(version, tmp_path_factory.mktemp("surface"), docs)
-
-
-@pytest.fixture(scope="module")
-def promised(describe, released):
-    return describe(released)
-
-
-@pytest.fixture(scope="module")
-def present(describe, today):
-    return describe(today)
-
-
-@pytest.fixture(scope="module")
-def damaged(describe, released, tmp_path_factory):
-    tree = shutil.copytree(released.tree, tmp_path_factory.mktemp("damaged"), dirs_exist_ok=True)
+def with_faults(released, tree):
+    shutil.copytree(released.tree, tree, dirs_exist_ok=True)
     for _, name, text, replacement, _ in FAULTS:
         source = (tree / name).read_text()
         assert text in source, name
         (tree / name).write_text(source.replace(text, replacement))
-    return describe(Version(tree))
+    return Version(tree)
+
+
+@pytest.fixture(scope="module")
+def surfaces(released, today, tmp_path_factory):
+    """A future for each version's surface. Their clusters mostly wait, so they run side by side."""
+    damaged = with_faults(released, tmp_path_factory.mktemp("damaged"))
+    versions = {"released": released, "today": today, "damaged": damaged}
+    docs = released.tree / "docs"
+    with ThreadPoolExecutor(len(versions)) as pool:
+        return {
+            name: pool.submit(surface_of, version, tmp_path_factory.mktemp(f"{name}-logs"), docs)
+            for name, version in versions.items()
+        }
+
+
+@pytest.fixture
+def promised(surfaces):
+    return surfaces["released"].result()
 
 
 def lost(category, before, after):
@@ -100,13 +102,13 @@ def lost(category, before, after):
 
 
 @pytest.mark.parametrize("category", CATEGORIES)
-def test_nothing_that_was_released_is_gone(promised, present, category):
-    assert lost(category, promised, present) == []
+def test_nothing_that_was_released_is_gone(promised, surfaces, category):
+    assert lost(category, promised, surfaces["today"].result()) == []
 
 
 @pytest.mark.parametrize(("category", "statement"), [(row[0], row[-1]) for row in FAULTS])
-def test_a_planted_removal_is_caught(promised, damaged, category, statement):
-    assert statement in lost(category, promised, damaged)
+def test_a_planted_removal_is_caught(promised, surfaces, category, statement):
+    assert statement in lost(category, promised, surfaces["damaged"].result())
 
 
 def test_every_category_is_compared(promised):
