@@ -49,6 +49,8 @@ def surface_of(version, folder, released_docs):
     for part in (version.run_program("introspect"), _files(version.tree), _live(version, folder)):
         for category, statements in part.items():
             surface[category] |= set(statements)
+    # An option's variable may be derived from its name, and so not be spelled out in the source.
+    surface["variables"] |= set(re.findall(r" reads (\w+)", "\n".join(surface["options"])))
     # Some names appear only with real engines or after faults, so they are looked up in the source.
     for word in surface.pop("words"):
         if re.fullmatch(r"KVRELAY_\w*[A-Z]", word):
