@@ -58,7 +58,7 @@ def order(attempt=1, digest=PROMPT.digest):
 
 
 def reserve(custody, cached=4):
-    custody.admit(0, "r", DECODE, PROMPT)
+    custody.admit(0, "r", DECODE, PROMPT, 14)
     custody.obey(0, order())
     assert custody.loads.match("r", cached) == 14 - cached
     custody.loads.reserve("r", [[7, 8, 9, 10]])
@@ -72,7 +72,7 @@ def announced(custody):
 
 
 def test_a_partial_block_waits_until_it_fills_or_the_prompt_ends(custody, pool):
-    custody.admit(0, "r", prefill(), PROMPT)
+    custody.admit(0, "r", prefill(), PROMPT, 14)
     custody.leases.announce("r", 6, [[1, 2]], STEP_TOKENS)
     custody.leases.announce("r", 7, [[1, 2]], STEP_TOKENS)
     custody.leases.announce("r", 14, [[1, 2, 3, 4, 99]], STEP_TOKENS)
@@ -82,7 +82,7 @@ def test_a_partial_block_waits_until_it_fills_or_the_prompt_ends(custody, pool):
 
 
 def test_a_preempted_request_announces_each_position_once(custody, pool):
-    custody.admit(0, "r", prefill(), PROMPT)
+    custody.admit(0, "r", prefill(), PROMPT, 14)
     custody.leases.announce("r", 8, [[1, 2]], STEP_TOKENS)
     custody.leases.announce("r", 4, [[5]], STEP_TOKENS)
     custody.leases.announce("r", 14, [[5, 6, 7, 8]], STEP_TOKENS)
@@ -92,7 +92,7 @@ def test_a_preempted_request_announces_each_position_once(custody, pool):
 
 
 def test_pins_outlive_the_request_and_go_with_the_step_that_revokes_them(custody, pool):
-    custody.admit(0, "r", prefill(), PROMPT)
+    custody.admit(0, "r", prefill(), PROMPT, 14)
     custody.leases.announce("r", 14, [[1, 2, 3, 4]], STEP_TOKENS)
     custody.request_finished("r")
     assert [type(instruction) for instruction in custody.plan_step()] == [Grant]
@@ -106,7 +106,7 @@ def test_pins_outlive_the_request_and_go_with_the_step_that_revokes_them(custody
 
 
 def test_an_abort_before_the_last_chunk_ends_the_lease_once(custody, pool):
-    custody.admit(0, "r", prefill(), PROMPT)
+    custody.admit(0, "r", prefill(), PROMPT, 14)
     custody.leases.announce("r", 8, [[1, 2]], STEP_TOKENS)
     custody.request_finished("r")
     custody.request_finished("r")
@@ -118,8 +118,8 @@ def test_an_abort_before_the_last_chunk_ends_the_lease_once(custody, pool):
 
 
 def test_renewing_one_lease_does_not_keep_another(custody):
-    custody.admit(0, "r1", prefill("kept"), PROMPT)
-    custody.admit(1, "r2", prefill("forgotten"), PROMPT)
+    custody.admit(0, "r1", prefill("kept"), PROMPT, 14)
+    custody.admit(1, "r2", prefill("forgotten"), PROMPT, 14)
     custody.obey(4, pb.Command(renewal=pb.Renewal(lease_ids=["kept"])))
 
     for now, alive in [(5.9, ["kept", "forgotten"]), (6, ["kept"]), (9, [])]:
@@ -128,7 +128,7 @@ def test_renewing_one_lease_does_not_keep_another(custody):
 
 
 def test_a_load_takes_no_blocks_before_the_prefill_engine_has_the_request(custody):
-    custody.admit(0, "r", DECODE, PROMPT)
+    custody.admit(0, "r", DECODE, PROMPT, 14)
     assert reported(custody, "load_waiting") == [pb.LoadWaiting(transfer_id="t", prompt_tokens=14)]
     assert custody.loads.match("r", 0) is None
     custody.obey(0, order())
@@ -149,8 +149,31 @@ def test_a_reserved_load_ends_only_when_its_worker_settles(custody):
     assert not custody.busy
 
 
+def test_a_lease_ends_at_the_transfers_end_and_vouches_for_the_whole_prompt(custody, pool):
+    custody.admit(0, "r", prefill(), PROMPT, 8)
+    custody.leases.announce("r", 14, [[1, 2, 3, 4]], STEP_TOKENS)
+
+    [report] = reported(custody, "chunk_announced")
+    assert (report.chunk.end_token, report.prompt_tokens) == (8, 8)
+    assert report.prompt_digest == PROMPT.digest
+    assert pool.pins == Counter([1, 2]) and not custody.leases.growing_requests
+
+
+def test_the_tokens_past_a_loads_end_are_neither_pulled_nor_counted_as_recomputed(custody):
+    custody.admit(0, "r", DECODE, PROMPT, 8)
+    custody.obey(0, order())
+    assert custody.loads.match("r", 0) == 8
+    custody.loads.reserve("r", [[7, 8, 9, 10]])
+    assert custody.plan_step()[0] == Begin("t", "r", [types.BlockRun(block_ids=[7, 8])], 0, 8)
+
+    custody.loads.record(Settled("t", "r", 8, []))
+    assert reported(custody, "load_finished") == [
+        pb.LoadFinished(transfer_id="t", prompt_tokens=8, tokens_pulled=8)
+    ]
+
+
 def test_one_missing_block_makes_an_empty_transfer(custody):
-    custody.admit(0, "r", DECODE, PROMPT)
+    custody.admit(0, "r", DECODE, PROMPT, 14)
     assert custody.loads.match("r", 12) == 0
     assert reported(custody, "load_finished") == [
         pb.LoadFinished(transfer_id="t", prompt_tokens=14, tokens_cached=12)
@@ -167,7 +190,7 @@ def test_one_missing_block_makes_an_empty_transfer(custody):
     ],
 )
 def test_another_prompts_blocks_are_never_pulled(custody, other):
-    custody.admit(0, "r", DECODE, PROMPT)
+    custody.admit(0, "r", DECODE, PROMPT, 14)
     custody.obey(0, order(digest=other.digest))
     assert custody.loads.match("r", 0) is None
     [failed] = reported(custody, "pull_failed")
@@ -183,7 +206,7 @@ def test_a_late_order_from_an_old_attempt_changes_nothing(custody):
 
 def test_samples_share_one_pull_and_a_used_transfer_matches_nothing(custody):
     reserve(custody)
-    custody.admit(0, "sibling", DECODE, PROMPT)
+    custody.admit(0, "sibling", DECODE, PROMPT, 14)
     assert custody.loads.match("sibling", 4) is None
     custody.loads.record(Settled("t", "r", 14, []))
     assert custody.loads.match("sibling", 12) == 0
@@ -217,9 +240,9 @@ def test_a_long_step_is_no_stall_until_it_counts_as_hung(custody):
 
 
 def test_without_a_sidecar_everything_ends_at_once(custody, pool):
-    custody.admit(0, "p", prefill(), PROMPT)
+    custody.admit(0, "p", prefill(), PROMPT, 14)
     custody.leases.announce("p", 14, [[1, 2, 3, 4]], STEP_TOKENS)
-    custody.admit(0, "r", DECODE, PROMPT)
+    custody.admit(0, "r", DECODE, PROMPT, 14)
     custody.expire_all()
     custody.plan_step()
     assert not pool.pins and custody.loads.match("r", 0) == 0

@@ -97,7 +97,7 @@ class Engine:
     def add(self, job):
         self.jobs[job.id] = job
         if job.ticket:
-            self.custody.admit(self.host.now, job.id, job.ticket, job.prompt)
+            self.custody.admit(self.host.now, job.id, job.ticket, job.prompt, job.prompt.tokens)
         if not self._stepping:
             self._stepping = True
             self.loop.spawn(self.host, self._run())

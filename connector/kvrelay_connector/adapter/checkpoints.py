@@ -30,7 +30,10 @@ class _Awaited:
 
 
 class Checkpoints:
-    """In each method, `tokens` is the length of the transfer."""
+    """Finds checkpoints in a source's block pool, and makes room for them in a sink's.
+
+    In each method, `end_token` is where the request's transfer ends.
+    """
 
     def __init__(self, pool: BlockPool, groups: Groups, ranks: int) -> None:
         self._pool = pool
@@ -40,33 +43,33 @@ class Checkpoints:
 
     # On the prefill engine.
 
-    def find(self, request: Request, tokens: int) -> Checkpoint | None:
+    def find(self, request: Request, end_token: int) -> Checkpoint | None:
         """The request's checkpoint, if it is cached or the step just scheduled computes it."""
-        position = self._position(tokens)
+        position = self._position(end_token)
         hashes = position // self._pool.hash_block_size
         if not 0 < hashes <= len(request.block_hashes):
             return None
         blocks = self._pool.get_cached_block(request.block_hashes[hashes - 1], self._groups.states)
         return self._describe(position, blocks) if blocks else None
 
-    def keep_final_state(self, request: Request, tokens: int, tables: Tables) -> None:
+    def keep_final_state(self, request: Request, end_token: int, tables: Tables) -> None:
         """Cache the state at the end of a prefill leg, if the leg ends on a block boundary.
 
         That state is the checkpoint of the client's prompt, which is one token longer than the
         leg's. vLLM 0.32 knows only the leg's, and would keep the state of a block earlier.
         """
-        if self._position(tokens) == tokens and not self.find(request, tokens):
-            runs = self._groups.runs(tables, 0, tokens, tokens)
-            self._cache(request, Checkpoint(tokens, [r for r in runs if self._is_state(r)]))
+        if self._position(end_token) == end_token and not self.find(request, end_token):
+            runs = self._groups.runs(tables, 0, end_token, end_token)
+            self._cache(request, Checkpoint(end_token, [r for r in runs if self._is_state(r)]))
 
     # On the decode engine.
 
-    def reserve(self, request: Request, tokens: int) -> Checkpoint | None:
+    def reserve(self, request: Request, end_token: int) -> Checkpoint | None:
         """Take blocks to pull the checkpoint into, if it is wanted and there is room."""
-        position, needed = self._position(tokens), len(self._groups.states)
-        if position in (0, tokens):
+        position, needed = self._position(end_token), len(self._groups.states)
+        if position in (0, end_token):
             return None  # vLLM itself caches a loaded state that lies on the boundary.
-        if cached := self.find(request, tokens):
+        if cached := self.find(request, end_token):
             # It has served another turn, so it should be the last to be evicted.
             self._pool.touch(self._blocks(cached))
             self._pool.free_blocks(self._blocks(cached))
@@ -87,8 +90,8 @@ class Checkpoints:
                     self._cache(awaited.request, awaited.checkpoint)
                 self._pool.free_blocks(self._blocks(awaited.checkpoint))
 
-    def _position(self, tokens: int) -> int:
-        return self._groups.checkpoint(tokens) if self._pool.enable_caching else 0
+    def _position(self, end_token: int) -> int:
+        return self._groups.checkpoint(end_token) if self._pool.enable_caching else 0
 
     def _describe(self, position: int, blocks: list[KVCacheBlock]) -> Checkpoint:
         runs = [

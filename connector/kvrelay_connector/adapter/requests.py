@@ -1,6 +1,5 @@
 """A vLLM request as a prompt to transfer."""
 
-import dataclasses
 import functools
 import secrets
 from pathlib import Path
@@ -13,24 +12,29 @@ from kvrelay_connector.state.prompt import Prompt
 
 
 def prompt_of(request: Request, *, can_rewind: bool = True) -> Prompt:
-    if request.prompt_token_ids is None or request.prompt_embeds is not None:
-        return _unmatchable(request)  # Embeddings have no cheap identity.
-    if not (can_rewind or _can_stop_early(request)):
-        return _unmatchable(request)
+    """The request's prompt. If its KV cannot be transferred, the digest matches no other's."""
+    if not (_has_only_token_ids(request) and (can_rewind or _can_stop_early(request))):
+        return Prompt(request.num_prompt_tokens, secrets.token_bytes(32))
     lora = request.lora_request
-    prompt = Prompt.of(
-        token_list(request.prompt_token_ids),
+    return Prompt.of(
+        token_list(request.prompt_token_ids or ()),
         adapter=_adapter(lora.lora_int_id, lora.lora_path) if lora else None,
         cache_salt=request.cache_salt,
         media=[feature.identifier for feature in request.mm_features],
     )
-    return prompt if can_rewind else dataclasses.replace(prompt, tokens=prompt.tokens - 1)
+
+
+def end_token_of(request: Request, *, can_rewind: bool) -> int:
+    """Where the request's transfer ends: after the prompt, or one token earlier if the cache
+    cannot rewind. The sink must compute the last token to sample from it, and a recurrent state or
+    a window that has already seen that token cannot take it again."""
+    stops_early = not can_rewind and _has_only_token_ids(request) and _can_stop_early(request)
+    return request.num_prompt_tokens - stops_early
 
 
 def stop_early(request: Request) -> None:
-    """Take the last token off a prefill leg, before it is scheduled.
+    """Take the last token off a source's leg, before it is scheduled.
 
-    The decode engine must compute that token to sample from it, so a state must not have seen it.
     vLLM has no hook for this. Its own connectors edit the request in the same way.
     """
     assert request.prompt_token_ids is not None
@@ -48,8 +52,9 @@ def _can_stop_early(request: Request) -> bool:
     return length > 1 and not ends_in_media and not scores_prompt
 
 
-def _unmatchable(request: Request) -> Prompt:
-    return Prompt(request.num_prompt_tokens, secrets.token_bytes(32))
+def _has_only_token_ids(request: Request) -> bool:
+    """Prompt embeddings are never transferred, because there is no cheap way to compare them."""
+    return request.prompt_token_ids is not None and request.prompt_embeds is None
 
 
 @functools.lru_cache(maxsize=4096)

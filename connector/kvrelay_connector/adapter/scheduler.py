@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.adapter.checkpoints import Checkpoints
 from kvrelay_connector.adapter.prefixes import Prefixes
-from kvrelay_connector.adapter.requests import prompt_of, stop_early
+from kvrelay_connector.adapter.requests import end_token_of, prompt_of, stop_early
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.messages import Instruction, Result, Settled
@@ -54,7 +54,8 @@ class SchedulerHalf:
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
         self._prefixes = Prefixes(pool, groups)
         self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
-        self._legs: dict[str, Request] = {}
+        self._legs: dict[str, tuple[Request, int]] = {}
+        """Each unfinished request that has a ticket, with its transfer's end, by request id."""
         token = Token.from_env(CLUSTER_TOKEN)
         residency = self._prefixes.residency if pool.enable_caching else None
         self._messenger = CommandSender(engine, ClusterCredentials.from_env())
@@ -68,11 +69,12 @@ class SchedulerHalf:
         if ticket is None:
             return
         prompt = prompt_of(request, can_rewind=self._can_rewind)
-        if ticket.leg == "prefill" and prompt.tokens < request.num_prompt_tokens:
+        end_token = end_token_of(request, can_rewind=self._can_rewind)
+        if ticket.leg == "prefill" and end_token < prompt.tokens:
             stop_early(request)
-        self._legs[request.request_id] = request
+        self._legs[request.request_id] = request, end_token
         self.custody.timings = self._link.timings
-        self.custody.admit(time.monotonic(), request.request_id, ticket, prompt)
+        self.custody.admit(time.monotonic(), request.request_id, ticket, prompt, end_token)
 
     def match(self, request: Request, cached_tokens: int) -> int | None:
         if self.custody.loads.expects(request.request_id):
@@ -81,7 +83,8 @@ class SchedulerHalf:
         return self.custody.match(request.request_id, cached_tokens)
 
     def reserve(self, request: Request, tables: Tables) -> None:
-        checkpoint = self._checkpoints.reserve(request, request.num_prompt_tokens - 1)
+        _, end_token = self._legs[request.request_id]
+        checkpoint = self._checkpoints.reserve(request, end_token)
         self.custody.loads.reserve(request.request_id, tables, checkpoint)
         self._prefixes.allocated(tables)
         if checkpoint:
@@ -112,7 +115,7 @@ class SchedulerHalf:
         state = step.kv_connector_block_state
         for request_id in self.custody.leases.growing_requests:
             if state and (tables := state.get_block_ids(request_id)):
-                self._announce(self._legs[request_id], tables, step)
+                self._announce(request_id, tables, step)
         self._prefixes.follow(step)
 
     def plan_step(self) -> list[Instruction]:
@@ -136,12 +139,12 @@ class SchedulerHalf:
         for received in self._link.receive():
             self.custody.obey(received.time, received.command)
 
-    def _announce(self, leg: Request, tables: Tables, step: SchedulerOutput) -> None:
-        tokens = leg.num_prompt_tokens
-        computed = leg.num_computed_tokens + step.num_scheduled_tokens[leg.request_id]
-        if computed == tokens:
-            self._checkpoints.keep_final_state(leg, tokens, tables)
-        checkpoint = self._checkpoints.find(leg, tokens)
+    def _announce(self, request_id: str, tables: Tables, step: SchedulerOutput) -> None:
+        leg, end_token = self._legs[request_id]
+        computed = leg.num_computed_tokens + step.num_scheduled_tokens[request_id]
+        if computed == end_token:
+            self._checkpoints.keep_final_state(leg, end_token, tables)
+        checkpoint = self._checkpoints.find(leg, end_token)
         self.custody.leases.announce(
-            leg.request_id, computed, tables, step.total_num_scheduled_tokens, checkpoint
+            request_id, computed, tables, step.total_num_scheduled_tokens, checkpoint
         )

@@ -34,14 +34,15 @@ class Group:
     def keeps_all(self) -> bool:
         return not (self.window or self.recurrent)
 
-    def needed(self, start: int, end: int, total: int) -> range:
-        """The table positions of the tokens from `start` to `end` that outlive `total` tokens."""
+    def needed(self, start: int, stop: int, end_token: int) -> range:
+        """The block table positions, for the tokens from `start` to `stop`, that a sink needs in
+        order to go on computing from `end_token`."""
         if self.recurrent:
-            last = (total - 1) // self.block_size
-            return range(last, last + (end == total))
+            last = (end_token - 1) // self.block_size
+            return range(last, last + (stop == end_token))
         if self.window:
-            start = max(start, total - self.window + 1)
-        return range(start // self.block_size, -(-end // self.block_size))
+            start = max(start, end_token - self.window + 1)
+        return range(start // self.block_size, -(-stop // self.block_size))
 
     def max_blocks(self, tokens_in_flight: int) -> int:
         """The most that one request holds, however long it is, or 0 if there is no such limit."""
@@ -91,13 +92,13 @@ class Groups(tuple[Group, ...]):
             return 0
         return tokens - tokens % math.lcm(*(group.block_size for group in self))
 
-    def runs(self, tables: Tables, start: int, end: int, total: int) -> list[BlockRun]:
-        """What must move of the tokens from `start` to `end` of `total`, group by group.
+    def runs(self, tables: Tables, start: int, stop: int, end_token: int) -> list[BlockRun]:
+        """The blocks that carry the tokens from `start` to `stop` of a transfer, group by group.
 
-        A table can go on past `total`, with blocks for speculated tokens.
+        A table can go on past the transfer's `end_token`, with blocks for speculated tokens.
         """
         return [
             BlockRun(group=index, first_index=needed.start, block_ids=[table[i] for i in needed])
             for index, (group, table) in enumerate(zip(self, tables, strict=True))
-            if (needed := group.needed(start, end, total))
+            if (needed := group.needed(start, stop, end_token))
         ]

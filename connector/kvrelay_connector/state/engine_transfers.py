@@ -32,12 +32,19 @@ class EngineTransfers:
         """Whether the engine must keep stepping, though it may have no request."""
         return bool(self.leases or self.loads or self._outbox.instructions)
 
-    def admit(self, now: float, request_id: str, ticket: Ticket, prompt: Prompt) -> None:
+    def admit(
+        self, now: float, request_id: str, ticket: Ticket, prompt: Prompt, end_token: int
+    ) -> None:
+        """Open the lease or the load that a leg's ticket names, for the tokens up to `end_token`.
+
+        The `prompt_tokens` of every report is this `end_token`, and not the prompt's length: the
+        control plane compares it with the end of the last chunk.
+        """
         expires = now + self.timings.lease_duration
         if ticket.leg == "prefill":
-            self.leases.open(request_id, ticket, prompt, expires)
+            self.leases.open(request_id, ticket, prompt, end_token, expires)
         else:
-            self.loads.open(request_id, ticket.transfer_id, prompt, expires)
+            self.loads.open(request_id, ticket.transfer_id, prompt, end_token, expires)
 
     @property
     def should_wait_for_blocks(self) -> bool:

@@ -30,6 +30,7 @@ class BlockPinner(Protocol):
 class _Lease:
     ticket: Ticket
     prompt: Prompt
+    end_token: int
     request_id: str
     expires: float
     announced_tokens: int = 0
@@ -37,7 +38,7 @@ class _Lease:
 
     @property
     def whole(self) -> bool:
-        return self.announced_tokens == self.prompt.tokens
+        return self.announced_tokens == self.end_token
 
 
 class Leases:
@@ -66,9 +67,11 @@ class Leases:
         """Whether blocks will come back without this engine computing anything more."""
         return len(self._by_id) > len(self._growing)
 
-    def open(self, request_id: str, ticket: Ticket, prompt: Prompt, expires: float) -> None:
+    def open(
+        self, request_id: str, ticket: Ticket, prompt: Prompt, end_token: int, expires: float
+    ) -> None:
         if ticket.lease_id not in self._by_id:
-            lease = _Lease(ticket, prompt, request_id, expires)
+            lease = _Lease(ticket, prompt, end_token, request_id, expires)
             self._by_id[ticket.lease_id] = self._growing[request_id] = lease
 
     def announce(
@@ -88,23 +91,25 @@ class Leases:
         the `checkpoint` is announced as two chunks.
         """
         lease, size = self._growing[request_id], self._groups.block_size
-        start, total = lease.announced_tokens, lease.prompt.tokens
+        start, end_token = lease.announced_tokens, lease.end_token
         # A later step would write to a partial block while it is being read, so it waits.
-        end = total if computed_tokens >= total else computed_tokens - computed_tokens % size
-        if checkpoint and start < checkpoint.tokens <= min(end, total - 1):
-            runs = self._groups.runs(tables, start, checkpoint.tokens, total)
+        stop = end_token if computed_tokens >= end_token else computed_tokens // size * size
+        if checkpoint and start < checkpoint.tokens <= min(stop, end_token - 1):
+            runs = self._groups.runs(tables, start, checkpoint.tokens, end_token)
             self._offer(lease, checkpoint.tokens, [*runs, *checkpoint.blocks], step_tokens)
             start = checkpoint.tokens
-        if start < end:
-            self._offer(lease, end, self._groups.runs(tables, start, end, total), step_tokens)
+        if start < stop:
+            self._offer(lease, stop, self._groups.runs(tables, start, stop, end_token), step_tokens)
 
-    def _offer(self, lease: _Lease, end: int, runs: list[types.BlockRun], step_tokens: int) -> None:
-        chunk = types.Chunk(start_token=lease.announced_tokens, end_token=end, blocks=runs)
+    def _offer(
+        self, lease: _Lease, stop: int, runs: list[types.BlockRun], step_tokens: int
+    ) -> None:
+        chunk = types.Chunk(start_token=lease.announced_tokens, end_token=stop, blocks=runs)
         block_ids = [block_id for run in runs for block_id in run.block_ids]
         self._pool.pin(block_ids)
         lease.pins += block_ids
         self.pinned_blocks += len(block_ids)
-        lease.announced_tokens = end
+        lease.announced_tokens = stop
         if lease.whole:
             del self._growing[lease.request_id]
 
@@ -112,7 +117,7 @@ class Leases:
         announced = ChunkAnnounced(
             transfer_id=ticket.transfer_id,
             lease_id=ticket.lease_id,
-            prompt_tokens=lease.prompt.tokens,
+            prompt_tokens=lease.end_token,
             prompt_digest=lease.prompt.digest,
             chunk=chunk,
             step_tokens=step_tokens,
@@ -123,7 +128,7 @@ class Leases:
     def cut_short(self, request_id: str, why: str) -> None:
         """The request will announce no more. Its lease lives on only if it is whole."""
         if lease := self._growing.get(request_id):
-            detail = f"{why} after {lease.announced_tokens} of {lease.prompt.tokens} tokens"
+            detail = f"{why} after {lease.announced_tokens} of {lease.end_token} tokens"
             self._end(
                 lease, types.Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
             )

@@ -30,6 +30,7 @@ from kvrelay_connector.state.prompt import Prompt
 class _Load:
     transfer_id: str
     prompt: Prompt
+    end_token: int
     expires: float
     cached_tokens: int = 0
     attempt: int = 0
@@ -71,12 +72,15 @@ class Loads:
 
     # From the engine.
 
-    def open(self, request_id: str, transfer_id: str, prompt: Prompt, expires: float) -> None:
+    def open(
+        self, request_id: str, transfer_id: str, prompt: Prompt, end_token: int, expires: float
+    ) -> None:
         if transfer_id not in self._open:
-            self._open[transfer_id] = _Load(transfer_id, prompt, expires)
-            waiting = pb.LoadWaiting(transfer_id=transfer_id, prompt_tokens=prompt.tokens)
+            self._open[transfer_id] = _Load(transfer_id, prompt, end_token, expires)
+            waiting = pb.LoadWaiting(transfer_id=transfer_id, prompt_tokens=end_token)
             self._outbox.reports.append(pb.Report(load_waiting=waiting))
-        if (load := self._open[transfer_id]).prompt == prompt:
+        load = self._open[transfer_id]
+        if (load.prompt, load.end_token) == (prompt, end_token):
             self._by_request[request_id] = load
 
     def match(self, request_id: str, cached_tokens: int) -> int | None:
@@ -87,7 +91,7 @@ class Loads:
         if load.reserved:
             return None
         load.cached_tokens = cached_tokens
-        missing = load.prompt.tokens - cached_tokens
+        missing = load.end_token - cached_tokens
         if missing <= self._groups.not_worth_pulling:
             # Computing this here is quicker than waiting for a whole prefill elsewhere.
             self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
@@ -100,9 +104,9 @@ class Loads:
         """The engine has allocated blocks for the last match."""
         load = self._by_request[request_id]
         load.reserved = True
-        cached, total = load.cached_tokens, load.prompt.tokens
-        runs = self._groups.runs(tables, cached, total, total)
-        begin = Begin(load.transfer_id, request_id, runs, cached, total, checkpoint)
+        cached, end_token = load.cached_tokens, load.end_token
+        runs = self._groups.runs(tables, cached, end_token, end_token)
+        begin = Begin(load.transfer_id, request_id, runs, cached, end_token, checkpoint)
         self._outbox.instructions += [begin, *load.held_orders]
         load.held_orders.clear()
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
@@ -146,7 +150,7 @@ class Loads:
         if load.reserved:
             self._outbox.instructions.append(Stop(transfer_id))
         else:
-            self._finish(load, load.cached_tokens, load.prompt.tokens)
+            self._finish(load, load.cached_tokens, load.end_token)
 
     def renew(self, transfer_ids: Iterable[str], expires: float) -> None:
         for transfer_id in transfer_ids:
@@ -177,12 +181,12 @@ class Loads:
             case Settled():
                 load.settled_tokens.append(result.arrived_tokens)
                 if len(load.settled_tokens) == self._ranks:
-                    self._finish(load, self._kept_tokens(load), load.prompt.tokens)
+                    self._finish(load, self._kept_tokens(load), load.end_token)
 
     def _kept_tokens(self, load: _Load) -> int:
         """How much of a settled load the engine can use."""
         arrived = min(load.settled_tokens)
-        usable = arrived == load.prompt.tokens or self._groups.keeps_prefix
+        usable = arrived == load.end_token or self._groups.keeps_prefix
         return arrived if usable else load.cached_tokens
 
     def _fail_attempt(self, load: _Load, attempt: int, failure: types.Failure) -> None:
@@ -196,7 +200,7 @@ class Loads:
         del self._open[load.transfer_id]
         finished = pb.LoadFinished(
             transfer_id=load.transfer_id,
-            prompt_tokens=load.prompt.tokens,
+            prompt_tokens=load.end_token,
             tokens_cached=load.cached_tokens,
             tokens_pulled=arrived_tokens - load.cached_tokens,
             tokens_recomputed=needed_tokens - arrived_tokens,

@@ -41,7 +41,8 @@ class Begin:
     blocks: Sequence[BlockRun]
     """For each KV cache group, the blocks that it needs filled."""
     cached_tokens: int
-    prompt_tokens: int
+    end_token: int
+    """Where the transfer ends. The pull is complete once all tokens before this have arrived."""
     checkpoint: Checkpoint | None = None
     """Where to put the checkpoint, should the source offer it."""
 

@@ -10,9 +10,12 @@ import msgspec
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """The whole prompt as the client sent it, whatever part of it a transfer covers."""
+
     tokens: int
-    """How many are transferred: all, or all but the last for a model that cannot rewind."""
+    """The prompt's length. A transfer ends at an `end_token` of its own, which is at most this."""
     digest: bytes
+    """Covers the whole prompt. Equal prompts have equal prefixes, so it holds for any end."""
 
     @classmethod
     def of(

@@ -49,7 +49,7 @@ class _Pull:
 
     @property
     def over(self) -> bool:
-        return self.stopping or self.arrived_tokens == self.load.prompt_tokens
+        return self.stopping or self.arrived_tokens == self.load.end_token
 
     def add_chunks(self, order: PullOrder) -> None:
         self.chunks |= {chunk.end_token: chunk for chunk in order.chunks}
@@ -134,7 +134,7 @@ class Pulls:
         pull.has_checkpoint |= pull.fetching_checkpoint
         kept_tokens = self._kept_tokens(pull)
         pull.chunks = {end: chunk for end, chunk in pull.chunks.items() if end > kept_tokens}
-        last = pull.arrived_tokens == pull.load.prompt_tokens
+        last = pull.arrived_tokens == pull.load.end_token
         self._results.append(merge_deliveries(pull.deliveries, self._cache, pull.started, last))
 
     def failed(self, fetch: Fetch, failure: types.Failure) -> None:
@@ -172,16 +172,16 @@ class Pulls:
         load, kept_tokens = pull.load, self._kept_tokens(pull)
         del self._pulls[load.transfer_id]
         missing: list[int] = []
-        for run in load.blocks if kept_tokens < load.prompt_tokens else ():
+        for run in load.blocks if kept_tokens < load.end_token else ():
             filled = kept_tokens // self._block_sizes[run.group] - run.first_index
             missing += run.block_ids[0 if run.group in self._states else max(filled, 0) :]
-        has_checkpoint = pull.has_checkpoint and kept_tokens == load.prompt_tokens
+        has_checkpoint = pull.has_checkpoint and kept_tokens == load.end_token
         return Settled(load.transfer_id, load.request_id, kept_tokens, missing, has_checkpoint)
 
     def _kept_tokens(self, pull: _Pull) -> int:
         """What has arrived, less any block that a source with smaller ones has only begun."""
         arrived = pull.arrived_tokens
-        if arrived == pull.load.prompt_tokens:
+        if arrived == pull.load.end_token:
             return arrived
         return max(arrived - arrived % self._topology.block_size, pull.load.cached_tokens)
 
@@ -201,7 +201,7 @@ class Pulls:
             return []
         with_checkpoint = self._blocks_with_checkpoint(load, chunk)
         pull.fetching_checkpoint = bool(with_checkpoint)
-        with_states = pull.fetching_checkpoint or chunk.end_token == load.prompt_tokens
+        with_states = pull.fetching_checkpoint or chunk.end_token == load.end_token
         parts = route.parts(chunk, start, with_checkpoint or load.blocks, with_states)
         return [_fetch(load, instruction, part) for part in parts]
 
@@ -226,7 +226,7 @@ def _fetch(load: Begin, instruction: Order, part: Part) -> Fetch:
     address = next((r.address for r in order.ranks if (r.pp, r.tp) == part.place), None)
     if address is None:
         raise ValueError("it has no address for stage {}, rank {}".format(*part.place))
-    gates = {types.OVERLAP_CHUNK: part.chunk.end_token, types.OVERLAP_NONE: load.prompt_tokens}
+    gates = {types.OVERLAP_CHUNK: part.chunk.end_token, types.OVERLAP_NONE: load.end_token}
     read = Read(
         lease_id=order.lease_id,
         read_token=order.read_token,
