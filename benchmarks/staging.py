@@ -27,7 +27,7 @@ from kvrelay_connector.state.fetch import Fetch
 from kvrelay_connector.state.messages import Grant
 from kvrelay_connector.transport.dialer import Dialer
 from kvrelay_connector.transport.reader import KvReader
-from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.timing import duration
 from tests.connector.dense import dense_map
@@ -73,7 +73,7 @@ class End:
         layers = [torch.ones(2 * BLOCKS * BLOCK_BYTES, dtype=torch.uint8) for _ in range(LAYERS)]
         self.cache = KvCache(dense_map(LAYERS, 1, BLOCK_BYTES), layers, {})
         self._busy = threading.Event()
-        self._halves = []
+        self._workers = []
         threading.Thread(target=self._hold_the_gil, daemon=True).start()
 
     def memory(self, piece_mib, lanes):
@@ -85,7 +85,7 @@ class End:
 
     def serve(self, piece_mib, lanes):
         listener = socket.create_server(("127.0.0.1", 0))
-        half = WorkerHalf(
+        worker = ConnectorWorker(
             self.cache,
             listener,
             ClusterCredentials(),
@@ -93,9 +93,9 @@ class End:
             tp_rank=0,
             memory=self.memory(piece_mib, lanes),
         )
-        half.follow([Grant("lease", "token", CHUNK)])
-        half.publisher.finish_step()
-        self._halves.append(half)
+        worker.apply([Grant("lease", "token", CHUNK)])
+        worker.publisher.finish_step()
+        self._workers.append(worker)
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
     def set_busy(self, busy):
@@ -110,7 +110,7 @@ class End:
                 sleep_with_the_gil(200)
 
 
-def obey(pipe, core):
+def serve_calls(pipe, core):
     source = End(core)
     while True:
         name, args = pipe.recv()
@@ -121,7 +121,8 @@ def measure(reader, call):
     def contender(piece_mib, lanes=LANES, reads=1):
         """A function that moves the chunk `reads` times at once, and returns the GB/s."""
         address, cache = call("serve", piece_mib, lanes), reader.cache.map
-        kv = KvReader(cache, reader.memory(piece_mib, lanes), Dialer(ClusterCredentials()))
+        memory, dialer = reader.memory(piece_mib, lanes), Dialer(ClusterCredentials())
+        kv = KvReader(cache, memory, dialer, "tcp", loopback=True)
         read = Read(lease_id="lease", read_token="token", incarnation="life", chunk=CHUNK)
         read.silence_timeout.CopyFrom(duration(30))
         threads = ThreadPoolExecutor(reads)
@@ -181,7 +182,7 @@ def run_unpaced():
     cores = sorted(os.sched_getaffinity(0))
     context = multiprocessing.get_context("spawn")
     pipe, their_pipe = context.Pipe()
-    process = context.Process(target=obey, args=(their_pipe, cores[-1]))
+    process = context.Process(target=serve_calls, args=(their_pipe, cores[-1]))
     process.start()
     their_pipe.close()
 

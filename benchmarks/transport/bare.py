@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from benchmarks.transport.blocks import BLOCK_BYTES
-from kvrelay_connector.transport.offer import nixl_bindings
+from kvrelay_connector.transport.nixl.agent import nixl_bindings
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The two processes: a source that obeys calls, and a reader that makes the contenders."""
+"""The two processes: a source that answers calls, and a reader that makes the contenders."""
 
 import functools
 import os
@@ -14,12 +14,9 @@ from kvrelay_connector.memory.host import HostMemory
 from kvrelay_connector.state.fetch import Fetch
 from kvrelay_connector.state.messages import Grant
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
-from kvrelay_connector.transport.nixl.agent import Regions
-from kvrelay_connector.transport.nixl.reader import NixlReader
 from kvrelay_connector.transport.reader import KvReader
-from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.timing import duration
 
 SIZES_MIB = (SIZE_MIB, 1024)
@@ -37,7 +34,7 @@ class Source:
     def __init__(self, pipe, bare_socket):
         self._pipe, self._socket = pipe, bare_socket
         self._blocks = Blocks("source")
-        self._halves, self._ends = [], []
+        self._workers, self._ends = [], []
 
     def crc(self):
         return self._blocks.crc()
@@ -45,17 +42,17 @@ class Source:
     def start_kvrelay(self, transport, settings):
         listener = socket.create_server(("127.0.0.1", 0))
         with ucx_settings(**settings):
-            half = WorkerHalf(
+            worker = ConnectorWorker(
                 self._blocks.cache,
                 listener,
                 ClusterCredentials(),
                 incarnation="life",
                 tp_rank=0,
-                config=ConnectorConfig(transport=transport),
+                transport=transport,
             )
-        half.follow(Grant(str(mib), "token", chunk_of(mib, "source")) for mib in SIZES_MIB)
-        half.publisher.finish_step()
-        self._halves.append(half)
+        worker.apply(Grant(str(mib), "token", chunk_of(mib, "source")) for mib in SIZES_MIB)
+        worker.publisher.finish_step()
+        self._workers.append(worker)
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
     def send(self):
@@ -103,10 +100,9 @@ class Reader:
 
     def kvrelay(self, transport, **settings):
         address, cache = self.call("start_kvrelay", transport, settings), self.blocks.cache
-        dialer = Dialer(ClusterCredentials())
-        nixl = NixlReader(Regions(cache.allocations), dialer, loopback=True)
-        reader = KvReader(cache.map, HostMemory(cache.allocations), dialer, nixl)
+        memory, dialer = HostMemory(cache.allocations), Dialer(ClusterCredentials())
         with ucx_settings(**settings):
+            reader = KvReader(cache.map, memory, dialer, transport, loopback=True)
             reader.warm(RemoteRank(address, "life"), transport, 30)
         chunks = {mib: (chunk_of(mib, "source"), chunk_of(mib, "reader")) for mib in SIZES_MIB}
 
@@ -127,7 +123,7 @@ class Reader:
         return functools.partial(self.call, "send", meanwhile=loop)
 
     def nixl_reads(self, settings, windows):
-        """One contender for each number of layers in flight."""
+        """One contender for each number of layers in window."""
         far, introduction = self.call("start_nixl", settings)
         near = NixlEnd(self.blocks, settings)
         near.prepare("READ", *introduction)

@@ -27,12 +27,13 @@ from vllm.v1.request import Request
 
 from kvrelay_connector.adapter.compatibility import check_supported
 from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
-from kvrelay_connector.adapter.scheduler import SchedulerHalf, start_loads_while_full
-from kvrelay_connector.adapter.startup import RankReady, Worker, describe_engine, start_worker
+from kvrelay_connector.adapter.scheduler import ConnectorScheduler, start_loads_while_full
+from kvrelay_connector.adapter.startup import RankHandshake, describe_engine, start_worker
 from kvrelay_connector.adapter.untested import changed_hooks
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.messages import Instruction, Progress, Result, Settled
-from kvrelay_connector.transport import offer
+from kvrelay_connector.transport.registry import TRANSPORTS
+from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
 
@@ -56,7 +57,7 @@ class StepResults(base.KVConnectorWorkerMetadata):
         return type(self)(self.results + other.results)
 
 
-def contained(otherwise: Any = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def log_exceptions(otherwise: Any = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """An exception in a hook would stop the engine and all of its requests. A fault of ours
     should cost one transfer, which its deadlines then end. Start-up hooks are left to raise."""
 
@@ -75,8 +76,8 @@ def contained(otherwise: Any = None) -> Callable[[Callable[P, T]], Callable[P, T
 
 
 class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
-    _scheduler: SchedulerHalf
-    _worker: Worker
+    _scheduler: ConnectorScheduler
+    _worker: ConnectorWorker
 
     def __init__(
         self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
@@ -86,7 +87,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         check_supported(vllm_config, groups)
         self._groups = Groups(group.shape for group in groups)
         self._config = ConnectorConfig.parse(self._kv_transfer_config.kv_connector_extra_config)
-        offer.check(self._config, ClusterCredentials.from_env())
+        TRANSPORTS[self._config.transport].check(self._config, ClusterCredentials.from_env())
         self._close: Callable[[], None] = lambda: None
         self._unreported: list[Result] = []
         self._settled: list[Settled] = []
@@ -125,13 +126,13 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     # Start-up, in this order: each worker, then the scheduler.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker = start_worker(
+        self._worker, self._handshake, self._hooked_layers = start_worker(
             self._vllm_config, self._kv_cache_config, kv_caches, self._config
         )
-        self._close = self._worker.half.close
+        self._close = self._worker.close
 
-    def get_handshake_metadata(self) -> RankReady:
-        return self._worker.ready
+    def get_handshake_metadata(self) -> RankHandshake:
+        return self._handshake
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self._pool = gpu_block_pool
@@ -141,46 +142,46 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         ranks = [metadata[place] for place in sorted(metadata)]
         blocks = self._pool.get_num_free_blocks()
         engine = describe_engine(self._vllm_config, self._config, self._groups, ranks, blocks)
-        self._scheduler = SchedulerHalf(self._config.sidecar, engine, self._groups, self._pool)
+        self._scheduler = ConnectorScheduler(self._config.sidecar, engine, self._groups, self._pool)
         self._close = self._scheduler.close
 
     # The scheduler's hooks, in the order of a request's life.
 
-    @contained()
+    @log_exceptions()
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)
 
-    @contained(otherwise=False)
+    @log_exceptions(otherwise=False)
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.custody.loads.expects(request.request_id)
+        return self._scheduler.transfers.loads.expects(request.request_id)
 
-    @contained(otherwise=(0, False))
+    @log_exceptions(otherwise=(0, False))
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 
-    @contained()
+    @log_exceptions()
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
             self._scheduler.reserve(request, blocks.get_block_ids())
         else:
-            self._scheduler.custody.loads.forgo(request.request_id)
+            self._scheduler.transfers.loads.forgo(request.request_id)
 
-    @contained(otherwise=StepInstructions([]))
+    @log_exceptions(otherwise=StepInstructions([]))
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepInstructions:
         self._scheduler.prepare_step(scheduler_output)
         return StepInstructions(self._scheduler.plan_step())
 
-    @contained()
+    @log_exceptions()
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if isinstance(step := connector_output.kv_connector_worker_meta, StepResults):
             self._scheduler.record(step.results)
 
-    @contained(otherwise=(False, None))
+    @log_exceptions(otherwise=(False, None))
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
@@ -190,38 +191,38 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         # Nothing can wake an idle engine, and only its thread may unpin.
-        return self._scheduler.custody.busy
+        return self._scheduler.transfers.busy
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.custody.should_wait_for_blocks
+        return self._scheduler.transfers.should_wait_for_blocks
 
     # The workers' hooks, in the order of a step.
 
-    @contained()
+    @log_exceptions()
     def bind_connector_metadata(self, connector_metadata: base.KVConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         assert isinstance(connector_metadata, StepInstructions)
         # With speculation, only the last pipeline stage is told that its step has ended. A step
         # left open would take the next one's grants, with its layers already marked as computed.
         self.wait_for_save()
-        self._worker.half.follow(connector_metadata.instructions)
+        self._worker.apply(connector_metadata.instructions)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has settled, so no layer has to wait."""
 
-    @contained()
+    @log_exceptions()
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        if (index := self._worker.hooked_layers.get(layer_name)) is not None:
-            self._worker.half.publisher.layer_computed(index)
+        if (index := self._hooked_layers.get(layer_name)) is not None:
+            self._worker.publisher.layer_computed(index)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """vLLM calls this after the forward pass. Pulls began before it, with the metadata."""
 
-    @contained()
+    @log_exceptions()
     def wait_for_save(self) -> None:
-        self._worker.half.publisher.finish_step()
+        self._worker.publisher.finish_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
         # vLLM may poll this hook and the next many times a step, but it asks for the metadata only
@@ -250,9 +251,9 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         results, self._unreported = self._unreported, []
         return StepResults(results) if results else None
 
-    @contained()
+    @log_exceptions()
     def _take_results(self) -> list[Result] | None:
-        return self._worker.half.puller.take_results()
+        return self._worker.puller.take_results()
 
 
 refuse_if_lacking(changed_hooks(KvRelayConnector, base.KVConnectorBase_V1, base.SupportsHMA))

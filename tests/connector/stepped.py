@@ -1,4 +1,4 @@
-"""vLLM's own scheduler and both halves of the connector, around a toy model, stepped by hand.
+"""vLLM's own scheduler and the whole connector, around a toy model, stepped by hand.
 
 The model stores a tag of each token's whole prefix where its keys and values would go. Before it
 computes a token it checks all that this token would read, so any missing or stale byte shows.
@@ -80,9 +80,9 @@ def make_config(*, speculation=None, asynchronous=False, caching=True, block=BLO
 class Link(SidecarLink):
     """The real link's handling of commands, with the test in place of the stream to a sidecar."""
 
-    def __init__(self, _target, _token, engine, _holdings, residency, tell_workers):
+    def __init__(self, _target, _token, engine, _holdings, cached_keys, tell_workers):
         self.attached, self.timings = True, Timings(lease_duration=600)
-        self.engine, self.residency, self.reports = engine, residency, []
+        self.engine, self.cached_keys, self.reports = engine, cached_keys, []
         self._inbox, self._tell_workers = deque(), tell_workers
 
     def command(self, command):

@@ -1,4 +1,4 @@
-"""Real worker halves over plain memory, driven by hand in place of an engine."""
+"""Real connector workers over plain memory, driven by hand in place of an engine."""
 
 import os
 import time
@@ -10,10 +10,9 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.memory.tensors import KvCache
 from kvrelay_connector.state.messages import Begin, Grant, Order
-from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.engine_config import ConnectorConfig
 from tests.connector.dense import dense_map
 
 BLOCK_SIZE = 4
@@ -31,7 +30,7 @@ def load(block_ids, transfer_id="t"):
     return Begin(transfer_id, "r", chunk(0, tokens, block_ids).blocks, 0, tokens)
 
 
-class Worker(WorkerHalf):
+class Worker(ConnectorWorker):
     """`staged` makes a Memory of its allocations, which are first moved to `device`."""
 
     def __init__(
@@ -58,7 +57,7 @@ class Worker(WorkerHalf):
             credentials or ClusterCredentials(),
             incarnation="life",
             tp_rank=0,
-            config=ConnectorConfig(transport=transport),
+            transport=transport,
             memory=staged(tensors),
         )
 
@@ -68,7 +67,7 @@ class Worker(WorkerHalf):
     def compute(self, *chunks):
         """A step for each chunk, under the lease that `order` names."""
         for piece in chunks:
-            self.follow([Grant("l", "secret", piece)])
+            self.apply([Grant("l", "secret", piece)])
             self.publisher.finish_step()
 
     def order(self, *chunks, via=None, silence_timeout=30, **fields):

@@ -1,4 +1,4 @@
-"""Real worker halves on a real GPU. These need torch and no vLLM: `pytest tests/gpu`."""
+"""Real connector workers on a real GPU. These need torch and no vLLM: `pytest tests/gpu`."""
 
 import contextlib
 
@@ -50,7 +50,7 @@ def test_only_the_named_blocks_change(worker, transport, source, reader):
     p, d = worker(source), worker(reader)
     others = d.contents([1, 3])
     p.compute(CHUNK)
-    d.follow([load(LOCAL), p.order(CHUNK, transport=transport, checksum=True)])
+    d.apply([load(LOCAL), p.order(CHUNK, transport=transport, checksum=True)])
     assert d.next(Settled).arrived_tokens == 8
     assert d.contents(LOCAL) == p.contents(REMOTE)
     assert d.contents([1, 3]) == others
@@ -59,10 +59,10 @@ def test_only_the_named_blocks_change(worker, transport, source, reader):
 def test_no_layer_is_read_before_its_kernel_has_run_though_two_steps_are_queued(worker, transport):
     p, d = worker("cuda"), worker("cuda")
     chunks = {3: chunk(0, 4, [3]), 1: chunk(4, 8, [1])}
-    d.follow([load(LOCAL), p.order(*chunks.values(), transport=transport)])
+    d.apply([load(LOCAL), p.order(*chunks.values(), transport=transport)])
     with torch.cuda.stream(torch.cuda.Stream()):  # vLLM does not use the default stream either.
         for block_id, piece in chunks.items():
-            p.follow([Grant("l", "secret", piece)])
+            p.apply([Grant("l", "secret", piece)])
             for index, layer in enumerate(p.blocks):
                 keep_busy()
                 layer[block_id].fill_(block_id)
@@ -81,7 +81,7 @@ def test_a_pull_waits_for_a_running_step_that_still_writes_to_its_blocks(worker,
     for layer in d.blocks:
         keep_busy()
         layer.zero_()
-    d.follow([load(LOCAL), p.order(CHUNK, transport=transport)])
+    d.apply([load(LOCAL), p.order(CHUNK, transport=transport)])
     d.next(Settled)
     torch.cuda.synchronize()
     assert d.contents(LOCAL) == p.contents(REMOTE)

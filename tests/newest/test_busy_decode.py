@@ -79,7 +79,7 @@ def kvrelay_steps(p, d, decode_steps_by_chunk):
             busy.step()
         p.settle()
 
-    puller = d.workers[0].connector._worker.half.puller
+    puller = d.workers[0].connector._worker.puller
 
     def reads_are_done():
         with puller._lock:

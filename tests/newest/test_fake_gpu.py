@@ -9,7 +9,7 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.kv_pb2 import Region
 from kvrelay_connector.layout.ranges import CacheMap, Selection
-from kvrelay_connector.layout.read_plan import Route
+from kvrelay_connector.layout.read_plan import ReadPlan
 from kvrelay_connector.transport.nixl.pieces import Cutter
 from kvrelay_core.address import Address
 from kvrelay_core.engine_config import ConnectorConfig
@@ -95,7 +95,9 @@ def descriptors(p, d):
 
     chunk, memory = types.Chunk(end_token=TOKENS, blocks=scattered(p)), [Region()]
     count = size = 0
-    for part in Route(p.engine.topology, d.engine.topology, 0).parts(chunk, 0, scattered(d), True):
+    for part in ReadPlan(p.engine.topology, d.engine.topology, 0).parts(
+        chunk, 0, scattered(d), True
+    ):
         source = p.cache.locate(Selection(part.chunk.blocks, part.slices))[0]
         target = d.cache.locate(part.target)[0]
         count += sum(len(piece.local[1]) for piece in Cutter(memory, memory).pieces(source, target))

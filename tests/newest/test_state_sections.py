@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.adapter.state_sections import sections_of
 from kvrelay_connector.layout.ranges import Selection, pair
-from kvrelay_connector.layout.read_plan import Route, topology_of
-from kvrelay_connector.layout.states import sections_of
+from kvrelay_connector.layout.read_plan import ReadPlan, topology_of
 from kvrelay_connector.memory.tensors import LayerSpec, map_caches
 
 pytestmark = pytest.mark.slow
@@ -54,20 +54,20 @@ class Rank:
         self.topology = topology_of([self.cache.map.description])
 
 
-@pytest.mark.parametrize(("source_tp", "reader_tp"), [(8, 1), (1, 4), (4, 2), (4, 8)])
+@pytest.mark.parametrize(("source_tp", "sink_tp"), [(8, 1), (1, 4), (4, 2), (4, 8)])
 @pytest.mark.parametrize("dim_first", [False, True], ids=["SD", "DS"])
 @pytest.mark.parametrize("parts", CONVOLUTIONS.values(), ids=list(CONVOLUTIONS))
-def test_each_rank_gets_its_share_of_each_state(parts, dim_first, source_tp, reader_tp):
+def test_each_rank_gets_its_share_of_each_state(parts, dim_first, source_tp, sink_tp):
     sources = [Rank(parts, dim_first, source_tp, n) for n in range(source_tp)]
     for source in sources:
         for state, wanted in zip(source.states, source.wanted, strict=True):
             state[2] = wanted
     chunk = types.Chunk(end_token=5, blocks=[{"block_ids": [2]}])
 
-    for tp_rank in range(reader_tp):
-        reader, moved = Rank(parts, dim_first, reader_tp, tp_rank), 0
-        route = Route(sources[0].topology, reader.topology, tp_rank)
-        for part in route.parts(chunk, 0, [types.BlockRun(block_ids=[1])], last=True):
+    for tp_rank in range(sink_tp):
+        reader, moved = Rank(parts, dim_first, sink_tp, tp_rank), 0
+        plan = ReadPlan(sources[0].topology, reader.topology, tp_rank)
+        for part in plan.parts(chunk, 0, [types.BlockRun(block_ids=[1])], last=True):
             source = sources[part.place[1]].cache
             [remote] = source.map.locate(Selection(part.chunk.blocks, part.slices))
             [local] = reader.cache.map.locate(part.target)

@@ -105,10 +105,10 @@ class Engine:
     def command(self, command):
         self.inbox.append((self.host.now, command))
         if command.HasField("pull_order") and self.loop.chance(0.8):
-            self.loop.spawn(self.host, self._run_errand(command.pull_order))
+            self.loop.spawn(self.host, self._send_to_worker(command.pull_order))
 
-    def _run_errand(self, order):
-        """An order's short cut to the worker may be lost, or be overtaken by many steps."""
+    def _send_to_worker(self, order):
+        """The copy of an order that goes straight to the worker may be lost, or come steps late."""
         yield self.loop.random.uniform(0, 3 if self.loop.chance(0.2) else 0.01)
         if self.alive:
             self.pulls.extend(order)
@@ -182,7 +182,7 @@ class Engine:
 
     def _admit(self, job):
         if self.custody.loads.expects(job.id):
-            self._obey()
+            self._handle_commands()
         remote = self.custody.match(job.id, job.cached)
         if remote is None or blocks_for(job.prompt.tokens) > self.pool.free():
             return False
@@ -198,13 +198,13 @@ class Engine:
             self.custody.loads.reserve(job.id, [job.blocks])
         return not remote
 
-    def _obey(self):
+    def _handle_commands(self):
         for received, command in self.inbox:
-            self.custody.obey(received, command)
+            self.custody.handle_command(received, command)
         self.inbox.clear()
 
     def _plan(self, batch):
-        self._obey()
+        self._handle_commands()
         self.custody.expire(self.host.now)
         step_tokens = sum(end - job.computed for job, end in batch.items())
         for job, end in batch.items():

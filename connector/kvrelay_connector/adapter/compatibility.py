@@ -14,14 +14,16 @@ def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     device = config.device_config.device_type
     specs = [spec for group in groups for spec in group.specs.values()]
-    oddities = sorted({oddity for group in groups for oddity in group.oddities})
+    unsupported_features = sorted(
+        {oddity for group in groups for oddity in group.unsupported_features}
+    )
     formats = {getattr(spec, "kv_quant_mode", KVQuantMode.NONE) for spec in specs}
     unsupported = {
         f"KV caches on {device} devices": device not in ("cpu", "cuda"),
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "models without a KV cache": not groups,
-        f"KV caches of kind {', '.join(oddities)}": bool(oddities),
+        f"KV caches of kind {', '.join(unsupported_features)}": bool(unsupported_features),
         "sparse or compressed attention": hasattr(config.model_config.hf_text_config, "index_topk")
         or any(spec.tokens_per_state not in (1, -1) for spec in specs),
         f"--kv-cache-dtype {config.cache_config.cache_dtype}": not formats

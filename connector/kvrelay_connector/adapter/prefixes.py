@@ -1,4 +1,4 @@
-"""Follows vLLM's prefix cache, step by step, for the residency."""
+"""Follows vLLM's prefix cache, step by step, for the cached_keys."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ _KEYS_PER_CHECKPOINT = 128
 
 class Prefixes:
     def __init__(self, pool: BlockPool, groups: Groups) -> None:
-        self.residency = (
+        self.cached_keys = (
             CachedKeys(self._find_checkpoint, _KEYS_PER_CHECKPOINT)
             if groups.states
             else CachedKeys(self._find)
@@ -53,16 +53,16 @@ class Prefixes:
             self._uncached[request.request_id] = pieces
 
     def allocated(self, tables: Iterable[Sequence[int]]) -> None:
-        self.residency.review(itertools.chain.from_iterable(tables))
+        self.cached_keys.review(itertools.chain.from_iterable(tables))
 
-    def follow(self, step: SchedulerOutput) -> None:
+    def observe(self, step: SchedulerOutput) -> None:
         for new in step.scheduled_new_reqs:
             self.allocated(new.block_ids)
         for tables in filter(None, step.scheduled_cached_reqs.new_block_ids):
             self.allocated(tables)
         for request_id in self._uncached.keys() & step.num_scheduled_tokens.keys():
             pieces = self._uncached[request_id]
-            while pieces and self.residency.hold(*pieces[0]):
+            while pieces and self.cached_keys.hold(*pieces[0]):
                 pieces.popleft()
             if not pieces:
                 del self._uncached[request_id]

@@ -17,7 +17,7 @@ from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.messages import Instruction, Result, Settled
 from kvrelay_connector.transport.command_sender import CommandSender
 from kvrelay_connector.transport.sidecar_stream import SidecarLink
-from kvrelay_core.credentials import CLUSTER_TOKEN, ClusterCredentials, Token
+from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import Ticket
 
 
@@ -46,9 +46,9 @@ class _EnginePool:
         return self._pool.get_num_free_blocks()
 
 
-class SchedulerHalf:
+class ConnectorScheduler:
     def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
-        self.custody = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
+        self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
         self._can_rewind = groups.can_rewind
         # Pins keep a prefix in the cache, but not the window or the state that goes with it.
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
@@ -56,11 +56,16 @@ class SchedulerHalf:
         self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
         self._legs: dict[str, tuple[Request, int]] = {}
         """Each unfinished request that has a ticket, with its transfer's end, by request id."""
-        token = Token.from_env(CLUSTER_TOKEN)
-        residency = self._prefixes.residency if pool.enable_caching else None
-        self._messenger = CommandSender(engine, ClusterCredentials.from_env())
+        credentials = ClusterCredentials.from_env()
+        cached_keys = self._prefixes.cached_keys if pool.enable_caching else None
+        self._command_sender = CommandSender(engine, credentials)
         self._link = SidecarLink(
-            sidecar, token, engine, self.custody.holdings, residency, self._messenger.deliver
+            sidecar,
+            credentials.token,
+            engine,
+            self.transfers.holdings,
+            cached_keys,
+            self._command_sender.deliver,
         )
 
     def add(self, request: Request) -> None:
@@ -73,19 +78,19 @@ class SchedulerHalf:
         if ticket.leg == "prefill" and end_token < prompt.tokens:
             stop_early(request)
         self._legs[request.request_id] = request, end_token
-        self.custody.timings = self._link.timings
-        self.custody.admit(time.monotonic(), request.request_id, ticket, prompt, end_token)
+        self.transfers.timings = self._link.timings
+        self.transfers.admit(time.monotonic(), request.request_id, ticket, prompt, end_token)
 
     def match(self, request: Request, cached_tokens: int) -> int | None:
-        if self.custody.loads.expects(request.request_id):
+        if self.transfers.loads.expects(request.request_id):
             # An order that came during the last step lets its load begin in this one.
-            self._obey_commands()
-        return self.custody.match(request.request_id, cached_tokens)
+            self._handle_commands()
+        return self.transfers.match(request.request_id, cached_tokens)
 
     def reserve(self, request: Request, tables: Tables) -> None:
         _, end_token = self._legs[request.request_id]
         checkpoint = self._checkpoints.reserve(request, end_token)
-        self.custody.loads.reserve(request.request_id, tables, checkpoint)
+        self.transfers.loads.reserve(request.request_id, tables, checkpoint)
         self._prefixes.allocated(tables)
         if checkpoint:
             self._prefixes.allocated(run.block_ids for run in checkpoint.blocks)
@@ -96,48 +101,48 @@ class SchedulerHalf:
 
     def finish(self, request: Request) -> None:
         if self._legs.pop(request.request_id, None) is not None:
-            self.custody.request_finished(request.request_id)
-            self._link.send(self.custody.take_reports())
+            self.transfers.request_finished(request.request_id)
+            self._link.send(self.transfers.take_reports())
 
     def prepare_step(self, step: SchedulerOutput) -> None:
         now = time.monotonic()
-        self._obey_commands()
+        self._handle_commands()
         if self._link.attached:
-            self.custody.expire(now)
+            self.transfers.expire(now)
         else:
-            self.custody.expire_all()
+            self.transfers.expire_all()
 
         if not self._resumes_in_pins:
             # It would resume in a second copy of its blocks, and wait for room behind its own pins.
             for request_id in step.preempted_req_ids or ():
-                self.custody.leases.cut_short(request_id, "preempted")
+                self.transfers.leases.cut_short(request_id, "preempted")
 
         state = step.kv_connector_block_state
-        for request_id in self.custody.leases.growing_requests:
+        for request_id in self.transfers.leases.growing_requests:
             if state and (tables := state.get_block_ids(request_id)):
                 self._announce(request_id, tables, step)
-        self._prefixes.follow(step)
+        self._prefixes.observe(step)
 
     def plan_step(self) -> list[Instruction]:
-        instructions = self.custody.plan_step()
-        self._link.send(self.custody.take_reports())
+        instructions = self.transfers.plan_step()
+        self._link.send(self.transfers.take_reports())
         return instructions
 
     def record(self, results: Iterable[Result]) -> None:
         for result in results:
-            self.custody.loads.record(result)
+            self.transfers.loads.record(result)
             if isinstance(result, Settled):
                 self._checkpoints.settle(result)
-        self._link.send(self.custody.take_reports())
+        self._link.send(self.transfers.take_reports())
 
     def close(self) -> None:
         self._link.close()
-        self._messenger.close()
+        self._command_sender.close()
 
-    def _obey_commands(self) -> None:
-        self.custody.timings = self._link.timings
+    def _handle_commands(self) -> None:
+        self.transfers.timings = self._link.timings
         for received in self._link.receive():
-            self.custody.obey(received.time, received.command)
+            self.transfers.handle_command(received.time, received.command)
 
     def _announce(self, request_id: str, tables: Tables, step: SchedulerOutput) -> None:
         leg, end_token = self._legs[request_id]
@@ -145,6 +150,6 @@ class SchedulerHalf:
         if computed == end_token:
             self._checkpoints.keep_final_state(leg, end_token, tables)
         checkpoint = self._checkpoints.find(leg, end_token)
-        self.custody.leases.announce(
+        self.transfers.leases.announce(
             request_id, computed, tables, step.total_num_scheduled_tokens, checkpoint
         )

@@ -1,12 +1,15 @@
 """How finely each of vLLM's caches can be cut. Whatever is not known to be safe stays whole."""
 
+from collections.abc import Sequence
+
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, MambaSpec
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.adapter.layers import total_kv_heads
+from kvrelay_connector.adapter.state_sections import sections_of
+from kvrelay_connector.adapter.vllm_versions import CacheGroup
 from kvrelay_connector.layout.groups import Group
-from kvrelay_connector.layout.states import sections_of
 from kvrelay_connector.memory.tensors import LayerSpec
 
 # A cache's tensor always has a head axis and a token axis, but a backend may read the memory
@@ -34,6 +37,15 @@ _LATER_PACKING = {
 }
 
 
+def layer_specs(config: VllmConfig, groups: Sequence[CacheGroup]) -> dict[str, LayerSpec]:
+    """Every layer of this pipeline stage, by name."""
+    return {
+        name: layer_spec(config, name, spec, index, group.shape)
+        for index, group in enumerate(groups)
+        for name, spec in group.specs.items()
+    }
+
+
 def layer_spec(
     config: VllmConfig, name: str, spec: KVCacheSpec, group: int, shape: Group
 ) -> LayerSpec:
@@ -47,10 +59,10 @@ def layer_spec(
         heads, packing = _attention_heads(spec, tp_size, best, total_kv_heads(config, name))
         # An equal engine with an earlier connector must find what it would have said itself.
         model_heads = config.model_config.get_total_num_kv_heads()
-        cautious = _attention_heads(spec, tp_size, known, model_heads)
+        legacy = _attention_heads(spec, tp_size, known, model_heads)
         retention = types.RETENTION_WINDOW if shape.window else types.RETENTION_FULL
         return LayerSpec(
-            group, shape.block_size, heads, packing, retention, shape.window, cautious=cautious
+            group, shape.block_size, heads, packing, retention, shape.window, legacy=legacy
         )
     if isinstance(spec, MambaSpec) and spec.tp_replicated:
         return LayerSpec(group, shape.block_size, 1, types.PACKING_HEAD, types.RETENTION_STATE)

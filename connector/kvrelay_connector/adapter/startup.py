@@ -13,21 +13,21 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvrelay.v1.types_pb2 import BlockGroup, Engine, Rank, RankCache
 from kvrelay_connector.adapter.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.adapter.layers import runs_once
-from kvrelay_connector.adapter.sharding import layer_spec
+from kvrelay_connector.adapter.sharding import layer_specs
 from kvrelay_connector.adapter.vllm_versions import cache_groups
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.memory.tensors import map_caches
 from kvrelay_connector.transport.listener import Host, host_name, open_listener
-from kvrelay_connector.transport.offer import offered
-from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_connector.transport.registry import offered
+from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.topology import fingerprint_fields
 
 
 @dataclass
-class RankReady(KVConnectorHandshakeMetadata):
+class RankHandshake(KVConnectorHandshakeMetadata):
     rank: Rank
     incarnation: str
     fingerprint: dict[str, str]
@@ -35,61 +35,51 @@ class RankReady(KVConnectorHandshakeMetadata):
     cache: RankCache
 
 
-@dataclass(frozen=True, slots=True)
-class Worker:
-    half: WorkerHalf
-    ready: RankReady
-    hooked_layers: dict[str, int]
-    """By name, the index of each layer that is final once its attention has run."""
-
-
 def start_worker(
     vllm: VllmConfig,
     caches: KVCacheConfig,
     tensors: Mapping[str, torch.Tensor],
     config: ConnectorConfig,
-) -> Worker:
-    specs = {
-        name: layer_spec(vllm, name, spec, index, group.shape)
-        for index, group in enumerate(cache_groups(caches))
-        for name, spec in group.specs.items()
-    }
-    cache = map_caches(tensors, specs, caches.num_blocks, vllm.parallel_config.tensor_parallel_size)
+) -> tuple[ConnectorWorker, RankHandshake, dict[str, int]]:
+    """Start serving this rank's cache. Returns the worker, its handshake for the scheduler, and by
+    name the index of each layer whose KV is final as soon as its attention has run."""
+    parallel = vllm.parallel_config
+    specs = layer_specs(vllm, cache_groups(caches))
+    cache = map_caches(tensors, specs, caches.num_blocks, parallel.tensor_parallel_size)
     layer_index = cache.layer_index
 
     stage, shard = get_pp_group(), get_tp_group()
     # The index on this server, which is what vLLM's X-data-parallel-rank header takes.
-    dp = vllm.parallel_config.data_parallel_rank_local or 0
+    dp = parallel.data_parallel_rank_local or 0
     rank = Rank(dp=dp, pp=stage.rank_in_group, tp=shard.rank_in_group)
-    parallel = vllm.parallel_config
     per_host = stage.world_size * shard.world_size // parallel.nnodes_within_dp
-    place = rank.dp * per_host + (rank.pp * shard.world_size + rank.tp) % per_host
+    rank_on_host = rank.dp * per_host + (rank.pp * shard.world_size + rank.tp) % per_host
     if parallel.nnodes_within_dp > 1 or parallel.use_ray:
         host = Host(host_name(on_ray=parallel.use_ray), parallel.node_rank, config)
         config = host.own_config(first=stage.broadcast_object(shard.broadcast_object(host)))
     credentials = ClusterCredentials.from_env()
-    listener, address = open_listener(config, credentials, place)
+    listener, address = open_listener(config, credentials, rank_on_host)
     rank.address = str(address)
     incarnation = stage.broadcast_object(shard.broadcast_object(secrets.token_hex(8)))
 
-    half = WorkerHalf(
+    worker = ConnectorWorker(
         cache,
         listener,
         credentials,
         incarnation=incarnation,
         tp_rank=rank.tp,
-        config=config,
+        transport=config.transport,
     )
     fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, layer_index)
     hooked = {name: index for name, index in layer_index.items() if runs_once(vllm, name)}
-    return Worker(half, RankReady(rank, incarnation, fields, scales, cache.map.description), hooked)
+    return worker, RankHandshake(rank, incarnation, fields, scales, cache.map.description), hooked
 
 
 def describe_engine(
     vllm: VllmConfig,
     config: ConnectorConfig,
     groups: Groups,
-    ranks: Sequence[RankReady],
+    ranks: Sequence[RankHandshake],
     blocks: int,
 ) -> Engine:
     """`ranks` are in order of stage, and then of shard."""
@@ -106,7 +96,7 @@ def describe_engine(
         ranks=[ready.rank for ready in ranks],
         block_size=groups.block_size,
         total_blocks=blocks,
-        transports=offered(config),
+        transports=offered(config.transport),
         topology=topology,
         groups=[] if groups.keeps_prefix else demands,
     )

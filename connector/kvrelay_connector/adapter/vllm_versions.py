@@ -16,6 +16,7 @@ import vllm
 from kvrelay_connector.adapter.untested import missing_names
 from kvrelay_connector.adapter.vllm_surface import CONNECTOR
 from kvrelay_connector.layout.groups import Group
+from kvrelay_connector.transport.registry import TRANSPORTS
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
 
@@ -69,7 +70,7 @@ class CacheGroup:
     shape: Group
     specs: dict[str, Any]
     """By name, for the layers of this pipeline stage."""
-    oddities: list[str]
+    unsupported_features: list[str]
     """What makes it other than plain full attention, a plain window or a plain state."""
 
 
@@ -83,12 +84,12 @@ def _managed(group: Any) -> CacheGroup:
     shape = _shape(group.block_size, params, kind, "SlidingWindowManager", "MambaManager")
     specs = dict(group.kv_cache_specs)
     known = not shape.keeps_all or kind == "FullAttentionManager"
-    oddities = [
+    unsupported_features = [
         *([] if known else [kind]),
         *_unknown(specs.values(), "AttentionSpec", "MLAAttentionSpec", "MambaSpec"),
         *_unusual(group, params, group.prefix_cacheable),
     ]
-    return CacheGroup(shape, specs, oddities)
+    return CacheGroup(shape, specs, unsupported_features)
 
 
 def _specified(group: Any) -> CacheGroup:
@@ -144,7 +145,7 @@ class NewerHooks:
 
         access = vars(kv_transfer)["KVCacheAccess"]
         config = ConnectorConfig.parse(kv_transfer_config.kv_connector_extra_config)
-        if config.transport != "nixl":
+        if not TRANSPORTS[config.transport].registers_memory:
             return access.IN_PROCESS
         # Within a host, UCX maps a peer's cache to read it over NVLink. Told so, vLLM allocates
         # the cache in a way that allows it. Not every release that asks has the second flag.

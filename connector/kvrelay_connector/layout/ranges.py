@@ -83,10 +83,10 @@ class LayerRanges:
         return list(self.ranges.cut(memory[self.allocation][self.offset :]))
 
 
-def pair(source: Ranges, reader: Ranges) -> list[tuple[int, int, int]]:
-    """The fewest copies that fill one end from the other: source start, reader start, length."""
+def pair(source: Ranges, sink: Ranges) -> list[tuple[int, int, int]]:
+    """The fewest copies that fill one end from the other: source start, sink start, length."""
     copies: list[tuple[int, int, int]] = []
-    targets = iter(reader.joined)
+    targets = iter(sink.joined)
     target = target_stop = 0
     for span in source.joined:
         start = span.start

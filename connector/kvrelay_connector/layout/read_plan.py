@@ -1,4 +1,4 @@
-"""Which of a prefill engine's ranks a reader asks for which heads, layers and tokens."""
+"""Which of a prefill engine's ranks a sink asks for which heads, layers and tokens."""
 
 import hashlib
 import itertools
@@ -35,14 +35,14 @@ def topology_of(stages: Sequence[types.RankCache]) -> types.Topology:
     )
 
 
-def sources(source: types.Topology, reader: types.Topology, tp_rank: int) -> set[Place]:
-    """Every rank that one of the reader's may be routed to."""
+def sources(source: types.Topology, sink: types.Topology, tp_rank: int) -> set[Place]:
+    """Every rank that one of the sink's may be routed to."""
     turns = range(source.tp_size or 1)
-    return {place for turn in turns for place in Route(source, reader, tp_rank, turn).places}
+    return {place for turn in turns for place in ReadPlan(source, sink, tp_rank, turn).places}
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class RankRead:
     """What one source rank gives of a chunk. Both ends' slices name the same bytes."""
 
     place: Place
@@ -53,7 +53,7 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class _Share:
-    """What a source rank and the reader have in common, in layers of one format."""
+    """What a source rank and the sink have in common, in layers of one format."""
 
     format: int
     source: types.Slice
@@ -65,52 +65,53 @@ class _Ranks:
     """Both engines' tensor-parallel sizes, the reading rank, and its turn among replicas."""
 
     source_tp: int
-    reader_tp: int
+    sink_tp: int
     tp_rank: int
     turn: int
 
     def holders(self, heads: int) -> Iterator[tuple[int, int, int, int]]:
-        """A source rank for each run of the reader's share of `heads`: that rank, the run's first
-        head there, its first head on the reader, and its length."""
-        first = self.tp_rank * heads // self.reader_tp
-        stop = first + heads_per_rank(heads, self.reader_tp)
+        """A source rank for each run of the sink's share of `heads`: that rank, the run's first
+        head there, its first head on the sink, and its length."""
+        first = self.tp_rank * heads // self.sink_tp
+        stop = first + heads_per_rank(heads, self.sink_tp)
         share = heads_per_rank(heads, self.source_tp)
         replicas = max(1, self.source_tp // heads)
         # Equal engines are already spread evenly, rank to rank.
-        turn = self.turn if self.source_tp != self.reader_tp else 0
-        replica = (self.tp_rank * self.source_tp // self.reader_tp + turn) % replicas
+        turn = self.turn if self.source_tp != self.sink_tp else 0
+        replica = (self.tp_rank * self.source_tp // self.sink_tp + turn) % replicas
         for shard in range(first // share, -(-stop // share)):
             start, end = max(first, shard * share), min(stop, (shard + 1) * share)
             yield shard * replicas + replica, start - shard * share, start - first, end - start
 
 
-class Route:
+class ReadPlan:
     """How one rank fills its cache from another engine's, taking each byte once.
 
-    Where the source has replicas of a head, the reader's ranks spread over them, and `turn`
+    Where the source has replicas of a head, the sink's ranks spread over them, and `turn`
     rotates the choice so that transfers spread too. Raises ValueError if the caches do not fit.
     """
 
     def __init__(
-        self, source: types.Topology, reader: types.Topology, tp_rank: int, turn: int = 0
+        self, source: types.Topology, sink: types.Topology, tp_rank: int, turn: int = 0
     ) -> None:
         _check(source)
-        if reason := topology_mismatch(source, reader):
+        if reason := topology_mismatch(source, sink):
             raise ValueError(reason)
-        self._formats = paired_formats(source, reader)
+        self._formats = paired_formats(source, sink)
         first_layers = [0, *itertools.accumulate(source.stage_layers)]
         self._shares: dict[Place, list[_Share]] = {}
-        ranks = _Ranks(source.tp_size, reader.tp_size, tp_rank, turn)
-        for index, (theirs, ours) in enumerate(self._formats):
-            by_sections = ours.sharding.sections and source.tp_size != reader.tp_size
-            holders = list((_by_section if by_sections else _by_head)(theirs, ours, ranks))
+        ranks = _Ranks(source.tp_size, sink.tp_size, tp_rank, turn)
+        for index, (source_page, sink_page) in enumerate(self._formats):
+            by_sections = sink_page.sharding.sections and source.tp_size != sink.tp_size
+            split = _by_section if by_sections else _by_head
+            holders = list(split(source_page, sink_page, ranks))
             for stage, (first, stop) in enumerate(itertools.pairwise(first_layers)):
                 layers = [layer for layer in range(first, stop) if source.layers[layer] == index]
-                for holder, their_slice, our_slice in holders if layers else ():
+                for holder, source_slice, sink_slice in holders if layers else ():
                     share = _Share(
                         index,
-                        _changed(their_slice, layers=[n - first for n in layers]),
-                        _changed(our_slice, layers=layers),
+                        _changed(source_slice, layers=[n - first for n in layers]),
+                        _changed(sink_slice, layers=layers),
                     )
                     self._shares.setdefault((stage, holder), []).append(share)
         by_token = [pages for pages in self._formats if pages[0].retention != types.RETENTION_STATE]
@@ -124,8 +125,8 @@ class Route:
 
     def parts(
         self, chunk: types.Chunk, start_token: int, blocks: Sequence[types.BlockRun], last: bool
-    ) -> list[Part]:
-        """The reads that bring `chunk`, from `start_token` on, into the reader's `blocks`.
+    ) -> list[RankRead]:
+        """The reads that bring `chunk`, from `start_token` on, into the sink's `blocks`.
 
         Raises ValueError if the chunk lacks anything that those blocks need of its tokens.
         """
@@ -146,7 +147,7 @@ class Route:
             block_ids = run.block_ids[first - run.first_index :]
             tail.blocks.add(group=group, first_index=first, block_ids=block_ids)
         return [
-            Part(
+            RankRead(
                 place,
                 tail,
                 [_over(share.source, spans[share.format][0]) for share in shares],
@@ -170,80 +171,80 @@ _Holding = tuple[int, types.Slice, types.Slice]
 """A source rank, what is taken from it, and where that goes. The slices have no tokens yet."""
 
 
-def _by_head(theirs: types.PageFormat, ours: types.PageFormat, ranks: _Ranks) -> Iterator[_Holding]:
-    their_tile = our_tile = _tile_size(theirs, ours)
-    if ours.retention == types.RETENTION_STATE:
-        their_tile, our_tile = theirs.kernel_block_size, ours.kernel_block_size
-    for holder, their_head, our_head, heads in ranks.holders(ours.heads):
-        both = types.Slice(heads=heads, heads_interleaved=theirs.heads_interleaved)
+def _by_head(source: types.PageFormat, sink: types.PageFormat, ranks: _Ranks) -> Iterator[_Holding]:
+    source_tile = sink_tile = _tile_size(source, sink)
+    if sink.retention == types.RETENTION_STATE:
+        source_tile, sink_tile = source.kernel_block_size, sink.kernel_block_size
+    for holder, source_head, sink_head, heads in ranks.holders(sink.heads):
+        both = types.Slice(heads=heads, heads_interleaved=source.heads_interleaved)
         yield (
             holder,
-            _changed(both, first_head=their_head, tile_size=their_tile),
-            _changed(both, first_head=our_head, tile_size=our_tile),
+            _changed(both, first_head=source_head, tile_size=source_tile),
+            _changed(both, first_head=sink_head, tile_size=sink_tile),
         )
 
 
 def _by_section(
-    theirs: types.PageFormat, ours: types.PageFormat, ranks: _Ranks
+    source: types.PageFormat, sink: types.PageFormat, ranks: _Ranks
 ) -> Iterator[_Holding]:
     """Cut a state section by section. Each is treated as heads of which ranks hold whole ones."""
     slices: dict[int, tuple[types.Slice, types.Slice]] = defaultdict(
         lambda: (
-            types.Slice(heads=1, tile_size=theirs.kernel_block_size),
-            types.Slice(heads=1, tile_size=ours.kernel_block_size),
+            types.Slice(heads=1, tile_size=source.kernel_block_size),
+            types.Slice(heads=1, tile_size=sink.kernel_block_size),
         )
     )
-    their_start = our_start = 0
-    for section in ours.sharding.sections:
-        heads = section.max_shares or math.lcm(ranks.source_tp, ranks.reader_tp)
+    source_start = sink_start = 0
+    for section in sink.sharding.sections:
+        heads = section.max_shares or math.lcm(ranks.source_tp, ranks.sink_tp)
         size = section.size // heads
-        for holder, their_head, our_head, count in ranks.holders(heads):
-            their_slice, our_slice = slices[holder]
-            their_slice.spans.add(offset=their_start + their_head * size, size=count * size)
-            our_slice.spans.add(offset=our_start + our_head * size, size=count * size)
-        their_start += heads_per_rank(heads, ranks.source_tp) * size
-        our_start += heads_per_rank(heads, ranks.reader_tp) * size
+        for holder, source_head, sink_head, count in ranks.holders(heads):
+            source_slice, sink_slice = slices[holder]
+            source_slice.spans.add(offset=source_start + source_head * size, size=count * size)
+            sink_slice.spans.add(offset=sink_start + sink_head * size, size=count * size)
+        source_start += heads_per_rank(heads, ranks.source_tp) * size
+        sink_start += heads_per_rank(heads, ranks.sink_tp) * size
     return ((holder, *both) for holder, both in slices.items())
 
 
-def _tile_size(theirs: types.PageFormat, ours: types.PageFormat) -> int:
-    return math.gcd(theirs.kernel_block_size, ours.kernel_block_size)
+def _tile_size(source: types.PageFormat, sink: types.PageFormat) -> int:
+    return math.gcd(source.kernel_block_size, sink.kernel_block_size)
 
 
 def _spans(
-    theirs: types.PageFormat,
-    ours: types.PageFormat,
-    their_blocks: Sequence[types.BlockRun],
-    our_blocks: Sequence[types.BlockRun],
+    source: types.PageFormat,
+    sink: types.PageFormat,
+    source_blocks: Sequence[types.BlockRun],
+    sink_blocks: Sequence[types.BlockRun],
     tokens: range,
     last: bool,
 ) -> tuple[range, range]:
-    """The positions that move in layers of one format, at the source and at the reader."""
-    offered = tokens_of(run_of(their_blocks, theirs.group), theirs.block_size)
-    wanted = tokens_of(run_of(our_blocks, ours.group), ours.block_size)
-    if ours.retention == types.RETENTION_STATE:
+    """The positions that move in layers of one format, at the source and at the sink."""
+    available = tokens_of(run_of(source_blocks, source.group), source.block_size)
+    wanted = tokens_of(run_of(sink_blocks, sink.group), sink.block_size)
+    if sink.retention == types.RETENTION_STATE:
         # A state has no tokens of its own. Its position only says which block holds it.
         if not last:
             return range(0), range(0)
-        if (len(offered), len(wanted)) != (theirs.block_size, ours.block_size):
-            raise ValueError(f"group {ours.group}'s state is not one block at each end")
-        return offered, wanted
+        if (len(available), len(wanted)) != (source.block_size, sink.block_size):
+            raise ValueError(f"group {sink.group}'s state is not one block at each end")
+        return available, wanted
 
-    tile = _tile_size(theirs, ours)
+    tile = _tile_size(source, sink)
     start = max(tokens.start - tokens.start % tile, wanted.start)
     stop = tokens.stop + -tokens.stop % tile
     if start >= stop:
         return range(0), range(0)
-    if start < offered.start or stop > min(offered.stop, wanted.stop):
-        raise ValueError(f"group {ours.group} has no blocks for tokens {start} to {stop}")
+    if start < available.start or stop > min(available.stop, wanted.stop):
+        raise ValueError(f"group {sink.group} has no blocks for tokens {start} to {stop}")
     if last:
         # The last block moves whole, for the reason that `_unfilled` gives.
-        stop = min(offered.stop, wanted.stop)
+        stop = min(available.stop, wanted.stop)
     return range(start, stop), range(start, stop)
 
 
 def _unfilled(page: types.PageFormat, blocks: Sequence[types.BlockRun], filled: range) -> range:
-    """The rest of the reader's last block, where the source's last block ends before it does.
+    """The rest of the sink's last block, where the source's last block ends before it does.
 
     vLLM does not zero a loaded block. Its last owner may have been a recurrent state, whose bytes
     can read as NaN in the kernel blocks that decoding grows into.

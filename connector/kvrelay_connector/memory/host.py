@@ -10,10 +10,12 @@ from kvrelay_connector.layout.ranges import LayerRanges
 
 Segments = list[memoryview]
 
-Patience = Callable[[], None]
-"""Called now and then during a wait for a buffer. It ends the wait by raising."""
+OnWait = Callable[[], None]
+"""Called every `ON_WAIT_SECONDS` during a wait. It can show that a read is alive, or end the wait
+by raising."""
+ON_WAIT_SECONDS = 0.05
 
-Reveal = Callable[[LayerRanges, Callable[[Segments], None], Patience], None]
+_ReadLayer = Callable[[LayerRanges, Callable[[Segments], None], OnWait], None]
 
 
 class Memory(Protocol):
@@ -40,17 +42,15 @@ class Memory(Protocol):
         """The layer's own bytes, if the host can address them."""
 
     def read(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
     ) -> None:
         """Show the layer's bytes to `consume`, in order. They are valid until it returns."""
 
-    def write(
-        self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
-    ) -> None:
+    def write(self, layer: LayerRanges, fill: Callable[[Segments], None], on_wait: OnWait) -> None:
         """Have `fill` supply the layer's bytes. However this ends, no write is left pending."""
 
     def read_back(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
     ) -> None:
         """`read` for a receiver, which must never wait behind a send."""
 
@@ -78,19 +78,17 @@ class HostMemory:
         return layer.views(self._views)
 
     def read(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
     ) -> None:
         consume(self.in_place(layer))
 
-    def write(
-        self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
-    ) -> None:
+    def write(self, layer: LayerRanges, fill: Callable[[Segments], None], on_wait: OnWait) -> None:
         fill(self.in_place(layer))
 
     read_back = read
 
 
-def extend_checksum(crc: int, read: Reveal, layer: LayerRanges, patience: Patience) -> int:
+def extend_checksum(crc: int, read: _ReadLayer, layer: LayerRanges, on_wait: OnWait) -> int:
     """Both ends take it from KV memory, so it also covers the copies to and from a device."""
 
     def extend(segments: Segments) -> None:
@@ -98,5 +96,5 @@ def extend_checksum(crc: int, read: Reveal, layer: LayerRanges, patience: Patien
         for segment in segments:
             crc = zlib.crc32(segment, crc)
 
-    read(layer, extend, patience)
+    read(layer, extend, on_wait)
     return crc

@@ -21,14 +21,13 @@ import torch
 
 from kvrelay_connector.layout.ranges import LayerRanges, Ranges
 from kvrelay_connector.memory.device import Device, Event, Stream
-from kvrelay_connector.memory.host import Patience, Segments
+from kvrelay_connector.memory.host import ON_WAIT_SECONDS, OnWait, Segments
 
 logger = logging.getLogger("vllm.kvrelay")
 
 PIECE_BYTES = 16 << 20
 LANES = 4
 """How many layers can be on their way out at once, and as many on their way in."""
-_PATIENCE_SECONDS = 0.05
 _REMEMBERED_TABLES = 1024
 
 
@@ -70,21 +69,19 @@ class StagedMemory:
         return None
 
     def read(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
     ) -> None:
-        with self._outbound.take(patience) as lane:
+        with self._outbound.take(on_wait) as lane:
             self._download(lane, layer, consume)
 
     def read_back(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], patience: Patience
+        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
     ) -> None:
-        with self._inbound.take(patience) as lane:
+        with self._inbound.take(on_wait) as lane:
             self._download(lane, layer, consume)
 
-    def write(
-        self, layer: LayerRanges, fill: Callable[[Segments], None], patience: Patience
-    ) -> None:
-        with self._inbound.take(patience) as lane:
+    def write(self, layer: LayerRanges, fill: Callable[[Segments], None], on_wait: OnWait) -> None:
+        with self._inbound.take(on_wait) as lane:
             for piece in lane.pieces(layer.ranges):
                 fill([piece.host_bytes()])
                 piece.upload(self._table(layer.allocation, layer.offset, piece.width))
@@ -209,9 +206,9 @@ class _Lanes:
         self._vacancies = threading.Semaphore(len(lanes))
 
     @contextmanager
-    def take(self, patience: Patience) -> Iterator[_Lane]:
-        while not self._vacancies.acquire(timeout=_PATIENCE_SECONDS):
-            patience()
+    def take(self, on_wait: OnWait) -> Iterator[_Lane]:
+        while not self._vacancies.acquire(timeout=ON_WAIT_SECONDS):
+            on_wait()
         lane = self._free.pop()
         try:
             yield lane

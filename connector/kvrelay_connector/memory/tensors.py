@@ -22,7 +22,7 @@ class LayerSpec:
     retention: types.Retention.ValueType = types.RETENTION_FULL
     window: int = 0
     sections: Sequence[types.Section] = ()
-    cautious: tuple[int, types.Packing.ValueType] | None = None
+    legacy: tuple[int, types.Packing.ValueType] | None = None
     """The heads and packing that a connector without `Sharding` finds, if they can differ."""
 
 
@@ -76,17 +76,17 @@ def _describe(
         raise unknown("its rows are not tokens")
 
     kernel_block_stride, head_stride, row_stride, _ = (n * cache.itemsize for n in cache.stride())
-    cautious_heads, cautious_packing = spec.cautious or (spec.heads, spec.packing)
+    legacy_heads, legacy_packing = spec.legacy or (spec.heads, spec.packing)
     page = types.PageFormat(
         group=spec.group,
         retention=spec.retention,
         window=spec.window,
         block_size=spec.block_size,
         kernel_block_size=spec.block_size // split,
-        heads=cautious_heads,
+        heads=legacy_heads,
         rows=rows,
         row_size=content * cache.itemsize,
-        packing=cautious_packing,
+        packing=legacy_packing,
         heads_interleaved=rows > 1 and head_stride <= row_stride,
         sharding=types.Sharding(heads=spec.heads, packing=spec.packing, sections=spec.sections),
     )

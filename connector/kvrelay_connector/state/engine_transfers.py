@@ -4,10 +4,10 @@ import math
 
 from kvrelay.v1.connector_pb2 import Command, Holdings, PoolUsage, Report
 from kvrelay_connector.layout.groups import Groups
+from kvrelay_connector.state.effects import Effects
 from kvrelay_connector.state.leases import BlockPinner, Leases
 from kvrelay_connector.state.loads import Loads
 from kvrelay_connector.state.messages import Instruction
-from kvrelay_connector.state.outbox import Outbox
 from kvrelay_connector.state.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 from kvrelay_core.timing import Timings
@@ -19,9 +19,9 @@ _EXCUSED_BEATS = 300
 class EngineTransfers:
     def __init__(self, pool: BlockPinner, groups: Groups, ranks: int) -> None:
         self.timings = Timings()
-        self._outbox = Outbox()
-        self.leases = Leases(pool, groups, self._outbox)
-        self.loads = Loads(groups, ranks, self._outbox)
+        self._effects = Effects()
+        self.leases = Leases(pool, groups, self._effects)
+        self.loads = Loads(groups, ranks, self._effects)
         self._pool = pool
         self._reported_pins = 0
         self._loads_first = False
@@ -30,7 +30,7 @@ class EngineTransfers:
     @property
     def busy(self) -> bool:
         """Whether the engine must keep stepping, though it may have no request."""
-        return bool(self.leases or self.loads or self._outbox.instructions)
+        return bool(self.leases or self.loads or self._effects.instructions)
 
     def admit(
         self, now: float, request_id: str, ticket: Ticket, prompt: Prompt, end_token: int
@@ -67,7 +67,7 @@ class EngineTransfers:
         self.leases.cut_short(request_id, "aborted")
         self.loads.request_finished(request_id)
 
-    def obey(self, received: float, command: Command) -> None:
+    def handle_command(self, received: float, command: Command) -> None:
         match command.WhichOneof("kind"):
             case "renewal":
                 expires = received + self.timings.lease_duration
@@ -93,13 +93,13 @@ class EngineTransfers:
         self.leases.unpin_revoked()
         self._loads_first = self.loads.count_step() and self.leases.will_free_blocks
         self._beats_in_step = 0
-        return self._outbox.take_instructions()
+        return self._effects.take_instructions()
 
     def take_reports(self) -> list[Report]:
         if self.leases.pinned_blocks != self._reported_pins:
             self._reported_pins = self.leases.pinned_blocks
-            self._outbox.reports.append(Report(usage=self._usage()))
-        return self._outbox.take_reports()
+            self._effects.reports.append(Report(usage=self._usage()))
+        return self._effects.take_reports()
 
     def holdings(self) -> Holdings:
         """The heartbeat. It only copies the tables, so another thread can take it mid-step."""

@@ -25,7 +25,7 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class _Offer:
+class _GrantedChunk:
     chunk: Chunk
     step: Step
 
@@ -33,11 +33,11 @@ class _Offer:
 @dataclass(slots=True)
 class _Export:
     read_token: str = field(repr=False)
-    offers: list[_Offer] = field(default_factory=list)
+    grants: list[_GrantedChunk] = field(default_factory=list)
     revoked: bool = False
 
-    def offer_reaching(self, token: int) -> _Offer | None:
-        return next((offer for offer in self.offers if offer.chunk.end_token >= token), None)
+    def chunk_reaching(self, token: int) -> _GrantedChunk | None:
+        return next((granted for granted in self.grants if granted.chunk.end_token >= token), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class Reading:
     def first_ready(self, layers: Iterable[int]) -> int | None:
         self._check_lease()
         if self._after_tokens:
-            gate = self._export.offer_reaching(self._after_tokens)
+            gate = self._export.chunk_reaching(self._after_tokens)
             if gate is None or not gate.step.finished:
                 return None
         return next(filter(self._step.computed.__contains__, layers), None)
@@ -87,7 +87,7 @@ class Exports:
     def grant(self, now: float, grant: Grant) -> None:
         self.step = self.step or Step(now)
         export = self._by_lease.setdefault(grant.lease_id, _Export(grant.read_token))
-        export.offers.append(_Offer(grant.chunk, self.step))
+        export.grants.append(_GrantedChunk(grant.chunk, self.step))
 
     def revoke(self, lease_id: str) -> None:
         self._revoked.append(lease_id)
@@ -120,31 +120,31 @@ class Exports:
             return None
         if not hmac.compare_digest(read.read_token.encode(), export.read_token.encode()):
             raise _refusal("the read token is not this lease's")
-        offer = export.offer_reaching(read.chunk.end_token)
-        if offer is None:
+        granted = export.chunk_reaching(read.chunk.end_token)
+        if granted is None:
             return None
-        if not _is_tail(read.chunk, offer.chunk):
+        if not _is_tail(read.chunk, granted.chunk):
             raise _refusal("the lease does not cover those blocks")
         selection = Selection.of(read) if read.slices else self._cache.whole(read.chunk.blocks)
         try:
             self._cache.check(selection)
         except ValueError as error:
             raise _refusal(f"the lease does not cover that read: {error}") from error
-        return Reading(selection, read.after_tokens, export, offer.step)
+        return Reading(selection, read.after_tokens, export, granted.step)
 
 
-def _is_tail(asked: Chunk, offered: Chunk) -> bool:
-    """Whether `asked` is `offered`, less some leading tokens and blocks."""
+def _is_tail(asked: Chunk, granted: Chunk) -> bool:
+    """Whether `asked` is `granted`, less some leading tokens and blocks."""
     return (
-        offered.start_token <= asked.start_token < asked.end_token == offered.end_token
+        granted.start_token <= asked.start_token < asked.end_token == granted.end_token
         and len({run.group for run in asked.blocks}) == len(asked.blocks)
-        and all(_ends(run, run_of(offered.blocks, run.group)) for run in asked.blocks)
+        and all(_ends(run, run_of(granted.blocks, run.group)) for run in asked.blocks)
     )
 
 
-def _ends(asked: BlockRun, offered: BlockRun) -> bool:
-    skipped = asked.first_index - offered.first_index
-    return skipped >= 0 and asked.block_ids[:] == offered.block_ids[skipped:]
+def _ends(asked: BlockRun, granted: BlockRun) -> bool:
+    skipped = asked.first_index - granted.first_index
+    return skipped >= 0 and asked.block_ids[:] == granted.block_ids[skipped:]
 
 
 def _refusal(detail: str) -> ReadError:

@@ -11,8 +11,8 @@ from typing import Protocol
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkAnnounced, LeaseEnded, Report
 from kvrelay_connector.layout.groups import Groups, Tables
+from kvrelay_connector.state.effects import Effects
 from kvrelay_connector.state.messages import Checkpoint, Grant, Revoke
-from kvrelay_connector.state.outbox import Outbox
 from kvrelay_connector.state.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 
@@ -42,10 +42,10 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, pool: BlockPinner, groups: Groups, outbox: Outbox) -> None:
+    def __init__(self, pool: BlockPinner, groups: Groups, effects: Effects) -> None:
         self._pool = pool
         self._groups = groups
-        self._outbox = outbox
+        self._effects = effects
         self._by_id: dict[str, _Lease] = {}
         self._growing: dict[str, _Lease] = {}  # By request id, until all is announced.
         self._revoked_pins: list[int] = []
@@ -96,12 +96,14 @@ class Leases:
         stop = end_token if computed_tokens >= end_token else computed_tokens // size * size
         if checkpoint and start < checkpoint.tokens <= min(stop, end_token - 1):
             runs = self._groups.runs(tables, start, checkpoint.tokens, end_token)
-            self._offer(lease, checkpoint.tokens, [*runs, *checkpoint.blocks], step_tokens)
+            self._add_chunk(lease, checkpoint.tokens, [*runs, *checkpoint.blocks], step_tokens)
             start = checkpoint.tokens
         if start < stop:
-            self._offer(lease, stop, self._groups.runs(tables, start, stop, end_token), step_tokens)
+            self._add_chunk(
+                lease, stop, self._groups.runs(tables, start, stop, end_token), step_tokens
+            )
 
-    def _offer(
+    def _add_chunk(
         self, lease: _Lease, stop: int, runs: list[types.BlockRun], step_tokens: int
     ) -> None:
         chunk = types.Chunk(start_token=lease.announced_tokens, end_token=stop, blocks=runs)
@@ -122,8 +124,8 @@ class Leases:
             chunk=chunk,
             step_tokens=step_tokens,
         )
-        self._outbox.instructions.append(Grant(ticket.lease_id, ticket.read_token, chunk))
-        self._outbox.reports.append(Report(chunk_announced=announced))
+        self._effects.instructions.append(Grant(ticket.lease_id, ticket.read_token, chunk))
+        self._effects.reports.append(Report(chunk_announced=announced))
 
     def cut_short(self, request_id: str, why: str) -> None:
         """The request will announce no more. Its lease lives on only if it is whole."""
@@ -163,10 +165,10 @@ class Leases:
         ticket = lease.ticket
         del self._by_id[ticket.lease_id]
         self._growing.pop(lease.request_id, None)
-        self._outbox.instructions.append(Revoke(ticket.lease_id))
+        self._effects.instructions.append(Revoke(ticket.lease_id))
         self._revoked_pins += reversed(lease.pins)  # The pool evicts the prefix last.
         if failure is not None:
             ended = LeaseEnded(
                 transfer_id=ticket.transfer_id, lease_id=ticket.lease_id, failure=failure
             )
-            self._outbox.reports.append(Report(lease_ended=ended))
+            self._effects.reports.append(Report(lease_ended=ended))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.layout.groups import Groups, Tables
+from kvrelay_connector.state.effects import Effects
 from kvrelay_connector.state.messages import (
     Begin,
     Checkpoint,
@@ -22,7 +23,6 @@ from kvrelay_connector.state.messages import (
     Settled,
     Stop,
 )
-from kvrelay_connector.state.outbox import Outbox
 from kvrelay_connector.state.prompt import Prompt
 
 
@@ -48,10 +48,10 @@ class _Load:
 
 
 class Loads:
-    def __init__(self, groups: Groups, ranks: int, outbox: Outbox) -> None:
+    def __init__(self, groups: Groups, ranks: int, effects: Effects) -> None:
         self._groups = groups
         self._ranks = ranks
-        self._outbox = outbox
+        self._effects = effects
         self._open: dict[str, _Load] = {}
         # The samples of an `n > 1` request share a load. One pulls, and the rest hit its cache.
         self._by_request: dict[str, _Load] = {}
@@ -78,7 +78,7 @@ class Loads:
         if transfer_id not in self._open:
             self._open[transfer_id] = _Load(transfer_id, prompt, end_token, expires)
             waiting = pb.LoadWaiting(transfer_id=transfer_id, prompt_tokens=end_token)
-            self._outbox.reports.append(pb.Report(load_waiting=waiting))
+            self._effects.reports.append(pb.Report(load_waiting=waiting))
         load = self._open[transfer_id]
         if (load.prompt, load.end_token) == (prompt, end_token):
             self._by_request[request_id] = load
@@ -107,10 +107,10 @@ class Loads:
         cached, end_token = load.cached_tokens, load.end_token
         runs = self._groups.runs(tables, cached, end_token, end_token)
         begin = Begin(load.transfer_id, request_id, runs, cached, end_token, checkpoint)
-        self._outbox.instructions += [begin, *load.held_orders]
+        self._effects.instructions += [begin, *load.held_orders]
         load.held_orders.clear()
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
-        self._outbox.reports.append(pb.Report(load_reserved=reserved))
+        self._effects.reports.append(pb.Report(load_reserved=reserved))
 
     def forgo(self, request_id: str) -> None:
         """The engine has given the request blocks to compute in, whatever the last match was."""
@@ -137,7 +137,7 @@ class Loads:
             failure = types.Failure(reason=types.FAILURE_REASON_PROMPT_MISMATCH, detail=detail)
             self._fail_attempt(load, order.attempt, failure)
         elif load.reserved:
-            self._outbox.instructions.append(Order(order, silence_timeout))
+            self._effects.instructions.append(Order(order, silence_timeout))
         else:
             load.held_orders.append(Order(order, silence_timeout))
 
@@ -148,7 +148,7 @@ class Loads:
             return
         load.stopping, load.failure = True, failure
         if load.reserved:
-            self._outbox.instructions.append(Stop(transfer_id))
+            self._effects.instructions.append(Stop(transfer_id))
         else:
             self._finish(load, load.cached_tokens, load.end_token)
 
@@ -177,7 +177,7 @@ class Loads:
                 if len(arrivals) == self._ranks:
                     del load.arrivals[result.timeline.end_token]
                     result.bytes_pulled = sum(arrival.bytes_pulled for arrival in arrivals)
-                    self._outbox.reports.append(pb.Report(chunk_arrived=result))
+                    self._effects.reports.append(pb.Report(chunk_arrived=result))
             case Settled():
                 load.settled_tokens.append(result.arrived_tokens)
                 if len(load.settled_tokens) == self._ranks:
@@ -193,7 +193,7 @@ class Loads:
         if attempt > load.failed_attempt:
             load.failed_attempt = attempt
             failed = pb.PullFailed(transfer_id=load.transfer_id, attempt=attempt, failure=failure)
-            self._outbox.reports.append(pb.Report(pull_failed=failed))
+            self._effects.reports.append(pb.Report(pull_failed=failed))
 
     def _finish(self, load: _Load, arrived_tokens: int, needed_tokens: int) -> None:
         load.finished = True
@@ -206,4 +206,4 @@ class Loads:
             tokens_recomputed=needed_tokens - arrived_tokens,
             failure=load.failure if arrived_tokens < needed_tokens else None,
         )
-        self._outbox.reports.append(pb.Report(load_finished=finished))
+        self._effects.reports.append(pb.Report(load_finished=finished))

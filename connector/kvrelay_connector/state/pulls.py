@@ -17,13 +17,13 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
 from kvrelay.v1.kv_pb2 import Read
 from kvrelay_connector.layout.ranges import CacheMap
-from kvrelay_connector.layout.read_plan import Part, Route, topology_of
+from kvrelay_connector.layout.read_plan import RankRead, ReadPlan, topology_of
 from kvrelay_connector.state.arrivals import merge_deliveries
 from kvrelay_connector.state.fetch import Delivery, Fetch
 from kvrelay_connector.state.messages import Begin, Order, Progress, Result, Settled
 from kvrelay_core.timing import duration
 
-_REMEMBERED_ROUTES = 256
+_REMEMBERED_PLANS = 256
 
 
 @dataclass(slots=True)
@@ -73,7 +73,7 @@ class Pulls:
         self._states = {
             page.group for page in self._topology.formats if page.retention == types.RETENTION_STATE
         }
-        self._route = functools.lru_cache(_REMEMBERED_ROUTES)(self._plan_route)
+        self._plan = functools.lru_cache(_REMEMBERED_PLANS)(self._new_plan)
         self._pulls: dict[str, _Pull] = {}
         self._results: list[Result] = []
 
@@ -188,8 +188,8 @@ class Pulls:
     def _next_fetches(self, pull: _Pull, instruction: Order) -> list[Fetch]:
         order, load = instruction.order, pull.load
         turn = zlib.crc32(load.transfer_id.encode()) % (order.topology.tp_size or 1)
-        route = self._route(order.topology.SerializeToString(), turn)
-        if pull.arrived_tokens % route.alignment:
+        plan = self._plan(order.topology.SerializeToString(), turn)
+        if pull.arrived_tokens % plan.alignment:
             # An earlier attempt's source cut finer than this one can. Tokens that are about to be
             # written again must not count in the meantime.
             pull.arrived_tokens = self._kept_tokens(pull)
@@ -202,7 +202,7 @@ class Pulls:
         with_checkpoint = self._blocks_with_checkpoint(load, chunk)
         pull.fetching_checkpoint = bool(with_checkpoint)
         with_states = pull.fetching_checkpoint or chunk.end_token == load.end_token
-        parts = route.parts(chunk, start, with_checkpoint or load.blocks, with_states)
+        parts = plan.parts(chunk, start, with_checkpoint or load.blocks, with_states)
         return [_fetch(load, instruction, part) for part in parts]
 
     def _blocks_with_checkpoint(self, load: Begin, chunk: types.Chunk) -> list[types.BlockRun]:
@@ -213,15 +213,15 @@ class Pulls:
             return []
         return [*(run for run in load.blocks if run.group not in self._states), *wanted.blocks]
 
-    def _plan_route(self, topology: bytes, turn: int) -> Route:
-        return Route(types.Topology.FromString(topology), self._topology, self._tp_rank, turn)
+    def _new_plan(self, topology: bytes, turn: int) -> ReadPlan:
+        return ReadPlan(types.Topology.FromString(topology), self._topology, self._tp_rank, turn)
 
 
 def _attempt_of(order: PullOrder) -> tuple[int, str, bytes]:
     return order.attempt, order.lease_id, order.prompt_digest
 
 
-def _fetch(load: Begin, instruction: Order, part: Part) -> Fetch:
+def _fetch(load: Begin, instruction: Order, part: RankRead) -> Fetch:
     order = instruction.order
     address = next((r.address for r in order.ranks if (r.pp, r.tp) == part.place), None)
     if address is None:

@@ -31,26 +31,28 @@ class CommandSender:
     def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
         self._engine = engine
         # A worker can take seconds to warm a connection, and orders must not queue behind that.
-        self._connecting = _Lane(engine, credentials)
-        self._ordering = _Lane(engine, credentials)
+        self._connecting = _Channel(engine, credentials)
+        self._ordering = _Channel(engine, credentials)
 
     def deliver(self, command: Command) -> None:
         """Never blocks."""
-        life, topology = self._engine.incarnation, self._engine.topology
+        incarnation, topology = self._engine.incarnation, self._engine.topology
         match command.WhichOneof("kind"):
             case "warm":
-                self._connecting.put(Errand(incarnation=life, topology=topology, warm=command.warm))
+                self._connecting.put(
+                    Errand(incarnation=incarnation, topology=topology, warm=command.warm)
+                )
             case "disconnect":
-                self._connecting.put(Errand(incarnation=life, disconnect=command.disconnect))
+                self._connecting.put(Errand(incarnation=incarnation, disconnect=command.disconnect))
             case "pull_order":
-                self._ordering.put(Errand(incarnation=life, pull_order=command.pull_order))
+                self._ordering.put(Errand(incarnation=incarnation, pull_order=command.pull_order))
 
     def close(self) -> None:
         self._connecting.close()
         self._ordering.close()
 
 
-class _Lane:
+class _Channel:
     """A thread with one connection to each rank, which keeps its errands in order."""
 
     def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
@@ -58,22 +60,22 @@ class _Lane:
         self._dialer = Dialer(credentials)
         self._connections: dict[str, Connection] = {}
         self._unreachable: set[str] = set()
-        self._errands = queue.SimpleQueue[Errand | None]()
-        threading.Thread(target=self._run, name="kvrelay-messenger", daemon=True).start()
+        self._queue = queue.SimpleQueue[Errand | None]()
+        threading.Thread(target=self._run, name="kvrelay-commands", daemon=True).start()
 
     def put(self, errand: Errand) -> None:
-        if self._errands.qsize() < _BACKLOG:
-            self._errands.put(errand)
+        if self._queue.qsize() < _BACKLOG:
+            self._queue.put(errand)
 
     def close(self) -> None:
-        self._errands.put(None)
+        self._queue.put(None)
 
     def _run(self) -> None:
-        while (errand := self._errands.get()) is not None:
+        while (errand := self._queue.get()) is not None:
             frame = ReaderFrame(errand=errand)
             for address in self._addresses:
                 try:
-                    self._tell(address, frame)
+                    self._send(address, frame)
                 except OSError as error:
                     if address not in self._unreachable:
                         logger.warning("Cannot reach this engine's rank at %s: %s", address, error)
@@ -83,7 +85,7 @@ class _Lane:
         for connection in self._connections.values():
             connection.close()
 
-    def _tell(self, address: str, frame: ReaderFrame) -> None:
+    def _send(self, address: str, frame: ReaderFrame) -> None:
         connection = self._connections.pop(address, None)
         if connection and connection.has_ended():
             connection.close()

@@ -30,8 +30,8 @@ _MAX_SEGMENTS = os.sysconf("SC_IOV_MAX")
 _TICK = struct.pack("ll", 0, 250_000)
 _DEAD_PEER_SECONDS = 60
 # Below these, copying a payload costs no more than lending its pages.
-_LEND_BYTES = 1 << 20
-_LEND_SEGMENT_BYTES = 16 << 10
+_ZERO_COPY_BYTES = 1 << 20
+_ZERO_COPY_SEGMENT_BYTES = 16 << 10
 # A long receive wakes for this much, and not for each packet.
 _LOW_WATER = 512 << 10
 
@@ -80,10 +80,10 @@ class Connection:
         while segments:
             segments = _after(segments, self._send_some(segments))
 
-    def lend(self, frame: Message, payload: Sequence[memoryview]) -> None:
+    def send_zero_copy(self, frame: Message, payload: Sequence[memoryview]) -> None:
         """Send, but the payload may be read at any time until the peer has all of it."""
         size = sum(map(len, payload))
-        worthwhile = size >= max(_LEND_BYTES, _LEND_SEGMENT_BYTES * len(payload))
+        worthwhile = size >= max(_ZERO_COPY_BYTES, _ZERO_COPY_SEGMENT_BYTES * len(payload))
         if worthwhile and not self._splicer and self.socket.gettimeout() is None:
             with contextlib.suppress(OSError):
                 self._splicer = Splicer()
@@ -172,7 +172,7 @@ class TlsConnection(Connection):
     def set_silence_timeout(self, timeout: float) -> None:
         self.socket.settimeout(timeout)
 
-    def lend(self, frame: Message, payload: Sequence[memoryview]) -> None:
+    def send_zero_copy(self, frame: Message, payload: Sequence[memoryview]) -> None:
         self.send(frame, payload)
 
     def is_readable(self) -> bool:

@@ -25,7 +25,7 @@ class Conversation:
         self.layers = layers
         self._announced: list[int] = []
         self._unannounced = set(range(len(layers)))
-        self._connection = connection
+        self.connection = connection
         self._memory = memory
         self._layers_computed: int | None = None
         self._first_byte: float | None = None
@@ -35,7 +35,7 @@ class Conversation:
     def ask(self, *, one_sided: bool) -> None:
         frame = ReaderFrame(read=Read(one_sided=one_sided, any_order=True))
         frame.read.MergeFrom(self.fetch.read)
-        self._connection.send(frame)
+        self.connection.send(frame)
 
     @property
     def all_announced(self) -> bool:
@@ -52,7 +52,7 @@ class Conversation:
         one-sided read, where no bytes lie between the announcements."""
         known = len(self._announced)
         self.await_layer()
-        while self._unannounced and self._connection.is_readable():
+        while self._unannounced and self.connection.is_readable():
             self._hear_layer()
         return self._announced[known:]
 
@@ -65,7 +65,7 @@ class Conversation:
 
     def confirm(self) -> Delivery:
         confirmed = time.monotonic()
-        self._connection.send(ReaderFrame(confirm=Confirm()))
+        self.connection.send(ReaderFrame(confirm=Confirm()))
         while (frame := self._hear("receipt")) is None:
             pass
         if (crc := frame.receipt.crc32) != self._crc:
@@ -91,7 +91,7 @@ class Conversation:
 
     def _hear(self, kind: str) -> SourceFrame | None:
         """The next frame, or None if it only says to keep waiting."""
-        frame = self._connection.receive(SourceFrame)
+        frame = self.connection.receive(SourceFrame)
         if not frame.HasField("waiting"):
             return checked(frame, kind, self.fetch.address)
         if self._layers_computed not in (None, frame.waiting.layers_computed):

@@ -62,7 +62,7 @@ class Dialer:
         return connection
 
     @contextmanager
-    def lend(self, fetch: Fetch) -> Iterator[Connection]:
+    def borrow(self, fetch: Fetch) -> Iterator[Connection]:
         """A connection that cancelling the fetch interrupts. It is kept if all goes well."""
         peer, timeout = RemoteRank.of(fetch), seconds(fetch.read.silence_timeout)
         connection = self._take(peer) or self.dial(peer.address, timeout, fetch.interruptible)

@@ -30,7 +30,7 @@ class Publisher:
 
     # For the engine's thread.
 
-    def follow(self, instruction: Grant | Revoke) -> None:
+    def apply(self, instruction: Grant | Revoke) -> None:
         with self._changed:
             if isinstance(instruction, Grant):
                 self._exports.grant(time.monotonic(), instruction)

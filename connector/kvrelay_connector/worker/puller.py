@@ -27,7 +27,7 @@ class Puller:
         self._threads = ThreadPoolExecutor(_MAX_READS, "kvrelay-pull")
         self._threads.submit(lambda: None)  # So that there is always one.
 
-    def follow(self, instruction: Begin | Order | Stop) -> None:
+    def apply(self, instruction: Begin | Order | Stop) -> None:
         with self._lock:
             match instruction:
                 case Begin():

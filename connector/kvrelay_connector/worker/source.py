@@ -5,7 +5,7 @@ import time
 from kvrelay.v1.kv_pb2 import Layer, Read, ReaderFrame, SourceFrame, Waiting
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED
 from kvrelay_connector.layout.ranges import CacheMap, LayerRanges
-from kvrelay_connector.memory.host import Memory, Patience, Segments, extend_checksum
+from kvrelay_connector.memory.host import Memory, OnWait, Segments, extend_checksum
 from kvrelay_connector.state.errors import ReadError
 from kvrelay_connector.state.exports import Reading
 from kvrelay_connector.transport.connection import Connection, ProtocolError, encode
@@ -40,7 +40,7 @@ class KvSource:
                 connection.send(frame)
             elif segments := self._memory.in_place(layer):
                 # The lease keeps them as they are, or else there will be no receipt.
-                connection.lend(frame, segments)
+                connection.send_zero_copy(frame, segments)
             else:
                 self._send_staged(connection, frame, layer, keep_alive)
             if read.checksum:
@@ -51,7 +51,7 @@ class KvSource:
         receipt.crc32 = crc
         connection.send(SourceFrame(receipt=receipt))
 
-    def _open(self, read: Read, timeout: float, keep_alive: Patience) -> Reading:
+    def _open(self, read: Read, timeout: float, keep_alive: OnWait) -> Reading:
         """An announcement leaves the scheduler before its step reaches this worker."""
         deadline = time.monotonic() + timeout
         while (reading := self._publisher.open(read, timeout / 4)) is None:
@@ -61,7 +61,7 @@ class KvSource:
         return reading
 
     def _send_staged(
-        self, connection: Connection, frame: SourceFrame, layer: LayerRanges, keep_alive: Patience
+        self, connection: Connection, frame: SourceFrame, layer: LayerRanges, keep_alive: OnWait
     ) -> None:
         # The frame leaves with the first bytes, since nothing may come between the two.
         header = [memoryview(encode(frame))]

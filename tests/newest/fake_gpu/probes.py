@@ -25,7 +25,7 @@ from vllm.v1.worker.gpu import attn_utils
 from kvrelay.v1.types_pb2 import Engine
 from kvrelay_connector.adapter.compatibility import check_supported
 from kvrelay_connector.adapter.fingerprint import fingerprint
-from kvrelay_connector.adapter.sharding import layer_spec
+from kvrelay_connector.adapter.sharding import layer_specs
 from kvrelay_connector.adapter.vllm_versions import cache_groups
 from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.memory.tensors import map_caches
@@ -54,11 +54,7 @@ def engine(transfer, model, tp=1, **flags):
         tensors = _allocate(config, plan)
     groups = cache_groups(plan)
     check_supported(config, groups)
-    specs = {
-        name: layer_spec(config, name, spec, index, group.shape)
-        for index, group in enumerate(groups)
-        for name, spec in group.specs.items()
-    }
+    specs = layer_specs(config, groups)
     cache = map_caches(tensors, specs, BLOCKS, tp).map.description
     described = Engine(
         fingerprint=fingerprint(config, plan, tensors), topology=topology_of([cache])

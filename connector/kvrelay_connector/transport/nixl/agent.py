@@ -1,11 +1,13 @@
 """NIXL's agent, behind the few calls that kvrelay makes and with the errors that it expects."""
 
+import importlib
 import os
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 
 from kvrelay.v1.kv_pb2 import Exposure, Region
 from kvrelay.v1.types_pb2 import RankCache
-from kvrelay_connector.transport.offer import nixl_bindings
+from kvrelay_core.errors import SetupError
 
 PROBE_BYTES = 64
 # The serving thread sleeps in poll(), and traffic wakes it at once. This is only its timeout.
@@ -26,18 +28,8 @@ _UCX_SETTINGS = (
     "TCP_RX_SEG_SIZE=128k",
 )
 _RDMA_DEVICES = Path("/sys/class/infiniband")
-_WITHOUT_RDMA = {
-    "tcp",
-    "self",
-    "sm",
-    "shm",
-    "posix",
-    "sysv",
-    "cma",
-    "cuda",
-    "cuda_copy",
-    "cuda_ipc",
-}
+_SHARED_MEMORY = {"sm", "shm", "posix", "sysv", "cma"}
+_WITHOUT_RDMA = {"tcp", "self", "cuda", "cuda_copy", "cuda_ipc", *_SHARED_MEMORY}
 
 Descriptors = NDArray[np.uint64]
 """A row for each range: its address, its length and its device's index."""
@@ -49,6 +41,17 @@ class NixlError(OSError):
 
 class FencedError(Exception):
     """The agent writes no more. Its unfinished reads are safe to start again on another."""
+
+
+def nixl_bindings() -> ModuleType:
+    """NIXL's raw bindings. Its Python wrapper fixes the poll timeout at 0, which spins a core."""
+    try:
+        return importlib.import_module("nixl._bindings")
+    except ImportError as error:
+        raise SetupError(
+            f"--transport nixl needs NIXL in the engine's environment ({error}): "
+            "install kvrelay[nixl]"
+        ) from error
 
 
 class Regions:

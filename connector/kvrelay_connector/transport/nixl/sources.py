@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from kvrelay.v1.kv_pb2 import Describe, Exposure, ReaderFrame, SourceFrame
 from kvrelay_connector.layout.ranges import CacheMap
-from kvrelay_connector.memory.host import Patience
+from kvrelay_connector.memory.host import ON_WAIT_SECONDS, OnWait
 from kvrelay_connector.transport.connection import Connection
 from kvrelay_connector.transport.conversation import checked
 from kvrelay_connector.transport.dialer import Dialer, Interruptible, RemoteRank
@@ -25,14 +25,13 @@ from kvrelay_connector.transport.nixl.agent import NixlError, ReadingAgent
 _MAX_PARKED = 8
 # After this a read stops waiting for a new agent. The registration goes on, for later reads.
 _REGISTRATION_SECONDS = 60.0
-_PATIENCE_SECONDS = 0.05
 
 
 @dataclass(slots=True, eq=False)
 class Source:
     exposure: Exposure
     cache: CacheMap
-    witness: Connection
+    liveness: Connection
     """Carries nothing more, and ends when the peer's process does."""
     heard: float = 0
     """When a read from it last finished."""
@@ -50,10 +49,10 @@ class _Parked:
 
     agent: ReadingAgent
     since: float
-    owing: list[Source]
+    may_answer: list[Source]
 
     def can_close(self) -> bool:
-        return all(s.heard > self.since or s.witness.has_ended() for s in self.owing)
+        return all(s.heard > self.since or s.liveness.has_ended() for s in self.may_answer)
 
 
 class Sources:
@@ -80,16 +79,16 @@ class Sources:
                 if self._parked or not source.wanted:
                     self._sweep()
 
-    def agent(self, patience: Patience = lambda: None) -> ReadingAgent:
-        """The current agent. If there is none, wait for one and call `patience` meanwhile."""
+    def agent(self, on_wait: OnWait = lambda: None) -> ReadingAgent:
+        """The current agent. If there is none, wait for one and call `on_wait` meanwhile."""
         with self._lock:
             if self._agent:
                 return self._agent
             registration = self._registration or self._registrar.submit(self._register)
             self._registration = registration
         deadline = time.monotonic() + _REGISTRATION_SECONDS
-        while not futures.wait([registration], _PATIENCE_SECONDS).done:
-            patience()
+        while not futures.wait([registration], ON_WAIT_SECONDS).done:
+            on_wait()
             if time.monotonic() > deadline:
                 raise NixlError(f"registering the KV cache takes over {_REGISTRATION_SECONDS:g} s")
         return registration.result()
@@ -100,8 +99,8 @@ class Sources:
                 self._agent = None
                 culprit.failures += 1
                 names = agent.fence()
-                owing = [s for s in self._by_peer.values() if s.exposure.agent in names]
-                self._parked.append(_Parked(agent, time.monotonic(), owing))
+                may_answer = [s for s in self._by_peer.values() if s.exposure.agent in names]
+                self._parked.append(_Parked(agent, time.monotonic(), may_answer))
 
     def disconnect(self, incarnation: str) -> None:
         with self._lock:
@@ -118,7 +117,7 @@ class Sources:
                 self._agent.close()
                 self._agent = None
             while self._by_peer:
-                self._by_peer.popitem()[1].witness.close()
+                self._by_peer.popitem()[1].liveness.close()
 
     def _register(self) -> ReadingAgent:
         agent = None
@@ -137,21 +136,21 @@ class Sources:
             return source
 
     def _meet(self, peer: RemoteRank, timeout: float, interruptible: Interruptible) -> Source:
-        witness = self._dialer.dial(peer.address, timeout, interruptible)
+        liveness = self._dialer.dial(peer.address, timeout, interruptible)
         try:
-            with interruptible(witness.interrupt):
-                witness.send(ReaderFrame(describe=Describe(incarnation=peer.incarnation)))
-                exposure = checked(witness.receive(SourceFrame), "exposure", peer.address).exposure
-            met = Source(exposure, CacheMap(exposure.cache), witness)
+            with interruptible(liveness.interrupt):
+                liveness.send(ReaderFrame(describe=Describe(incarnation=peer.incarnation)))
+                exposure = checked(liveness.receive(SourceFrame), "exposure", peer.address).exposure
+            met = Source(exposure, CacheMap(exposure.cache), liveness)
         except BaseException:
-            witness.close()
+            liveness.close()
             raise
         with self._lock:
             self._sweep()
             source = self._by_peer.setdefault(peer, met)
             source.readers += 1
         if source is not met:
-            witness.close()
+            liveness.close()
         return source
 
     def _sweep(self) -> None:
@@ -159,10 +158,10 @@ class Sources:
             if len(self._parked) > _MAX_PARKED or parked.can_close():
                 self._parked.remove(parked)
                 parked.agent.close()
-        owing = {source for parked in self._parked for source in parked.owing}
+        may_answer = {source for parked in self._parked for source in parked.may_answer}
         for peer, source in list(self._by_peer.items()):
-            unused = not source.readers and source not in owing
-            if unused and (not source.wanted or source.witness.has_ended()):
-                with closing(self._by_peer.pop(peer).witness):
+            unused = not source.readers and source not in may_answer
+            if unused and (not source.wanted or source.liveness.has_ended()):
+                with closing(self._by_peer.pop(peer).liveness):
                     if self._agent:
                         self._agent.forget(source.exposure)

@@ -5,12 +5,13 @@ import sys
 import psutil
 import pytest
 
-from kvrelay_connector.transport import offer
+from kvrelay_connector.transport.nixl.transport import NixlTransport
+from kvrelay_connector.transport.tcp import TcpTransport
 from kvrelay_core.credentials import ClusterCredentials, Token
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
 from tests.certificates import issue_certificates
-from tests.connector.nixl.reads import sockets
+from tests.connector.transport.nixl.reads import sockets
 
 pytestmark = pytest.mark.slow
 
@@ -24,9 +25,9 @@ def test_with_a_loopback_listener_ucx_listens_nowhere_else(worker):
 
 def test_a_missing_nixl_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl._bindings", None)
-    offer.check(ConnectorConfig(), ClusterCredentials())
+    TcpTransport.check(ConnectorConfig(), ClusterCredentials())
     with pytest.raises(SetupError, match=r"install kvrelay\[nixl\]"):
-        offer.check(ConnectorConfig(transport="nixl"), ClusterCredentials())
+        NixlTransport.check(ConnectorConfig(transport="nixl"), ClusterCredentials())
 
 
 def test_no_credential_makes_a_public_nixl_safe(tmp_path):
@@ -37,8 +38,8 @@ def test_no_credential_makes_a_public_nixl_safe(tmp_path):
     }
     for cause, credentials in causes.items():
         with pytest.raises(SetupError, match=f"{cause}: pass --insecure"):
-            offer.check(ConnectorConfig(**public), credentials)
-        offer.check(ConnectorConfig(**public, insecure=True), credentials)
+            NixlTransport.check(ConnectorConfig(**public), credentials)
+        NixlTransport.check(ConnectorConfig(**public, insecure=True), credentials)
 
 
 def test_a_device_that_ucx_lacks_stops_start_up(worker, monkeypatch):

@@ -45,7 +45,7 @@ def test_every_byte_arrives_in_its_place(ends, monkeypatch, sizes, pipes):
         monkeypatch.setattr(fcntl, "fcntl", without_large_pipes)
     payload, target = scattered(sizes), scattered(sizes[::-1])
     with ThreadPoolExecutor(1) as thread:
-        sent = thread.submit(sender.lend, Layer(index=1), payload)
+        sent = thread.submit(sender.send_zero_copy, Layer(index=1), payload)
         assert receiver.receive(Layer).index == 1
         receiver.receive_into(target)
         sent.result()
@@ -59,7 +59,9 @@ def test_every_byte_arrives_in_its_place(ends, monkeypatch, sizes, pipes):
 def test_lending_to_a_peer_that_leaves_fails(ends):
     sender, receiver = ends
     with ThreadPoolExecutor(1) as thread:
-        sent = thread.submit(sender.lend, Layer(), [memoryview(bytearray(1024 * KIB))] * 256)
+        sent = thread.submit(
+            sender.send_zero_copy, Layer(), [memoryview(bytearray(1024 * KIB))] * 256
+        )
         receiver.receive(Layer)
         receiver.close()
         with pytest.raises(ConnectionError):

@@ -26,7 +26,7 @@ def computed_alone(engine, prompt, answer_tokens=1):
 
 
 def held_keys(engine):
-    return set(engine.link.residency.take_update(complete=True).stored)
+    return set(engine.link.cached_keys.take_update(complete=True).stored)
 
 
 @pytest.mark.parametrize("answer_tokens", [3, BLOCK + 3], ids=["short", "past a block"])
@@ -81,7 +81,7 @@ def test_both_ends_report_the_prompt_until_its_checkpoint_is_evicted(engine):
 
     [checkpoint] = [run for chunk in transfer.chunks[:-1] for run in chunk.blocks[1:]]
     p.pool.evict_blocks(set(checkpoint.block_ids))
-    p.link.residency.review(checkpoint.block_ids)
+    p.link.cached_keys.review(checkpoint.block_ids)
     assert held_keys(p) == set()
 
 

@@ -30,21 +30,21 @@ HELLO = framed(hello=Hello(protocol_version=KV_PROTOCOL_VERSION))
 
 
 def grant_both(p):
-    p.follow([Grant("l", "secret", MINE), Grant("other", "other secret", THEIRS)])
+    p.apply([Grant("l", "secret", MINE), Grant("other", "other secret", THEIRS)])
     p.publisher.finish_step()
 
 
 def assert_serves(p, d):
-    d.follow([Begin("t", "r", chunk(0, 8, [5, 6]).blocks, 0, 8), p.order(MINE)])
+    d.apply([Begin("t", "r", chunk(0, 8, [5, 6]).blocks, 0, 8), p.order(MINE)])
     assert d.next(Settled).arrived_tokens == 8
     assert d.contents([5, 6]) == p.contents([1, 2])
 
 
 def refusal(d, order):
     before = d.contents([5, 6])
-    d.follow([Begin("t", "r", chunk(0, 8, [5, 6]).blocks, 0, 8), order])
+    d.apply([Begin("t", "r", chunk(0, 8, [5, 6]).blocks, 0, 8), order])
     detail = d.next(PullFailed).failure.detail
-    d.follow([Stop("t")])
+    d.apply([Stop("t")])
     assert d.next(Settled).arrived_tokens == 0
     assert d.contents([5, 6]) == before
     return detail
@@ -76,7 +76,7 @@ def answer(p, data):
 )
 def test_a_token_opens_its_own_blocks_and_no_others(p, d, wanted, fields, cause):
     grant_both(p)
-    p.follow([Grant("ended", "secret", MINE), Revoke("ended")])
+    p.apply([Grant("ended", "secret", MINE), Revoke("ended")])
     assert cause in refusal(d, p.order(wanted, **fields))
     assert_serves(p, d)
 

@@ -1,4 +1,4 @@
-"""Whole engines of worker halves, unequal in some way, over real TCP connections."""
+"""Whole engines of connector workers, unequal in some way, over real TCP connections."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
 from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop
-from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials
 from tests.connector.shards import CONTENT, Engine, Model, Shape
@@ -29,22 +29,22 @@ class Served(Engine):
         for place, shard in self.shards.items():
             listener = listen("the test", Address("127.0.0.1", 0))
             proxy = KvProxy(Address(*listener.getsockname()))
-            worker = WorkerHalf(
+            worker = ConnectorWorker(
                 shard.cache, listener, ClusterCredentials(), incarnation="life", tp_rank=place[1]
             )
             self.proxies[place] = stack.enter_context(contextlib.closing(proxy))
             self.workers[place] = stack.enter_context(contextlib.closing(worker))
 
-    def follow(self, *instructions):
+    def apply(self, *instructions):
         for worker in self.workers.values():
-            worker.follow(instructions)
+            worker.apply(instructions)
 
     def compute(self, *ends, attempt=1):
         """Compute the prompt in chunks with these ends, and give the order that pulls them."""
         chunks = [self.chunk(*span) for span in zip([0, *ends], [*ends, TOKENS], strict=True)]
         self.write()
         for chunk in chunks:
-            self.follow(Grant("l", "secret", chunk))
+            self.apply(Grant("l", "secret", chunk))
             for worker in self.workers.values():
                 worker.publisher.finish_step()
         return self.order(*chunks, attempt=attempt)
@@ -120,7 +120,7 @@ def cut_at(start_token):
 def test_each_rank_gets_its_share_once(serve, heads, source, reader):
     p, d = serve(Model("fff", heads), **source), serve(Model("fff", heads), **reader)
     cached = d.shape.block_size
-    d.follow(d.begin(cached), p.compute(8, 16))
+    d.apply(d.begin(cached), p.compute(8, 16))
 
     assert d.wait_for(Settled) == [Settled("t", "r", TOKENS, [])] * d.shape.tp
     assert d.holds(cached)
@@ -132,7 +132,7 @@ def test_each_rank_gets_its_share_once(serve, heads, source, reader):
 
 def test_only_the_window_and_the_last_state_move(serve):
     p, d = serve(Model("swfw"), cuts=(2,), tp=2), serve(Model("swfw"), tp=2)
-    d.follow(d.begin(), p.compute(8))
+    d.apply(d.begin(), p.compute(8))
 
     d.wait_for(Settled)
     assert d.holds()
@@ -144,7 +144,7 @@ def test_a_hybrid_crosses_tensor_parallel_sizes_and_the_rest_of_its_last_block_i
     p, d = serve(Model("sf"), tp=4, block_size=4), serve(Model("sf"), block_size=10)
     last_block = d.shards[0, 0].tensors[1][d.tables[0][-1]]
     last_block.fill_(-1)  # What a former owner left, which a kernel could read as NaN.
-    d.follow(d.begin(), p.compute(8))
+    d.apply(d.begin(), p.compute(8))
 
     assert d.wait_for(Settled)[0].arrived_tokens == TOKENS
     assert d.contents() == Engine(d.model, d.shape, TOKENS, d.seed).write(0, TOKENS).contents()
@@ -152,7 +152,7 @@ def test_a_hybrid_crosses_tensor_parallel_sizes_and_the_rest_of_its_last_block_i
 
 def test_a_chunk_with_no_blocks_still_arrives(serve):
     p, d = serve(Model("ww")), serve(Model("ww"))
-    d.follow(d.begin(), p.compute(8))
+    d.apply(d.begin(), p.compute(8))
     assert d.wait_for(Settled)[0].arrived_tokens == TOKENS
     assert d.results(ChunkArrived)[0][0].bytes_pulled == 0
     assert d.holds()
@@ -162,8 +162,8 @@ def test_attention_does_not_wait_for_a_recurrent_layer_before_it(serve):
     p, d = serve(Model("sf")).write(), serve(Model("sf"))
     passed = threading.Event()
     p.proxies[0, 0].rule = lambda _: passed.set()
-    p.follow(Grant("l", "secret", p.chunk()))
-    d.follow(d.begin(), p.order(p.chunk()))
+    p.apply(Grant("l", "secret", p.chunk()))
+    d.apply(d.begin(), p.order(p.chunk()))
     p.workers[0, 0].publisher.layer_computed(1)
     assert passed.wait(30)
 
@@ -176,8 +176,8 @@ def test_attention_does_not_wait_for_a_recurrent_layer_before_it(serve):
 def test_a_stage_is_read_while_the_next_has_not_begun(serve):
     p, d = serve(Model("fff"), cuts=(2,)).write(), serve(Model("fff"))
     first, second = p.workers.values()
-    p.follow(Grant("l", "secret", p.chunk()))
-    d.follow(d.begin(), p.order(p.chunk()))
+    p.apply(Grant("l", "secret", p.chunk()))
+    d.apply(d.begin(), p.order(p.chunk()))
     first.publisher.finish_step()
 
     def first_stage_arrived():
@@ -198,24 +198,24 @@ def test_a_stage_is_read_while_the_next_has_not_begun(serve):
 def test_a_chunk_counts_only_if_every_rank_vouches_for_it(serve):
     p, d = serve(Model(), tp=2), serve(Model())
     p.proxies[0, 1].rule = lambda passing: (
-        passing.read.chunk.start_token == 8 and p.workers[0, 1].follow([Revoke("l")])
+        passing.read.chunk.start_token == 8 and p.workers[0, 1].apply([Revoke("l")])
     )
-    d.follow(d.begin(), p.compute(8))
+    d.apply(d.begin(), p.compute(8))
     assert d.wait_for(PullFailed)[0].failure.reason == types.FAILURE_REASON_LEASE_LAPSED
 
-    d.follow(Stop("t"))
+    d.apply(Stop("t"))
     assert d.wait_for(Settled) == [Settled("t", "r", 8, d.tables[0][2:])]
 
 
 def test_one_cut_ends_the_reads_of_the_other_stages(serve):
     p, d = serve(Model(), cuts=(1,)), serve(Model())
     p.proxies[0, 0].rule = cut_at(0)
-    p.follow(Grant("l", "secret", p.chunk()))
+    p.apply(Grant("l", "secret", p.chunk()))
     p.workers[0, 0].publisher.finish_step()
-    d.follow(d.begin(), p.order(p.chunk()))
+    d.apply(d.begin(), p.order(p.chunk()))
     assert d.wait_for(PullFailed)[0].failure.reason == types.FAILURE_REASON_LINK_FAILED
 
-    d.follow(serve(Model(), tp=2).compute(attempt=2))
+    d.apply(serve(Model(), tp=2).compute(attempt=2))
     assert d.wait_for(Settled)[0].arrived_tokens == TOKENS
     assert d.holds() and len(d.results(PullFailed)[0]) == 1
 
@@ -223,18 +223,18 @@ def test_one_cut_ends_the_reads_of_the_other_stages(serve):
 def test_a_block_that_a_cut_leaves_half_filled_is_missing(serve):
     p, d = serve(Model(), block_size=4), serve(Model(), block_size=8)
     p.proxies[0, 0].rule = cut_at(12)
-    d.follow(d.begin(), p.compute(12))
+    d.apply(d.begin(), p.compute(12))
     d.wait_for(PullFailed)
-    d.follow(Stop("t"))
+    d.apply(Stop("t"))
     assert d.wait_for(Settled) == [Settled("t", "r", 8, d.tables[0][1:])]
 
 
 def test_the_next_attempt_can_come_from_an_engine_with_larger_blocks(serve):
     p, other, d = (serve(Model(), block_size=size) for size in (4, 8, 8))
     p.proxies[0, 0].rule = cut_at(12)
-    d.follow(d.begin(), p.compute(12))
+    d.apply(d.begin(), p.compute(12))
     d.wait_for(PullFailed)
-    d.follow(other.compute(8, attempt=2))
+    d.apply(other.compute(8, attempt=2))
 
     d.wait_for(Settled)
     spans = [(a.timeline.start_token, a.timeline.end_token) for a in d.results(ChunkArrived)[0]]
@@ -245,9 +245,9 @@ def test_the_next_attempt_can_come_from_an_engine_with_larger_blocks(serve):
 def test_after_a_cut_every_group_names_its_missing_blocks(serve):
     p, d = serve(Model("fsw")), serve(Model("fsw"))
     p.proxies[0, 0].rule = cut_at(8)
-    d.follow(d.begin(), p.compute(8))
+    d.apply(d.begin(), p.compute(8))
     d.wait_for(PullFailed)
-    d.follow(Stop("t"))
+    d.apply(Stop("t"))
     full, state, window = d.tables
     assert d.wait_for(Settled)[0].missing_block_ids == [*full[2:], *state[-1:], *window[-2:]]
 
@@ -274,8 +274,8 @@ def edited(order, edit):
 def test_an_order_that_does_not_fit_fails_with_its_cause_and_writes_nothing(serve, edit, cause):
     p, d = serve(Model("fw"), cuts=(1,)), serve(Model("fw"))
     before = d.contents()
-    d.follow(d.begin(), edited(p.compute(), edit))
+    d.apply(d.begin(), edited(p.compute(), edit))
     assert cause in d.wait_for(PullFailed)[0].failure.detail
-    d.follow(Stop("t"))
+    d.apply(Stop("t"))
     assert d.wait_for(Settled)[0].arrived_tokens == 0
     assert d.contents() == before

@@ -153,7 +153,7 @@ def test_a_step_that_vllm_never_closes_lends_its_layers_to_no_later_one(engine):
 
     def readable(step):
         [grant] = step.instructions
-        life, publisher = p.description.incarnation, connector._worker.half.publisher
+        life, publisher = p.description.incarnation, connector._worker.publisher
         read = Read(lease_id="l", read_token="secret", incarnation=life, chunk=grant.chunk)
         reading = publisher.open(read, 0)
         return [publisher.wait_for_any(reading, [layer], 0) == layer for layer in (0, 1)]
@@ -176,12 +176,12 @@ def test_a_prefix_is_reported_for_as_long_as_it_is_cached(engine, family):
     prefix = PrefixKeys([11, 22], [2 * BLOCK, 4 * BLOCK], 4 * BLOCK + 5)
     p.add("first", 4 * BLOCK + 5, params=prefix.to_params())
     run(p, 5)
-    assert set(p.link.residency.take_update().stored) == {11, 22}
+    assert set(p.link.cached_keys.take_update().stored) == {11, 22}
 
     for token in range(100, 108):
         p.add(f"later {token}", [token] * 4 * BLOCK)
         run(p, 4)
-    assert set(p.link.residency.take_update().evicted) == {11, 22}
+    assert set(p.link.cached_keys.take_update().evicted) == {11, 22}
 
 
 def test_an_order_that_comes_between_steps_begins_its_load_in_the_next(engine):
@@ -193,7 +193,7 @@ def test_an_order_that_comes_between_steps_begins_its_load_in_the_next(engine):
 
 
 def test_polls_lose_no_result_and_name_a_settled_load_once(start):
-    """The decode engine takes one step in all, so the second chunk's order goes by errand."""
+    """The sink takes one step in all, so the second chunk's order goes straight to its worker."""
     p, d = start(), start()
     p.add("leg", 4 * BLOCK, params=PREFILL)
     d.add("load", 4 * BLOCK, params=Ticket("decode", "t").to_params())

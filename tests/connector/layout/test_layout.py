@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.layout.ranges import Ranges, Selection, pair
-from kvrelay_connector.layout.read_plan import Route, sources
+from kvrelay_connector.layout.read_plan import ReadPlan, sources
 from kvrelay_connector.memory.tensors import LayerSpec, map_caches
 from kvrelay_core.errors import SetupError
 from tests.connector.shards import MAX_TOKENS, Engine, Model, Shape
@@ -91,12 +91,12 @@ def check_transfer(transfer, move, turn):
     expected.write(cached, min(math.ceil(tokens / size) * size for size in sizes))
 
     for (_, tp_rank), reader in d.shards.items():
-        route, moved = Route(p.topology, d.topology, tp_rank, turn), 0
+        plan, moved = ReadPlan(p.topology, d.topology, tp_rank, turn), 0
         for start, end in itertools.pairwise([0, *ends]):
             if end <= cached:
                 continue
             chunk = p.chunk(start, end)
-            for part in route.parts(chunk, max(start, cached), d.runs(cached), end == tokens):
+            for part in plan.parts(chunk, max(start, cached), d.runs(cached), end == tokens):
                 source, selection = p.shards[part.place], Selection(part.chunk.blocks, part.slices)
                 source.cache.map.check(selection)
                 layers = source.cache.map.locate(selection), reader.cache.map.locate(part.target)
@@ -128,10 +128,10 @@ def test_the_same_over_many_more_topologies(transfer, move, turn):
 
 
 @pytest.mark.parametrize("move", [streamed, one_sided, gathered])
-@pytest.mark.parametrize(("source_tp", "reader_tp"), [(8, 1), (1, 4), (4, 6), (2, 2)])
-def test_a_state_is_cut_by_its_sections_whatever_its_block_size(source_tp, reader_tp, move):
+@pytest.mark.parametrize(("source_tp", "sink_tp"), [(8, 1), (1, 4), (4, 6), (2, 2)])
+def test_a_state_is_cut_by_its_sections_whatever_its_block_size(source_tp, sink_tp, move):
     source = Shape(source_tp, block_size=4)
-    reader = Shape(reader_tp, block_size=6, state_block_size=MAX_TOKENS)
+    reader = Shape(sink_tp, block_size=6, state_block_size=MAX_TOKENS)
     check_transfer((Model("sfsf"), source, reader, 0, [8, 19]), move, turn=1)
 
 
@@ -183,7 +183,7 @@ def test_equal_engines_move_whole_blocks_in_memory_order(layout, kernel_blocks):
     p = Engine(Model("f"), Shape(layout=layout, kernel_blocks=kernel_blocks), tokens=16)
     blocks = [types.BlockRun(block_ids=[2, 3, 4, 0])]
     chunk = types.Chunk(end_token=16, blocks=blocks)
-    (part,) = Route(p.topology, p.topology, 0).parts(chunk, 0, blocks, last=True)
+    (part,) = ReadPlan(p.topology, p.topology, 0).parts(chunk, 0, blocks, last=True)
     cache = p.shards[0, 0].cache.map
 
     assert part.chunk == chunk
@@ -197,18 +197,18 @@ def test_copies_join_only_where_both_ends_do():
 
 
 @pytest.mark.parametrize(
-    ("heads", "source_tp", "reader_tp"), [(1, 8, 1), (1, 8, 2), (1, 2, 8), (2, 8, 4), (2, 4, 1)]
+    ("heads", "source_tp", "sink_tp"), [(1, 8, 1), (1, 8, 2), (1, 2, 8), (2, 8, 4), (2, 4, 1)]
 )
-def test_replicas_share_the_work(heads, source_tp, reader_tp):
-    p, d = (Engine(Model("f", heads), Shape(tp), 1).topology for tp in (source_tp, reader_tp))
-    routes = [[Route(p, d, rank, turn) for rank in range(reader_tp)] for turn in range(source_tp)]
+def test_replicas_share_the_work(heads, source_tp, sink_tp):
+    p, d = (Engine(Model("f", heads), Shape(tp), 1).topology for tp in (source_tp, sink_tp))
+    plans = [[ReadPlan(p, d, rank, turn) for rank in range(sink_tp)] for turn in range(source_tp)]
 
-    for transfer in routes:
-        reads = Counter(place for route in transfer for place in route.places)
-        assert max(reads.values()) == max(1, reader_tp // source_tp)
-    reads = Counter(place for route in itertools.chain(*routes) for place in route.places)
+    for transfer in plans:
+        reads = Counter(place for plan in transfer for place in plan.places)
+        assert max(reads.values()) == max(1, sink_tp // source_tp)
+    reads = Counter(place for plan in itertools.chain(*plans) for place in plan.places)
     assert len(reads) == source_tp and len(set(reads.values())) == 1
-    assert sources(p, d, 0) == {place for transfer in routes for place in transfer[0].places}
+    assert sources(p, d, 0) == {place for transfer in plans for place in transfer[0].places}
 
 
 def test_equal_engines_read_rank_to_rank():

@@ -37,7 +37,7 @@ def staged(worker):
 
 def queue_step(p, piece, value):
     """As on a GPU, the hooks fire when each layer's kernel is queued, long before it runs."""
-    p.follow([Grant("l", "secret", piece)])
+    p.apply([Grant("l", "secret", piece)])
     block_ids = torch.tensor(piece.blocks[0].block_ids)
     for index, layer in enumerate(p.blocks):
         p.device.engine.pending.append(functools.partial(layer.index_fill_, 0, block_ids, value))
@@ -113,7 +113,7 @@ def test_many_reads_share_a_fixed_set_of_buffers(staged):
     p.compute(CHUNK)
     targets = {str(n): [2 * n, 2 * n + 1] for n in range(6)}
     for name, block_ids in targets.items():
-        d.follow([load(block_ids, name), p.order(CHUNK, transfer_id=name, checksum=True)])
+        d.apply([load(block_ids, name), p.order(CHUNK, transfer_id=name, checksum=True)])
 
     for _ in targets:
         settled = d.next(Settled)
@@ -125,7 +125,7 @@ def test_no_layer_is_read_before_its_kernel_has_run_though_two_steps_are_queued(
     p, later = staged(), chunk(8, 16, [3, 12])
     queue_step(p, CHUNK, 1)
     queue_step(p, later, 2)
-    d.follow([load([5, 6, 7, 8]), p.order(CHUNK, later)])
+    d.apply([load([5, 6, 7, 8]), p.order(CHUNK, later)])
     for _ in range(LAYERS):
         pause()
         p.device.engine.run(1)
@@ -141,8 +141,8 @@ def test_no_layer_is_read_before_its_kernel_has_run_though_two_steps_are_queued(
 def test_a_revocation_does_not_queue_behind_the_device(staged, d):
     p = staged()
     queue_step(p, CHUNK, 1)
-    p.follow([Revoke("l")])
-    d.follow([load(LOCAL), p.order(CHUNK)])
+    p.apply([Revoke("l")])
+    d.apply([load(LOCAL), p.order(CHUNK)])
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LEASE_LAPSED
     p.device.engine.run(LAYERS)
 
@@ -159,7 +159,7 @@ def test_a_pull_waits_for_a_running_step_that_still_writes_to_its_blocks(staged,
     d = staged(EarlyStream)
     d.device.engine.pending.append(d.blocks[0].zero_)
     p.compute(CHUNK)
-    d.follow([load(LOCAL), p.order(CHUNK)])
+    d.apply([load(LOCAL), p.order(CHUNK)])
     pause()
     d.device.engine.run(1)
     d.next(Settled)
@@ -172,12 +172,12 @@ def test_a_cut_leaves_no_copy_pending_and_frees_its_buffers(staged, p, proxy):
 
     d, proxy.rule = staged(lanes=1), cut
     p.compute(CHUNK)
-    d.follow([load(LOCAL), p.order(CHUNK, via=proxy.address)])
+    d.apply([load(LOCAL), p.order(CHUNK, via=proxy.address)])
     d.next(PullFailed)
     assert sum(stream.submitted for stream in d.device.streams) > 0
     assert not any(stream.pending for stream in d.device.streams)
 
-    d.follow([p.order(CHUNK, attempt=2)])
+    d.apply([p.order(CHUNK, attempt=2)])
     d.next(Settled)
     assert d.contents(LOCAL) == p.contents(REMOTE)
 
@@ -189,10 +189,10 @@ def test_a_read_that_waits_for_buffers_is_kept_alive_and_can_be_stopped(staged):
     with contextlib.closing(KvProxy(p.address)) as proxy, d._memory._inbound.take(None):
         proxy.rule = lambda _: announced.set()
         with p._memory._outbound.take(None):
-            d.follow([load(LOCAL), p.order(CHUNK, via=proxy.address, silence_timeout=600)])
+            d.apply([load(LOCAL), p.order(CHUNK, via=proxy.address, silence_timeout=600)])
             assert proxy.waiting.wait(30) and not announced.is_set()
         assert announced.wait(30)
-        d.follow([Stop("t")])
+        d.apply([Stop("t")])
         assert d.next(Settled).arrived_tokens == 0
 
 
@@ -201,5 +201,5 @@ def test_a_checksum_does_not_wait_behind_the_readers_own_sends(staged, p):
     d = staged(lanes=1)
     p.compute(CHUNK)
     with d._memory._outbound.take(None):
-        d.follow([load(LOCAL), p.order(CHUNK, checksum=True)])
+        d.apply([load(LOCAL), p.order(CHUNK, checksum=True)])
         assert d.next(Settled).arrived_tokens == 8

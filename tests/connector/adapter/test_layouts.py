@@ -9,7 +9,7 @@ import torch
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.layout.groups import Group
 from kvrelay_connector.layout.ranges import Selection, pair
-from kvrelay_connector.layout.read_plan import Route, topology_of
+from kvrelay_connector.layout.read_plan import ReadPlan, topology_of
 from kvrelay_connector.memory.tensors import map_caches
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
@@ -66,17 +66,17 @@ def prompt_kv(views, table):
     return blocks.movedim(3, 1).flatten(2, 4)
 
 
-@pytest.mark.parametrize(("source_tp", "reader_tp"), [(1, 1), (1, 2), (4, 2)])
-def test_every_layout_fills_every_other(vllm, source_tp, reader_tp):
-    theirs, ours, tp_rank = [5, 2], [6], reader_tp - 1
+@pytest.mark.parametrize(("source_tp", "sink_tp"), [(1, 1), (1, 2), (4, 2)])
+def test_every_layout_fills_every_other(vllm, source_tp, sink_tp):
+    theirs, ours, tp_rank = [5, 2], [6], sink_tp - 1
     chunk = types.Chunk(end_token=TOKENS, blocks=[{"block_ids": theirs}])
     for source_layout, reader_layout in itertools.product(vllm.KVCacheLayout, repeat=2):
         ranks = [allocate(vllm, source_layout, source_tp, 16) for _ in range(source_tp)]
-        views, reader = allocate(vllm, reader_layout, reader_tp, 32)
+        views, reader = allocate(vllm, reader_layout, sink_tp, 32)
         topologies = (topology_of([cache.map.description]) for cache in (ranks[0][1], reader))
 
-        route = Route(*topologies, tp_rank)
-        for part in route.parts(chunk, 0, [types.BlockRun(block_ids=ours)], last=True):
+        plan = ReadPlan(*topologies, tp_rank)
+        for part in plan.parts(chunk, 0, [types.BlockRun(block_ids=ours)], last=True):
             source = ranks[part.place[1]][1]
             offered = source.map.locate(Selection(part.chunk.blocks, part.slices))
             for remote, local in zip(offered, reader.map.locate(part.target), strict=True):
@@ -86,7 +86,7 @@ def test_every_layout_fills_every_other(vllm, source_tp, reader_tp):
                     new[target : target + length] = old[start : start + length]
 
         whole = torch.cat([prompt_kv(rank_views, theirs) for rank_views, _ in ranks], dim=1)
-        expected = whole.chunk(reader_tp, dim=1)[tp_rank]
+        expected = whole.chunk(sink_tp, dim=1)[tp_rank]
         assert prompt_kv(views, ours).equal(expected), (source_layout, reader_layout)
 
 
@@ -117,7 +117,7 @@ def test_attention_is_cut_only_where_that_is_known_to_be_safe(
 )
 def test_a_backend_that_earlier_connectors_kept_whole_is_cut_only_among_later_ones(vllm, backend):
     spec = judge(attention(vllm, 1), tp=8, backend=backend)
-    assert ((spec.heads, spec.packing), spec.cautious) == ((4, TOKEN), (8, RANK))
+    assert ((spec.heads, spec.packing), spec.legacy) == ((4, TOKEN), (8, RANK))
 
 
 @pytest.mark.parametrize(("replicated", "expected"), [(False, (2, RANK)), (True, (1, HEAD))])

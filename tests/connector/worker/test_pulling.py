@@ -1,4 +1,4 @@
-"""Two worker halves and a real TCP connection. The prompt is 14 tokens in two chunks."""
+"""Two connector workers and a real TCP connection. The prompt is 14 tokens in two chunks."""
 
 import socket
 import threading
@@ -24,7 +24,7 @@ def test_only_the_uncached_blocks_move_over_one_connection(p, d, proxy):
     untouched = [block for block in range(16) if block not in LOCAL[1:]]
     before = d.contents(untouched)
     p.compute(FIRST, SECOND)
-    d.follow([begin(cached=4), p.order(FIRST, SECOND, via=proxy.address, checksum=True)])
+    d.apply([begin(cached=4), p.order(FIRST, SECOND, via=proxy.address, checksum=True)])
 
     assert d.next(Settled) == Settled("t", "r", 14, [])
     assert d.contents(LOCAL[1:]) == p.contents(REMOTE[1:])
@@ -36,8 +36,8 @@ def test_only_the_uncached_blocks_move_over_one_connection(p, d, proxy):
 
 
 def test_each_layer_moves_before_the_next_is_computed(p, d):
-    d.follow([begin(), p.order(FIRST)])
-    p.follow([Grant("l", "secret", FIRST)])
+    d.apply([begin(), p.order(FIRST)])
+    p.apply([Grant("l", "secret", FIRST)])
     for index, layer in enumerate(p.memory):
         layer[:] = bytes([index]) * len(layer)
         p.publisher.layer_computed(index)
@@ -52,9 +52,9 @@ def test_each_layer_moves_before_the_next_is_computed(p, d):
     ("overlap", "gate"), [(types.OVERLAP_CHUNK, 0), (types.OVERLAP_NONE, 1)], ids=["chunk", "none"]
 )
 def test_less_overlap_only_starts_later(p, d, overlap, gate):
-    d.follow([begin(), p.order(FIRST, SECOND, overlap=overlap)])
+    d.apply([begin(), p.order(FIRST, SECOND, overlap=overlap)])
     for piece in (FIRST, SECOND):
-        p.follow([Grant("l", "secret", piece)])
+        p.apply([Grant("l", "secret", piece)])
         for layer in range(LAYERS):
             time.sleep(0.02)
             p.publisher.layer_computed(layer)
@@ -73,12 +73,12 @@ def test_a_cut_keeps_whole_chunks_and_the_next_attempt_brings_the_rest(p, d, wor
 
     proxy.rule = cut
     p.compute(FIRST, SECOND)
-    d.follow([begin(), p.order(FIRST, SECOND, via=proxy.address)])
+    d.apply([begin(), p.order(FIRST, SECOND, via=proxy.address)])
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LINK_FAILED
 
     other, whole = worker(), chunk(0, 14, [0, 1, 2, 3])
     other.compute(whole)
-    d.follow([other.order(whole, attempt=2), p.order(SECOND)])
+    d.apply([other.order(whole, attempt=2), p.order(SECOND)])
     assert d.next(Settled).arrived_tokens == 14
     assert d.contents(LOCAL[:2]) == p.contents(REMOTE[:2])
     assert d.contents(LOCAL[2:]) == other.contents([2, 3])
@@ -86,26 +86,26 @@ def test_a_cut_keeps_whole_chunks_and_the_next_attempt_brings_the_rest(p, d, wor
 
 def test_a_stop_interrupts_a_blocked_read_and_names_the_missing_blocks(p, d):
     p.compute(FIRST)
-    p.follow([Grant("l", "secret", SECOND)])
-    d.follow([begin(), p.order(FIRST, SECOND, silence_timeout=600)])
+    p.apply([Grant("l", "secret", SECOND)])
+    d.apply([begin(), p.order(FIRST, SECOND, silence_timeout=600)])
     d.next(ChunkArrived)
-    d.follow([Stop("t")])
+    d.apply([Stop("t")])
     assert d.next(Settled) == Settled("t", "r", 8, LOCAL[2:])
 
 
 def test_a_lease_that_ends_before_the_last_byte_lands_voids_the_chunk(p, d, proxy):
-    proxy.rule = lambda passing: passing.index == LAYERS - 1 and p.follow([Revoke("l")])
+    proxy.rule = lambda passing: passing.index == LAYERS - 1 and p.apply([Revoke("l")])
     p.compute(FIRST)
-    d.follow([begin(), p.order(FIRST, via=proxy.address)])
+    d.apply([begin(), p.order(FIRST, via=proxy.address)])
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LEASE_LAPSED
-    d.follow([Stop("t")])
+    d.apply([Stop("t")])
     assert d.next(Settled).arrived_tokens == 0
 
 
 def test_one_bad_instruction_does_not_lose_a_revocation(p, d):
     p.compute(FIRST)
-    p.follow([Order(None, 1), Revoke("l")])
-    d.follow([begin(), p.order(FIRST)])
+    p.apply([Order(None, 1), Revoke("l")])
+    d.apply([begin(), p.order(FIRST)])
     assert "has ended" in d.next(PullFailed).failure.detail
 
 
@@ -115,7 +115,7 @@ def test_a_checksum_catches_one_flipped_bit(p, d, proxy):
 
     proxy.rule = flip
     p.compute(FIRST)
-    d.follow([begin(), p.order(FIRST, via=proxy.address, checksum=True)])
+    d.apply([begin(), p.order(FIRST, via=proxy.address, checksum=True)])
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_CHECKSUM_MISMATCH
 
 
@@ -123,15 +123,15 @@ def test_a_silent_peer_fails_the_attempt(p, d, proxy):
     thaw = threading.Event()
     proxy.rule = lambda _: thaw.wait()
     p.compute(FIRST)
-    d.follow([begin(), p.order(FIRST, via=proxy.address, silence_timeout=0.2)])
+    d.apply([begin(), p.order(FIRST, via=proxy.address, silence_timeout=0.2)])
     assert "silent for 0.2 s" in d.next(PullFailed).failure.detail
     thaw.set()
 
 
 @pytest.mark.slow
 def test_a_prefill_slower_than_the_silence_timeout_lives_and_shows_progress(p, d):
-    p.follow([Grant("l", "secret", FIRST)])
-    d.follow([begin(), p.order(FIRST, silence_timeout=2, overlap=types.OVERLAP_CHUNK)])
+    p.apply([Grant("l", "secret", FIRST)])
+    d.apply([begin(), p.order(FIRST, silence_timeout=2, overlap=types.OVERLAP_CHUNK)])
     for layer in range(LAYERS - 1):
         time.sleep(1.5)
         p.publisher.layer_computed(layer)
@@ -147,7 +147,7 @@ def test_a_name_that_has_only_an_ipv6_address_is_reached(worker, monkeypatch):
     p.compute(whole)
     order = p.order(whole)
     order.order.ranks[0].address = order.order.ranks[0].address.replace("[::1]", "localhost")
-    d.follow([Begin("t", "r", [types.BlockRun(block_ids=[2])], 0, 4), order])
+    d.apply([Begin("t", "r", [types.BlockRun(block_ids=[2])], 0, 4), order])
     assert d.next(Settled).arrived_tokens == 4
     assert d.contents([2]) == p.contents([1])
 
@@ -157,6 +157,6 @@ def test_more_segments_than_one_call_takes_over_ipv6(worker):
     remote, local = list(range(0, 6000, 2)), list(range(5999, 0, -2))
     whole = chunk(0, 12000, remote)
     p.compute(whole)
-    d.follow([Begin("t", "r", [types.BlockRun(block_ids=local)], 0, 12000), p.order(whole)])
+    d.apply([Begin("t", "r", [types.BlockRun(block_ids=local)], 0, 12000), p.order(whole)])
     assert d.next(Settled).arrived_tokens == 12000
     assert d.contents(local) == p.contents(remote)

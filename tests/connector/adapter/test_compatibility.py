@@ -114,9 +114,7 @@ def test_a_draft_model_must_be_on_both_sides(start):
 
 def test_a_draft_layer_is_not_published_when_its_attention_first_runs(start):
     [worker] = start(speculation="draft_model").workers
-    assert list(worker.connector._worker.hooked_layers) == [
-        f"model.layers.{n}.attn" for n in (0, 1)
-    ]
+    assert list(worker.connector._hooked_layers) == [f"model.layers.{n}.attn" for n in (0, 1)]
 
 
 @pytest.mark.parametrize(
@@ -146,14 +144,14 @@ def test_an_engine_that_fills_a_drafts_cache_without_drafting_pairs_with_one_tha
     d = start(speculation="draft_model")
     p = start(speculation="draft_model", edit=fill_only)
     assert mismatch(p.description, d.description) == ""
-    assert p.workers[0].connector._worker.hooked_layers.keys() == {
+    assert p.workers[0].connector._hooked_layers.keys() == {
         f"model.layers.{n}.attn" for n in (0, 1)
     }
 
 
 def test_no_layer_is_published_after_the_first_of_several_micro_batches(start):
     [worker] = start(edit=setting("parallel_config.ubatch_size", 2)).workers
-    assert worker.connector._worker.hooked_layers == {}
+    assert worker.connector._hooked_layers == {}
 
 
 def test_admission_is_told_what_each_group_takes(start):

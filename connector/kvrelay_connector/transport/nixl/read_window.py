@@ -25,7 +25,7 @@ class _Read:
     callbacks: list[Callable[[], None]] = field(default_factory=list)
 
 
-class Flight:
+class ReadWindow:
     """On leaving its `with`, for whatever reason, each read is either whole or fenced."""
 
     def __init__(
@@ -52,16 +52,16 @@ class Flight:
             # A healthy peer finishes in moments, and that spares everyone a new agent.
             if kind and not issubclass(kind, NixlError | TimeoutError):
                 with contextlib.suppress(OSError, FencedError):
-                    self._run_out()
+                    self._finish_started()
         finally:
             for read in self._reads:
                 if read.started:
                     self._sources.fence(read.started[0], self._source)
 
     def add(self, piece: Piece) -> None:
-        self._land(leave=_WINDOW - 1)
+        self._wait(leave=_WINDOW - 1)
         self._reads.append(_Read(piece))
-        self._land(leave=_WINDOW)
+        self._wait(leave=_WINDOW)
 
     def then(self, callback: Callable[[], None]) -> None:
         """Call back once all pieces added so far have arrived."""
@@ -70,10 +70,10 @@ class Flight:
         else:
             callback()
 
-    def land(self) -> None:
-        self._land(leave=0)
+    def drain(self) -> None:
+        self._wait(leave=0)
 
-    def _land(self, leave: int) -> None:
+    def _wait(self, leave: int) -> None:
         while True:
             try:
                 self._start_all()
@@ -108,7 +108,7 @@ class Flight:
             if read.started and read.started[0].fenced:
                 read.started = None
 
-    def _run_out(self) -> None:
+    def _finish_started(self) -> None:
         while self._reads and self._reads[0].started:
             self._await_oldest()
 

@@ -18,17 +18,14 @@ from kvrelay_connector.state.messages import Begin, Grant, Instruction, Revoke
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
-from kvrelay_connector.transport.nixl.agent import NixlError, Regions, ServingAgent
-from kvrelay_connector.transport.nixl.reader import NixlReader
-from kvrelay_connector.transport.offer import NIXL
 from kvrelay_connector.transport.reader import KvReader
+from kvrelay_connector.transport.registry import NIXL, TCP
 from kvrelay_connector.transport.server import KvServer
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_connector.worker.puller import Puller
 from kvrelay_connector.worker.source import KvSource
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
 
 logger = logging.getLogger("vllm.kvrelay")
@@ -36,7 +33,7 @@ logger = logging.getLogger("vllm.kvrelay")
 _WARM_SECONDS = 4.0
 
 
-class WorkerHalf:
+class ConnectorWorker:
     def __init__(
         self,
         cache: KvCache,
@@ -45,38 +42,30 @@ class WorkerHalf:
         *,
         incarnation: str,
         tp_rank: int,
-        config: ConnectorConfig | None = None,
+        transport: str = TCP,
         memory: Memory | None = None,
     ) -> None:
         self._incarnation = incarnation
         self._tp_rank = tp_rank
         self._memory = memory = memory or _memory_of(cache)
-        dialer = Dialer(credentials)
-        self._agent = nixl = None
-        if config and config.transport == NIXL:
-            regions = Regions(cache.allocations)
-            loopback = Address(*listener.getsockname()[:2]).is_loopback
-            try:
-                self._agent = ServingAgent(regions, cache.map.description, loopback=loopback)
-            except NixlError as error:
-                raise SetupError(f"{error}: check UCX_NET_DEVICES and UCX_TLS") from error
-            nixl = NixlReader(regions, dialer, loopback=loopback)
-
+        loopback = Address(*listener.getsockname()[:2]).is_loopback
+        self._reader = KvReader(
+            cache.map, memory, Dialer(credentials), transport, loopback=loopback
+        )
         self.publisher = Publisher(Exports(incarnation, cache.map), len(cache.map), memory)
-        self._reader = KvReader(cache.map, memory, dialer, nixl)
         self.puller = Puller(Pulls(cache.map, tp_rank), self._reader)
         self._source = KvSource(cache.map, memory, self.publisher)
         self._server = KvServer(listener, credentials, self._answer)
 
-    def follow(self, instructions: Iterable[Instruction]) -> None:
+    def apply(self, instructions: Iterable[Instruction]) -> None:
         for instruction in instructions:
             try:
                 if isinstance(instruction, Grant | Revoke):
-                    self.publisher.follow(instruction)
+                    self.publisher.apply(instruction)
                     continue
                 if isinstance(instruction, Begin):
                     self._memory.note_reserved()
-                self.puller.follow(instruction)
+                self.puller.apply(instruction)
             except Exception:
                 # The next may be a revocation, without which reused blocks would stay readable.
                 logger.exception("kvrelay could not follow a %s", type(instruction).__name__)
@@ -85,8 +74,6 @@ class WorkerHalf:
         self._server.close()
         self.puller.close()
         self._memory.close()
-        if self._agent:
-            self._agent.close()
 
     # On the KV listener's threads.
 
@@ -96,9 +83,7 @@ class WorkerHalf:
                 self._source.serve(connection, frame.read)
             case "describe":
                 self._check_incarnation(frame.describe.incarnation)
-                if not self._agent:
-                    raise ProtocolError(f"this engine does not offer the transport {NIXL!r}")
-                connection.send(SourceFrame(exposure=self._agent.exposure))
+                connection.send(SourceFrame(exposure=self._reader.transport(NIXL).exposure))
             case "errand":
                 self._check_incarnation(frame.errand.incarnation)
                 self._run(frame.errand)

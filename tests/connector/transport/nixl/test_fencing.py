@@ -14,8 +14,8 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import PullFailed
 from kvrelay_connector.state.messages import Progress, Settled, Stop
 from kvrelay_connector.transport.nixl.agent import may_use_rdma
-from tests.connector.nixl.distant import LARGE, WHOLE, Distant
-from tests.connector.nixl.reads import pull, sockets
+from tests.connector.transport.nixl.distant import LARGE, WHOLE, Distant
+from tests.connector.transport.nixl.reads import pull, sockets
 from tests.engines.processes import eventually
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def test_blocks_that_were_given_back_stay_untouched_when_a_frozen_source_wakes(
     pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600, transfer_id="patient")
     details = {f.transfer_id: f.failure.detail for f in (d.next(PullFailed), d.next(PullFailed))}
     assert "silent for 2 s" in details["t"] and "another read" in details["patient"]
-    d.follow([Stop("t"), Stop("patient")])
+    d.apply([Stop("t"), Stop("patient")])
     assert [d.next(Settled).arrived_tokens for _ in details] == [0, 0]
     assert (len(sockets(psutil.CONN_LISTEN)) < len(listeners)) == rdma
 
@@ -70,7 +70,7 @@ def test_blocks_that_were_given_back_stay_untouched_when_a_frozen_source_wakes(
 
 def wait_for_reads(d):
     def under_way():
-        assert d._reader._nixl._sources.agent()._unfinished
+        assert d._reader.transport("nixl")._sources.agent()._unfinished
 
     eventually(under_way, interval=0.005)
 
@@ -80,7 +80,10 @@ def test_a_stopped_pull_keeps_its_blocks_until_its_reads_end_and_outlives_anothe
 ):
     d = worker(**LARGE)
     assert_serves(distant, d)
-    sources, agent = d._reader._nixl._sources, d._reader._nixl._sources.agent()
+    sources, agent = (
+        d._reader.transport("nixl")._sources,
+        d._reader.transport("nixl")._sources.agent(),
+    )
 
     frozen = distant.freeze_at_next_layer()
     pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600)
@@ -96,7 +99,7 @@ def test_a_stopped_pull_keeps_its_blocks_until_its_reads_end_and_outlives_anothe
     pull(d, distant, WHOLE, into=[1, 2], silence_timeout=600)
     assert frozen.wait(30)
     wait_for_reads(d)
-    d.follow([Stop("t")])
+    d.apply([Stop("t")])
     time.sleep(0.2)
     assert not any(isinstance(result, Settled) for result in d.puller.take_results())
     distant.process.kill()
@@ -114,7 +117,7 @@ def test_a_source_that_dies_fails_its_reads_at_once_and_others_are_still_read(wo
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LINK_FAILED
 
     healthy.compute(WHOLE)
-    d.follow([healthy.order(WHOLE, transport="nixl", attempt=2)])
+    d.apply([healthy.order(WHOLE, transport="nixl", attempt=2)])
     assert d.next(Settled).arrived_tokens == 8
     assert d.contents([1, 2]) == healthy.contents([2, 0])
 
@@ -122,7 +125,7 @@ def test_a_source_that_dies_fails_its_reads_at_once_and_others_are_still_read(wo
 @pytest.fixture
 def registration(d, monkeypatch):
     """Holds up the making of `d`'s agents until its `over` is set, as a large cache would."""
-    sources, over = d._reader._nixl._sources, threading.Event()
+    sources, over = d._reader.transport("nixl")._sources, threading.Event()
     make = sources._new_agent
     slow = mock.Mock(side_effect=lambda: over.wait(60) and make(), over=over)
     monkeypatch.setattr(sources, "_new_agent", slow)
@@ -139,7 +142,7 @@ def test_reads_that_wait_for_a_slow_registration_show_progress_and_can_be_stoppe
     moving = set()
     while len(moving) < 2:
         moving.add(d.next(Progress).transfer_id)
-    d.follow([Stop("stopped")])
+    d.apply([Stop("stopped")])
     assert d.next(Settled).transfer_id == "stopped"
 
     registration.over.set()
@@ -157,7 +160,7 @@ def test_a_read_that_gives_up_on_a_registration_does_not_start_it_again(
         pull(d, p, WHOLE, into=[1, 2])
         assert "registering the KV cache takes over" in d.next(PullFailed).failure.detail
 
-    d.follow([p.order(WHOLE, transport="nixl", attempt=2)])
+    d.apply([p.order(WHOLE, transport="nixl", attempt=2)])
     registration.over.set()
     assert d.next(Settled).arrived_tokens == 8
     assert registration.call_count == 1

@@ -1,4 +1,4 @@
-"""Worker halves that read each other through real NIXL, on loopback."""
+"""Workers that read each other through real NIXL, on loopback."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed
 from kvrelay_connector.state.messages import Grant, Revoke, Settled, Stop
 from kvrelay_core.credentials import ClusterCredentials, Token
 from tests.certificates import issue_certificates
-from tests.connector.nixl.reads import FIRST, LOCAL, REMOTE, SECOND, pull
+from tests.connector.transport.nixl.reads import FIRST, LOCAL, REMOTE, SECOND, pull
 from tests.connector.workers import LAYERS
 from tests.engines.processes import eventually
 from tests.kv_proxy import Cut, KvProxy
@@ -39,7 +39,7 @@ def test_only_the_named_blocks_move_and_not_over_the_kv_connection(worker, monke
 
 
 def test_each_layer_moves_once_it_is_computed_and_before_the_next_is(p, d):
-    p.follow([Grant("l", "secret", FIRST)])
+    p.apply([Grant("l", "secret", FIRST)])
     pull(d, p, FIRST, into=LOCAL[:2])
     for index, layer in enumerate(p.blocks):
         time.sleep(0.02)
@@ -66,16 +66,16 @@ def test_a_refused_read_writes_nothing(p, d, fields, cause):
 
 
 def test_a_lease_that_ends_before_the_last_byte_lands_voids_the_chunk(p, d, proxy):
-    proxy.rule = lambda passing: passing.index == LAYERS - 1 and p.follow([Revoke("l")])
+    proxy.rule = lambda passing: passing.index == LAYERS - 1 and p.apply([Revoke("l")])
     p.compute(FIRST)
     pull(d, p, FIRST, via=proxy.address)
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LEASE_LAPSED
-    d.follow([Stop("t")])
+    d.apply([Stop("t")])
     assert d.next(Settled).arrived_tokens == 0
 
 
 def test_a_checksum_catches_a_read_from_the_wrong_place(p, d):
-    allocations = p._agent.exposure.allocations
+    allocations = p._reader.transport("nixl").exposure.allocations
     allocations[1].CopyFrom(allocations[0])
     p.compute(FIRST)
     pull(d, p, FIRST, checksum=True)
@@ -93,7 +93,7 @@ def test_a_cut_keeps_whole_chunks_and_tcp_can_bring_the_rest(p, d, proxy):
     assert d.next(PullFailed).failure.reason == types.FAILURE_REASON_LINK_FAILED
     assert d.next(ChunkArrived).timeline.end_token == 8
 
-    d.follow([p.order(FIRST, SECOND, attempt=2, transport="tcp")])
+    d.apply([p.order(FIRST, SECOND, attempt=2, transport="tcp")])
     assert d.next(ChunkArrived).timeline.start_token == 8
     assert d.contents(LOCAL) == p.contents(REMOTE)
 
@@ -115,6 +115,6 @@ def test_where_the_memory_is_goes_only_to_members_and_works_under_tls(worker, tm
     for d in (stranger, member):
         pull(d, p, FIRST, SECOND)
     stranger.next(PullFailed)
-    assert not stranger._reader._nixl._sources._by_peer
+    assert not stranger._reader.transport("nixl")._sources._by_peer
     assert member.next(Settled).arrived_tokens == 16
     assert member.contents(LOCAL) == p.contents(REMOTE)

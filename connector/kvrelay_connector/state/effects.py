@@ -7,7 +7,7 @@ from kvrelay_connector.state.messages import Instruction
 
 
 @dataclass(slots=True)
-class Outbox:
+class Effects:
     reports: list[Report] = field(default_factory=list)
     """For the control plane."""
     instructions: list[Instruction] = field(default_factory=list)

@@ -36,11 +36,11 @@ def sent(p, d, proxy, transport):
     def start():
         indices = queue.SimpleQueue()
         proxy.rule = lambda passing: indices.put(passing.index)
-        p.follow([Grant("l", "secret", CHUNK)])
+        p.apply([Grant("l", "secret", CHUNK)])
         for layer in (1, 2):
             p.publisher.layer_computed(layer)
         options = {"transport": transport, "checksum": True, "silence_timeout": 600}
-        d.follow([load(LOCAL), p.order(CHUNK, via=proxy.address, **options)])
+        d.apply([load(LOCAL), p.order(CHUNK, via=proxy.address, **options)])
         return lambda count: [indices.get(timeout=30) for _ in range(count)]
 
     return start
@@ -87,5 +87,5 @@ def test_a_layer_that_comes_twice_or_unasked_fails_the_read(p, d, monkeypatch, i
             connection.send(frame, [memoryview(bytes(2000))])
 
     monkeypatch.setattr(KvSource, "serve", serve)
-    d.follow([load(LOCAL), p.order(CHUNK)])
+    d.apply([load(LOCAL), p.order(CHUNK)])
     assert f"layer {indices[-1]} has been sent already, or" in d.next(PullFailed).failure.detail

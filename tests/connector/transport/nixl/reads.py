@@ -10,7 +10,7 @@ FIRST, SECOND = chunk(0, 8, REMOTE[:2]), chunk(8, 16, REMOTE[2:])
 
 def pull(d, p, *chunks, transfer_id="t", into=LOCAL, **fields):
     order = p.order(*chunks, transport="nixl", transfer_id=transfer_id, **fields)
-    d.follow([load(into, transfer_id), order])
+    d.apply([load(into, transfer_id), order])
 
 
 def sockets(status):

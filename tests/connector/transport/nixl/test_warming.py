@@ -10,7 +10,7 @@ from kvrelay.v1.connector_pb2 import Command, Disconnect, Warm
 from kvrelay_connector.state.messages import Settled
 from kvrelay_connector.transport.command_sender import CommandSender
 from kvrelay_core.credentials import ClusterCredentials
-from tests.connector.nixl.reads import FIRST, LOCAL, SECOND, sockets
+from tests.connector.transport.nixl.reads import FIRST, LOCAL, SECOND, sockets
 from tests.connector.workers import load
 from tests.engines.processes import eventually
 
@@ -31,15 +31,15 @@ def test_warming_opens_all_that_a_read_needs_and_disconnecting_drops_it(
     def are_open(count):
         assert len(proxy.open_connections) == count
 
-    with contextlib.closing(CommandSender(engine, ClusterCredentials())) as messenger:
+    with contextlib.closing(CommandSender(engine, ClusterCredentials())) as command_sender:
         for _ in range(2):  # An incarnation comes back if its sidecar only lost touch.
-            messenger.deliver(Command(warm=warm))
+            command_sender.deliver(Command(warm=warm))
             eventually(lambda: are_open(connections), interval=0.01)
             warmed = {c.laddr for c in sockets(psutil.CONN_ESTABLISHED)}
-            d.follow([load(LOCAL), p.order(FIRST, SECOND, via=proxy.address, transport=transport)])
+            d.apply([load(LOCAL), p.order(FIRST, SECOND, via=proxy.address, transport=transport)])
             assert d.next(Settled).arrived_tokens == 16
             assert {c.laddr for c in sockets(psutil.CONN_ESTABLISHED)} <= warmed
 
-            messenger.deliver(Command(disconnect=Disconnect(incarnation="life")))
+            command_sender.deliver(Command(disconnect=Disconnect(incarnation="life")))
             eventually(lambda: are_open(0), interval=0.01)
-            assert transport == "tcp" or not d._reader._nixl._sources.agent()._known
+            assert transport == "tcp" or not d._reader.transport("nixl")._sources.agent()._known
