@@ -1,4 +1,4 @@
-"""The class that vLLM loads: each of its hooks, handed to the half that it belongs to."""
+"""The class that vLLM loads. It passes each hook on to the connector's scheduler or worker."""
 
 import functools
 import logging
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
-# First, so that a vLLM that lacks the other imports is refused with a clear message.
+# This import comes first, so that a vLLM that lacks the others is refused with a clear message.
 from kvrelay_connector.adapter.vllm_versions import (
     NewerHooks,
     cache_groups,
@@ -45,11 +45,15 @@ T = TypeVar("T")
 
 @dataclass
 class StepInstructions(base.KVConnectorMetadata):
+    """What vLLM carries from the scheduler to every worker with a step."""
+
     instructions: list[Instruction]
 
 
 @dataclass
 class StepResults(base.KVConnectorWorkerMetadata):
+    """What vLLM carries back from the workers with a step's output."""
+
     results: list[Result]
 
     def aggregate(self, other: base.KVConnectorWorkerMetadata) -> Self:
@@ -58,8 +62,11 @@ class StepResults(base.KVConnectorWorkerMetadata):
 
 
 def log_exceptions(otherwise: Any = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """An exception in a hook would stop the engine and all of its requests. A fault of ours
-    should cost one transfer, which its deadlines then end. Start-up hooks are left to raise."""
+    """Make a hook log an exception and return `otherwise`.
+
+    An exception in a hook would stop the engine and all of its requests. A fault in kvrelay should
+    cost one transfer, which its deadlines then end. Start-up hooks are left to raise.
+    """
 
     def decorate(hook: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(hook)
@@ -76,6 +83,9 @@ def log_exceptions(otherwise: Any = None) -> Callable[[Callable[P, T]], Callable
 
 
 class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
+    """vLLM makes one of these for its scheduler and one for each worker. An instance has either
+    `_scheduler` or `_worker`, once the start-up hooks have run."""
+
     _scheduler: ConnectorScheduler
     _worker: ConnectorWorker
 
@@ -123,7 +133,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def shutdown(self) -> None:
         self._close()
 
-    # Start-up, in this order: each worker, then the scheduler.
+    # The start-up hooks. vLLM calls each worker's first, and then the scheduler's.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker, self._handshake, self._hooked_layers = start_worker(
@@ -190,7 +200,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        # Nothing can wake an idle engine, and only its thread may unpin.
+        # Only the engine's thread may unpin blocks, and nothing can wake it once it is idle.
         return self._scheduler.transfers.busy
 
     def has_pending_block_frees(self) -> bool:
@@ -235,11 +245,11 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
             for result in results
             if not (isinstance(result, Progress) and result in self._unreported)
         ]
-        # A load that vLLM hears has failed is thrown away whole, and so is the prefix in it.
-        short = [] if self._groups.keeps_prefix else [s for s in settled if s.missing_block_ids]
+        # vLLM discards the whole of a failed load, so a usable prefix is reported by block instead.
+        failed = [] if self._groups.keeps_prefix else [s for s in settled if s.missing_block_ids]
         return base.KVConnectorTransferResults(
             finished_recving={load.request_id for load in settled},
-            failed_recving={load.request_id for load in short},
+            failed_recving={load.request_id for load in failed},
         )
 
     def get_block_ids_with_load_errors(self) -> set[int]:

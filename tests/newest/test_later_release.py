@@ -19,7 +19,7 @@ SURFACE = {**CONNECTOR, **EXPERTS} | {
     path: f"{CONNECTOR[path]} {EXPERTS[path]}" for path in CONNECTOR.keys() & EXPERTS.keys()
 }
 # The adapters use these on objects that are in no list, and listed classes happen to have them too.
-NAMESAKES = {"register", "set", "sliding_window"}
+NAMESAKES = {"register", "set"}
 BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 
 
@@ -117,12 +117,13 @@ def nodes(texts):
     return [node for text in texts for node in ast.walk(ast.parse(text))]
 
 
+# state_sections.py uses vLLM's specs without importing them.
 # A module that runs as a program serves only builds under another name, never the makers'.
 ADAPTERS = nodes(
     text
     for text in sources("connector", "experts")
     if re.search(r"^\s*(from|import) vllm", text, re.MULTILINE) and '"__main__"' not in text
-)
+) + nodes([(ROOT / "connector/kvrelay_connector/adapter/state_sections.py").read_text()])
 
 
 def test_the_lists_have_every_import():

@@ -2,11 +2,11 @@
 
 A recurrent state sums up every token so far, so a later request can resume only where a state was
 saved. vLLM saves one for each prompt, at its last block boundary: the checkpoint. The state that a
-decode engine needs in order to answer lies past that boundary, and is overwritten as it answers.
+sink needs in order to answer lies past that boundary, and is overwritten as it answers.
 With that state alone, the engine would compute a chat's whole history again on the next turn.
 
-So the checkpoint travels too. The prefill engine finds it in its prefix cache, and the decode
-engine receives it in spare blocks, which enter its own prefix cache once the load has settled.
+So the checkpoint travels too. The source finds it in its prefix cache, and the sink receives it in
+spare blocks, which enter its own prefix cache once the load has settled.
 This is only ever a saving: without a checkpoint, or room for one, a transfer is still complete.
 """
 
@@ -23,10 +23,12 @@ from kvrelay_connector.state.messages import Checkpoint, Settled
 
 @dataclass(slots=True)
 class _Awaited:
+    """Blocks that a sink has set aside for a checkpoint that is on its way."""
+
     request: Request
     checkpoint: Checkpoint
     arrived: list[bool] = field(default_factory=list)
-    """One entry for each rank that has settled."""
+    """For each rank that has settled, whether it received the checkpoint."""
 
 
 class Checkpoints:
@@ -41,7 +43,7 @@ class Checkpoints:
         self._ranks = ranks
         self._awaited: dict[str, _Awaited] = {}
 
-    # On the prefill engine.
+    # On the source.
 
     def find(self, request: Request, end_token: int) -> Checkpoint | None:
         """The request's checkpoint, if it is cached or the step just scheduled computes it."""
@@ -60,9 +62,10 @@ class Checkpoints:
         """
         if self._position(end_token) == end_token and not self.find(request, end_token):
             runs = self._groups.runs(tables, 0, end_token, end_token)
-            self._cache(request, Checkpoint(end_token, [r for r in runs if self._is_state(r)]))
+            states = [run for run in runs if self._groups[run.group].recurrent]
+            self._cache(request, Checkpoint(end_token, states))
 
-    # On the decode engine.
+    # On the sink.
 
     def reserve(self, request: Request, end_token: int) -> Checkpoint | None:
         """Take blocks to pull the checkpoint into, if it is wanted and there is room."""
@@ -70,7 +73,7 @@ class Checkpoints:
         if position in (0, end_token):
             return None  # vLLM itself caches a loaded state that lies on the boundary.
         if cached := self.find(request, end_token):
-            # It has served another turn, so it should be the last to be evicted.
+            # The sink has this checkpoint already. Move it to the end of the eviction queue.
             self._pool.touch(self._blocks(cached))
             self._pool.free_blocks(self._blocks(cached))
             return None
@@ -103,9 +106,6 @@ class Checkpoints:
             for group, block in zip(self._groups.states, blocks, strict=True)
         ]
         return Checkpoint(position, runs)
-
-    def _is_state(self, run: BlockRun) -> bool:
-        return self._groups[run.group].recurrent
 
     def _blocks(self, checkpoint: Checkpoint) -> list[KVCacheBlock]:
         return [self._pool.blocks[run.block_ids[0]] for run in checkpoint.blocks]

@@ -10,20 +10,18 @@ from kvrelay_core.errors import SetupError
 
 
 def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
-    """Refuse by name whatever would be served wrongly."""
+    """Raise SetupError, naming each feature of this engine that a transfer would get wrong."""
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     device = config.device_config.device_type
     specs = [spec for group in groups for spec in group.specs.values()]
-    unsupported_features = sorted(
-        {oddity for group in groups for oddity in group.unsupported_features}
-    )
+    kinds = sorted({name for group in groups for name in group.unsupported_features})
     formats = {getattr(spec, "kv_quant_mode", KVQuantMode.NONE) for spec in specs}
     unsupported = {
         f"KV caches on {device} devices": device not in ("cpu", "cuda"),
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "models without a KV cache": not groups,
-        f"KV caches of kind {', '.join(unsupported_features)}": bool(unsupported_features),
+        f"KV caches of kind {', '.join(kinds)}": bool(kinds),
         "sparse or compressed attention": hasattr(config.model_config.hf_text_config, "index_topk")
         or any(spec.tokens_per_state not in (1, -1) for spec in specs),
         f"--kv-cache-dtype {config.cache_config.cache_dtype}": not formats

@@ -1,4 +1,5 @@
-"""All that decides the bytes in an engine's blocks, and so whom it can be paired with."""
+"""An engine's fingerprint: all that decides the bytes in its blocks, and so which engines it can be
+paired with. A new key stops it from pairing with every earlier release that lacks that key."""
 
 import hashlib
 import json
@@ -77,8 +78,8 @@ def scale_fields(scales: Iterable[Scale]) -> dict[str, str]:
 
 
 def _draft_model(config: VllmConfig) -> str:
-    """A draft model's layers share the blocks, and are useless unless the prefill engine fills
-    them. Speculation that keeps no KV, such as by n-grams, is the decode engine's own affair."""
+    """Identify the draft model, whose layers share the blocks and must be filled by the source too.
+    Speculation that keeps no KV, such as by n-grams, does not affect pairing."""
     speculation = config.speculative_config
     if speculation is None or not has_draft_cache(config):
         return ""
@@ -97,7 +98,8 @@ def _digest(value: object) -> str:
 
 
 def _model_config(config: VllmConfig) -> str:
-    """Covers overrides such as RoPE scaling, which change the keys and not their shape."""
+    """A digest of the model's configuration. It covers overrides such as RoPE scaling, which change
+    the keys and not their shape."""
     fields = config.model_config.hf_text_config.to_dict()
     for incidental in ("_name_or_path", "transformers_version"):
         fields.pop(incidental, None)

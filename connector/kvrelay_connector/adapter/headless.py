@@ -1,6 +1,7 @@
-"""`vllm serve`, for a build under another name than `vllm`, whose own script does not start.
+"""`vllm serve`, for builds of vLLM that are packaged under another name, where the `vllm` script
+does not start.
 
-A sidecar runs such a build's API server as a module, but that module cannot be headless.
+A sidecar runs such a build's API server as a module, but that module has no `--headless` mode.
 """
 
 from vllm.entrypoints.cli.serve import ServeSubcommand

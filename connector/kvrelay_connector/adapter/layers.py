@@ -25,7 +25,8 @@ def is_draft(config: VllmConfig, name: str) -> bool:
 
 
 def runs_once(config: VllmConfig, name: str) -> bool:
-    """In one step, a layer runs for each micro-batch, and a draft model's for each guess."""
+    """Whether the layer's attention runs once in a step, so that its hook means that its KV is
+    final. With micro-batches it runs for each of them, and a draft model's for each guess."""
     return not (config.parallel_config.use_ubatching or is_draft(config, name))
 
 

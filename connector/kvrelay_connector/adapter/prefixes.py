@@ -1,7 +1,6 @@
-"""Follows vLLM's prefix cache, step by step, for the cached_keys."""
+"""Follows vLLM's prefix cache, step by step, to keep `CachedKeys` up to date."""
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -19,6 +18,9 @@ _KEYS_PER_CHECKPOINT = 128
 
 
 class Prefixes:
+    """Matches each request's prefix keys with vLLM's block hashes, and holds each key from the step
+    that caches its block."""
+
     def __init__(self, pool: BlockPool, groups: Groups) -> None:
         self.cached_keys = (
             CachedKeys(self._find_checkpoint, _KEYS_PER_CHECKPOINT)
@@ -26,7 +28,7 @@ class Prefixes:
             else CachedKeys(self._find)
         )
         self._pool = pool
-        self._block_size = math.lcm(*(group.block_size for group in groups))
+        self._block_size = groups.cache_granularity
         self._groups = groups
         self._uncached: dict[str, deque[tuple[int, bytes]]] = {}
         """Each request's keys that are not held yet, with the hashes of their blocks."""
@@ -53,6 +55,7 @@ class Prefixes:
             self._uncached[request.request_id] = pieces
 
     def allocated(self, tables: Iterable[Sequence[int]]) -> None:
+        """Note that vLLM has given these blocks to a request, which may have evicted their content."""
         self.cached_keys.review(itertools.chain.from_iterable(tables))
 
     def observe(self, step: SchedulerOutput) -> None:
@@ -76,6 +79,7 @@ class Prefixes:
         return None
 
     def _find_checkpoint(self, content: bytes) -> int | None:
-        """Every group must have it. The state is the block to watch, since it is freed first."""
+        """The state's block, if every group has the content cached. vLLM evicts the state first, so
+        that is the block to watch."""
         blocks = self._pool.get_cached_block(BlockHash(content), list(range(len(self._groups))))
         return blocks[self._groups.states[0]].block_id if blocks else None

@@ -1,4 +1,4 @@
-"""A vLLM request as a prompt to transfer."""
+"""What of a vLLM request is transferred: its prompt's identity, and where the transfer ends."""
 
 import functools
 import secrets
@@ -59,8 +59,9 @@ def _has_only_token_ids(request: Request) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _adapter(number: int, path: str) -> str:
-    """One name can stand for different weights on two engines, as in a rolling update.
+    """Identify a LoRA adapter by its weights, because one name can stand for different weights on
+    two engines, as in a rolling update.
 
-    vLLM numbers each loading, so a folder is read again whenever vLLM has been told to.
+    vLLM gives each loading a new `number`, so the folder is read again whenever vLLM reads it.
     """
     return sample_weights(Path(path)) if Path(path).is_dir() else path

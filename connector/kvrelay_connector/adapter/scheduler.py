@@ -1,4 +1,4 @@
-"""Translates between vLLM's scheduler and its leases and loads."""
+"""Translates between vLLM's scheduler and the engine's leases and loads."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -33,6 +33,8 @@ def start_loads_while_full(config: SchedulerConfig) -> None:
 
 
 class _EnginePool:
+    """vLLM's block pool as a `BlockPinner`."""
+
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
 
@@ -47,6 +49,8 @@ class _EnginePool:
 
 
 class ConnectorScheduler:
+    """The connector's side in vLLM's scheduler. All its methods run on the engine's thread."""
+
     def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
         self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
         self._can_rewind = groups.can_rewind
@@ -105,6 +109,7 @@ class ConnectorScheduler:
             self._link.send(self.transfers.take_reports())
 
     def prepare_step(self, step: SchedulerOutput) -> None:
+        """Apply the commands and deadlines that are due, and announce what this step computes."""
         now = time.monotonic()
         self._handle_commands()
         if self._link.attached:
@@ -113,7 +118,7 @@ class ConnectorScheduler:
             self.transfers.expire_all()
 
         if not self._resumes_in_pins:
-            # It would resume in a second copy of its blocks, and wait for room behind its own pins.
+            # A preempted leg would need a second copy of its blocks, and wait behind its own pins.
             for request_id in step.preempted_req_ids or ():
                 self.transfers.leases.cut_short(request_id, "preempted")
 

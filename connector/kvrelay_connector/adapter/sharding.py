@@ -13,7 +13,7 @@ from kvrelay_connector.layout.groups import Group
 from kvrelay_connector.memory.tensors import LayerSpec
 
 # A cache's tensor always has a head axis and a token axis, but a backend may read the memory
-# behind them in any way that it likes. These are the ones that take the axes at their word.
+# behind them in any way that it likes. The backends here use those axes as they are named.
 _PACKING = {
     "CPU_ATTN": types.PACKING_HEAD,
     "CPU_MLA": types.PACKING_TOKEN,
@@ -27,7 +27,8 @@ _PACKING = {
     "TRITON_ATTN": types.PACKING_TOKEN,
     "TRITON_MLA": types.PACKING_TOKEN,
 }
-# So do these, but a connector without `Sharding` does not know it.
+# These backends do too, but connectors from before `Sharding` do not know them. Add new ones here:
+# a change to `_PACKING` would stop engines from pairing with such connectors.
 _LATER_PACKING = {
     "FLASH_ATTN_DIFFKV": types.PACKING_TOKEN,
     "FLASHINFER_TS": types.PACKING_TOKEN,
@@ -49,7 +50,7 @@ def layer_specs(config: VllmConfig, groups: Sequence[CacheGroup]) -> dict[str, L
 def layer_spec(
     config: VllmConfig, name: str, spec: KVCacheSpec, group: int, shape: Group
 ) -> LayerSpec:
-    """Judge one layer of the KV cache group that has this index and shape."""
+    """Describe one layer of the KV cache group that has this index and shape."""
     tp_size = config.parallel_config.tensor_parallel_size
     if isinstance(spec, AttentionSpec):
         layer = config.compilation_config.static_forward_context[name]
@@ -57,7 +58,7 @@ def layer_spec(
         known = _PACKING.get(backend, types.PACKING_RANK)
         best = _LATER_PACKING.get(backend, known)
         heads, packing = _attention_heads(spec, tp_size, best, total_kv_heads(config, name))
-        # An equal engine with an earlier connector must find what it would have said itself.
+        # A connector from before `Sharding` pairs only if it is given the values that it computes.
         model_heads = config.model_config.get_total_num_kv_heads()
         legacy = _attention_heads(spec, tp_size, known, model_heads)
         retention = types.RETENTION_WINDOW if shape.window else types.RETENTION_FULL

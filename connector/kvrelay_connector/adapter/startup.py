@@ -1,4 +1,4 @@
-"""How an engine comes to describe itself: each worker speaks, and the scheduler sums them up."""
+"""Start-up: each worker describes its rank, and the scheduler merges those into an `Engine`."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,8 @@ from kvrelay_core.topology import fingerprint_fields
 
 @dataclass
 class RankHandshake(KVConnectorHandshakeMetadata):
+    """What vLLM carries from each worker to the scheduler at start-up."""
+
     rank: Rank
     incarnation: str
     fingerprint: dict[str, str]
@@ -84,8 +86,8 @@ def describe_engine(
 ) -> Engine:
     """`ranks` are in order of stage, and then of shard."""
     first = ranks[0]
-    scales = scale_fields(scale for ready in ranks for scale in ready.scales)
-    topology = topology_of([ready.cache for ready in ranks if not ready.rank.tp])
+    scales = scale_fields(scale for handshake in ranks for scale in handshake.scales)
+    topology = topology_of([handshake.cache for handshake in ranks if not handshake.rank.tp])
     demands = [
         BlockGroup(block_size=g.block_size, max_blocks=g.max_blocks(vllm.max_in_flight_tokens))
         for g in groups
@@ -93,7 +95,7 @@ def describe_engine(
     return Engine(
         incarnation=first.incarnation,
         fingerprint=first.fingerprint | scales | fingerprint_fields(topology),
-        ranks=[ready.rank for ready in ranks],
+        ranks=[handshake.rank for handshake in ranks],
         block_size=groups.block_size,
         total_blocks=blocks,
         transports=offered(config.transport),

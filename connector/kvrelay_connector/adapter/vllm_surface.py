@@ -57,6 +57,7 @@ CONNECTOR = {
         FullAttentionManager MambaManager SlidingWindowManager""",
     "vllm.v1.core.single_type_kv_cache_manager:MambaManager.Params": """
         num_prefill_checkpoint_blocks num_speculative_blocks""",
+    "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager.Params": "sliding_window",
     "vllm.v1.kv_cache_interface": "MLAAttentionSpec",
     "vllm.v1.kv_cache_interface:AttentionSpec": """
         kv_quant_mode max_tp_shards num_head_slots num_heads state_content_bytes""",

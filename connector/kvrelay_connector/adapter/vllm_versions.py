@@ -75,11 +75,13 @@ class CacheGroup:
 
 
 def cache_groups(caches: Any) -> list[CacheGroup]:
-    """The groups of a `KVCacheConfig`."""
-    return [(_managed if RELEASE >= (0, 35) else _specified)(g) for g in caches.kv_cache_groups]
+    """The groups of a `KVCacheConfig`, in the same form for every release."""
+    read = _from_manager if RELEASE >= (0, 35) else _from_spec
+    return [read(group) for group in caches.kv_cache_groups]
 
 
-def _managed(group: Any) -> CacheGroup:
+def _from_manager(group: Any) -> CacheGroup:
+    """Read a group of vLLM 0.35 or later, whose manager says what it keeps."""
     kind, params = group.manager_cls.__name__, group.manager_config.params
     shape = _shape(group.block_size, params, kind, "SlidingWindowManager", "MambaManager")
     specs = dict(group.kv_cache_specs)
@@ -92,7 +94,8 @@ def _managed(group: Any) -> CacheGroup:
     return CacheGroup(shape, specs, unsupported_features)
 
 
-def _specified(group: Any) -> CacheGroup:
+def _from_spec(group: Any) -> CacheGroup:
+    """Read a group of vLLM 0.34 or earlier, whose spec says what it keeps."""
     shared = group.kv_cache_spec
     # Layers of one kind and of unequal sizes share a spec that only lists theirs.
     own = getattr(shared, "kv_cache_specs", {})
@@ -114,7 +117,7 @@ def _shape(block_size: int, policy: Any, kind: str, window_kind: str, state_kind
 
 
 def _unknown(specs: Iterable[Any], *known: str) -> list[str]:
-    # By exact class, since each subclass keeps something that its parent does not.
+    # This compares exact classes, since each subclass keeps something that its parent does not.
     return sorted({type(spec).__name__ for spec in specs}.difference(known))
 
 

@@ -1,4 +1,4 @@
-"""Which of a request's blocks a decode engine needs, for each kind of KV cache group.
+"""Which of a request's blocks a sink needs, for each kind of KV cache group.
 
 vLLM gives a request one block table per group of layers. With a prompt of eight blocks:
 
@@ -6,7 +6,8 @@ vLLM gives a request one block table per group of layers. With a prompt of eight
     sliding window   . . . . . # # #     the blocks that the next token can see
     recurrent        . . . . . . + #     one block: the state after the last token
 
-The block marked + is the checkpoint, which only a chat's next turn needs: see checkpoints.py.
+The block marked + is the checkpoint, which only a chat's next turn needs: see
+`adapter/checkpoints.py`.
 """
 
 import math
@@ -23,6 +24,8 @@ _FEW_TOKENS = 16
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """What one of vLLM's KV cache groups keeps of a prompt: all of it, a window or a state."""
+
     block_size: int
     window: int = 0
     """How many tokens one token attends to, itself included, or 0 for all."""
@@ -45,19 +48,24 @@ class Group:
         return range(start // self.block_size, -(-stop // self.block_size))
 
     def max_blocks(self, tokens_in_flight: int) -> int:
-        """The most that one request holds, however long it is, or 0 if there is no such limit."""
+        """The most blocks that one request holds, however long it is, or 0 if there is no limit."""
         if self.recurrent:
             return 2 + self.extra_states  # The two are a state and the one it is computed from.
         return self.window and -(-(self.window - 1 + tokens_in_flight) // self.block_size) + 1
 
 
 class Groups(tuple[Group, ...]):
-    """An engine's groups, in vLLM's order."""
+    """An engine's KV cache groups, in vLLM's order."""
 
     @property
     def block_size(self) -> int:
-        """The tokens between two places where a block ends in every group that has positions."""
+        """The smallest number of tokens that fills whole blocks in every attention group."""
         return math.lcm(*(group.block_size for group in self if not group.recurrent))
+
+    @property
+    def cache_granularity(self) -> int:
+        """vLLM finds cached prefixes in multiples of this, which fills blocks in every group."""
+        return math.lcm(*(group.block_size for group in self))
 
     @property
     def states(self) -> list[int]:
@@ -66,7 +74,7 @@ class Groups(tuple[Group, ...]):
 
     @property
     def not_worth_pulling(self) -> int:
-        """A decode engine computes up to this many missing tokens, and does not wait for a pull.
+        """A sink computes up to this many missing tokens, and does not wait for a pull.
 
         That is one block, except with recurrent layers. vLLM then enlarges the blocks to the size
         of a state, which is hundreds of tokens, and both engines would compute all of those.
@@ -77,20 +85,20 @@ class Groups(tuple[Group, ...]):
     def can_rewind(self) -> bool:
         """Whether a loaded prompt can give up its last token, to compute it again and sample.
 
-        A state cannot forget a token, and a window has let go of one that it would see again.
+        A state cannot forget a token, and a window has dropped a token that it would need again.
         """
         return all(group.keeps_all for group in self)
 
     @property
     def keeps_prefix(self) -> bool:
-        """Whether the start of a load is of use without the rest. vLLM allows it for one group."""
+        """Whether the start of a failed load can be used without the rest. vLLM allows that only
+        for a cache with a single group."""
         return self.can_rewind and len(self) == 1
 
     def checkpoint(self, tokens: int) -> int:
-        """The last place within `tokens` at which vLLM can cache the states, or 0 if none."""
-        if not self.states:
-            return 0
-        return tokens - tokens % math.lcm(*(group.block_size for group in self))
+        """The last token position within `tokens` at which vLLM can cache the recurrent states, or
+        0 if there is none."""
+        return tokens - tokens % self.cache_granularity if self.states else 0
 
     def runs(self, tables: Tables, start: int, stop: int, end_token: int) -> list[BlockRun]:
         """The blocks that carry the tokens from `start` to `stop` of a transfer, group by group.

@@ -3,8 +3,8 @@
 vLLM shows each layer's cache as `[kernel block, head, row, content]`, with strides that differ
 from layout to layout. Two ranks whose caches differ in strides, heads and block size can still
 agree on a stream of bytes: each takes a `Slice` of its own cache, which names heads and tokens
-and the order in which they travel. `routes` makes such pairs of slices, and this module turns
-one into offsets. Offsets serve a socket, a one-sided read and a gather on a GPU alike.
+and the order in which they travel. `read_plan.py` makes such pairs, and this module turns
+a slice into offsets. Offsets serve a socket, a one-sided read and a gather on a GPU alike.
 """
 
 import functools
@@ -26,7 +26,7 @@ class Selection:
     blocks: Sequence[types.BlockRun]
     slices: Sequence[types.Slice]
     blanks: Sequence[types.Slice] = ()
-    """In a reader's selection, what the source has no bytes for and the reader must zero."""
+    """In a sink's selection, the slices that the source has no bytes for, which it must zero."""
 
     @classmethod
     def of(cls, read: Read) -> Self:
@@ -59,7 +59,8 @@ class Ranges:
 
     @functools.cached_property
     def cut(self) -> Callable[[memoryview], Sequence[memoryview]]:
-        """Takes the joined ranges out of a buffer. This runs for every layer, and so loops in C."""
+        """A function that slices the joined ranges out of a buffer. It runs for every layer, so it
+        leaves the loop to C."""
         if len(joined := self.joined) > 1:
             return operator.itemgetter(*joined)
         return lambda data: [data[span] for span in joined]
@@ -118,7 +119,8 @@ def tokens_of(run: types.BlockRun, block_size: int) -> range:
 
 
 class CacheMap:
-    """One rank's cache: this worker's, or a peer's that it reads one-sidedly."""
+    """Turns selections into byte ranges of one rank's cache, which is either this worker's or that
+    of a peer that it reads one-sidedly."""
 
     def __init__(self, description: types.RankCache) -> None:
         self.description = description
@@ -131,8 +133,8 @@ class CacheMap:
                 _Layout(layer.format, description.tp_size, *strides),
             )
             self._layouts.setdefault(layout, set()).add(index)
-        # This is the layer order, to which a source keeps unless its reader allows any. No hook
-        # says when a recurrent layer is done, so the others must not wait behind one.
+        # The "layer order", in which a source sends unless its reader allows any order. Recurrent
+        # layers come last: no hook says when one is done, so no other layer should wait behind it.
         order = sorted(
             enumerate(description.layers),
             key=lambda item: item[1].format.retention == types.RETENTION_STATE,
@@ -254,7 +256,7 @@ def _span_ranges(spans: Sequence[types.Span]) -> Ranges:
 def _block_ranges(
     layout: _Layout, first_head: int, heads: int, tile_size: int, heads_interleaved: bool
 ) -> Ranges:
-    """Some heads of block 0, tile after tile. An axis is a stride and a count."""
+    """The ranges of some heads of block 0, tile after tile. An axis here is a stride and a count."""
     page = layout.page
     rows = page.rows * tile_size // page.kernel_block_size
     tiles = [
@@ -264,7 +266,7 @@ def _block_ranges(
     axes = [(layout.head_stride, heads), (layout.row_stride, rows)]
     if heads_interleaved:
         axes.reverse()
-    # An innermost axis without gaps makes each range longer, and not the ranges more.
+    # An innermost axis that has no gaps is merged into the length of each range.
     length = page.row_size
     while axes and (axes[-1][0] == length or axes[-1][1] == 1):
         length *= axes.pop()[1]

@@ -1,4 +1,8 @@
-"""Which of a prefill engine's ranks a sink asks for which heads, layers and tokens."""
+"""Which ranks of a source one rank of a sink reads, and which heads, layers and tokens from each.
+
+The two engines may differ in tensor-parallel size, pipeline stages, block size and layout. A tile
+is the largest run of tokens that lies within one kernel block at both ends.
+"""
 
 import hashlib
 import itertools
@@ -36,14 +40,15 @@ def topology_of(stages: Sequence[types.RankCache]) -> types.Topology:
 
 
 def sources(source: types.Topology, sink: types.Topology, tp_rank: int) -> set[Place]:
-    """Every rank that one of the sink's may be routed to."""
+    """Every source rank that the sink's rank `tp_rank` may read from, in any transfer."""
     turns = range(source.tp_size or 1)
     return {place for turn in turns for place in ReadPlan(source, sink, tp_rank, turn).places}
 
 
 @dataclass(frozen=True, slots=True)
 class RankRead:
-    """What one source rank gives of a chunk. Both ends' slices name the same bytes."""
+    """The part of a chunk that comes from one source rank. `slices` selects it in the source's
+    cache, and `target` selects the same number of bytes, in the same order, in the sink's."""
 
     place: Place
     chunk: types.Chunk
@@ -85,10 +90,10 @@ class _Ranks:
 
 
 class ReadPlan:
-    """How one rank fills its cache from another engine's, taking each byte once.
+    """How one rank of a sink fills its cache from a source's, taking each byte once.
 
-    Where the source has replicas of a head, the sink's ranks spread over them, and `turn`
-    rotates the choice so that transfers spread too. Raises ValueError if the caches do not fit.
+    Where the source has replicas of a head, the sink's ranks spread over them, and `turn` rotates
+    the choice so that transfers spread too. Raises ValueError if the caches do not fit.
     """
 
     def __init__(
@@ -128,7 +133,8 @@ class ReadPlan:
     ) -> list[RankRead]:
         """The reads that bring `chunk`, from `start_token` on, into the sink's `blocks`.
 
-        Raises ValueError if the chunk lacks anything that those blocks need of its tokens.
+        `last` says that the chunk ends the transfer or its checkpoint, and so includes any
+        recurrent states. Raises ValueError if the chunk lacks anything that those blocks need.
         """
         tokens = range(start_token, chunk.end_token)
         spans = [_spans(*pages, chunk.blocks, blocks, tokens, last) for pages in self._formats]
@@ -258,6 +264,7 @@ def _over(piece: types.Slice, tokens: range) -> types.Slice:
 
 
 def _changed(piece: types.Slice, **fields: Any) -> types.Slice:
+    """A copy of `piece` with more fields. Any field that `piece` has set keeps its value."""
     changed = types.Slice(**fields)
     changed.MergeFrom(piece)
     return changed

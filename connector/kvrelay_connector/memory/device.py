@@ -1,4 +1,4 @@
-"""All that kvrelay asks of an accelerator, and CUDA's answers."""
+"""The few operations that kvrelay needs of an accelerator, and their CUDA implementation."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -7,6 +7,8 @@ import torch
 
 
 class Event(Protocol):
+    """A point in a stream's queue of work."""
+
     def wait(self) -> None:
         """Sleep until the work before it is done. The calling thread may then use the device."""
 
@@ -18,10 +20,10 @@ class Stream(Protocol):
 
 class Device(Protocol):
     def mark(self) -> Event:
-        """The end of what the calling thread has queued on its own stream."""
+        """An event after all that the calling thread has queued on its own stream."""
 
     def side_stream(self) -> Stream:
-        """A stream that neither waits for the engine's nor holds it up."""
+        """A stream that neither waits for the engine's stream nor holds it up."""
 
     def pinned(self, size: int) -> torch.Tensor:
         """Host bytes that the device can copy to and from by itself."""
@@ -47,7 +49,7 @@ class _CudaStream:
         self._stream = stream
 
     def submit(self, work: Callable[[], None]) -> Event:
-        _adopt(self._stream.device)
+        _select(self._stream.device)
         with torch.cuda.stream(self._stream):
             work()
         return _CudaEvent(self._stream)
@@ -56,15 +58,16 @@ class _CudaStream:
 class _CudaEvent:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._device = stream.device
-        self._event = torch.cuda.Event(blocking=True)  # Or a waiting thread spins.
+        self._event = torch.cuda.Event(blocking=True)  # Otherwise a waiting thread spins.
         self._event.record(stream)
 
     def wait(self) -> None:
-        _adopt(self._device)
+        _select(self._device)
         if not self._event.query():  # Asking first spares a hand-over of the GIL.
             self._event.synchronize()
 
 
-def _adopt(device: torch.device) -> None:
-    """A new thread starts on device 0, where its first call would open another rank's GPU."""
+def _select(device: torch.device) -> None:
+    """Select the device for this thread. A new thread starts on device 0, where its first call
+    would open a context on another rank's GPU."""
     torch.cuda.set_device(device)

@@ -19,6 +19,8 @@ _ReadLayer = Callable[[LayerRanges, Callable[[Segments], None], OnWait], None]
 
 
 class Memory(Protocol):
+    """A worker's KV cache as bytes. `HostMemory` and `StagedMemory` implement it."""
+
     @property
     def allocations(self) -> Sequence[torch.Tensor]: ...
 
@@ -35,8 +37,8 @@ class Memory(Protocol):
     # For a transport's threads.
 
     def wait_until_writable(self) -> None:
-        """Wait out the engine's last use of the reserved blocks. A thread calls this before it
-        writes, by whatever means."""
+        """Wait until the engine has finished its last use of the reserved blocks. A thread calls
+        this before it writes to them, by whatever means."""
 
     def in_place(self, layer: LayerRanges) -> Segments | None:
         """The layer's own bytes, if the host can address them."""
@@ -52,11 +54,12 @@ class Memory(Protocol):
     def read_back(
         self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
     ) -> None:
-        """`read` for a receiver, which must never wait behind a send."""
+        """The same as `read`, for a sink's checksum. It never waits behind this worker's sends."""
 
 
 class HostMemory:
-    """Sockets use it in place, and the engine's work on it is done when its call returns."""
+    """A KV cache in host memory. Sockets use it in place, and there is nothing to wait for, since a
+    CPU kernel has finished when its call returns."""
 
     def __init__(self, allocations: Sequence[torch.Tensor]) -> None:
         self.allocations = allocations
@@ -89,7 +92,8 @@ class HostMemory:
 
 
 def extend_checksum(crc: int, read: _ReadLayer, layer: LayerRanges, on_wait: OnWait) -> int:
-    """Both ends take it from KV memory, so it also covers the copies to and from a device."""
+    """Add a layer to a CRC-32. Both ends read the layer from the KV cache itself, so the checksum
+    also covers the copies to and from a device."""
 
     def extend(segments: Segments) -> None:
         nonlocal crc

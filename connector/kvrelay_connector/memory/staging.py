@@ -32,6 +32,8 @@ _REMEMBERED_TABLES = 1024
 
 
 class StagedMemory:
+    """Implements `Memory` with a fixed number of lanes, each of which moves one layer at a time."""
+
     def __init__(
         self,
         allocations: Sequence[torch.Tensor],
@@ -43,20 +45,20 @@ class StagedMemory:
         self._device = device
         self._piece_bytes = piece_bytes
         self._table = functools.lru_cache(maxsize=_REMEMBERED_TABLES)(self._new_table)
-        # Apart, or two instances that send to each other could wait for each other's lanes.
+        # Each direction has its own lanes, or two engines that send to each other could deadlock.
         self._outbound, self._inbound = (
             _Lanes([_Lane(device, allocations[0].new_empty(piece_bytes)) for _ in range(lanes)])
             for _ in range(2)
         )
         self._last_use = device.mark()
-        self._watched = queue.SimpleQueue[tuple[Event, Callable[[], None]] | None]()
-        threading.Thread(target=self._watch, name="kvrelay-events", daemon=True).start()
+        self._callbacks = queue.SimpleQueue[tuple[Event, Callable[[], None]] | None]()
+        threading.Thread(target=self._run_callbacks, name="kvrelay-events", daemon=True).start()
 
     def close(self) -> None:
-        self._watched.put(None)
+        self._callbacks.put(None)
 
     def after_engine(self, callback: Callable[[], None]) -> None:
-        self._watched.put((self._device.mark(), callback))
+        self._callbacks.put((self._device.mark(), callback))
 
     def note_reserved(self) -> None:
         # A step that is still running may write to these blocks for their last owner.
@@ -105,9 +107,9 @@ class StagedMemory:
         data = self.allocations[allocation][offset:]
         return data[: len(data) // width * width].view(-1, width)
 
-    def _watch(self) -> None:
-        while watched := self._watched.get():
-            event, callback = watched
+    def _run_callbacks(self) -> None:
+        while entry := self._callbacks.get():
+            event, callback = entry
             try:
                 event.wait()
                 callback()
@@ -116,7 +118,7 @@ class StagedMemory:
 
 
 @functools.lru_cache(maxsize=64)
-def _rows(ranges: Ranges, piece_bytes: int) -> tuple[int, Sequence[torch.Tensor]]:
+def _rows_by_piece(ranges: Ranges, piece_bytes: int) -> tuple[int, Sequence[torch.Tensor]]:
     """The ranges as rows of the widest table that fits them: its width, and each piece's rows."""
     width = math.gcd(piece_bytes, ranges.length, *ranges.starts)
     firsts = torch.tensor(ranges.starts, dtype=torch.int64, device="cpu") // width
@@ -138,6 +140,7 @@ class _Buffer:
         self._copy = self._stream.submit(torch.inference_mode()(copy))
 
     def settle(self) -> None:
+        """Wait for the last copy, after which the host may touch the bytes."""
         if self._copy:
             self._copy.wait()
             self._copy = None
@@ -176,7 +179,7 @@ class _Piece:
 
     @functools.cached_property
     def _rows(self) -> torch.Tensor:
-        # The first copy makes this, so it belongs to the lane's stream, which alone uses it.
+        # The first copy creates this tensor, so it is allocated on the only stream that uses it.
         return self._host_rows.to(self._dense.device, non_blocking=True)
 
 
@@ -195,12 +198,14 @@ class _Lane:
     def _cut(self, ranges: Ranges) -> list[_Piece]:
         if not ranges.starts:
             return []
-        width, parts = _rows(ranges, len(self._dense))
+        width, parts = _rows_by_piece(ranges, len(self._dense))
         turns = zip(parts, itertools.cycle(self.buffers))
         return [_Piece(rows, width, buffer, self._dense) for rows, buffer in turns]
 
 
 class _Lanes:
+    """A pool of lanes, which makes a thread wait while all are taken."""
+
     def __init__(self, lanes: Sequence[_Lane]) -> None:
         self._free = list(lanes)
         self._vacancies = threading.Semaphore(len(lanes))

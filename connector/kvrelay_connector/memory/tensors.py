@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.layout.ranges import CacheMap
+from kvrelay_connector.layout.ranges import CacheMap, heads_per_rank
 from kvrelay_core.errors import SetupError
 
 
@@ -23,11 +23,14 @@ class LayerSpec:
     window: int = 0
     sections: Sequence[types.Section] = ()
     legacy: tuple[int, types.Packing.ValueType] | None = None
-    """The heads and packing that a connector without `Sharding` finds, if they can differ."""
+    """The heads and packing that a connector without `Sharding` would report for this layer, if
+    they can differ. Engines with such a connector compare these values when they are paired."""
 
 
 @dataclass(frozen=True, slots=True)
 class KvCache:
+    """One rank's KV cache: its memory, the map of it, and each layer's index in that map."""
+
     map: CacheMap
     allocations: list[torch.Tensor]
     """The memory that the map's offsets point into, as flat bytes on the cache's device."""
@@ -68,9 +71,8 @@ def _describe(
     split, remainder = divmod(kernel_blocks, blocks)
     if remainder or not split or spec.block_size % split:
         raise unknown(f"it does not hold {blocks} blocks of {spec.block_size} tokens")
-    if heads != max(1, spec.heads // tp_size) or max(spec.heads, tp_size) % min(
-        spec.heads, tp_size
-    ):
+    uneven = max(spec.heads, tp_size) % min(spec.heads, tp_size)
+    if uneven or heads != heads_per_rank(spec.heads, tp_size):
         raise unknown(f"that is no equal share of {spec.heads} heads among {tp_size} ranks")
     if spec.packing == types.PACKING_TOKEN and rows != spec.block_size // split:
         raise unknown("its rows are not tokens")

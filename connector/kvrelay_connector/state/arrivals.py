@@ -1,4 +1,4 @@
-"""One account of a chunk that came from several ranks."""
+"""Merges the deliveries of one chunk, from several source ranks, into one `ChunkArrived`."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from kvrelay_connector.state.fetch import Delivery, Fetch
 def merge_deliveries(
     deliveries: Mapping[Fetch, Delivery], cache: CacheMap, origin: float, last: bool
 ) -> ChunkArrived:
-    """`origin` is the start of the load, and `last` says whether the chunk ends the prompt."""
+    """`origin` is the start of the load, and `last` says whether the chunk ends the transfer."""
     fetch = next(iter(deliveries))
     parts = [
         (cache.layers_of(fetch.target), delivery.timeline(fetch.read.chunk, origin))

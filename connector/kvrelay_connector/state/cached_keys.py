@@ -1,7 +1,8 @@
-"""Which prefixes the engine holds, under the keys that gateways know them by.
+"""Which prefixes the engine has cached, under the keys that gateways know them by.
 
-A gateway does not tokenize, so its keys are hashes of text. Each key is tied here to the block in
-which its piece ends, and is held for as long as vLLM has that block's content cached.
+A gateway does not tokenize, so its keys are hashes of pieces of text. Each key is tied here to the
+block in which its piece ends, and is held for as long as vLLM has that block's content cached.
+`content` always means vLLM's hash of a block.
 """
 
 import itertools
@@ -16,21 +17,25 @@ _SPOT_CHECKS = 4
 
 
 class CachedKeys:
-    """The engine's thread says what it schedules, and the link's thread takes the updates."""
+    """The keys that are held, and how they have changed since the last update.
+
+    The engine's thread records what it schedules, and the sidecar link's thread takes the updates.
+    """
 
     def __init__(
         self, find: Callable[[bytes], int | None], keys_per_block: int = _KEYS_PER_BLOCK
     ) -> None:
-        """`find` gives a block that has the content with this hash cached."""
+        """`find` returns the id of a cached block that has the given hash, if there is one."""
         self.sequence = 0
+        """The number of updates taken so far, by which the control plane notices a lost one."""
         self._find = find
         self._keys_per_block = keys_per_block
         self._blocks: dict[int, int] = {}
-        """By key."""
+        """The block that each held key is tied to."""
         self._ties: dict[int, dict[int, bytes]] = {}
         """Content hashes, by block and then by key."""
         self._changes: dict[int, bool] = {}
-        """Whether each key is held, where the last update said otherwise."""
+        """The keys that have been stored (True) or evicted (False) since the last update."""
         self._lock = threading.Lock()
 
     @property
@@ -38,17 +43,21 @@ class CachedKeys:
         return bool(self._changes)
 
     def hold(self, key: int, content: bytes) -> bool:
-        """Tie `key` to this content, if it is cached. The latest tie wins, as it lasts longest."""
+        """Tie `key` to this content if it is cached, and say whether it is.
+
+        The tie replaces any earlier one, because the most recently used block is evicted last.
+        """
         with self._lock:
             return self._tie(key, content)
 
     def review(self, block_ids: Iterable[int]) -> None:
-        """Look again at blocks that have been handed out, and so may have lost their content."""
+        """Drop the keys of blocks that vLLM has just allocated, if that evicted their content."""
         with self._lock:
             self._review(block_ids)
 
     def spot_check(self) -> None:
-        """Notice a reset of the whole cache, which calls no hook and wakes no idle engine."""
+        """Look at a few keys, to notice a reset of the whole prefix cache. A reset calls no hook,
+        and does not wake an idle engine."""
         with self._lock:
             sample = itertools.islice(self._ties.values(), _SPOT_CHECKS)
             if any(self._find(content) is None for ties in sample for content in ties.values()):

@@ -1,4 +1,4 @@
-"""Where leases and loads leave their effects."""
+"""The messages that leases and loads produce, kept until the caller sends them."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""One engine's leases and loads, as the control plane addresses them."""
+"""All transfers that one engine takes part in, as its scheduler sees them."""
 
 import math
 
@@ -13,10 +13,16 @@ from kvrelay_core.engine_config import Ticket
 from kvrelay_core.timing import Timings
 
 # A step that outlasts this many heartbeats counts as hung.
-_EXCUSED_BEATS = 300
+_MAX_HEARTBEATS_PER_STEP = 300
 
 
 class EngineTransfers:
+    """An engine's leases, where it is the source, and its loads, where it is the sink.
+
+    It takes requests from vLLM and commands from the control plane. It gives instructions for the
+    workers in `plan_step`, and reports for the control plane in `take_reports`.
+    """
+
     def __init__(self, pool: BlockPinner, groups: Groups, ranks: int) -> None:
         self.timings = Timings()
         self._effects = Effects()
@@ -25,7 +31,9 @@ class EngineTransfers:
         self._pool = pool
         self._reported_pins = 0
         self._loads_first = False
-        self._beats_in_step = self._excused_beats = 0
+        """Whether only loads may get blocks, for the reason that `match` gives."""
+        self._heartbeats_in_step = self._extra_progress = 0
+        """Heartbeats during this step, and all heartbeats that have counted as progress."""
 
     @property
     def busy(self) -> bool:
@@ -52,12 +60,14 @@ class EngineTransfers:
         return self.leases.will_free_blocks and not self._loads_first
 
     def match(self, request_id: str, cached_tokens: int) -> int | None:
-        """The tokens that a waiting request will pull, or None to pass over it for now.
+        """The tokens that a waiting request will pull, or None to pass over it in this step.
 
-        Two engines that prefill for each other can lock:
-        1. Streams have grown into the room that admission had counted on for a load.
-        2. Pins fill the rest, and each engine's wait for the other's load.
-        3. No stream can grow and finish, and one that is preempted blocks the head of the queue.
+        Two engines that prefill for each other can deadlock:
+
+        1. On each, running requests grow into the room that admission had counted on for a load.
+        2. Pinned blocks fill the rest, and stay pinned until the other engine's load has run.
+        3. No running request can grow and finish, and one that is preempted blocks the queue.
+
         So while an engine with pins has a load that cannot begin, only loads get blocks.
         """
         tokens = self.loads.match(request_id, cached_tokens)
@@ -85,14 +95,15 @@ class EngineTransfers:
         self.loads.expire(now)
 
     def expire_all(self) -> None:
-        """With no sidecar, no renewal can come, and waiting for the deadlines helps nobody."""
+        """End every lease and load at once. Without a sidecar no renewal can come, so there is no
+        point in waiting for their deadlines."""
         self.expire(math.inf)
 
     def plan_step(self) -> list[Instruction]:
         """What the workers must know before they run the step that has just been scheduled."""
         self.leases.unpin_revoked()
         self._loads_first = self.loads.count_step() and self.leases.will_free_blocks
-        self._beats_in_step = 0
+        self._heartbeats_in_step = 0
         return self._effects.take_instructions()
 
     def take_reports(self) -> list[Report]:
@@ -102,13 +113,17 @@ class EngineTransfers:
         return self._effects.take_reports()
 
     def holdings(self) -> Holdings:
-        """The heartbeat. It only copies the tables, so another thread can take it mid-step."""
-        # Workers report at the end of a step, so a long one hides their progress. It must not
-        # pass for a stall. A link that has really gone quiet is the reader's to notice.
-        self._beats_in_step += 1
-        if 1 < self._beats_in_step <= _EXCUSED_BEATS:
-            self._excused_beats += 1
-        progress = {load: n + self._excused_beats for load, n in self.loads.progress().items()}
+        """The content of a heartbeat. This changes no lease or load, so the sidecar link's thread
+        can call it during a step.
+
+        Workers report progress only at the end of a step, so a long step would look like a stalled
+        load. Each heartbeat after a step's first therefore counts as progress. A connection that
+        has really gone silent is noticed by the worker that reads it.
+        """
+        self._heartbeats_in_step += 1
+        if 1 < self._heartbeats_in_step <= _MAX_HEARTBEATS_PER_STEP:
+            self._extra_progress += 1
+        progress = {load: n + self._extra_progress for load, n in self.loads.progress().items()}
         return Holdings(lease_ids=self.leases.ids(), load_progress=progress, usage=self._usage())
 
     def _usage(self) -> PoolUsage:

@@ -1,10 +1,10 @@
-"""The way that a read fails."""
+"""The error that ends a read, at either end of a transfer."""
 
 from kvrelay.v1.types_pb2 import Failure, FailureReason
 
 
 class ReadError(Exception):
-    """A chunk does not count, whatever part of it has been written."""
+    """A read has failed. Its chunk must not be used, even if some of it has been written."""
 
     def __init__(self, reason: FailureReason.ValueType, detail: str) -> None:
         super().__init__(detail)

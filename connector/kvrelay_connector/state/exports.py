@@ -1,4 +1,4 @@
-"""What a prefill worker lets others read, and when."""
+"""Which blocks a source's worker lets sinks read, and when each layer of them is ready."""
 
 import hmac
 from collections import deque
@@ -16,8 +16,11 @@ _REMEMBERED_REVOCATIONS = 1024
 
 @dataclass(slots=True)
 class Step:
-    """One forward pass. A prefix hit may be a block that another request fills in the same pass,
-    so even a cached chunk is readable only as its step advances."""
+    """One forward pass, with the time at which each of its layers was computed.
+
+    A prefix hit may be a block that another request fills in the same pass, so even a cached chunk
+    becomes readable only as its step advances.
+    """
 
     started: float
     computed: dict[int, float] = field(default_factory=dict)
@@ -32,6 +35,8 @@ class _GrantedChunk:
 
 @dataclass(slots=True)
 class _Export:
+    """A worker's copy of one lease: its token, and the chunks granted so far, in token order."""
+
     read_token: str = field(repr=False)
     grants: list[_GrantedChunk] = field(default_factory=list)
     revoked: bool = False
@@ -42,7 +47,7 @@ class _Export:
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """One permitted read of one chunk."""
+    """One permitted read of one chunk. Its methods raise ReadError once the lease has ended."""
 
     selection: Selection
     _after_tokens: int
@@ -50,6 +55,7 @@ class Reading:
     _step: Step
 
     def first_ready(self, layers: Iterable[int]) -> int | None:
+        """The first of these layers that may be read now, if any."""
         self._check_lease()
         if self._after_tokens:
             gate = self._export.chunk_reaching(self._after_tokens)
@@ -58,7 +64,8 @@ class Reading:
         return next(filter(self._step.computed.__contains__, layers), None)
 
     def confirm(self, now: float) -> Receipt:
-        """Vouch for the read, once its last byte is in the reader's memory."""
+        """Issue the receipt, once the last byte is in the sink's memory. The lease still holds, so
+        no byte can have changed during the read."""
         self._check_lease()
         layers, computed = self.selection.layers, self._step.computed
         if not computed.keys() >= set(layers):
@@ -74,15 +81,18 @@ class Reading:
 
 
 class Exports:
+    """Checks each read against the leases that the scheduler has granted and not revoked."""
+
     def __init__(self, incarnation: str, cache: CacheMap) -> None:
         self._incarnation = incarnation
         self._cache = cache
         self._by_lease: dict[str, _Export] = {}
-        # Only to refuse at once, and not after waiting for a grant that will never come.
+        # A read of one of these leases is refused at once, and does not wait for a grant.
         self._revoked: deque[str] = deque(maxlen=_REMEMBERED_REVOCATIONS)
         self.step: Step | None = None
-        """The step that grants join, if this one has had any."""
+        """The engine's current step, or None if it has brought no grant."""
         self.layers_computed = 0
+        """Rises with every layer of every step, which shows waiting sinks that the engine runs."""
 
     def grant(self, now: float, grant: Grant) -> None:
         self.step = self.step or Step(now)
@@ -108,7 +118,7 @@ class Exports:
         return bool(new)
 
     def open(self, read: Read) -> Reading | None:
-        """Permit a read, or return None if it has overtaken its grant."""
+        """Permit a read, refuse it with ReadError, or return None if its grant has yet to arrive."""
         if read.incarnation != self._incarnation:
             raise _refusal("the engine has restarted since the announcement")
         if not read.read_token:
@@ -134,15 +144,16 @@ class Exports:
 
 
 def _is_tail(asked: Chunk, granted: Chunk) -> bool:
-    """Whether `asked` is `granted`, less some leading tokens and blocks."""
+    """Whether `asked` is the `granted` chunk, less some leading tokens and blocks."""
     return (
         granted.start_token <= asked.start_token < asked.end_token == granted.end_token
         and len({run.group for run in asked.blocks}) == len(asked.blocks)
-        and all(_ends(run, run_of(granted.blocks, run.group)) for run in asked.blocks)
+        and all(_is_suffix(run, run_of(granted.blocks, run.group)) for run in asked.blocks)
     )
 
 
-def _ends(asked: BlockRun, granted: BlockRun) -> bool:
+def _is_suffix(asked: BlockRun, granted: BlockRun) -> bool:
+    """Whether `asked` is a suffix of the `granted` run."""
     skipped = asked.first_index - granted.first_index
     return skipped >= 0 and asked.block_ids[:] == granted.block_ids[skipped:]
 

@@ -1,8 +1,8 @@
-"""What every transport does.
+"""A read as `Pulls` hands it to a transport, and as the transport hands it back.
 
-A read has three parts: hear that a layer is computed, move it, and after the last layer ask
-whether the lease still holds. TCP does all three on one connection. A one-sided transport keeps
-that connection for the first and the last, and moves the bytes by itself.
+A read has three parts: hear that a layer is computed, move it, and after the last layer ask whether
+the lease still holds. TCP does all three on one connection. A one-sided transport keeps that
+connection for the first and the last, and moves the bytes by itself.
 """
 
 import threading
@@ -18,7 +18,8 @@ from kvrelay_connector.layout.ranges import Selection
 
 @dataclass(slots=True, eq=False)
 class Fetch:
-    """One read of one chunk into `target`. Other threads may watch and cancel it."""
+    """One read of one chunk from one source rank into `target`. While a transport's thread runs it,
+    other threads may poll its progress and cancel it."""
 
     transfer_id: str
     attempt: int
@@ -45,6 +46,7 @@ class Fetch:
                 interrupt()
 
     def check(self) -> None:
+        """Raise if the fetch has been cancelled."""
         if self.cancelled:
             raise ConnectionAbortedError("the read was cancelled")
 
@@ -63,7 +65,7 @@ class Fetch:
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    """A read that counts. Times are seconds on the reader's monotonic clock."""
+    """A read that has a receipt. Times are seconds on the sink's monotonic clock."""
 
     size: int
     first_byte: float
@@ -72,8 +74,8 @@ class Delivery:
     receipt: Receipt
 
     def timeline(self, chunk: Chunk, origin: float) -> ChunkTimeline:
-        """Both ends' times on one axis. The confirmation ties their clocks together, to within
-        the time that it took to travel."""
+        """Both ends' times, in milliseconds since `origin`. The receipt counts back from the
+        confirmation, which aligns the two clocks to within the time that it took to travel."""
 
         def ms(time: float) -> float:
             return (time - origin) * 1000

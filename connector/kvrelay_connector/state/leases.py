@@ -1,7 +1,7 @@
-"""The prefill side's promise: announced blocks keep their bytes for as long as a lease lives.
+"""A source's promise that announced blocks keep their bytes for as long as their lease lives.
 
-A lease pins with references of its own, so its blocks outlive their request's preemption, abort
-or finish. It ends when the control plane releases it or stops renewing it.
+A lease pins blocks with references of its own, so they outlive their request's preemption, abort or
+finish. It ends when the control plane releases it or stops renewing it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,8 @@ from kvrelay_core.engine_config import Ticket
 
 
 class BlockPinner(Protocol):
+    """The part of an engine's block pool that leases use."""
+
     def pin(self, block_ids: Sequence[int]) -> None: ...
 
     def unpin(self, block_ids: Sequence[int]) -> None: ...
@@ -34,6 +36,7 @@ class _Lease:
     request_id: str
     expires: float
     announced_tokens: int = 0
+    """The end of the last announced chunk. It only rises, up to `end_token`."""
     pins: list[int] = field(default_factory=list)
 
     @property
@@ -42,6 +45,8 @@ class _Lease:
 
 
 class Leases:
+    """The leases of one engine. A lease is growing until it has announced its `end_token`."""
+
     def __init__(self, pool: BlockPinner, groups: Groups, effects: Effects) -> None:
         self._pool = pool
         self._groups = groups
@@ -50,6 +55,7 @@ class Leases:
         self._growing: dict[str, _Lease] = {}  # By request id, until all is announced.
         self._revoked_pins: list[int] = []
         self.pinned_blocks = 0
+        """The pins of all live leases, and those of ended leases that `unpin_revoked` will free."""
 
     def __bool__(self) -> bool:
         return bool(self._by_id)
@@ -87,12 +93,13 @@ class Leases:
         Only positions past the last announcement are taken from the tables. A request that was
         preempted and resumes in other blocks thus leaves its earlier chunks as they were.
 
-        A chunk holds one state at most, which is the state at its end. So a step that runs past
-        the `checkpoint` is announced as two chunks.
+        A chunk holds one state at most, which is the state at its end. So a step that runs past the
+        `checkpoint` is announced as two chunks. `step_tokens` is what the step computes over all
+        requests, from which the control plane learns the engine's speed.
         """
         lease, size = self._growing[request_id], self._groups.block_size
         start, end_token = lease.announced_tokens, lease.end_token
-        # A later step would write to a partial block while it is being read, so it waits.
+        # A partial block is held back, because the next step would write to it during a read.
         stop = end_token if computed_tokens >= end_token else computed_tokens // size * size
         if checkpoint and start < checkpoint.tokens <= min(stop, end_token - 1):
             runs = self._groups.runs(tables, start, checkpoint.tokens, end_token)
@@ -128,7 +135,7 @@ class Leases:
         self._effects.reports.append(Report(chunk_announced=announced))
 
     def cut_short(self, request_id: str, why: str) -> None:
-        """The request will announce no more. Its lease lives on only if it is whole."""
+        """End the request's lease, unless it is whole, because the request will announce no more."""
         if lease := self._growing.get(request_id):
             detail = f"{why} after {lease.announced_tokens} of {lease.end_token} tokens"
             self._end(
@@ -166,7 +173,7 @@ class Leases:
         del self._by_id[ticket.lease_id]
         self._growing.pop(lease.request_id, None)
         self._effects.instructions.append(Revoke(ticket.lease_id))
-        self._revoked_pins += reversed(lease.pins)  # The pool evicts the prefix last.
+        self._revoked_pins += reversed(lease.pins)  # So that the pool evicts the prefix last.
         if failure is not None:
             ended = LeaseEnded(
                 transfer_id=ticket.transfer_id, lease_id=ticket.lease_id, failure=failure

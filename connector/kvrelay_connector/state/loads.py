@@ -1,10 +1,10 @@
-"""The decode side's wait for a prompt's KV.
+"""A sink's wait for a prompt's KV, as its scheduler sees it.
 
-A load holds no blocks until its first pull order shows that the prefill engine has admitted the
-request. Otherwise two full pools could each be waiting for the other.
+A load holds no blocks until its first pull order shows that the source has admitted the request.
+Otherwise two full pools could each be waiting for the other.
 
-Once it has blocks, only the workers can end it, by settling: until then something may be writing
-to them. A failed attempt leaves it open, since the next attempt may bring the rest.
+Once a load has blocks, only the workers can end it, by settling: until then something may be
+writing to those blocks. A failed attempt leaves the load open, since the next may bring the rest.
 """
 
 from collections.abc import Iterable
@@ -28,26 +28,35 @@ from kvrelay_connector.state.prompt import Prompt
 
 @dataclass(slots=True)
 class _Load:
+    """A load waits, is `reserved` once it has blocks, may be `stopping`, and is then `finished`."""
+
     transfer_id: str
     prompt: Prompt
     end_token: int
     expires: float
     cached_tokens: int = 0
     attempt: int = 0
+    """The latest attempt that has sent an order. Orders of earlier attempts are ignored."""
     failed_attempt: int = 0
+    """The latest attempt whose failure has been reported, so that each is reported once."""
     progress: int = 0
     held_orders: list[Order] = field(default_factory=list)
+    """The orders that came before the load had blocks. It is empty once the load is reserved."""
     steps_due: int = 0
+    """How many steps have been scheduled while it had orders and no blocks."""
     reserved: bool = False
     stopping: bool = False
     finished: bool = False
     failure: types.Failure | None = None
-    # One entry per rank that has spoken.
     arrivals: dict[int, list[pb.ChunkArrived]] = field(default_factory=dict)
+    """By a chunk's end, the reports of the ranks that have it, until all of them do."""
     settled_tokens: list[int] = field(default_factory=list)
+    """For each rank that has settled, the token up to which it has the prompt."""
 
 
 class Loads:
+    """The loads of one engine, by transfer id. It merges the results of the engine's `ranks`."""
+
     def __init__(self, groups: Groups, ranks: int, effects: Effects) -> None:
         self._groups = groups
         self._ranks = ranks
@@ -60,6 +69,7 @@ class Loads:
         return bool(self._open)
 
     def progress(self) -> dict[str, int]:
+        """For each open load, a counter that rises for as long as the load is moving."""
         return {transfer_id: load.progress for transfer_id, load in self._open.copy().items()}
 
     def count_step(self) -> bool:
@@ -67,7 +77,7 @@ class Loads:
         due = [load for load in self._open.values() if load.held_orders]
         for load in due:
             load.steps_due += 1
-        # An order may first be seen after its step's blocks have been given out.
+        # One step does not count: the order may have come after that step's blocks were allocated.
         return any(load.steps_due > 1 for load in due)
 
     # From the engine.
@@ -75,6 +85,8 @@ class Loads:
     def open(
         self, request_id: str, transfer_id: str, prompt: Prompt, end_token: int, expires: float
     ) -> None:
+        """Open a load, or let one more request share it. A request that names the same transfer
+        with another prompt gets no load."""
         if transfer_id not in self._open:
             self._open[transfer_id] = _Load(transfer_id, prompt, end_token, expires)
             waiting = pb.LoadWaiting(transfer_id=transfer_id, prompt_tokens=end_token)
@@ -113,12 +125,13 @@ class Loads:
         self._effects.reports.append(pb.Report(load_reserved=reserved))
 
     def forgo(self, request_id: str) -> None:
-        """The engine has given the request blocks to compute in, whatever the last match was."""
+        """End the request's load, because the engine has given it blocks to compute the prompt in."""
         if self.expects(request_id) and not (load := self._by_request[request_id]).reserved:
             reason, detail = types.FAILURE_REASON_NOT_TRANSFERABLE, "the engine takes no KV for it"
             self.stop(load.transfer_id, types.Failure(reason=reason, detail=detail))
 
     def expects(self, request_id: str) -> bool:
+        """Whether the request has a load that has not finished."""
         return (load := self._by_request.get(request_id)) is not None and not load.finished
 
     def request_finished(self, request_id: str) -> None:

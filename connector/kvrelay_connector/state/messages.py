@@ -1,4 +1,5 @@
-"""What the two halves tell each other. vLLM carries it, with each step and its output."""
+"""What the connector's scheduler and workers tell each other. vLLM carries instructions with each
+step, and results with its output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, slots=True)
 class Begin:
-    """A request waits for the part of `blocks` that lies past its cached prefix."""
+    """Start a pull: a request waits for the part of `blocks` that lies past its cached prefix."""
 
     transfer_id: str
     request_id: str
@@ -44,12 +45,12 @@ class Begin:
     end_token: int
     """Where the transfer ends. The pull is complete once all tokens before this have arrived."""
     checkpoint: Checkpoint | None = None
-    """Where to put the checkpoint, should the source offer it."""
+    """Where to put the checkpoint, if the source sends one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """Pull these chunks, from a peer that may be quiet for `silence_timeout` seconds."""
+    """Pull these chunks, from a source that may be silent for `silence_timeout` seconds."""
 
     order: PullOrder
     silence_timeout: float
@@ -64,7 +65,7 @@ class Stop:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """A pull is alive: bytes came, or its peer computed a layer."""
+    """A pull is alive: bytes have arrived, or its source has computed a layer."""
 
     transfer_id: str
 
@@ -78,11 +79,11 @@ class Settled:
     arrived_tokens: int
     missing_block_ids: list[int]
     has_checkpoint: bool = False
-    """Whether the whole prompt arrived, and its checkpoint with it."""
+    """Whether everything up to the transfer's end arrived, and the checkpoint with it."""
 
 
 Instruction = Grant | Revoke | Begin | Order | Stop
-"""From the scheduler half to every worker."""
+"""From the connector's scheduler to every worker."""
 
 Result = Progress | ChunkArrived | PullFailed | Settled
-"""From one worker to the scheduler half, which merges the ranks' results into reports."""
+"""From one worker to the connector's scheduler, which merges the ranks' results into reports."""

@@ -1,11 +1,11 @@
-"""What a decode worker is writing into its KV cache.
+"""What a sink's worker is writing into its KV cache.
 
-A pull takes one chunk at a time, in token order, so what has arrived is always a prefix: the one
-thing that vLLM can keep after a failure. Each rank tracks its own prefix, and skips whatever a
-later attempt offers again.
+A pull takes one chunk at a time, in token order, so what has arrived is always a prefix, which is
+all that vLLM can keep after a failure. Each rank tracks its own prefix, and skips whatever a later
+attempt announces again.
 
-A chunk may come from several of the prefill engine's ranks, with a fetch for each. It counts once
-all of them have vouched for it, and nothing else begins until all of those fetches have ended.
+A chunk may come from several of the source's ranks, with a fetch for each. It has arrived once each
+of them has given a receipt, and the next chunk begins only when all those fetches have ended.
 """
 
 import functools
@@ -28,18 +28,23 @@ _REMEMBERED_PLANS = 256
 
 @dataclass(slots=True)
 class _Pull:
+    """One rank's part of a load."""
+
     load: Begin
     started: float
     arrived_tokens: int
-    order: Order | None = None  # The latest attempt's first.
+    """Every token before this is cached or has a receipt. It is at most `load.end_token`."""
+    order: Order | None = None
+    """The first order of the latest attempt."""
     chunks: dict[int, types.Chunk] = field(default_factory=dict)
-    """The latest attempt's that have yet to arrive, by their ends."""
+    """The latest attempt's chunks that have yet to arrive, by their end tokens."""
     failed: bool = False
+    """Whether the latest attempt has failed, so that nothing is fetched until the next."""
     stopping: bool = False
     fetches: set[Fetch] = field(default_factory=set)
-    """The current chunk's that are still running."""
+    """The current chunk's fetches that are still running."""
     deliveries: dict[Fetch, Delivery] | None = None
-    """The current chunk's so far, or None once it cannot count."""
+    """The current chunk's completed fetches, or None once one of its fetches has failed."""
     fetching_checkpoint: bool = False
     has_checkpoint: bool = False
 
@@ -55,7 +60,7 @@ class _Pull:
         self.chunks |= {chunk.end_token: chunk for chunk in order.chunks}
 
     def take_progress(self) -> bool:
-        # A rank that has delivered may have been the only one that moved.
+        # A fetch that has already delivered may be the only one that moved since the last call.
         moved = [fetch.take_progress() for fetch in (*self.fetches, *(self.deliveries or ()))]
         return any(moved)
 
@@ -65,6 +70,8 @@ class _Pull:
 
 
 class Pulls:
+    """Turns pull orders into fetches, and the outcomes of fetches into results for the scheduler."""
+
     def __init__(self, cache: CacheMap, tp_rank: int) -> None:
         self._cache = cache
         self._tp_rank = tp_rank
@@ -92,8 +99,8 @@ class Pulls:
     def extend(self, order: PullOrder) -> None:
         """Take the chunks of an order that has come straight from the sidecar, ahead of its step.
 
-        The scheduler half has not checked it, so it counts only if it continues an attempt that
-        the scheduler half has passed on. Any other is dropped, and its step brings it again.
+        The connector's scheduler has not checked this order, so it is used only if it continues an
+        attempt that the scheduler has passed on. Any other is dropped, and comes again with a step.
         """
         pull = self._pulls.get(order.transfer_id)
         if pull and pull.order and _attempt_of(order) == _attempt_of(pull.order.order):
@@ -109,7 +116,7 @@ class Pulls:
             self.stop(transfer_id)
 
     def start_fetches(self) -> Iterator[Fetch]:
-        """The reads that can begin. Each is owed a call of `delivered` or `failed`."""
+        """The reads that can begin. The caller must end each with `delivered` or `failed`."""
         for pull in self._pulls.values():
             if pull.order and pull.chunks and not (pull.fetches or pull.failed or pull.over):
                 try:
@@ -179,7 +186,8 @@ class Pulls:
         return Settled(load.transfer_id, load.request_id, kept_tokens, missing, has_checkpoint)
 
     def _kept_tokens(self, pull: _Pull) -> int:
-        """What has arrived, less any block that a source with smaller ones has only begun."""
+        """The tokens that have arrived, rounded down to this engine's blocks unless that is all of
+        them. A source with smaller blocks can end a chunk in the middle of one."""
         arrived = pull.arrived_tokens
         if arrived == pull.load.end_token:
             return arrived
@@ -190,8 +198,8 @@ class Pulls:
         turn = zlib.crc32(load.transfer_id.encode()) % (order.topology.tp_size or 1)
         plan = self._plan(order.topology.SerializeToString(), turn)
         if pull.arrived_tokens % plan.alignment:
-            # An earlier attempt's source cut finer than this one can. Tokens that are about to be
-            # written again must not count in the meantime.
+            # This source has larger blocks than the last attempt's, so it must start earlier. The
+            # tokens that it writes again must not count as arrived in the meantime.
             pull.arrived_tokens = self._kept_tokens(pull)
         start = pull.arrived_tokens
         chunk = next(
@@ -208,8 +216,8 @@ class Pulls:
     def _blocks_with_checkpoint(self, load: Begin, chunk: types.Chunk) -> list[types.BlockRun]:
         """Where a chunk goes if it ends with the checkpoint that the load wants, or else []."""
         wanted = load.checkpoint
-        offered = any(run.group in self._states for run in chunk.blocks)
-        if not (wanted and offered and chunk.end_token == wanted.tokens):
+        has_states = any(run.group in self._states for run in chunk.blocks)
+        if not (wanted and has_states and chunk.end_token == wanted.tokens):
             return []
         return [*(run for run in load.blocks if run.group not in self._states), *wanted.blocks]
 

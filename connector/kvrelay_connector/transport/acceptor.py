@@ -82,8 +82,8 @@ class Acceptor:
 
 @contextlib.contextmanager
 def greeting(connection: Connection) -> Iterator[None]:
-    """Shake hands, and bound the time for that and the block, in which the hello is read."""
-    # In all, and not per byte: a stranger must not keep its place by trickling.
+    """Do the TLS handshake, and limit the time for that and for the block that reads the hello."""
+    # The limit is on the total time, so a peer cannot hold a connection by sending slowly.
     deadline = threading.Timer(_HELLO_SECONDS, connection.interrupt)
     deadline.start()
     try:

@@ -3,10 +3,9 @@
 Instructions normally travel with a step. But an idle engine does not step, and nothing can wake it,
 so Warm and Disconnect would never arrive. A busy engine's next step may be tens of milliseconds
 away, which a pull order should not wait for. The workers' KV listeners are always awake, so these
-commands go there, as errands.
+commands go there, in the frame that `kv.proto` calls `Errand`.
 """
 
-import contextlib
 import logging
 import queue
 import threading
@@ -25,8 +24,11 @@ _DIAL_SECONDS = 5.0
 
 
 class CommandSender:
-    """It may lose a command, which costs only time: a read opens what was not warmed and drops
-    peers that are gone, and every pull order also travels with the next step."""
+    """Sends commands to all of the engine's workers, from threads of its own.
+
+    It may lose a command, which costs only time: a read opens any connection that was not warmed
+    and drops those of peers that are gone, and every pull order also travels with the next step.
+    """
 
     def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
         self._engine = engine
@@ -35,7 +37,7 @@ class CommandSender:
         self._ordering = _Channel(engine, credentials)
 
     def deliver(self, command: Command) -> None:
-        """Never blocks."""
+        """Queue a command without blocking."""
         incarnation, topology = self._engine.incarnation, self._engine.topology
         match command.WhichOneof("kind"):
             case "warm":
@@ -53,7 +55,7 @@ class CommandSender:
 
 
 class _Channel:
-    """A thread with one connection to each rank, which keeps its errands in order."""
+    """A thread with one connection to each rank, which sends its commands in order."""
 
     def __init__(self, engine: Engine, credentials: ClusterCredentials) -> None:
         self._addresses = [rank.address for rank in engine.ranks]
@@ -91,8 +93,6 @@ class _Channel:
             connection.close()
             connection = None
         connection = connection or self._dialer.dial(address, _DIAL_SECONDS)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(connection.close)
+        with connection.closed_on_error():
             connection.send(frame)
-            on_failure.pop_all()
         self._connections[address] = connection

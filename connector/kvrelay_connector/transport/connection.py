@@ -2,18 +2,17 @@
 
 import contextlib
 import math
-import os
 import select
 import socket
 import ssl
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from kvrelay_connector.transport.splicer import Splicer
+from kvrelay_connector.transport.splicer import MAX_SEGMENTS, Splicer
 
 M = TypeVar("M", bound=Message)
 
@@ -25,14 +24,13 @@ MAX_FRAME_BYTES = 16 << 20
 
 _LENGTH = struct.Struct("!I")
 _ALIGNMENT = 64
-_MAX_SEGMENTS = os.sysconf("SC_IOV_MAX")
 # How often a blocked receive wakes to note progress or silence.
 _TICK = struct.pack("ll", 0, 250_000)
 _DEAD_PEER_SECONDS = 60
-# Below these, copying a payload costs no more than lending its pages.
+# Below these sizes, copying a payload costs no more than passing its pages by reference.
 _ZERO_COPY_BYTES = 1 << 20
 _ZERO_COPY_SEGMENT_BYTES = 16 << 10
-# A long receive wakes for this much, and not for each packet.
+# The low-water mark: a long receive wakes once for this many bytes, and not for each packet.
 _LOW_WATER = 512 << 10
 
 
@@ -41,7 +39,7 @@ class ProtocolError(OSError):
 
 
 def padding(length: int) -> int:
-    """The zeros after a frame. They keep KV on cache lines in the kernel's buffers too."""
+    """How many zeros follow a frame. They align KV to cache lines in the kernel's buffers too."""
     return -(_LENGTH.size + length) % _ALIGNMENT
 
 
@@ -51,10 +49,10 @@ def encode(frame: Message) -> bytes:
 
 
 class Connection:
-    """Bytes go straight between KV memory and the kernel, in as few calls as can be.
+    """A TCP connection that moves bytes straight between KV memory and the kernel, in few calls.
 
-    The socket blocks in the kernel and not in Python's poll loop. Each return to Python has to
-    win the GIL back from the engine's thread, which can take milliseconds.
+    The socket blocks in the kernel and not in Python's poll loop. Each return to Python has to win
+    the GIL back from the engine's thread, which can take milliseconds.
     """
 
     def __init__(self, sock: socket.socket) -> None:
@@ -62,7 +60,7 @@ class Connection:
         self._silence_timeout = math.inf
         self._splicer: Splicer | None = None
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Reclaims the thread and the socket of a peer that vanished. No block waits for this.
+        # Keepalive frees the thread and socket of a vanished peer. No KV block waits that long.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAD_PEER_SECONDS)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_SECONDS * 1000)
@@ -81,7 +79,11 @@ class Connection:
             segments = _after(segments, self._send_some(segments))
 
     def send_zero_copy(self, frame: Message, payload: Sequence[memoryview]) -> None:
-        """Send, but the payload may be read at any time until the peer has all of it."""
+        """Send a payload by reference, if it is large enough for that to pay.
+
+        The kernel may read the payload at any time until the peer has all of it, even after this
+        call has returned.
+        """
         size = sum(map(len, payload))
         worthwhile = size >= max(_ZERO_COPY_BYTES, _ZERO_COPY_SEGMENT_BYTES * len(payload))
         if worthwhile and not self._splicer and self.socket.gettimeout() is None:
@@ -105,7 +107,7 @@ class Connection:
     def receive_into(
         self, segments: list[memoryview], on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        # The last bytes could never reach the mark, so they are received without one.
+        # The last bytes are fewer than the low-water mark, so they are received without it.
         if (bulk := sum(map(len, segments)) - _LOW_WATER) > 2 * _LOW_WATER:
             self._set_low_water(_LOW_WATER)
             self._fill(_before(segments, bulk), on_progress)
@@ -115,15 +117,11 @@ class Connection:
 
     def is_readable(self) -> bool:
         """Whether the peer has sent something that is yet to be received, or has hung up."""
-        poll = select.poll()
-        poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(0))
+        return self._has_event(select.POLLIN)
 
     def has_ended(self) -> bool:
         """Whether the peer has hung up, or the kernel has given up on it."""
-        poll = select.poll()
-        poll.register(self.socket, select.POLLRDHUP)
-        return bool(poll.poll(0))
+        return self._has_event(select.POLLRDHUP)
 
     def interrupt(self) -> None:
         """Make blocked calls fail, from any thread."""
@@ -135,6 +133,19 @@ class Connection:
         if splicer := self._splicer:
             self._splicer = None
             splicer.close()
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _has_event(self, event: int) -> bool:
+        poll = select.poll()
+        poll.register(self.socket, event)
+        return bool(poll.poll(0))
 
     def _set_low_water(self, size: int) -> None:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
@@ -160,14 +171,14 @@ class Connection:
         return bytes(buffer)
 
     def _send_some(self, segments: list[memoryview]) -> int:
-        return self.socket.sendmsg(segments[:_MAX_SEGMENTS], (), socket.MSG_NOSIGNAL)
+        return self.socket.sendmsg(segments[:MAX_SEGMENTS], (), socket.MSG_NOSIGNAL)
 
     def _receive_some(self, segments: list[memoryview]) -> int:
-        return self.socket.recvmsg_into(segments[:_MAX_SEGMENTS], 0, socket.MSG_WAITALL)[0]
+        return self.socket.recvmsg_into(segments[:MAX_SEGMENTS], 0, socket.MSG_WAITALL)[0]
 
 
 class TlsConnection(Connection):
-    """Encryption has to see each byte, so there is no scatter or gather here."""
+    """A connection under TLS. Encryption has to see each byte, so it cannot scatter or gather."""
 
     def set_silence_timeout(self, timeout: float) -> None:
         self.socket.settimeout(timeout)
@@ -180,7 +191,7 @@ class TlsConnection(Connection):
         return bool(self.socket.pending()) or super().is_readable()
 
     def _set_low_water(self, size: int) -> None:
-        """The library reads ahead, so the kernel cannot know how much is still to come."""
+        """Do nothing: the TLS library reads ahead, so the kernel cannot know what is to come."""
 
     def _send_some(self, segments: list[memoryview]) -> int:
         for segment in segments:

@@ -1,4 +1,4 @@
-"""The reader's side of one read: the frames around the bytes, however those travel."""
+"""The frames that a sink exchanges with a source during one read, however the bytes travel."""
 
 import time
 from collections.abc import Sequence
@@ -13,9 +13,13 @@ from kvrelay_connector.transport.connection import Connection, ProtocolError
 
 
 class Conversation:
-    """Each of `layers` is first announced by the source, and then arrives.
+    """One read, which a transport drives in this order:
 
-    The source announces them as they are computed, and they arrive in that same order.
+    1. `ask` sends the request.
+    2. `await_layer` or `await_layers` returns each of `layers` as the source announces it.
+    3. The transport moves the layer's bytes, and calls `layer_arrived`, in that same order.
+
+    `KvReader` then calls `confirm`, which gets the receipt and compares the checksums.
     """
 
     def __init__(
@@ -43,7 +47,7 @@ class Conversation:
 
     def await_layer(self) -> int:
         """Wait for the next announcement, and return its layer's index in `layers`."""
-        while not self._hear_layer():
+        while not self._receive_announcement():
             pass
         return self._announced[-1]
 
@@ -53,7 +57,7 @@ class Conversation:
         known = len(self._announced)
         self.await_layer()
         while self._unannounced and self.connection.is_readable():
-            self._hear_layer()
+            self._receive_announcement()
         return self._announced[known:]
 
     def layer_arrived(self) -> None:
@@ -66,7 +70,7 @@ class Conversation:
     def confirm(self) -> Delivery:
         confirmed = time.monotonic()
         self.connection.send(ReaderFrame(confirm=Confirm()))
-        while (frame := self._hear("receipt")) is None:
+        while (frame := self._receive("receipt")) is None:
             pass
         if (crc := frame.receipt.crc32) != self._crc:
             detail = f"{self.fetch.address} sent CRC {crc:08x}, and {self._crc:08x} arrived"
@@ -76,8 +80,8 @@ class Conversation:
         arrived = [self._arrived[index] for index in range(len(self.layers))]
         return Delivery(size, first_byte, arrived, confirmed, frame.receipt)
 
-    def _hear_layer(self) -> bool:
-        if (frame := self._hear("layer")) is None:
+    def _receive_announcement(self) -> bool:
+        if (frame := self._receive("layer")) is None:
             return False
         index, size = frame.layer.index, frame.layer.size
         if index not in self._unannounced:
@@ -89,7 +93,7 @@ class Conversation:
         self._announced.append(index)
         return True
 
-    def _hear(self, kind: str) -> SourceFrame | None:
+    def _receive(self, kind: str) -> SourceFrame | None:
         """The next frame, or None if it only says to keep waiting."""
         frame = self.connection.receive(SourceFrame)
         if not frame.HasField("waiting"):
@@ -101,6 +105,7 @@ class Conversation:
 
 
 def checked(frame: SourceFrame, kind: str, address: str) -> SourceFrame:
+    """Return the frame if it is of the expected `kind`, and otherwise raise."""
     if frame.HasField("failure"):
         raise ReadError(frame.failure.reason, f"{address}: {frame.failure.detail}")
     if frame.WhichOneof("kind") != kind:

@@ -1,4 +1,4 @@
-"""A reader's connections to KV listeners, which it keeps between reads."""
+"""A sink's connections to the KV listeners of sources."""
 
 import socket
 import threading
@@ -16,10 +16,11 @@ from kvrelay_core.timing import seconds
 _IDLE_PER_PEER = 16
 
 Interruptible = Callable[[Callable[[], None]], AbstractContextManager[object]]
+"""`Fetch.interruptible`, or `nullcontext` for I/O that nothing can cancel."""
 
 
 class RemoteRank(NamedTuple):
-    """One rank in one life. A restarted engine gets nothing that its former life had."""
+    """One rank of one incarnation of an engine. No connection is reused across a restart."""
 
     address: str
     incarnation: str
@@ -30,6 +31,8 @@ class RemoteRank(NamedTuple):
 
 
 class Dialer:
+    """Opens authenticated connections, and keeps idle ones for later reads."""
+
     def __init__(self, credentials: ClusterCredentials) -> None:
         self._hello = Hello(
             protocol_version=KV_PROTOCOL_VERSION, cluster_token=credentials.token.value
@@ -50,20 +53,18 @@ class Dialer:
         if self._tls:
             sock = self._tls.wrap_socket(sock, server_hostname=target.host)
         connection = wrap(sock)
-        try:
+        with connection.closed_on_error():
             sock.settimeout(timeout)
             with interruptible(connection.interrupt):
                 sock.connect(place)
                 connection.send(ReaderFrame(hello=self._hello))
             connection.set_silence_timeout(timeout)
-        except OSError:
-            connection.close()
-            raise
         return connection
 
     @contextmanager
     def borrow(self, fetch: Fetch) -> Iterator[Connection]:
-        """A connection that cancelling the fetch interrupts. It is kept if all goes well."""
+        """A connection for one fetch, which cancelling the fetch interrupts. It is kept for reuse
+        only if the fetch succeeds."""
         peer, timeout = RemoteRank.of(fetch), seconds(fetch.read.silence_timeout)
         connection = self._take(peer) or self.dial(peer.address, timeout, fetch.interruptible)
         reusable = False
@@ -99,7 +100,7 @@ class Dialer:
             _drop_dead(idle)
             if idle:
                 return idle.pop()
-            # Dialling is rare, and the moment to let go of peers that have gone unannounced.
+            # The caller is about to dial, which is rare, so drop all other dead connections too.
             for connections in self._idle.values():
                 _drop_dead(connections)
             self._idle = {peer: idle for peer, idle in self._idle.items() if idle}

@@ -17,7 +17,8 @@ _ANY_PORT = 9
 
 
 def host_name(*, on_ray: bool) -> str:
-    """Ray's workers all have node rank 0, and containers may share a host name, so ask Ray."""
+    """A name that tells this host from the engine's others. Under Ray, all workers have node rank 0
+    and containers may share a host name, so this asks Ray for the node's address."""
     if on_ray:
         return str(importlib.import_module("ray.util").get_node_ip_address())
     return socket.gethostname()
@@ -50,8 +51,8 @@ class Host:
         wildcard = Address("::" if ":" in theirs.host else "0.0.0.0", 0)
         own = advertised(wildcard, "", towards=[Address(theirs.host, _ANY_PORT)]).host
 
-        def moved(text: str, firsts: str) -> str:
-            if not text or text != firsts or (address := Address.parse(text)).is_wildcard:
+        def moved(text: str, on_first_host: str) -> str:
+            if not text or text != on_first_host or (address := Address.parse(text)).is_wildcard:
                 return text
             return str(Address(own, address.port))
 
@@ -65,7 +66,8 @@ class Host:
 def open_listener(
     config: ConnectorConfig, credentials: ClusterCredentials, rank: int
 ) -> tuple[socket.socket, Address]:
-    """`rank` counts the server's workers on this host."""
+    """Listen, and return the address for peers. `rank` counts the server's workers on this host,
+    each of which takes the next port."""
     bind = _for_rank(config.kv_listen, rank)
     advertise = _for_rank(config.kv_advertise or config.kv_listen, rank)
     if advertise.is_wildcard:

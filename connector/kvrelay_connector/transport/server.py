@@ -1,4 +1,4 @@
-"""A worker's KV listener: for those who have the credentials."""
+"""A worker's KV listener."""
 
 import contextlib
 import logging
@@ -19,6 +19,8 @@ _HELLO_BYTES = 4096
 
 
 class KvServer:
+    """Checks each connection's hello, and then passes its frames to `answer`, one at a time."""
+
     def __init__(
         self,
         listener: socket.socket,
@@ -33,8 +35,8 @@ class KvServer:
         self._acceptor.close()
 
     def _serve(self, connection: Connection) -> None:
-        # After the hello it is the reader that keeps time and reports failures. On a slow link
-        # it may be silent for long, draining what this end has already sent.
+        # After the hello this end has no timeout, and leaves it to the sink to report failures.
+        # On a slow link a sink is silent for as long as it takes to receive what has been sent.
         with contextlib.suppress(RuntimeError):
             try:
                 self._greet(connection)

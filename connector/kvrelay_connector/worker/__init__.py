@@ -1,1 +1,1 @@
-"""The half of the connector that runs in each vLLM worker."""
+"""The part of the connector that runs in each vLLM worker."""

@@ -34,6 +34,9 @@ _WARM_SECONDS = 4.0
 
 
 class ConnectorWorker:
+    """One rank's end of all transfers. As a source it publishes layers and serves reads, and as a
+    sink it pulls. The engine's thread drives it through `apply`, `publisher` and `puller`."""
+
     def __init__(
         self,
         cache: KvCache,
@@ -67,8 +70,8 @@ class ConnectorWorker:
                     self._memory.note_reserved()
                 self.puller.apply(instruction)
             except Exception:
-                # The next may be a revocation, without which reused blocks would stay readable.
-                logger.exception("kvrelay could not follow a %s", type(instruction).__name__)
+                # Go on: the next may be a revocation, without which reused blocks stay readable.
+                logger.exception("kvrelay could not apply a %s", type(instruction).__name__)
 
     def close(self) -> None:
         self._server.close()
@@ -86,7 +89,7 @@ class ConnectorWorker:
                 connection.send(SourceFrame(exposure=self._reader.transport(NIXL).exposure))
             case "errand":
                 self._check_incarnation(frame.errand.incarnation)
-                self._run(frame.errand)
+                self._handle_command(frame.errand)
             case kind:
                 raise ProtocolError(f"expected read, not {kind}")
 
@@ -94,7 +97,8 @@ class ConnectorWorker:
         if incarnation != self._incarnation:
             raise ProtocolError("the engine has restarted since the announcement")
 
-    def _run(self, errand: Errand) -> None:
+    def _handle_command(self, errand: Errand) -> None:
+        """Carry out a command that this engine's `CommandSender` has sent ahead of any step."""
         match errand.WhichOneof("kind"):
             case "pull_order":
                 self.puller.extend(errand.pull_order)

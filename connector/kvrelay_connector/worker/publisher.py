@@ -2,21 +2,21 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
+from collections.abc import Collection, Iterable
 
 from kvrelay.v1.kv_pb2 import Read, Receipt
 from kvrelay_connector.memory.host import Memory
 from kvrelay_connector.state.exports import Exports, Reading, Step
 from kvrelay_connector.state.messages import Grant, Revoke
 
-T = TypeVar("T")
-
 
 class Publisher:
-    """On a GPU, a layer's hook means only that its kernels are queued, and a whole step may be
-    queued behind another that is still running. So a layer becomes readable when the device says
-    so, in the step that it belongs to. A revocation cannot wait, and holds at once."""
+    """Marks layers as readable, and wakes the threads that wait to send them.
+
+    On a GPU, a layer's hook means only that its kernels are queued, and a whole step may be queued
+    behind another that is still running. So a layer becomes readable when the device has finished
+    it, and in the step that it belongs to. A revocation takes effect at once.
+    """
 
     def __init__(self, exports: Exports, layers: int, memory: Memory) -> None:
         self._exports = exports
@@ -50,10 +50,12 @@ class Publisher:
         if step := self._exports.close_step():
             self._memory.after_engine(lambda: self._publish(step, self._layers))
 
-    # For a transport's threads. Each raises ReadError once the read can no longer count.
+    # For a transport's threads. Each raises ReadError if no lease covers the read.
 
     def open(self, read: Read, timeout: float) -> Reading | None:
-        return self._wait(lambda: self._exports.open(read), timeout)
+        """Wait for the read's grant, and return None if the time runs out."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._exports.open(read), timeout)
 
     def wait_for_any(self, reading: Reading, layers: Collection[int], timeout: float) -> int | None:
         """The first of these layers that may be read, or None if the time runs out."""
@@ -69,7 +71,3 @@ class Publisher:
         with self._changed:
             if self._exports.computed(time.monotonic(), step, layers):
                 self._changed.notify_all()
-
-    def _wait(self, condition: Callable[[], T], timeout: float) -> T:
-        with self._changed:
-            return self._changed.wait_for(condition, timeout)

@@ -20,12 +20,14 @@ _MAX_READS = 256
 
 
 class Puller:
+    """Guards `Pulls` with a lock, and gives each fetch that it starts to a thread."""
+
     def __init__(self, pulls: Pulls, reader: Reader) -> None:
         self._pulls = pulls
         self._reader = reader
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_MAX_READS, "kvrelay-pull")
-        self._threads.submit(lambda: None)  # So that there is always one.
+        self._threads.submit(lambda: None)  # Start one thread now, in case none can be made later.
 
     def apply(self, instruction: Begin | Order | Stop) -> None:
         with self._lock:
@@ -55,7 +57,7 @@ class Puller:
 
     def _start_fetches(self) -> None:
         for fetch in self._pulls.start_fetches():
-            # Out of threads, the pool keeps the read queued for the next that is free or made.
+            # If no thread can be made, the pool raises, but keeps the read queued for another.
             with contextlib.suppress(RuntimeError):
                 self._threads.submit(self._run, fetch)
 

@@ -1,4 +1,4 @@
-"""The prefill worker's side of one read. Its thread sleeps between layers."""
+"""The source's side of one read, which runs on its connection's thread."""
 
 import time
 
@@ -14,6 +14,9 @@ from kvrelay_core.timing import seconds
 
 
 class KvSource:
+    """Announces each layer once it is computed, sends its bytes unless the sink reads them
+    one-sidedly, and ends with a receipt if the lease still holds."""
+
     def __init__(self, cache: CacheMap, memory: Memory, publisher: Publisher) -> None:
         self._cache = cache
         self._memory = memory
@@ -39,7 +42,7 @@ class KvSource:
             if read.one_sided or not layer.size:
                 connection.send(frame)
             elif segments := self._memory.in_place(layer):
-                # The lease keeps them as they are, or else there will be no receipt.
+                # These bytes can change only if the lease ends, and then the sink gets no receipt.
                 connection.send_zero_copy(frame, segments)
             else:
                 self._send_staged(connection, frame, layer, keep_alive)
@@ -52,7 +55,8 @@ class KvSource:
         connection.send(SourceFrame(receipt=receipt))
 
     def _open(self, read: Read, timeout: float, keep_alive: OnWait) -> Reading:
-        """An announcement leaves the scheduler before its step reaches this worker."""
+        """Wait for the read's grant. A chunk is announced before its step reaches this worker, so a
+        read can arrive first."""
         deadline = time.monotonic() + timeout
         while (reading := self._publisher.open(read, timeout / 4)) is None:
             if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Large payloads, which are lent to the kernel and received with a low-water mark."""
+"""Large payloads, which are sent by reference and received with a low-water mark."""
 
 import contextlib
 import fcntl
@@ -56,7 +56,7 @@ def test_every_byte_arrives_in_its_place(ends, monkeypatch, sizes, pipes):
     assert receiver.socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) == 1
 
 
-def test_lending_to_a_peer_that_leaves_fails(ends):
+def test_a_zero_copy_send_to_a_peer_that_leaves_fails(ends):
     sender, receiver = ends
     with ThreadPoolExecutor(1) as thread:
         sent = thread.submit(

@@ -1,1 +1,1 @@
-"""One-sided reads through NIXL. The KV connection still says when, and whether they count."""
+"""One-sided reads through NIXL. The KV connection still announces layers and gives receipts."""

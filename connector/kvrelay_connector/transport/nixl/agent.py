@@ -1,4 +1,4 @@
-"""NIXL's agent, behind the few calls that kvrelay makes and with the errors that it expects."""
+"""Wraps NIXL's agent in the few calls that kvrelay makes, and turns its errors into OSError."""
 
 import importlib
 import os
@@ -21,9 +21,9 @@ from kvrelay_core.errors import SetupError
 PROBE_BYTES = 64
 # The serving thread sleeps in poll(), and traffic wakes it at once. This is only its timeout.
 _POLL_MICROSECONDS = 100_000
-# The environment overrides these.
+# UCX's environment variables override these settings.
 _UCX_SETTINGS = (
-    "TCP_CONN_NB=y",  # Or a peer that drops packets holds up every other's reads while we dial.
+    "TCP_CONN_NB=y",  # Otherwise dialling a peer that drops packets holds up all other reads.
     "TCP_TX_SEG_SIZE=128k",  # The default of 8k is less than half as fast.
     "TCP_RX_SEG_SIZE=128k",
 )
@@ -40,7 +40,7 @@ class NixlError(OSError):
 
 
 class FencedError(Exception):
-    """The agent writes no more. Its unfinished reads are safe to start again on another."""
+    """The agent has been fenced, and writes no more. Its reads are safe to restart on another."""
 
 
 def nixl_bindings() -> ModuleType:
@@ -64,6 +64,8 @@ class Regions:
 
 
 class _Agent:
+    """An agent with the UCX backend, and with `regions` registered."""
+
     def __init__(self, regions: Regions, *, loopback: bool, serves: bool) -> None:
         self._nixl = nixl = nixl_bindings()
         config = nixl.nixlAgentConfig()
@@ -83,7 +85,8 @@ class _Agent:
 
 
 class ServingAgent(_Agent):
-    """Lets peers read. Where no hardware does that, NIXL's thread does, without the GIL."""
+    """Lets peers read this worker's cache. Without RDMA, NIXL's own thread answers their reads, and
+    does not need the GIL."""
 
     def __init__(self, regions: Regions, cache: RankCache, *, loopback: bool) -> None:
         super().__init__(regions, loopback=loopback, serves=True)
@@ -101,7 +104,7 @@ class ServingAgent(_Agent):
 
 
 class ReadingAgent(_Agent):
-    """Reads from peers. It has no thread, so software moves its bytes only inside these calls."""
+    """Reads from peers. It has no thread, so without RDMA bytes move only during its calls."""
 
     def __init__(self, regions: Regions, *, loopback: bool) -> None:
         self._gpus = {region.gpu for region in regions.allocations if region.HasField("gpu")}
@@ -193,10 +196,11 @@ def _region(tensor: torch.Tensor) -> Region:
 
 
 def may_use_rdma(*, loopback: bool) -> bool:
-    """In doubt, yes: a wrong no could corrupt a block, and a wrong yes can only restart a peer."""
+    """Whether UCX may use RDMA hardware. In doubt the answer is yes: a wrong no could corrupt a
+    block, and a wrong yes can at worst make a peer restart. See `ReadingAgent.fence`."""
     devices = os.environ.get("UCX_NET_DEVICES", "lo" if loopback else "all")
-    means = set(os.environ.get("UCX_TLS", "all").split(","))
-    return devices != "lo" and not means <= _WITHOUT_RDMA and any(_RDMA_DEVICES.glob("*"))
+    transports = set(os.environ.get("UCX_TLS", "all").split(","))
+    return devices != "lo" and not transports <= _WITHOUT_RDMA and any(_RDMA_DEVICES.glob("*"))
 
 
 @contextmanager

@@ -10,11 +10,14 @@ from kvrelay_connector.layout.ranges import LayerRanges, Ranges, pair
 from kvrelay_connector.transport.connection import ProtocolError
 from kvrelay_connector.transport.nixl.agent import Descriptors
 
-# NIXL tells only whether a whole read is done. At 4 s of silence, this suits 20 Mbit/s and up.
+# NIXL reports only whole reads, so a piece must arrive within the silence timeout. With the
+# default of 4 s, this size needs 20 Mbit/s.
 PIECE_BYTES = 8 << 20
 
 
 class Piece(NamedTuple):
+    """One NIXL read, of at most `PIECE_BYTES`."""
+
     remote: tuple[Region, Descriptors]
     local: tuple[Region, Descriptors]
 
@@ -25,7 +28,8 @@ class Piece(NamedTuple):
 
 
 class Cutter:
-    """For one read. Its layers of one format differ only in where they start."""
+    """Cuts the layers of one read into pieces. Layers of one format differ only in where they
+    start, so they share the work."""
 
     def __init__(self, remote: Sequence[Region], local: Sequence[Region]) -> None:
         self._remote = remote

@@ -11,9 +11,9 @@ from kvrelay_connector.transport.nixl.agent import FencedError, NixlError, Readi
 from kvrelay_connector.transport.nixl.pieces import Piece
 from kvrelay_connector.transport.nixl.sources import Source, Sources
 
-# Enough that the link never idles, and few enough that a cancelled read soon runs out.
+# This many pieces keep the link busy, and are few enough that a cancelled read soon ends.
 _WINDOW = 2
-# NIXL can only be polled. A link that ends a wait this soon would be slowed by any pause.
+# NIXL can only be polled. A source that answers this quickly is polled without sleeping.
 _FAST_SECONDS = 0.008
 _LONGEST_PAUSE = 0.001
 
@@ -26,7 +26,10 @@ class _Read:
 
 
 class ReadWindow:
-    """On leaving its `with`, for whatever reason, each read is either whole or fenced."""
+    """Keeps at most `_WINDOW` pieces in flight from one source, and finishes them in order.
+
+    When its `with` block ends, for whatever reason, each read has either finished or been fenced.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class ReadWindow:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            # A healthy peer finishes in moments, and that spares everyone a new agent.
+            # A healthy source finishes started reads in moments, which avoids fencing the agent.
             if kind and not issubclass(kind, NixlError | TimeoutError):
                 with contextlib.suppress(OSError, FencedError):
                     self._finish_started()
@@ -59,6 +62,7 @@ class ReadWindow:
                     self._sources.fence(read.started[0], self._source)
 
     def add(self, piece: Piece) -> None:
+        """Start reading a piece, as soon as the window has room for it."""
         self._wait(leave=_WINDOW - 1)
         self._reads.append(_Read(piece))
         self._wait(leave=_WINDOW)
@@ -71,19 +75,21 @@ class ReadWindow:
             callback()
 
     def drain(self) -> None:
+        """Wait for all pieces."""
         self._wait(leave=0)
 
     def _wait(self, leave: int) -> None:
+        """Start every read, and wait until at most `leave` are unfinished."""
         while True:
             try:
                 self._start_all()
                 if len(self._reads) <= leave:
                     return
-                landed = self._await_oldest()
+                finished = self._await_oldest()
             except FencedError:
                 self._restart()
                 continue
-            for callback in landed.callbacks:
+            for callback in finished.callbacks:
                 callback()
 
     def _start_all(self) -> None:
@@ -100,8 +106,11 @@ class ReadWindow:
         self._on_progress()
 
     def _restart(self) -> None:
-        """Another thread has fenced the agent. Reading twice does no harm, but trying the peer
-        that was at fault would cost each of its reads a timeout and an agent in turn."""
+        """Mark reads to be started again, because another thread has fenced their agent.
+
+        Reading twice does no harm. But if this source caused the fence, the read fails instead:
+        otherwise each of its reads in turn would cost a timeout and a new agent.
+        """
         if self._source.failures > self._failures:
             raise NixlError("another read from it could not be finished")
         for read in self._reads:

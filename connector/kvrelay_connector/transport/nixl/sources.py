@@ -21,7 +21,7 @@ from kvrelay_connector.transport.conversation import checked
 from kvrelay_connector.transport.dialer import Dialer, Interruptible, RemoteRank
 from kvrelay_connector.transport.nixl.agent import NixlError, ReadingAgent
 
-# Each keeps sockets and buffers. Past this the oldest goes, though its peer may then abort.
+# A fenced agent keeps sockets and buffers. Past this many the oldest closes, and a peer may abort.
 _MAX_PARKED = 8
 # After this a read stops waiting for a new agent. The registration goes on, for later reads.
 _REGISTRATION_SECONDS = 60.0
@@ -29,10 +29,12 @@ _REGISTRATION_SECONDS = 60.0
 
 @dataclass(slots=True, eq=False)
 class Source:
+    """One rank of another engine that this worker reads from."""
+
     exposure: Exposure
     cache: CacheMap
     liveness: Connection
-    """Carries nothing more, and ends when the peer's process does."""
+    """An idle connection, which ends when the source's process does."""
     heard: float = 0
     """When a read from it last finished."""
     fast: bool = False
@@ -40,7 +42,9 @@ class Source:
     failures: int = 0
     """How many agents have been fenced on its account."""
     readers: int = 0
+    """How many threads are using it. It is forgotten only while this is 0."""
     wanted: bool = True
+    """False after a Disconnect, until the next read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,8 @@ class _Parked:
 
 
 class Sources:
+    """The known sources, the current reading agent, and the fenced agents that cannot close yet."""
+
     def __init__(self, dialer: Dialer, new_agent: Callable[[], ReadingAgent]) -> None:
         self._dialer = dialer
         self._new_agent = new_agent
@@ -94,6 +100,7 @@ class Sources:
         return registration.result()
 
     def fence(self, agent: ReadingAgent, culprit: Source) -> None:
+        """Stop `agent` for good, because a read from `culprit` cannot be finished."""
         with self._lock:
             if agent is self._agent:
                 self._agent = None
@@ -136,15 +143,13 @@ class Sources:
             return source
 
     def _meet(self, peer: RemoteRank, timeout: float, interruptible: Interruptible) -> Source:
+        """Ask a new source for its exposure, and count the caller among its readers."""
         liveness = self._dialer.dial(peer.address, timeout, interruptible)
-        try:
+        with liveness.closed_on_error():
             with interruptible(liveness.interrupt):
                 liveness.send(ReaderFrame(describe=Describe(incarnation=peer.incarnation)))
                 exposure = checked(liveness.receive(SourceFrame), "exposure", peer.address).exposure
             met = Source(exposure, CacheMap(exposure.cache), liveness)
-        except BaseException:
-            liveness.close()
-            raise
         with self._lock:
             self._sweep()
             source = self._by_peer.setdefault(peer, met)
@@ -154,6 +159,7 @@ class Sources:
         return source
 
     def _sweep(self) -> None:
+        """Close the fenced agents and the sources that are no longer needed. The lock is held."""
         for parked in list(self._parked):
             if len(self._parked) > _MAX_PARKED or parked.can_close():
                 self._parked.remove(parked)
