@@ -55,7 +55,7 @@ class Prefixes:
             self._uncached[request.request_id] = pieces
 
     def allocated(self, tables: Iterable[Sequence[int]]) -> None:
-        """Note that vLLM has given these blocks to a request, which may have evicted their content."""
+        """Note that vLLM has allocated these blocks, which may have evicted their content."""
         self.cached_keys.review(itertools.chain.from_iterable(tables))
 
     def observe(self, step: SchedulerOutput) -> None:

@@ -48,7 +48,6 @@ def start_worker(
     parallel = vllm.parallel_config
     specs = layer_specs(vllm, cache_groups(caches))
     cache = map_caches(tensors, specs, caches.num_blocks, parallel.tensor_parallel_size)
-    layer_index = cache.layer_index
 
     stage, shard = get_pp_group(), get_tp_group()
     # The index on this server, which is what vLLM's X-data-parallel-rank header takes.
@@ -72,8 +71,8 @@ def start_worker(
         tp_rank=rank.tp,
         transport=config.transport,
     )
-    fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, layer_index)
-    hooked = {name: index for name, index in layer_index.items() if runs_once(vllm, name)}
+    fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, cache.layer_index)
+    hooked = {name: n for name, n in cache.layer_index.items() if runs_once(vllm, name)}
     return worker, RankHandshake(rank, incarnation, fields, scales, cache.map.description), hooked
 
 

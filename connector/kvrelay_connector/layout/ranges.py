@@ -256,7 +256,7 @@ def _span_ranges(spans: Sequence[types.Span]) -> Ranges:
 def _block_ranges(
     layout: _Layout, first_head: int, heads: int, tile_size: int, heads_interleaved: bool
 ) -> Ranges:
-    """The ranges of some heads of block 0, tile after tile. An axis here is a stride and a count."""
+    """The ranges of some heads of block 0, tile after tile. An axis is a stride and a count."""
     page = layout.page
     rows = page.rows * tile_size // page.kernel_block_size
     tiles = [

@@ -9,13 +9,15 @@ import torch
 from kvrelay_connector.layout.ranges import LayerRanges
 
 Segments = list[memoryview]
+Visitor = Callable[[Segments], None]
+"""Reads or fills the next bytes of a layer. It may be called several times for one layer."""
 
 OnWait = Callable[[], None]
 """Called every `ON_WAIT_SECONDS` during a wait. It can show that a read is alive, or end the wait
 by raising."""
 ON_WAIT_SECONDS = 0.05
 
-_ReadLayer = Callable[[LayerRanges, Callable[[Segments], None], OnWait], None]
+_ReadLayer = Callable[[LayerRanges, Visitor, OnWait], None]
 
 
 class Memory(Protocol):
@@ -43,17 +45,13 @@ class Memory(Protocol):
     def in_place(self, layer: LayerRanges) -> Segments | None:
         """The layer's own bytes, if the host can address them."""
 
-    def read(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
-    ) -> None:
+    def read(self, layer: LayerRanges, consume: Visitor, on_wait: OnWait) -> None:
         """Show the layer's bytes to `consume`, in order. They are valid until it returns."""
 
-    def write(self, layer: LayerRanges, fill: Callable[[Segments], None], on_wait: OnWait) -> None:
+    def write(self, layer: LayerRanges, fill: Visitor, on_wait: OnWait) -> None:
         """Have `fill` supply the layer's bytes. However this ends, no write is left pending."""
 
-    def read_back(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
-    ) -> None:
+    def read_back(self, layer: LayerRanges, consume: Visitor, on_wait: OnWait) -> None:
         """The same as `read`, for a sink's checksum. It never waits behind this worker's sends."""
 
 
@@ -80,12 +78,10 @@ class HostMemory:
     def in_place(self, layer: LayerRanges) -> Segments:
         return layer.views(self._views)
 
-    def read(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
-    ) -> None:
+    def read(self, layer: LayerRanges, consume: Visitor, on_wait: OnWait) -> None:
         consume(self.in_place(layer))
 
-    def write(self, layer: LayerRanges, fill: Callable[[Segments], None], on_wait: OnWait) -> None:
+    def write(self, layer: LayerRanges, fill: Visitor, on_wait: OnWait) -> None:
         fill(self.in_place(layer))
 
     read_back = read

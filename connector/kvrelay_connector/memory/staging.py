@@ -21,7 +21,7 @@ import torch
 
 from kvrelay_connector.layout.ranges import LayerRanges, Ranges
 from kvrelay_connector.memory.device import Device, Event, Stream
-from kvrelay_connector.memory.host import ON_WAIT_SECONDS, OnWait, Segments
+from kvrelay_connector.memory.host import ON_WAIT_SECONDS, OnWait, Visitor
 
 logger = logging.getLogger("vllm.kvrelay")
 
@@ -70,27 +70,21 @@ class StagedMemory:
     def in_place(self, layer: LayerRanges) -> None:
         return None
 
-    def read(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
-    ) -> None:
+    def read(self, layer: LayerRanges, consume: Visitor, on_wait: OnWait) -> None:
         with self._outbound.take(on_wait) as lane:
             self._download(lane, layer, consume)
 
-    def read_back(
-        self, layer: LayerRanges, consume: Callable[[Segments], None], on_wait: OnWait
-    ) -> None:
+    def read_back(self, layer: LayerRanges, consume: Visitor, on_wait: OnWait) -> None:
         with self._inbound.take(on_wait) as lane:
             self._download(lane, layer, consume)
 
-    def write(self, layer: LayerRanges, fill: Callable[[Segments], None], on_wait: OnWait) -> None:
+    def write(self, layer: LayerRanges, fill: Visitor, on_wait: OnWait) -> None:
         with self._inbound.take(on_wait) as lane:
             for piece in lane.pieces(layer.ranges):
                 fill([piece.host_bytes()])
                 piece.upload(self._table(layer.allocation, layer.offset, piece.width))
 
-    def _download(
-        self, lane: "_Lane", layer: LayerRanges, consume: Callable[[Segments], None]
-    ) -> None:
+    def _download(self, lane: "_Lane", layer: LayerRanges, consume: Visitor) -> None:
         def start(piece: _Piece) -> None:
             piece.download(self._table(layer.allocation, layer.offset, piece.width))
 

@@ -118,7 +118,7 @@ class Exports:
         return bool(new)
 
     def open(self, read: Read) -> Reading | None:
-        """Permit a read, refuse it with ReadError, or return None if its grant has yet to arrive."""
+        """Permit a read, raise ReadError, or return None if its grant has yet to arrive."""
         if read.incarnation != self._incarnation:
             raise _refusal("the engine has restarted since the announcement")
         if not read.read_token:

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from kvrelay.v1.kv_pb2 import Read, Receipt
 from kvrelay.v1.types_pb2 import Chunk, ChunkTimeline
@@ -89,13 +88,3 @@ class Delivery:
             pull_start_ms=ms(self.first_byte),
             layer_pulled_ms=map(ms, self.layer_arrived),
         )
-
-
-class Reader(Protocol):
-    def read(self, fetch: Fetch) -> Delivery:
-        """Block until the chunk is in local memory and confirmed, or raise ReadError.
-
-        However this ends, nothing writes to the fetch's blocks afterwards.
-        """
-
-    def close(self) -> None: ...

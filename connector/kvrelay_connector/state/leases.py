@@ -135,7 +135,7 @@ class Leases:
         self._effects.reports.append(Report(chunk_announced=announced))
 
     def cut_short(self, request_id: str, why: str) -> None:
-        """End the request's lease, unless it is whole, because the request will announce no more."""
+        """The request will announce no more, so end its lease unless that is whole."""
         if lease := self._growing.get(request_id):
             detail = f"{why} after {lease.announced_tokens} of {lease.end_token} tokens"
             self._end(

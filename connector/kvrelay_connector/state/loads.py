@@ -125,7 +125,7 @@ class Loads:
         self._effects.reports.append(pb.Report(load_reserved=reserved))
 
     def forgo(self, request_id: str) -> None:
-        """End the request's load, because the engine has given it blocks to compute the prompt in."""
+        """End the request's load, because the engine has begun to compute the prompt itself."""
         if self.expects(request_id) and not (load := self._by_request[request_id]).reserved:
             reason, detail = types.FAILURE_REASON_NOT_TRANSFERABLE, "the engine takes no KV for it"
             self.stop(load.transfer_id, types.Failure(reason=reason, detail=detail))

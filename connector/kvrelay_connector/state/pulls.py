@@ -70,7 +70,7 @@ class _Pull:
 
 
 class Pulls:
-    """Turns pull orders into fetches, and the outcomes of fetches into results for the scheduler."""
+    """Turns pull orders into fetches, and their outcomes into results for the scheduler."""
 
     def __init__(self, cache: CacheMap, tp_rank: int) -> None:
         self._cache = cache

@@ -32,6 +32,10 @@ class KvReader:
         raise ProtocolError(f"this engine does not offer the transport {name!r}")
 
     def read(self, fetch: Fetch) -> Delivery:
+        """Block until the chunk is in local memory and has a receipt, or raise ReadError.
+
+        However this ends, nothing writes to the fetch's blocks afterwards.
+        """
         layers = self._cache.locate(fetch.target)
         self._memory.wait_until_writable()
         try:

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from kvrelay.v1.connector_pb2 import PullOrder
 from kvrelay.v1.types_pb2 import FAILURE_REASON_INTERNAL, Failure
 from kvrelay_connector.state.errors import ReadError
-from kvrelay_connector.state.fetch import Delivery, Fetch, Reader
+from kvrelay_connector.state.fetch import Delivery, Fetch
 from kvrelay_connector.state.messages import Begin, Order, Result, Stop
 from kvrelay_connector.state.pulls import Pulls
+from kvrelay_connector.transport.reader import KvReader
 
 logger = logging.getLogger("vllm.kvrelay")
 
@@ -22,7 +23,7 @@ _MAX_READS = 256
 class Puller:
     """Guards `Pulls` with a lock, and gives each fetch that it starts to a thread."""
 
-    def __init__(self, pulls: Pulls, reader: Reader) -> None:
+    def __init__(self, pulls: Pulls, reader: KvReader) -> None:
         self._pulls = pulls
         self._reader = reader
         self._lock = threading.Lock()
