@@ -25,7 +25,7 @@ def start_loads_while_full(config: SchedulerConfig) -> None:
     """Give `--max-num-inflight-kv-loads` a default, in the releases that have it.
 
     Without one, an engine whose batch is full starts no load, though a load needs no place in the
-    batch, and the prefill engine's pins wait. One load for each place can refill the whole batch.
+    batch, and the source's blocks stay pinned. One load for each place can refill the whole batch.
     """
     option = "max_num_inflight_kv_loads"
     if hasattr(config, option) and getattr(config, option) is None:
@@ -63,14 +63,8 @@ class ConnectorScheduler:
         credentials = ClusterCredentials.from_env()
         cached_keys = self._prefixes.cached_keys if pool.enable_caching else None
         self._command_sender = CommandSender(engine, credentials)
-        self._link = SidecarLink(
-            sidecar,
-            credentials.token,
-            engine,
-            self.transfers.holdings,
-            cached_keys,
-            self._command_sender.deliver,
-        )
+        holdings, deliver = self.transfers.holdings, self._command_sender.deliver
+        self._link = SidecarLink(sidecar, credentials.token, engine, holdings, cached_keys, deliver)
 
     def add(self, request: Request) -> None:
         self._prefixes.add(request)

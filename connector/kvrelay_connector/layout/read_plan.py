@@ -193,7 +193,7 @@ def _by_head(source: types.PageFormat, sink: types.PageFormat, ranks: _Ranks) ->
 def _by_section(
     source: types.PageFormat, sink: types.PageFormat, ranks: _Ranks
 ) -> Iterator[_Holding]:
-    """Cut a state section by section. Each is treated as heads of which ranks hold whole ones."""
+    """Cut a state section by section, treating the equal shares of each section as heads."""
     slices: dict[int, tuple[types.Slice, types.Slice]] = defaultdict(
         lambda: (
             types.Slice(heads=1, tile_size=source.kernel_block_size),

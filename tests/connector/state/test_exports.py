@@ -1,4 +1,4 @@
-"""A read stays within its lease in every group. The prompt's second chunk is on offer."""
+"""A read stays within its lease in every group. The prompt's second chunk is granted."""
 
 import pytest
 
