@@ -6,6 +6,7 @@ of meaning behind an unchanged name, which is what `kvrelay check` is for.
 
 import dis
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Iterator, Mapping
 
@@ -43,8 +44,8 @@ def changed_hooks(connector: type, *bases: type) -> Iterator[str]:
 
 
 def _assigned_on_construction(cls: type) -> set[str]:
-    constructor = inspect.unwrap(cls.__init__)  # type: ignore[misc]
-    code = dis.get_instructions(constructor) if inspect.isfunction(constructor) else ()
+    methods = (inspect.unwrap(getattr(cls, name, object)) for name in ("__init__", "__post_init__"))
+    code = itertools.chain(*map(dis.get_instructions, filter(inspect.isfunction, methods)))
     return {instruction.argval for instruction in code if instruction.opname == "STORE_ATTR"}
 
 
