@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvrelay_controlplane.base.policy import STRATEGIES
 from kvrelay_core.names import word
 
 _STATE_STYLES = {
@@ -58,7 +59,8 @@ def _json_value(field: Any, value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [_json_value(field, item) for item in value]
     if field.type == FieldDescriptor.TYPE_ENUM:
-        return word(field.enum_type, value)
+        registered = STRATEGIES if field.enum_type.name == "Strategy" else {}
+        return next((k for k, v in registered.items() if v == value), word(field.enum_type, value))
     if field.type == FieldDescriptor.TYPE_FLOAT:
         return float(f"{value:.7g}")  # Further digits are noise from widening 32 bits.
     return value

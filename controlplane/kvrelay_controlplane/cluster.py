@@ -1,7 +1,7 @@
 """The control plane's logic: events and the time go in, and effects come out.
 
 Nothing here or below does I/O, reads a clock or draws a random number, so a test or a simulation
-drives the very code that runs in production. The caller owes three things:
+drives the very code that runs in production. The caller must ensure three things:
 
 - `now` is in seconds, on a clock that never goes back.
 - `tick` is called when `next_deadline` comes. A call that is more than a heartbeat late means that
@@ -31,8 +31,7 @@ from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.membership import IdTaken, JoinRefused, Membership, WrongProtocol
-from kvrelay_controlplane.planning.pair_search import Scorer
-from kvrelay_controlplane.planning.planner import Pairer, load_for
+from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.requests.handover import Handover
 from kvrelay_controlplane.requests.trials import Trials
@@ -46,6 +45,17 @@ _HEARTBEAT = JoinResponse(heartbeat=Heartbeat())
 
 
 class Cluster:
+    """The whole state of a cluster, as its leading control plane knows it.
+
+    Each public method that takes `now` is one event: a sidecar's message, the passing of time, or
+    an operator's call. It hands the event to the part that deals with it, and returns the effects.
+    `view` answers questions.
+
+    A request passes through `Admission`, which asks the `Planner` where it should run and has the
+    `Tracker` open its transfer. `Reports` then applies what the two engines say of that transfer.
+    `Membership` deals with instances that come and go.
+    """
+
     def __init__(
         self,
         policy: Policy,
@@ -53,25 +63,25 @@ class Cluster:
         *,
         decisions: Mapping[str, Decision] | None = None,
         wall_time: Callable[[float], float] = float,
-        score: Scorer | None = None,
         term: int = 0,
     ) -> None:
         """`new_id` makes ids and read tokens. `wall_time` turns a `now` into seconds since 1970."""
         self._context = context = Context(policy, new_id, wall_time, term)
-        self._pools = pools = CandidateSets(load_for(policy.strategy))
-        self._ledger = ledger = Ledger(on_change=pools.note_change)
-        self._registry = registry = Registry(context, ledger, pools)
-        self._speeds = speeds = Speeds(context)
         index, links = PrefixIndex(), Links(context)
+        self._speeds = speeds = Speeds(context)
+        self._candidates = candidates = CandidateSets(index, speeds)
+        self._ledger = ledger = Ledger(on_change=candidates.note_change)
+        self._registry = registry = Registry(context, ledger, candidates)
         self._caches = caches = Caches(context, registry, index)
-        pairer = Pairer(context, ledger, pools, index, links, speeds, score)
-        self._tracker = tracker = Tracker(context, registry, ledger, links, pairer)
+        self._planner = planner = Planner(context, ledger, candidates, index, links, speeds)
+        self._tracker = tracker = Tracker(context, registry, ledger, links, planner)
         self._reports = reports = Reports(context, ledger, tracker, speeds)
         self._trials = trials = Trials(context, registry)
-        self._admission = admission = Admission(context, registry, ledger, pairer, tracker, trials)
+        self._admission = admission = Admission(context, registry, ledger, planner, tracker, trials)
         self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
         self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
-        warming, experts = Warming(context, registry, pools), ExpertPools(context, registry.is_busy)
+        warming = Warming(context, registry, candidates)
+        experts = ExpertPools(context, registry.is_busy)
         self._members = Membership(
             context, registry, admission, tracker, links, caches, speeds, warming, experts,
             handover, dict(decisions or {}),
@@ -81,14 +91,14 @@ class Cluster:
         )
 
     def take_over(self, now: float) -> list[Effect]:
-        """There may have been a leader before this one, whose transfers the sidecars still have."""
+        """Begin to adopt the transfers of an earlier leader, which the sidecars may still have."""
         self._begin(now)
         self._handover.open()
         return self._settle()
 
     @property
     def is_taking_over(self) -> bool:
-        """Whether the last leader's sidecars may still be on their way here."""
+        """Whether some of the last leader's sidecars may not have joined this one yet."""
         return self._handover.is_open
 
     # Sidecars.
@@ -102,7 +112,7 @@ class Cluster:
             self._take_report(instance, report)
         self._handover.adopt()
         if len(self._registry) == 1:
-            self._keep_timings()
+            self._schedule_review()
         return self._settle(reconsider=True)
 
     def receive(self, now: float, instance_id: str, message: JoinRequest) -> list[Effect]:
@@ -111,12 +121,12 @@ class Cluster:
     def receive_all(
         self, now: float, instance_id: str, messages: Iterable[JoinRequest]
     ) -> list[Effect]:
-        """Messages that came together, in their order."""
+        """Handle messages that came together as one event, in their order."""
         instance = self._registry.get(instance_id)
         if instance is None:
             return []
         self._begin(now)
-        reconsider, backlog = instance.silent, self._admission.backlog
+        reconsider, queue = instance.silent, self._admission.queue
         self._members.hear(instance)
         for message in messages:
             match message.WhichOneof("kind"):
@@ -128,13 +138,13 @@ class Cluster:
                     self._handover.prefill_finished(instance_id, message.prefill_finished)
                     self._reports.prefill_finished(instance_id, message.prefill_finished)
                 case "request_finished":
-                    waiting = backlog.size
+                    waiting = queue.size
                     self._admission.finish(instance_id, message.request_finished)
-                    reconsider |= backlog.size < waiting
+                    reconsider |= queue.size < waiting
                 case "trial_answer":
                     self._trials.answered(instance_id, message.trial_answer)
                 case "heartbeat":
-                    instance.active_legs = message.heartbeat.active_legs
+                    instance.take_heartbeat(message.heartbeat.active_legs)
                     self._context.send(instance_id, _HEARTBEAT)
                     self._members.review_drain(instance)
                 case "status":
@@ -152,7 +162,8 @@ class Cluster:
     def withdraw(self, now: float, instance_id: str) -> list[Effect]:
         """Give the instance no new work, and leave alone what it has. `leave` is to follow.
 
-        An FFN worker stays on the map: a gap would stop engines that are about to leave us too.
+        An FFN worker is left as it is. Taking it off the expert maps would stop attention engines
+        whose own streams are about to end too, as they do when this control plane shuts down.
         """
         self._begin(now)
         instance = self._registry.get(instance_id)
@@ -180,25 +191,28 @@ class Cluster:
         return self._context.policy
 
     def set_policy(self, now: float, policy: Policy) -> list[Effect]:
-        """Waits that have begun keep their deadlines, and attempts their overlap and checksum."""
+        """Running waits keep their deadlines, and running attempts their overlap and checksum."""
         self._begin(now)
         old, self._context.policy = self.policy, policy
         self._members.follow_policy(old.silence_timeout)
-        self._pools.order_by(load_for(policy.strategy))
-        self._keep_timings()
+        self._planner.follow_policy()
+        self._schedule_review()
         self._tracker.history.trim(policy.history_size)
         return self._settle(reconsider=True)
 
     def watch_transfers(self, watched: bool) -> None:
-        """Say whether anybody wants TransferChanged, which is costly to make for nobody."""
+        """Say whether anybody wants TransferChanged, which is costly to build."""
         self._context.transfers_watched = watched
 
     def decision(self, instance_id: str) -> Decision:
         return self._members.decisions.get(instance_id, Decision())
 
     def decide(self, now: float, instance_id: str, decision: Decision) -> list[Effect]:
-        """Drain, evict, resume or change a role. It holds for whoever has the id, now or later,
-        and for that sidecar's other data-parallel ranks."""
+        """Drain, evict or resume an instance, or change its role.
+
+        The decision holds for whichever instance has this id, now or later, and for its sidecar's
+        other data-parallel ranks.
+        """
         self._begin(now)
         self._members.decide(instance_id, decision)
         return self._settle(reconsider=True)
@@ -225,34 +239,38 @@ class Cluster:
         context.now = now
         due = context.deadlines.earliest()
         if due is not None and now > due and now - due > context.policy.timings.heartbeat_interval:
-            # The silence was ours. What the others said meanwhile is still in our sockets.
+            # This process was paused, so postpone deadlines until queued messages are read.
             context.deadlines.postpone(now - due)
 
     def _settle(self, *, reconsider: bool = False) -> list[Effect]:
-        context, relieved = self._context, self._ledger.relieved
-        if (relieved or reconsider) and self._admission.backlog.size:
+        """Finish an event: act on the room that it has freed, and return its effects.
+
+        With `reconsider`, queued requests are tried again even if no room was freed.
+        """
+        context, gained_room = self._context, self._ledger.gained_room
+        if (gained_room or reconsider) and self._admission.queue.size:
             self._admission.admit_waiting()
-        while relieved:
-            if instance := self._registry.get(relieved.popitem()[0]):
+        while gained_room:
+            if instance := self._registry.get(gained_room.popitem()[0]):
                 self._members.review_drain(instance)
         if self._trials.running:
             self._trials.review()
         effects, context.effects = context.effects, []
         return effects
 
-    def _keep_timings(self) -> None:
-        """Keep a deadline near at all times, since it is by missing one that a pause shows."""
+    def _schedule_review(self) -> None:
+        """Keep a deadline within one heartbeat, since `_begin` detects a pause by a missed one."""
         if len(self._registry):
             due = self._context.now + self.policy.timings.heartbeat_interval
-            self._context.deadlines.set("timings", due, self._beat)
+            self._context.deadlines.set("fleet review", due, self._review_fleet)
 
-    def _beat(self) -> None:
-        """All that looks at every instance happens here, and never for a request."""
+    def _review_fleet(self) -> None:
+        """The work that looks at every instance runs here, once a heartbeat, never per request."""
         for instance in self._speeds.review(self._registry):
-            self._pools.note_change(instance.id)
+            self._candidates.note_change(instance.id)
         for instance in self._rebalancer.review(self._registry):
             self._members.review(instance)
-        self._keep_timings()
+        self._schedule_review()
 
     def _take_report(self, instance: Instance, report: Report) -> None:
         match kind := report.WhichOneof("kind"):
@@ -265,9 +283,9 @@ class Cluster:
                 self._reports.holdings(instance.id, holdings, lenient=self._handover.is_open)
                 self._caches.check(instance, holdings.cache_sequence)
                 self._take_usage(instance, holdings.usage)
-            case _ if not self._handover.keeps(instance.id, kind, report):
+            case _ if not (self._handover.is_open and self._handover.keeps(instance.id, report)):
                 self._reports.receive(instance.id, kind, report)
 
     def _take_usage(self, instance: Instance, usage: PoolUsage) -> None:
-        instance.pinned_blocks, instance.free_blocks = usage.pinned_blocks, usage.free_blocks
+        instance.take_usage(usage)
         self._members.review_drain(instance)

@@ -1,4 +1,4 @@
-"""Instances join, change, fall silent and leave, and all that depends on them follows."""
+"""What happens across the cluster when an instance joins, changes, falls silent or leaves."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,26 +24,26 @@ from kvrelay_core.names import sidecar_id
 SILENCES_BEFORE_DROP = 3
 """How many further silence timeouts a silent sidecar stays listed."""
 
-_LOSSES: Mapping[int, str] = {
+_WHY_LOST: Mapping[int, str] = {
     types.INSTANCE_STATE_SILENT: "fell silent",
     types.INSTANCE_STATE_EVICTED: "was evicted",
 }
 
 
 class JoinRefused(Exception):
-    """A Register that is malformed. Like its subclasses, it leaves the cluster as it was."""
+    """A `Register` is malformed. A refused join, for any reason, leaves the cluster unchanged."""
 
 
 class WrongProtocol(JoinRefused):
-    pass
+    """The sidecar and the control plane have no protocol version in common."""
 
 
 class IdTaken(JoinRefused):
-    pass
+    """Another sidecar that is still answering has this instance id."""
 
 
 def agree_on_protocol(register: Register) -> int:
-    """The newest that both speak."""
+    """The newest protocol version that both the sidecar and this control plane speak."""
     oldest = register.protocol_version
     newest = max(oldest, register.newest_protocol_version)
     agreed = min(newest, PROTOCOL_VERSION)
@@ -62,6 +62,8 @@ def _span(oldest: int, newest: int) -> str:
 
 @dataclass(slots=True)
 class Membership:
+    """Passes each change of an instance on to everything that depends on that instance."""
+
     _context: Context
     _registry: Registry
     _admission: Admission
@@ -73,9 +75,12 @@ class Membership:
     _experts: ExpertPools
     _handover: Handover
     decisions: dict[str, Decision]
+    """By instance id, including ids that no instance has at present."""
     _old_timings_until: float = field(default=0.0, init=False)
+    """Until then, sidecars may still send heartbeats at the rate of an earlier policy."""
 
     def check(self, register: Register) -> None:
+        """Raise `JoinRefused` unless `join` can accept this sidecar."""
         name = register.instance_id
         agree_on_protocol(register)
         if not (0 < len(name) <= MAX_NAME and name.isprintable()):
@@ -85,8 +90,8 @@ class Membership:
         if not register.sidecar_incarnation:
             raise JoinRefused("sidecar_incarnation is empty")
         holder = self._registry.get(name)
-        namesake = holder and holder.sidecar_incarnation != register.sidecar_incarnation
-        if holder and namesake and not holder.silent:
+        other_sidecar = holder and holder.sidecar_incarnation != register.sidecar_incarnation
+        if holder and other_sidecar and not holder.silent:
             raise IdTaken(f"the live sidecar at {holder.url[:MAX_NAME]} has the id {name!r}")
 
     def join(self, register: Register) -> Instance:
@@ -95,7 +100,9 @@ class Membership:
             self._context.deadlines.clear(earlier)
             self._caches.forget(earlier)
         returning = earlier and earlier.sidecar_incarnation == register.sidecar_incarnation
-        instance = self._registry.add(register, self._in_force(name), agree_on_protocol(register))
+        instance = self._registry.add(
+            register, self._decision_for(name), agree_on_protocol(register)
+        )
         for request, running in self._admission.restore(name, register.requests):
             self._handover.expect(request, running)
         if earlier and returning and earlier.incarnation == instance.working_incarnation:
@@ -103,18 +110,18 @@ class Membership:
         elif earlier:
             self._lose_engine(name, "restarted")
         self._follow(instance, joined=True)
-        self._expect_word(instance)
+        self._start_silence_timeout(instance)
         return instance
 
     def hear(self, instance: Instance) -> None:
+        """Any message from a sidecar shows that it is alive."""
         if instance.silent:
-            instance.silent = False
-            self._expect_word(instance)
+            instance.set_silent(False)
+            self._start_silence_timeout(instance)
             self.review(instance)
-            return
-        due = self._context.now + self._context.policy.silence_timeout
-        if due > instance.must_speak.at:
-            instance.must_speak.at = due
+        else:
+            context = self._context
+            context.deadlines.extend(instance, context.now + context.policy.silence_timeout)
 
     def take_status(self, instance: Instance, status: InstanceStatus) -> None:
         was = instance.working_incarnation
@@ -134,59 +141,61 @@ class Membership:
         self.decisions[instance_id] = decision
         affected = [*self._registry.other_ranks(instance_id), self._registry.get(instance_id)]
         for instance in filter(None, affected):
-            instance.decision = self._in_force(instance.id)
-            if instance.decision.role:
-                instance.rebalanced_to = types.ROLE_UNSPECIFIED
+            instance.take_decision(self._decision_for(instance.id))
         for instance in filter(None, affected):
             self.review(instance)
 
     def follow_policy(self, old_silence_timeout: float) -> None:
-        # Sidecars beat at the old rate until they have heard of the new one.
         self._old_timings_until = max(
             self._old_timings_until, self._context.now + old_silence_timeout
         )
         for instance in self._registry:
             self._context.send(instance.id, self._context.settings(instance.protocol_version))
             if not instance.silent:
-                self._expect_word(instance)
+                self._start_silence_timeout(instance)
             if instance.rebalanced_to and not self._context.policy.rebalance:
-                instance.rebalanced_to = types.ROLE_UNSPECIFIED
+                instance.rebalance_to(instance.started_as)
                 self.review(instance)
 
     def review(self, instance: Instance, was: str | None = None) -> None:
-        """Publish a change, and move the work of an engine that it has put out of action."""
+        """Publish a change of the instance, and move its transfers if its engine is now lost.
+
+        `was` is its `working_incarnation` before the change, if the change may have replaced that.
+        """
         was = instance.working_incarnation if was is None else was
         self._registry.publish(instance)
         if was and was != instance.working_incarnation:
-            self._lose_engine(instance.id, _LOSSES.get(instance.state, "lost its engine"))
+            self._lose_engine(instance.id, _WHY_LOST.get(instance.state, "lost its engine"))
         self._follow(instance)
 
     def review_drain(self, instance: Instance) -> None:
-        if instance.is_draining and self._registry.judge(instance) != instance.state:
+        """A draining instance may have become idle, or a drained one busy again."""
+        if instance.is_draining and self._registry.derive_state(instance) != instance.state:
             self.review(instance)
 
-    def _in_force(self, instance_id: str) -> Decision:
+    def _decision_for(self, instance_id: str) -> Decision:
         own, whole = (
             self.decisions.get(n, Decision()) for n in (instance_id, sidecar_id(instance_id))
         )
         return own.under(whole)
 
     def _follow(self, instance: Instance, *, joined: bool = False) -> None:
+        """Let the controllers follow a change of the instance."""
         self._caches.follow(instance)
         self._warming.follow(instance)
         self._experts.observe(instance.id, instance.status, instance.state, joined=joined)
 
-    def _expect_word(self, instance: Instance) -> None:
+    def _start_silence_timeout(self, instance: Instance) -> None:
         context = self._context
         due = max(context.now + context.policy.silence_timeout, self._old_timings_until)
-        instance.must_speak = context.deadlines.set(instance, due, lambda: self._hush(instance))
+        context.deadlines.set(instance, due, lambda: self._fall_silent(instance))
 
-    def _hush(self, instance: Instance) -> None:
+    def _fall_silent(self, instance: Instance) -> None:
         def drop() -> None:
             self._context.emit(Disconnect(instance.id, "the sidecar was silent for too long"))
             self.remove(instance, "fell silent")
 
-        instance.silent = True
+        instance.set_silent(True)
         self._admission.lose_gateway(instance.id, "fell silent")
         self.review(instance)
         due = self._context.now + SILENCES_BEFORE_DROP * self._context.policy.silence_timeout
@@ -195,11 +204,11 @@ class Membership:
     def _lose_engine(self, instance_id: str, why: str) -> None:
         detail = f"{instance_id} {why}"
         for transfer in list(self._tracker.live.values()):
-            if transfer.load.decode == instance_id:
+            if transfer.load.sink == instance_id:
                 failure = Failure(reason=types.FAILURE_REASON_DECODE_LOST, detail=detail)
-                self._tracker.lose_decode(transfer, failure)
+                self._tracker.lose_sink(transfer, failure)
         for transfer in list(self._tracker.by_lease.values()):
-            if transfer.lease.prefill == instance_id:
+            if transfer.lease.source.id == instance_id:
                 failure = Failure(reason=types.FAILURE_REASON_PREFILL_LOST, detail=detail)
                 self._tracker.fail_attempt(transfer, failure)
         self._links.forget(instance_id)

@@ -38,6 +38,8 @@ class Gauges(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """The read-only side of `Cluster`, for the admin API, the status page and the metrics."""
+
     _context: Context
     _registry: Registry
     _ledger: Ledger
@@ -55,7 +57,7 @@ class View:
 
     @property
     def queued_requests(self) -> int:
-        return self._admission.backlog.size
+        return self._admission.queue.size
 
     @property
     def links_down(self) -> int:
@@ -74,18 +76,18 @@ class View:
         return self._rebalancer.role_changes
 
     def tokens_cached(self, instance_id: str, prefix: Prefix) -> int:
-        """How much of a prompt pairing would expect to find on an instance."""
-        instance = self._registry.get(instance_id)
+        """How much of a prompt the planner would expect to find on an instance."""
         hits = self._index.find(prefix.keys, prefix.end_tokens)
-        return tokens_held(hits, instance.bit) if instance else 0
+        return tokens_held(hits, self._index.bit(instance_id))
 
     def blocked_pairs(self) -> Iterator[admin.BlockedPair]:
+        """The pairs whose link is down, and those whose engines do not fit."""
         for link, why in self._links.down().items():
-            yield admin.BlockedPair(prefill=link.prefill, decode=link.decode, detail=why)
+            yield admin.BlockedPair(prefill=link.source, decode=link.sink, detail=why)
         alike: dict[tuple[str, EngineProfile], list[Instance]] = {}
         for instance in self._registry:
-            if instance.kind:
-                alike.setdefault((instance.model, instance.kind), []).append(instance)
+            if instance.profile:
+                alike.setdefault((instance.model, instance.profile), []).append(instance)
         for ours, theirs in itertools.product(alike, repeat=2):
             if ours[0] == theirs[0] and (why := ours[1].feeding(theirs[1]).obstacle):
                 prefills = [i for i in alike[ours] if Phase.PREFILL.suits(i.role)]
@@ -117,12 +119,12 @@ class View:
         return [instance.to_proto(self._ledger[instance.id]) for instance in by_id]
 
     def serves(self, instance_id: str, model: str) -> bool:
-        """Under any of its names."""
+        """Whether the instance serves the model, under any of its names."""
         found = self._registry.get(instance_id)
         return bool(found and any(served.name == model for served in found.models))
 
     def transfer(self, now: float, name: str) -> admin.Transfer | None:
-        """By its id, or else the newest of the request that a client knows by this name."""
+        """The transfer with this id, or else the newest one of the client request with this id."""
         live, history = self._tracker.live, self._tracker.history
         if name and name not in live and not history.get(name):
             for newest in self.transfers(now, admin.TransferFilter(request_id=name), 1):
@@ -133,13 +135,13 @@ class View:
         return entry.record() if entry else None
 
     def recent(self, limit: int) -> list[Entry]:
-        """The last to have finished."""
+        """The transfers that finished last, newest first."""
         return list(itertools.islice(self._tracker.history, limit))
 
     def transfers(
         self, now: float, wanted: admin.TransferFilter, limit: int, before: float = float("inf")
     ) -> list[Entry]:
-        """The newest that match, among those whose order is less than `before`."""
+        """The newest transfers that match, among those whose order is less than `before`."""
         live = (Entry.of(describe(t, now), t.order) for t in self._tracker.live.values())
         entries = itertools.chain(live, () if wanted.live else self._tracker.history)
         matching = (entry for entry in entries if entry.order < before)

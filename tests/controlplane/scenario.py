@@ -17,11 +17,9 @@ from tests.controlplane import messages as m
 
 
 class Scenario:
-    def __init__(self, *names, decisions=None, score=None, **policy):
+    def __init__(self, *names, decisions=None, **policy):
         ids = (f"id{number}" for number in itertools.count())
-        self.cluster = Cluster(
-            Policy(**policy), lambda: next(ids), decisions=decisions, score=score
-        )
+        self.cluster = Cluster(Policy(**policy), lambda: next(ids), decisions=decisions)
         self.now = 0.0
         self.effects = []
         self.beating = []

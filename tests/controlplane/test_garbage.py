@@ -1,6 +1,8 @@
 """No message, however wrong or ill-timed, stops the control plane or makes it leak."""
 
+import inspect
 import random
+import sys
 
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
@@ -9,8 +11,11 @@ from google.protobuf.json_format import MessageToJson
 from kvrelay.v1.cluster_pb2 import JoinRequest
 from kvrelay.v1.connector_pb2 import Holdings
 from kvrelay_controlplane.base.effects import TransferChanged, TransferFinished
+from kvrelay_controlplane.fleet.instance import Instance
+from kvrelay_controlplane.fleet.ledger import Account, Claim
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.telemetry.metrics import Metrics
+from kvrelay_controlplane.transfers.transfer import Attempt, Lease, Load, Transfer
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 
@@ -66,12 +71,52 @@ def something_to_say(s, rng, requests):
     return sender, spoil(message, rng)
 
 
+def check_counters(transfer):
+    """The invariants that transfer.py states."""
+    assert transfer.end_token <= transfer.prompt_tokens
+    for attempt in transfer.attempts:
+        lease, load = attempt.lease, attempt.load
+        assert 0 <= attempt.ordered <= lease.announced <= lease.end_token <= lease.prompt_tokens
+        assert 0 <= lease.computed <= lease.end_token
+        assert all(
+            a.end_token <= min(attempt.ordered, load.held) for a in attempt.arrivals.values()
+        )
+
+
+@pytest.fixture
+def foreign_writes(monkeypatch):
+    """The assignments to an object from outside the file that defines its class."""
+    found = set()
+
+    def watch(cls):
+        # A dataclass's own __init__ is compiled from a string.
+        own_files = inspect.getfile(cls), "<string>"
+
+        def assign(self, name, value):
+            if (file := sys._getframe(1).f_code.co_filename) not in own_files:
+                found.add(f"{file} assigns to {cls.__name__}.{name}")
+            object.__setattr__(self, name, value)
+
+        monkeypatch.setattr(cls, "__setattr__", assign)
+
+    for cls in (Instance, Account, Claim, Transfer, Attempt, Lease, Load):
+        watch(cls)
+    return found
+
+
+def test_a_foreign_write_is_noticed(foreign_writes):
+    Load("d0").held = 1
+    assert foreign_writes == {f"{__file__} assigns to Load.held"}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
-def test_garbage_leaves_nothing_behind(seed):
+def test_garbage_leaves_nothing_behind(seed, foreign_writes):
     rng, s = random.Random(seed), Scenario(*NAMES, max_queued=2, queue_timeout=8, stall_timeout=3)
     for step in range(400):
         s.say(*something_to_say(s, rng, [f"r{step // 20 + ahead}" for ahead in range(2)]))
+        for transfer in s.cluster._tracker.live.values():
+            check_counters(transfer)
         if step % 20 == 0:
             s.wait(rng.uniform(0, 3))
             name = rng.choice(NAMES)
@@ -82,6 +127,7 @@ def test_garbage_leaves_nothing_behind(seed):
     assert (s.cluster.view.live_transfers, s.cluster.view.queued_requests) == (0, 0)
     s.leave("g")
     assert s.load() == {}
+    assert foreign_writes == set()
 
     began = {e.transfer.id for e in s.effects if isinstance(e, TransferChanged)}
     finished = [e.transfer for e in s.effects if isinstance(e, TransferFinished)]

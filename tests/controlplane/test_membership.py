@@ -87,7 +87,7 @@ def test_a_silent_sidecar_gets_no_work_and_is_dropped_in_the_end():
     assert s.cluster.view.instance("d0") is None
 
 
-def test_a_namesake_replaces_a_silent_sidecar():
+def test_a_sidecar_with_the_same_id_replaces_a_silent_one():
     s = Scenario("g", "d0")
     s.freeze("d0")
     s.wait(4)
@@ -147,7 +147,7 @@ def test_an_empty_cluster_has_nothing_to_wake_for():
     assert s.cluster.next_deadline() is None
 
 
-def test_a_faster_timings_gives_sidecars_time_to_hear_of_it():
+def test_a_shorter_silence_timeout_gives_sidecars_time_to_hear_of_it():
     s = Scenario("d0")
     s.hear(s.cluster.set_policy(s.now, Policy(silence_timeout=0.4)))
     assert Timings.from_proto(s.sent("settings", "d0")[-1].timing).heartbeat_interval == 0.1

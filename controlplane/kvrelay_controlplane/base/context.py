@@ -17,12 +17,19 @@ MAX_DETAIL = 1024
 
 @dataclass(slots=True)
 class Context:
+    """The policy, the time and the deadlines, and the effects of the event being handled."""
+
     policy: Policy
     new_id: Callable[[], str]
+    """Makes a random string, for an id or a read token."""
     wall_time: Callable[[float], float]
+    """Turns a value of `now` into seconds since 1970."""
     term: int = 0
+    """This leader's term, or 0 if the cluster has no standby control planes."""
     now: float = 0.0
+    """When the current event happened, in seconds on a clock that never goes back."""
     transfers_watched: bool = True
+    """Whether anybody wants `TransferChanged`, which is costly to build."""
     deadlines: Deadlines = field(default_factory=Deadlines)
     effects: list[Effect] = field(default_factory=list)
 
@@ -37,7 +44,7 @@ class Context:
             self.effects.append(Broadcast(instance_ids, message))
 
     def message(self, instance_id: str) -> JoinResponse:
-        """Send a blank, for the caller to fill in. Protobuf would copy a part made beforehand."""
+        """Queue an empty message and return it for the caller to fill in, which avoids a copy."""
         message = JoinResponse()
         self.effects.append(Send(instance_id, message))
         return message
@@ -50,8 +57,10 @@ class Context:
     def command(self, instance_id: str) -> Command:
         return self.message(instance_id).command
 
-    def release(self, prefill: str, lease_id: str) -> None:
-        self.message(prefill).command.release.lease_id = lease_id
+    def release(self, source: str, lease_id: str) -> None:
+        """Tell a source to unpin the blocks of a lease."""
+        self.message(source).command.release.lease_id = lease_id
 
-    def abandon(self, decode: str, transfer_id: str) -> None:
-        self.message(decode).command.abandon.transfer_id = transfer_id
+    def abandon(self, sink: str, transfer_id: str) -> None:
+        """Tell a sink to stop waiting for a transfer, and to compute the tokens that it lacks."""
+        self.message(sink).command.abandon.transfer_id = transfer_id

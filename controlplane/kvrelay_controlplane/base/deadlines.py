@@ -7,39 +7,44 @@ from dataclasses import dataclass
 
 
 @dataclass(eq=False, slots=True)
-class Deadline:
+class _Deadline:
     name: Hashable
     at: float
-    """Whoever set it may put it off by raising this."""
+    """Never earlier than the time under which the heap holds this deadline."""
     order: int
+    """Of two deadlines with the same time, the one that was created first expires first."""
     expire: Callable[[], None] | None
-    """None once it is cleared."""
+    """None once the deadline has been cleared or replaced."""
 
 
 class Deadlines:
-    """Setting a name again replaces its deadline.
+    """Callbacks that are due at a time. Setting a name again replaces that name's deadline.
 
-    Nearly every message puts some deadline off, so that leaves the heap alone: an entry may be
-    filed too early, and is moved when it comes to the top.
+    Nearly every message extends some deadline, so extending one does not touch the heap. A heap
+    entry may therefore be too early, and is moved to its real time when it reaches the top.
     """
 
     def __init__(self) -> None:
-        self._live: dict[Hashable, Deadline] = {}
-        self._heap: list[tuple[float, int, Deadline]] = []
+        self._live: dict[Hashable, _Deadline] = {}
+        self._heap: list[tuple[float, int, _Deadline]] = []
         self._order = itertools.count()
 
-    def set(self, name: Hashable, at: float, expire: Callable[[], None]) -> Deadline:
+    def set(self, name: Hashable, at: float, expire: Callable[[], None]) -> None:
         deadline = self._live.get(name)
         if deadline and deadline.at <= at:
             deadline.at, deadline.expire = at, expire
-            return deadline
+            return
         if deadline:
             deadline.expire = None
-        deadline = self._live[name] = Deadline(name, at, next(self._order), expire)
+        deadline = self._live[name] = _Deadline(name, at, next(self._order), expire)
         heapq.heappush(self._heap, (at, deadline.order, deadline))
         if len(self._heap) > 2 * len(self._live) + 64:
-            self._refile()
-        return deadline
+            self._rebuild_heap()
+
+    def extend(self, name: Hashable, at: float) -> None:
+        """Move a deadline that is set to `at`, unless it is later than that already."""
+        if at > (deadline := self._live[name]).at:
+            deadline.at = at
 
     def clear(self, name: Hashable) -> None:
         if deadline := self._live.pop(name, None):
@@ -66,8 +71,8 @@ class Deadlines:
     def postpone(self, delay: float) -> None:
         for deadline in self._live.values():
             deadline.at += delay
-        self._refile()
+        self._rebuild_heap()
 
-    def _refile(self) -> None:
+    def _rebuild_heap(self) -> None:
         self._heap = [(deadline.at, deadline.order, deadline) for deadline in self._live.values()]
         heapq.heapify(self._heap)

@@ -1,4 +1,4 @@
-"""What the cluster's logic asks of the world: messages to deliver, and news to record."""
+"""What the logic returns for the shell to do: messages to deliver, and events to record."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from kvrelay.v1.cluster_pb2 import JoinResponse, Pairing, Refusal
 
 @dataclass(slots=True)
 class Send:
-    """Put this on an instance's stream."""
+    """Put the message on an instance's stream."""
 
     instance_id: str
     message: JoinResponse
@@ -16,7 +16,7 @@ class Send:
 
 @dataclass(slots=True)
 class Broadcast:
-    """Put this on several instances' streams, where they still have one."""
+    """Put the message on the streams of several instances, skipping those that have none."""
 
     instance_ids: tuple[str, ...]
     message: JoinResponse
@@ -32,6 +32,8 @@ class Disconnect:
 
 @dataclass(slots=True)
 class InstanceChanged:
+    """An instance joined or left, or its entry in the directory changed."""
+
     instance: admin.Instance
     removed: bool = False
 
@@ -44,6 +46,7 @@ class RequestAnswered:
     model: str
     traceparent: str
     waited: float
+    """Seconds from the gateway's question to this answer."""
 
 
 @dataclass(slots=True)
@@ -63,6 +66,8 @@ class TransferFinished:
 
 @dataclass(slots=True)
 class AttemptFailed:
+    """One attempt failed. Its transfer may go on with another."""
+
     transfer_id: str
     trace_id: str
     attempt: admin.Attempt
@@ -70,6 +75,8 @@ class AttemptFailed:
 
 @dataclass(slots=True)
 class LinkChanged:
+    """A link was taken out of use after repeated failures, or a probe brought it back."""
+
     prefill: str
     decode: str
     in_use: bool
@@ -77,6 +84,8 @@ class LinkChanged:
 
 @dataclass(slots=True)
 class TrialFinished:
+    """A trial that `Cluster.start_trial` began has its outcome."""
+
     trial_id: str
     outcome: admin.RunTrialResponse
 

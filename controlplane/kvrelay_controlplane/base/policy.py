@@ -19,6 +19,16 @@ from kvrelay_core.timing import Timings, duration, seconds
 PolicyChanges = dict[str, Any]
 """New values for some of the policy's fields, by name."""
 
+STRATEGIES: dict[str, int] = {
+    "lowest_cost": admin.STRATEGY_LOWEST_COST,
+    "least_loaded": admin.STRATEGY_LEAST_LOADED,
+}
+"""The registry of strategies. Each name is that of a module in `planning/strategies/`.
+
+The number stands for the strategy in the admin API and in stores, so it must never change. A new
+strategy can take any unused number from 100 up, and needs no entry in admin.proto's enum.
+"""
+
 _DAY = 86_400
 
 
@@ -132,6 +142,7 @@ class PolicyField:
 def _describe(name: str, default: object, spec: Spec) -> PolicyField:
     proto: Any = admin.Policy.DESCRIPTOR.fields_by_name[name]
     choices = words(proto.enum_type) if proto.enum_type else {}
+    choices = STRATEGIES if name == "strategy" else choices
     return PolicyField(name, default, spec, choices, is_duration=bool(proto.message_type))
 
 

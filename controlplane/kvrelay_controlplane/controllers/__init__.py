@@ -1,1 +1,1 @@
-"""Background duties that keep the fleet in shape between requests."""
+"""Background work that follows the fleet: cache sync, connection warm-up, roles and experts."""

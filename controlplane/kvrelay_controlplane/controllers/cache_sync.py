@@ -1,4 +1,8 @@
-"""Keeps the prefix index in step with each engine's cache, through lost updates and restarts."""
+"""Keeps the prefix index in step with each engine's cache, through lost updates and restarts.
+
+A connector numbers its cache updates. When one is missing or out of order, the engine is sent a
+`Resync`, and answers with a complete list of its keys.
+"""
 
 from dataclasses import dataclass
 
@@ -11,18 +15,24 @@ from kvrelay_controlplane.fleet.registry import Registry
 
 @dataclass(slots=True)
 class _Feed:
-    """One engine's updates."""
+    """How far the index has followed one engine's updates."""
 
     incarnation: str
     sequence: int = 0
+    """The number of the last update that was applied."""
     in_step: bool = False
+    """Whether a complete list and every update since have been applied."""
     ask_after: float = 0.0
-    patience: float = 0.0
-    """Doubles with each Resync that brings nothing: some engines have no prefix cache."""
+    backoff: float = 0.0
+    """Doubles with each unanswered `Resync`. An engine without a prefix cache answers none."""
 
 
 class Caches:
-    """After a gap the picture is stale, yet better than none, so it stays until it is replaced."""
+    """The only writer of engines' keys in the prefix index.
+
+    After a lost update an engine's keys are stale, yet better than none. So they are kept until its
+    complete list replaces them.
+    """
 
     def __init__(self, context: Context, registry: Registry, index: PrefixIndex) -> None:
         self._context = context
@@ -39,46 +49,44 @@ class Caches:
         self.forget(instance)
         if instance.incarnation:
             feed = self._feeds[instance.id] = _Feed(instance.incarnation)
-            self._fall_behind(instance, feed)
+            self._request_resync(instance, feed)
 
     def forget(self, instance: Instance) -> None:
         self._feeds.pop(instance.id, None)
-        if instance.bit:
-            self._index.retire(instance.bit)
-            instance.bit = 0
-            self._registry.enrol(instance)
+        if self._index.bit(instance.id):
+            self._index.forget(instance.id)
+            self._registry.update_candidate(instance)
 
     def update(self, instance: Instance, update: CacheUpdate) -> None:
         feed, sequence = self._feeds.get(instance.id), update.sequence
         if feed is None:
             return
         if sequence <= feed.sequence and (feed.in_step or not update.complete):
-            # Either this one or the last is out of place, and there is no telling which.
-            self._fall_behind(instance, feed)
+            # Either this update or the one before is out of order, and nothing shows which.
+            self._request_resync(instance, feed)
             return
         if update.complete:
-            if instance.bit:
-                self._index.retire(instance.bit)
-            instance.bit = self._index.new_bit()
-            self._registry.enrol(instance)
-            feed.in_step, feed.patience = True, 0.0
+            self._index.reset(instance.id)
+            self._registry.update_candidate(instance)
+            feed.in_step, feed.backoff = True, 0.0
         elif not feed.in_step or sequence != feed.sequence + 1:
-            self._fall_behind(instance, feed)
-        if instance.bit:
+            self._request_resync(instance, feed)
+        if bit := self._index.bit(instance.id):
             feed.sequence = sequence
-            self._index.evict(instance.bit, update.evicted[:])
-            self._index.store(instance.bit, update.stored[:])
+            self._index.evict(bit, update.evicted[:])
+            self._index.store(bit, update.stored[:])
 
     def check(self, instance: Instance, last_sent: int) -> None:
+        """Compare with the number in a heartbeat, which reveals the loss of the latest update."""
         feed = self._feeds.get(instance.id)
         if feed and (not feed.in_step or last_sent != feed.sequence):
-            self._fall_behind(instance, feed)
+            self._request_resync(instance, feed)
 
-    def _fall_behind(self, instance: Instance, feed: _Feed) -> None:
+    def _request_resync(self, instance: Instance, feed: _Feed) -> None:
         feed.in_step = False
-        if feed.patience and self._context.now < feed.ask_after:
+        if feed.backoff and self._context.now < feed.ask_after:
             return
-        feed.patience = 2 * feed.patience or self._context.policy.timings.heartbeat_interval
-        feed.ask_after = self._context.now + feed.patience
+        feed.backoff = 2 * feed.backoff or self._context.policy.timings.heartbeat_interval
+        feed.ask_after = self._context.now + feed.backoff
         self.resyncs += 1
         self._context.command(instance.id).resync.SetInParent()

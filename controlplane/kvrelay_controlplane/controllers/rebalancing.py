@@ -8,27 +8,28 @@ from dataclasses import dataclass
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2 import Recommendation
 from kvrelay_controlplane.base.context import Context
-from kvrelay_controlplane.fleet.candidates import Phase
+from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL, Phase
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.speeds import Speeds
 
 TARGET_UTILISATION = 0.7
-"""Below 1, so that a role which is saturated, and so cannot show its true demand, still grows."""
+"""A saturated role cannot show its true demand. A target below 1 makes such a role still grow."""
 MARGIN = 0.75
-"""A role gives up an instance only if it is then less busy than the other was, by this factor.
-So no move can meet the condition for its own undoing."""
+"""A role gives up an instance only if its utilisation afterwards is below this share of the other
+role's before. So the condition for the reverse move can never hold after a move."""
 LARGEST_STEP = 0.1
 """The share of a model's instances that may move at once, if that is more than one."""
 
 
 @dataclass(frozen=True, slots=True)
-class Side:
-    """One role of one model."""
+class RoleLoad:
+    """The demand on one role of one model, and the instances that meet it."""
 
     demand: float
-    """In instances."""
+    """How many instances the work would keep fully busy."""
     own: int
+    """The ready instances that have exactly this role."""
     minimum: int
     shared: int = 0
     """Instances with the role `both`, half of each of which counts here."""
@@ -42,32 +43,34 @@ class Side:
         return self.demand / capacity if capacity > 0 else math.inf
 
 
-def moves(giver: Side, taker: Side) -> int:
+def instances_to_move(donor: RoleLoad, recipient: RoleLoad) -> int:
     """How many instances one role should give the other."""
-    largest = max(1, int(LARGEST_STEP * (giver.own + taker.own)))
-    most = min(largest, giver.own, giver.own + giver.shared - giver.minimum)
+    largest = max(1, int(LARGEST_STEP * (donor.own + recipient.own)))
+    most = min(largest, donor.own, donor.own + donor.shared - donor.minimum)
     count = 0
     while count < most:
-        short = taker.own + taker.shared + count < taker.minimum
-        strain = taker.utilisation(count)
-        helps = strain > TARGET_UTILISATION and giver.utilisation(-count - 1) < MARGIN * strain
-        if not (short or helps):
+        too_few = recipient.own + recipient.shared + count < recipient.minimum
+        before = recipient.utilisation(count)
+        helps = before > TARGET_UTILISATION and donor.utilisation(-count - 1) < MARGIN * before
+        if not (too_few or helps):
             break
         count += 1
     return count
 
 
 @dataclass(slots=True)
-class _Watch:
-    """One model's demand, averaged over time."""
+class _Demand:
+    """One model's demand on each role, in instances, as an exponential moving average."""
 
     since: float
+    """When the first sample was taken. `sampled` is when the latest was."""
     sampled: float
     weight: float = 0.0
     prefill: float = 0.0
     decode: float = 0.0
-    wanting: Phase | None = None
-    wanting_since: float = 0.0
+    short: Phase | None = None
+    """The phase that has called for more instances at every sample from `short_since` on."""
+    short_since: float = 0.0
 
     def add(self, now: float, memory: float, prefill: float, decode: float) -> None:
         self.weight = self.weight * math.exp((self.sampled - now) / memory) + 1
@@ -77,33 +80,35 @@ class _Watch:
 
 
 class Rebalancer:
+    """Recommends instance counts and, if the policy's `rebalance` is on, changes roles."""
+
     def __init__(self, context: Context, ledger: Ledger, speeds: Speeds) -> None:
         self._context = context
         self._ledger = ledger
         self._speeds = speeds
-        self._watches: dict[str, _Watch] = {}
+        self._demands: dict[str, _Demand] = {}
         self.role_changes = 0
 
     def review(self, instances: Iterable[Instance]) -> Iterator[Instance]:
-        """Sample the demand, and yield the instances whose role that changes."""
+        """Sample the demand, and yield the instances whose role has been changed."""
         now, policy = self._context.now, self._context.policy
         fleets = _ready_by_model(instances)
-        self._watches = {model: self._watches.get(model) or _Watch(now, now) for model in fleets}
+        self._demands = {model: self._demands.get(model) or _Demand(now, now) for model in fleets}
         for model, fleet in fleets.items():
-            watch = self._watches[model]
-            watch.add(now, policy.rebalance_interval / 2, *self._demand(model, fleet))
+            demand = self._demands[model]
+            demand.add(now, policy.rebalance_interval / 2, *self._sample(model, fleet))
             if policy.rebalance:
-                yield from self._rebalance(watch, fleet)
+                yield from self._rebalance(demand, fleet)
             else:
-                watch.wanting = None
+                demand.short = None
 
     def recommendations(self, instances: Iterable[Instance]) -> Iterator[Recommendation]:
         for model, fleet in sorted(_ready_by_model(instances).items()):
-            watch = self._watches.get(model) or _Watch(0.0, 0.0)
-            sides = self._sides(watch, fleet)
-            prefill, decode = sides[Phase.PREFILL], sides[Phase.DECODE]
+            demand = self._demands.get(model) or _Demand(0.0, 0.0)
+            loads = self._loads(demand, fleet)
+            prefill, decode = loads[PREFILL], loads[DECODE]
             # A control plane that has just started must not have a busy fleet scaled down.
-            young = watch.sampled - watch.since < self._context.policy.rebalance_interval
+            young = demand.sampled - demand.since < self._context.policy.rebalance_interval
             yield Recommendation(
                 model=model,
                 prefill=max(prefill.recommended, young * (prefill.own + prefill.shared // 2)),
@@ -115,43 +120,46 @@ class Rebalancer:
                 ready_both=prefill.shared,
             )
 
-    def _demand(self, model: str, fleet: list[Instance]) -> tuple[float, float]:
-        """Prefill's is those at work, and enough more to clear their queues within an interval."""
-        per_interval = (
-            self._speeds.tokens_per_second(model) * self._context.policy.rebalance_interval
-        )
+    def _sample(self, model: str, fleet: list[Instance]) -> tuple[float, float]:
+        """The present demand on prefill and on decode, in instances.
+
+        Prefill's is the instances that are computing, and enough more to clear their queues within
+        one interval. Decode's is the sum of the occupied shares of the block pools.
+        """
+        interval = self._context.policy.rebalance_interval
+        per_interval = self._speeds.tokens_per_second(model) * interval
         prefill = decode = 0.0
         for instance in fleet:
             account, role = self._ledger[instance.id], instance.role
-            if role != types.ROLE_DECODE and account.owed:
-                prefill += 1 + account.owed * instance.pace / per_interval
+            if role != types.ROLE_DECODE and account.pending_tokens:
+                slowdown = self._speeds.slowdowns.get(instance, 1.0)
+                prefill += 1 + account.pending_tokens * slowdown / per_interval
             if role != types.ROLE_PREFILL:
-                decode += max(0.0, 1 - instance.free_blocks / account.pool)
+                decode += max(0.0, 1 - instance.free_blocks / account.total_blocks)
         return prefill, decode
 
-    def _sides(self, watch: _Watch, fleet: list[Instance]) -> dict[Phase, Side]:
+    def _loads(self, demand: _Demand, fleet: list[Instance]) -> dict[Phase, RoleLoad]:
         policy, roles = self._context.policy, Counter(instance.role for instance in fleet)
         both = roles[types.ROLE_BOTH]
         return {
-            Phase.PREFILL: Side(watch.prefill, roles[types.ROLE_PREFILL], policy.min_prefill, both),
-            Phase.DECODE: Side(watch.decode, roles[types.ROLE_DECODE], policy.min_decode, both),
+            PREFILL: RoleLoad(demand.prefill, roles[types.ROLE_PREFILL], policy.min_prefill, both),
+            DECODE: RoleLoad(demand.decode, roles[types.ROLE_DECODE], policy.min_decode, both),
         }
 
-    def _rebalance(self, watch: _Watch, fleet: list[Instance]) -> Iterator[Instance]:
-        now, sides = self._context.now, self._sides(watch, fleet)
-        wanted = {duty: moves(sides[duty.other], sides[duty]) for duty in Phase}
-        duty = next((duty for duty in Phase if wanted[duty]), None)
-        if duty is not watch.wanting:
-            watch.wanting, watch.wanting_since = duty, now
-        if duty is None or now - watch.wanting_since < self._context.policy.rebalance_interval:
+    def _rebalance(self, demand: _Demand, fleet: list[Instance]) -> Iterator[Instance]:
+        now, loads = self._context.now, self._loads(demand, fleet)
+        wanted = {phase: instances_to_move(loads[phase.other], loads[phase]) for phase in Phase}
+        phase = next((phase for phase in Phase if wanted[phase]), None)
+        if phase is not demand.short:
+            demand.short, demand.short_since = phase, now
+        if phase is None or now - demand.short_since < self._context.policy.rebalance_interval:
             return
-        watch.wanting_since = now
-        givers = [instance for instance in fleet if instance.role == duty.other.role]
-        givers.sort(key=lambda i: (i.started_as != duty.role, len(self._ledger[i.id].claims)))
-        movable = (i for i in givers if not i.decision.role and _has_partner(i, duty, fleet))
-        for _, instance in zip(range(wanted[duty]), movable, strict=False):
-            returns = instance.started_as == duty.role
-            instance.rebalanced_to = types.ROLE_UNSPECIFIED if returns else duty.role
+        demand.short_since = now
+        donors = [instance for instance in fleet if instance.role == phase.other.role]
+        donors.sort(key=lambda i: (i.started_as != phase.role, len(self._ledger[i.id].claims)))
+        movable = (i for i in donors if not i.decision.role and _has_partner(i, phase, fleet))
+        for _, instance in zip(range(wanted[phase]), movable, strict=False):
+            instance.rebalance_to(phase.role)
             self.role_changes += 1
             yield instance
 
@@ -159,14 +167,14 @@ class Rebalancer:
 def _ready_by_model(instances: Iterable[Instance]) -> dict[str, list[Instance]]:
     fleets = defaultdict(list)
     for instance in instances:
-        if instance.state == types.INSTANCE_STATE_READY and instance.kind and instance.model:
+        if instance.state == types.INSTANCE_STATE_READY and instance.profile and instance.model:
             fleets[instance.model].append(instance)
     return fleets
 
 
-def _has_partner(instance: Instance, duty: Phase, fleet: list[Instance]) -> bool:
-    """Whether it could be paired in that duty. An engine with pipeline stages can only prefill."""
-    partners = (other for other in fleet if other is not instance and duty.other.suits(other.role))
-    if duty is Phase.PREFILL:
+def _has_partner(instance: Instance, phase: Phase, fleet: list[Instance]) -> bool:
+    """Whether the instance could be paired in `phase`. A pipelined engine can only prefill."""
+    partners = (other for other in fleet if other is not instance and phase.other.suits(other.role))
+    if phase is PREFILL:
         return any(instance.transport_to(partner) for partner in partners)
     return any(partner.transport_to(instance) for partner in partners)

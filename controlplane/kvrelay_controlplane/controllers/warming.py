@@ -1,4 +1,4 @@
-"""Tells decode engines whom to connect to ahead of need, and whom to let go of."""
+"""Tells decode engines to connect to sources before the first pull, and to drop lost ones."""
 
 import itertools
 
@@ -11,49 +11,52 @@ from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.registry import Registry
 
 MAX_WARMED = 16
-"""Links per newcomer and duty. In a larger fleet, the others connect with their first pull."""
+"""The most links warmed for a new engine in each phase. Others connect with their first pull."""
 
 
 class Warming:
-    def __init__(self, context: Context, registry: Registry, pools: CandidateSets) -> None:
+    """Sends `Warm` when an engine is first ready for a phase, and `Disconnect` when it is gone."""
+
+    def __init__(self, context: Context, registry: Registry, candidates: CandidateSets) -> None:
         self._context = context
         self._registry = registry
-        self._pools = pools
+        self._candidates = candidates
         self._warmed: dict[str, tuple[str, set[Phase]]] = {}
-        """For each instance, its engine's incarnation and the duties that it has been ready for."""
+        """For each instance, its engine's incarnation and the phases that it has been ready for."""
         self._offsets = itertools.count(step=MAX_WARMED)
+        """Rotates which links are warmed where there are too many, so that all get their share."""
 
     def follow(self, instance: Instance) -> None:
         if self._warmed.get(instance.id, ("",))[0] != instance.incarnation:
             self.forget(instance)
         if instance.state == types.INSTANCE_STATE_READY and instance.incarnation:
-            _, duties = self._warmed.setdefault(instance.id, (instance.incarnation, set()))
-            for duty in Phase:
-                if duty.suits(instance.role) and duty not in duties:
-                    duties.add(duty)
-                    self._introduce(instance, duty)
+            _, phases = self._warmed.setdefault(instance.id, (instance.incarnation, set()))
+            for phase in Phase:
+                if phase.suits(instance.role) and phase not in phases:
+                    phases.add(phase)
+                    self._warm_links(instance, phase)
 
     def forget(self, instance: Instance) -> None:
-        incarnation, duties = self._warmed.pop(instance.id, ("", set()))
-        if Phase.PREFILL in duties:
-            # To all of them: who has pulled from it under an earlier control plane is not known.
+        incarnation, phases = self._warmed.pop(instance.id, ("", set()))
+        if Phase.PREFILL in phases:
+            # Tell every instance of the model: any may have pulled under an earlier leader.
             others = (other.id for other in self._registry.serving(instance.model))
             command = Command(disconnect=Disconnect(incarnation=incarnation))
             readers = tuple(name for name in others if name != instance.id)
             self._context.broadcast(readers, JoinResponse(command=command))
 
-    def _introduce(self, newcomer: Instance, duty: Phase) -> None:
+    def _warm_links(self, newcomer: Instance, phase: Phase) -> None:
         links: list[tuple[Instance, Instance, str]] = []
-        for pool in self._pools.doing(duty.other, newcomer.model):
-            for member in pool.members.values():
+        for group in self._candidates.find(phase.other, newcomer.model):
+            for member in group.members.values():
                 ends = newcomer, member.instance
-                prefill, decode = ends if duty is Phase.PREFILL else ends[::-1]
-                if prefill is not decode and (transport := prefill.transport_to(decode)):
-                    links.append((prefill, decode, transport))
+                source, sink = ends if phase is Phase.PREFILL else ends[::-1]
+                if source is not sink and (transport := source.transport_to(sink)):
+                    links.append((source, sink, transport))
         start = next(self._offsets) % len(links) if len(links) > MAX_WARMED else 0
-        for prefill, decode, transport in (links[start:] + links[:start])[:MAX_WARMED]:
-            engine = prefill.status.engine
-            warm = self._context.command(decode.id).warm
+        for source, sink, transport in (links[start:] + links[:start])[:MAX_WARMED]:
+            engine = source.status.engine
+            warm = self._context.command(sink.id).warm
             warm.MergeFrom(
                 Warm(incarnation=engine.incarnation, ranks=engine.ranks, topology=engine.topology)
             )

@@ -1,25 +1,32 @@
-"""The ready instances, kept in order of load, so that a choice never has to look at them all."""
+"""The ready instances, kept in order of load, so that planning never has to look at them all."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Account
-from kvrelay_controlplane.fleet.prefix_index import Hits, positions
+from kvrelay_controlplane.fleet.prefix_index import Hits, PrefixIndex, positions
 from kvrelay_controlplane.fleet.profiles import EngineProfile
 from kvrelay_controlplane.fleet.ranking import MAX_MEASURE, TURN_BITS, Ranking
+from kvrelay_controlplane.fleet.speeds import Speeds
 
-SMALL_POOL = 8
-"""Up to this size, every member is on the shortlist."""
-_LIGHTEST, _HOLDERS, _PATIENCE = 2, 3, 16
-"""In a larger pool: how many are listed for their load, how many for their prefix, and how far
-down the order of load it is worth looking for room."""
+SMALL_SET = 8
+"""In a set of up to this size, every member with room for the prompt is on the shortlist."""
+MAX_LEAST_LOADED = 2
+"""How many members of a larger set are shortlisted for their low load."""
+MAX_CACHE_HOLDERS = 3
+"""How many more are shortlisted for holding a longer prefix of the prompt than those do."""
+MAX_SCANNED = 16
+"""How many of the least loaded are checked for room, before the roomiest are taken instead."""
 
 
 class Phase(IntEnum):
+    """The part of a request that an instance is considered for."""
+
     PREFILL = types.ROLE_PREFILL
     DECODE = types.ROLE_DECODE
 
@@ -36,30 +43,34 @@ class Phase(IntEnum):
 
 
 PREFILL, DECODE = Phase.PREFILL, Phase.DECODE
-Load = Callable[[Phase, Instance, Account], float]
+Order = Callable[[Phase, Instance, Account, float], float]
+"""A `Strategy.order`, which gives the load by which every set is kept sorted."""
 
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """An instance's place in one pool."""
+    """An instance's entry in one `CandidateSet`."""
 
     instance: Instance
     account: Account
     bit: int
-    turn: int
-    """Those who have waited longest for work go first among equals."""
+    """A copy of `PrefixIndex.bit`. The instance gets a new entry whenever that changes."""
+    turn: int = 0
+    """Breaks ties in round-robin order: the lowest has gone longest without new work."""
 
 
 class CandidateSet:
-    """The instances of one kind that do one duty under one model name."""
+    """The ready instances of one engine profile that do one phase under one model name."""
 
-    def __init__(self, duty: Phase, kind: EngineProfile, load: Load) -> None:
-        self.duty, self.kind, self.load = duty, kind, load
+    def __init__(self, phase: Phase, profile: EngineProfile, by_load: Ranking[Member]) -> None:
+        self.phase, self.profile = phase, profile
         self.members: dict[str, Member] = {}
-        self._by_load = Ranking(self._place_by_load)
-        self._by_room = Ranking(_place_by_room)
+        self._by_load = by_load
+        self._by_room = Ranking(_roomiest_first)
         self._by_position: dict[int, Member] = {}
+        """The members whose caches are known, by the position of their bit."""
         self._mask = 0
+        """The bits of all members."""
 
     def add(self, member: Member) -> None:
         self.members[member.instance.id] = member
@@ -82,14 +93,14 @@ class CandidateSet:
     def shortlist(self, tokens: int, hits: Hits, avoid: Collection[str], draw: int) -> list[Member]:
         """The least loaded with room for the prompt, and some that hold more of it than they do.
 
-        `draw` varies which holders are tried where there are many.
+        `draw` is a pseudo-random number that varies which holders are tried where there are many.
         """
-        if len(self.members) <= SMALL_POOL:
+        if len(self.members) <= SMALL_SET:
             return _fitting(self.members.values(), tokens, avoid)
-        lightest = itertools.islice(self._by_load.in_order(), _PATIENCE)
-        chosen = _fitting(lightest, tokens, avoid, _LIGHTEST)
-        chosen = chosen or list(itertools.islice(self.with_room(tokens, avoid), _LIGHTEST))
-        listed, wanted = 0, _HOLDERS
+        least_loaded = itertools.islice(self._by_load.in_order(), MAX_SCANNED)
+        chosen = _fitting(least_loaded, tokens, avoid, MAX_LEAST_LOADED)
+        chosen = chosen or list(itertools.islice(self.with_room(tokens, avoid), MAX_LEAST_LOADED))
+        listed, wanted = 0, MAX_CACHE_HOLDERS
         for member in chosen:
             listed |= member.bit
         for _, holders in hits:
@@ -104,21 +115,18 @@ class CandidateSet:
         return chosen
 
     def with_room(self, tokens: int, avoid: Collection[str]) -> Iterator[Member]:
-        """All that have room for the prompt, the roomiest first."""
+        """All members that have room for the prompt, the roomiest first."""
         for member in self._by_room.in_order():
             if not member.account.has_room(tokens):
                 return
             if member.instance.id not in avoid:
                 yield member
 
-    def _place_by_load(self, member: Member) -> tuple[float, int]:
-        return self.load(self.duty, member.instance, member.account), member.turn
 
-
-def _place_by_room(member: Member) -> tuple[float, int]:
-    """An empty pool has room for any one prompt."""
+def _roomiest_first(member: Member) -> tuple[float, int]:
+    """An instance without claims sorts first whatever its size, since it takes any one prompt."""
     account = member.account
-    room = min(account.pool - account.blocks, MAX_MEASURE - 1)
+    room = min(account.total_blocks - account.blocks, MAX_MEASURE - 1)
     return MAX_MEASURE - room if account.blocks else 0, member.turn
 
 
@@ -135,63 +143,71 @@ def _fitting(
 
 
 class CandidateSets:
-    def __init__(self, load: Load) -> None:
-        self._load = load
-        self._pools: dict[tuple[str, Phase], list[CandidateSet]] = {}
-        self._places: dict[str, list[tuple[str, CandidateSet, Member]]] = {}
-        # Newcomers go before all that have had a turn, and in the order in which they came.
+    """Every `CandidateSet`. An instance is in one for each of its phases and model names."""
+
+    def __init__(self, index: PrefixIndex, speeds: Speeds) -> None:
+        self._index = index
+        self._speeds = speeds
+        self._order: Order = lambda *_: 0
+        self._sets: dict[tuple[str, Phase], list[CandidateSet]] = {}
+        self._entries: dict[str, list[tuple[str, CandidateSet, Member]]] = {}
+        """By instance id, the model name, set and member of each of its entries."""
+        # New members go before all that have been given work, and in the order of their arrival.
         self._arrivals = itertools.count()
         self._turns = itertools.count(1 << (TURN_BITS - 8))
 
-    def doing(self, duty: Phase, model: str, avoid: Collection[str] = ()) -> list[CandidateSet]:
-        """The pools that have somebody besides those to `avoid`."""
-        pools = self._pools.get((model, duty), [])
-        return [p for p in pools if any(m not in avoid for m in p.members)] if avoid else pools
+    def find(self, phase: Phase, model: str, avoid: Collection[str] = ()) -> list[CandidateSet]:
+        """The sets for this phase and model that have a member besides those to `avoid`."""
+        sets = self._sets.get((model, phase), [])
+        return [s for s in sets if any(m not in avoid for m in s.members)] if avoid else sets
 
-    def enrol(self, instance: Instance, account: Account) -> None:
-        """Put an instance in the pools where it now belongs, and in no others."""
-        self.withdraw(instance.id)
-        if instance.state != types.INSTANCE_STATE_READY or instance.kind is None:
+    def update(self, instance: Instance, account: Account) -> None:
+        """Put an instance in the sets where it now belongs, and in no others."""
+        self.remove(instance.id)
+        if instance.state != types.INSTANCE_STATE_READY or instance.profile is None:
             return
-        places = self._places[instance.id] = []
+        entries = self._entries[instance.id] = []
         names = dict.fromkeys(model.name for model in instance.models)
-        for name, duty in itertools.product(names, Phase):
-            if duty.suits(instance.role):
-                pool = self._pool(name, duty, instance.kind)
-                member = Member(instance, account, instance.bit, next(self._arrivals))
-                pool.add(member)
-                places.append((name, pool, member))
+        for name, phase in itertools.product(names, Phase):
+            if phase.suits(instance.role):
+                group = self._set_for(name, phase, instance.profile)
+                bit = self._index.bit(instance.id)
+                group.add(member := Member(instance, account, bit, next(self._arrivals)))
+                entries.append((name, group, member))
 
-    def withdraw(self, instance_id: str) -> None:
-        for name, pool, member in self._places.pop(instance_id, ()):
-            pool.remove(member)
-            if not pool.members:
-                self._pools[name, pool.duty].remove(pool)
-                if not self._pools[name, pool.duty]:
-                    del self._pools[name, pool.duty]
+    def remove(self, instance_id: str) -> None:
+        for name, group, member in self._entries.pop(instance_id, ()):
+            group.remove(member)
+            if not group.members:
+                self._sets[name, group.phase].remove(group)
+                if not self._sets[name, group.phase]:
+                    del self._sets[name, group.phase]
 
     def note_change(self, instance_id: str) -> None:
-        for _, pool, member in self._places.get(instance_id, ()):
-            pool.note_change(member)
+        """Have an instance sorted again, since its load may have changed."""
+        for _, group, member in self._entries.get(instance_id, ()):
+            group.note_change(member)
 
-    def note_turn(self, duty: Phase, instance_id: str) -> None:
-        """Send an instance to the back among its equals, so that ties go round."""
-        for _, pool, member in self._places.get(instance_id, ()):
-            if pool.duty is duty:
+    def note_turn(self, phase: Phase, instance_id: str) -> None:
+        """An instance was given work, so it loses the next tie."""
+        for _, group, member in self._entries.get(instance_id, ()):
+            if group.phase is phase:
                 member.turn = next(self._turns)
-                pool.note_change(member)
+                group.note_change(member)
 
-    def order_by(self, load: Load) -> None:
-        self._load = load
-        for pool in itertools.chain.from_iterable(self._pools.values()):
-            pool.load = load
-            for member in pool.members.values():
-                pool.note_change(member)
+    def order_by(self, order: Order) -> None:
+        self._order = order
+        for instance_id in self._entries:
+            self.note_change(instance_id)
 
-    def _pool(self, name: str, duty: Phase, kind: EngineProfile) -> CandidateSet:
-        pools = self._pools.setdefault((name, duty), [])
-        for pool in pools:
-            if pool.kind is kind:
-                return pool
-        pools.append(CandidateSet(duty, kind, self._load))
-        return pools[-1]
+    def _least_loaded_first(self, phase: Phase, member: Member) -> tuple[float, int]:
+        slowdown = self._speeds.slowdowns.get(member.instance, 1.0)
+        return self._order(phase, member.instance, member.account, slowdown), member.turn
+
+    def _set_for(self, name: str, phase: Phase, profile: EngineProfile) -> CandidateSet:
+        sets = self._sets.setdefault((name, phase), [])
+        for group in sets:
+            if group.profile is profile:
+                return group
+        sets.append(CandidateSet(phase, profile, Ranking(partial(self._least_loaded_first, phase))))
+        return sets[-1]

@@ -1,29 +1,27 @@
 """One instance: what its sidecar says, what operators have decided, and the state that follows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
 import msgspec
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
-from kvrelay.v1.connector_pb2 import PullOrder
+from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer, Register
+from kvrelay.v1.connector_pb2 import PoolUsage, PullOrder
 from kvrelay_controlplane.base.context import MAX_DETAIL
-from kvrelay_controlplane.base.deadlines import Deadline
 from kvrelay_controlplane.fleet.ledger import Account
 from kvrelay_controlplane.fleet.profiles import EngineProfile, EngineProfiles
 
 ROLES = (types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH)
-"""Those of an instance with an engine, among which an operator may choose."""
+"""The roles that an instance with an engine can have, among which an operator may choose."""
 _DRAINING = (types.INSTANCE_STATE_DRAINING, types.INSTANCE_STATE_DRAINED)
 _WORKING = (types.INSTANCE_STATE_READY, *_DRAINING)
 
 
 class Hold(StrEnum):
-    """From the mildest."""
+    """An operator's restriction on an instance, ordered from weakest to strongest."""
 
     NONE = "none"
     DRAIN = "drain"
@@ -32,13 +30,13 @@ class Hold(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """What operators have decided about an instance id. It outlives every process."""
+    """What operators have decided about an instance id. It is kept in the store."""
 
     hold: Hold = Hold.NONE
     role: types.Role.ValueType = types.ROLE_UNSPECIFIED
 
     def under(self, whole: "Decision") -> "Decision":
-        """What holds for a data-parallel rank, given the decision about its whole sidecar."""
+        """Combine this decision about a data-parallel rank with that about its `whole` sidecar."""
         return Decision(max(self.hold, whole.hold, key=list(Hold).index), self.role or whole.role)
 
 
@@ -46,44 +44,47 @@ class _ModelCard(msgspec.Struct):
     max_model_len: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
-@dataclass(eq=False, slots=True)
 class Instance:
-    id: str
-    sidecar_incarnation: str
-    started_as: types.Role.ValueType
-    url: str
-    peer_url: str
-    decision: Decision
-    protocol_version: int = PROTOCOL_VERSION
-    kept_open: bool = False
-    """Whether it joined with the leases and loads of an earlier leader."""
-    runs_trials: bool = False
-    status: InstanceStatus = field(default_factory=InstanceStatus)
-    engine: types.Engine | None = None
-    models: list[Model] = field(default_factory=list)
-    pinned_blocks: int = 0
-    free_blocks: int = 0
-    active_legs: int | None = None
-    """From the last heartbeat. It covers legs that no control plane has placed."""
-    silent: bool = False
-    must_speak: Deadline = field(init=False)
-    state: types.InstanceState.ValueType = types.INSTANCE_STATE_STARTING
-    published: bytes = b""
-    """The Directory that last told the others of it."""
-    rebalanced_to: types.Role.ValueType = types.ROLE_UNSPECIFIED
-    bit: int = 0
-    """Its engine's in the prefix index, or 0 while its cache is unknown."""
-    pace: float = 1.0
-    """The time that it takes to prefill, as a multiple of what is typical."""
+    """An engine with its sidecar, or an FFN worker, for as long as one stream to it lasts.
 
-    # Taken from the status, since each request needs them and protobuf's fields are slow to read.
-    model: str = ""
-    incarnation: str = ""
-    block_size: int = 0
-    dp_rank: int | None = None
-    kind: EngineProfile | None = None
-    source: bytes = b""
-    """The fields of a PullOrder that describe its engine."""
+    A sidecar that joins again gets a new `Instance`. Only the methods of this class write one. What
+    other modules work out about an instance stays with them: its load in the `Ledger`, its cache in
+    the `PrefixIndex`, and its speed in `Speeds`.
+    """
+
+    def __init__(self, register: Register, decision: Decision, protocol_version: int) -> None:
+        self.id = register.instance_id
+        self.sidecar_incarnation = register.sidecar_incarnation
+        self.started_as = register.role
+        """The role on its command line. `role` is the one in force."""
+        self.url = register.url
+        self.peer_url = register.peer_url
+        self.kept_open = register.kept_open
+        """Whether it joined with the leases and loads of an earlier leader."""
+        self.runs_trials = register.runs_trials
+        self.decision = decision
+        self.protocol_version = protocol_version
+        self.status = InstanceStatus()
+        self.engine: types.Engine | None = None
+        """None until its connector has described a block pool. So is `profile`."""
+        self.models: list[Model] = []
+        """The base model first, then its other names. They are kept while the engine restarts."""
+        self.pinned_blocks = self.free_blocks = 0
+        self.active_legs: int | None = None
+        """The legs that its last heartbeat counted, including any that no leader has planned."""
+        self.silent = False
+        """Whether its sidecar has sent nothing for the policy's `silence_timeout`."""
+        self.state = types.INSTANCE_STATE_STARTING
+        """The state that the cluster was last told, which `Registry.publish` brings up to date."""
+        self.rebalanced_to = types.ROLE_UNSPECIFIED
+
+        # Copied from the status, since each request needs them and protobuf is slow to read.
+        self.model = self.incarnation = ""
+        self.block_size = 0
+        self.dp_rank: int | None = None
+        self.profile: EngineProfile | None = None
+        self.pull_order_fields = b""
+        """The serialized fields of a `PullOrder` that tell a sink how to read from this engine."""
 
     @property
     def is_ffn(self) -> bool:
@@ -101,14 +102,43 @@ class Instance:
 
     @property
     def working_incarnation(self) -> str:
-        """The engine that can be trusted to finish its work, if there is one."""
+        """The incarnation of its engine if that can be trusted to finish its work, or else ""."""
         return self.incarnation if self.state in _WORKING else ""
 
-    def transport_to(self, decode: "Instance") -> str:
-        """How that instance would read this one's blocks, or "" if they do not fit."""
-        return self.kind.feeding(decode.kind).transport if self.kind and decode.kind else ""
+    def transport_to(self, sink: "Instance") -> str:
+        """The transport with which `sink` would read this engine's blocks, or "" if it cannot."""
+        return self.profile.feeding(sink.profile).transport if self.profile and sink.profile else ""
 
-    def take_status(self, status: InstanceStatus, kinds: EngineProfiles) -> None:
+    def inherit(self, previous: "Instance") -> None:
+        """Keep what is still true of the instance that had this id on an earlier stream."""
+        if previous.is_ffn == self.is_ffn:
+            self.models, self.dp_rank = previous.models, previous.dp_rank
+        if previous.started_as == self.started_as:
+            self.rebalanced_to = previous.rebalanced_to
+
+    def take_decision(self, decision: Decision) -> None:
+        """A role that an operator sets takes the place of one from rebalancing."""
+        self.decision = decision
+        if decision.role:
+            self.rebalanced_to = types.ROLE_UNSPECIFIED
+
+    def rebalance_to(self, role: types.Role.ValueType) -> None:
+        """Passing `started_as` undoes an earlier move."""
+        self.rebalanced_to = types.ROLE_UNSPECIFIED if role == self.started_as else role
+
+    def take_usage(self, usage: PoolUsage) -> None:
+        self.pinned_blocks, self.free_blocks = usage.pinned_blocks, usage.free_blocks
+
+    def take_heartbeat(self, active_legs: int) -> None:
+        self.active_legs = active_legs
+
+    def set_silent(self, silent: bool) -> None:
+        self.silent = silent
+
+    def set_state(self, state: types.InstanceState.ValueType) -> None:
+        self.state = state
+
+    def take_status(self, status: InstanceStatus, profiles: EngineProfiles) -> None:
         self.status, engine = status, status.engine
         if self.is_ffn:
             self.model = status.ffn.model or self.model
@@ -118,20 +148,22 @@ class Instance:
         self.models = list(status.models) or self.models
         self.model = self.models[0].name if self.models else ""
         if not (engine.incarnation and engine.block_size and engine.total_blocks):
-            self.engine, self.incarnation, self.kind = None, "", None
+            self.engine, self.incarnation, self.profile = None, "", None
             return
-        self.engine, self.incarnation, self.kind = engine, engine.incarnation, kinds.of(engine)
-        self.block_size = engine.block_size
+        self.engine, self.incarnation = engine, engine.incarnation
+        self.profile, self.block_size = profiles.of(engine), engine.block_size
         self.dp_rank = engine.ranks[0].dp if engine.dp_size > 1 and engine.ranks else None
         source = PullOrder(incarnation=engine.incarnation, ranks=engine.ranks)
         if engine.HasField("topology"):
             source.topology.CopyFrom(engine.topology)
-        self.source = source.SerializeToString()
+        self.pull_order_fields = source.SerializeToString()
 
     def is_busy(self, account: Account) -> bool:
+        """An instance that has sent no heartbeat yet counts as busy."""
         return bool(account.claims) or self.active_legs != 0
 
-    def judge(self, account: Account) -> types.InstanceState.ValueType:
+    def derive_state(self, account: Account) -> types.InstanceState.ValueType:
+        """The state that follows from the operator's decision and the sidecar's last status."""
         if self.decision.hold is Hold.EVICT:
             return types.INSTANCE_STATE_EVICTED
         if self.silent or self.status.state == types.INSTANCE_STATE_SILENT:
@@ -139,7 +171,7 @@ class Instance:
         if self.decision.hold is Hold.DRAIN or self.status.state == types.INSTANCE_STATE_DRAINING:
             busy = self.is_busy(account) or self.pinned_blocks
             return types.INSTANCE_STATE_DRAINING if busy else types.INSTANCE_STATE_DRAINED
-        if self._is_equipped() and self.status.state == types.INSTANCE_STATE_READY:
+        if self._can_work() and self.status.state == types.INSTANCE_STATE_READY:
             return types.INSTANCE_STATE_READY
         return types.INSTANCE_STATE_STARTING
 
@@ -179,7 +211,7 @@ class Instance:
         except msgspec.DecodeError:
             return 0
 
-    def _is_equipped(self) -> bool:
+    def _can_work(self) -> bool:
         return self.status.HasField("ffn") if self.is_ffn else self.engine is not None
 
     def _role_source(self) -> admin.RoleSource.ValueType:

@@ -14,96 +14,116 @@ from kvrelay_controlplane.fleet.prefix_index import Promise
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """One prompt's share of one instance."""
+    """The room and the work that one leg of a request takes on its instance."""
 
     instance_id: str
-    tokens: int
+    end_token: int
+    """The leg holds the prompt's KV up to here. That is the end of its transfer for a source, and
+    the prompt's length for the leg that answers."""
     answers: bool
     """Whether the instance streams the answer, and does not just prefill."""
     blocks: int = 0
-    owed: int = 0
-    """The tokens that the instance has yet to compute."""
+    pending_tokens: int = 0
+    """The prompt tokens that the instance has yet to compute for this leg."""
     promise: Promise | None = None
+    """Makes the prompt count as cached on the instance for as long as the claim lasts."""
 
 
 @dataclass(slots=True)
 class Account:
-    pool: int = 0
-    """The engine's blocks, or 0 without one."""
+    """One instance's block pool, and the claims on it. Only the `Ledger` writes an account."""
+
+    total_blocks: int = 0
+    """The size of the engine's block pool, or 0 while the instance has no engine."""
     groups: tuple[tuple[int, float], ...] = ()
     """Each KV cache group's tokens per block, and the most blocks that it gives one request."""
     claims: set[Claim] = field(default_factory=set)
     blocks: int = 0
-    owed: int = 0
+    """The sum over `claims`. It can exceed `total_blocks` once a low estimate is corrected."""
+    pending_tokens: int = 0
+    """The sum over `claims`."""
     streams: int = 0
+    """How many of `claims` answer a client."""
 
     def blocks_for(self, tokens: int) -> int:
-        """Never more than the pool: the estimate may be high, and the engine is the judge."""
+        """Capped at the whole pool, since `tokens` may be an overestimate that would never fit.
+
+        If the prompt really is too long, the engine refuses it.
+        """
         blocks = 0
         for block_size, most in self.groups:
             needed = -(-tokens // block_size) or 1
             blocks += needed if needed < most else int(most)
-        return blocks if blocks < self.pool else self.pool
+        return blocks if blocks < self.total_blocks else self.total_blocks
 
     def has_room(self, tokens: int) -> bool:
-        return self.blocks + self.blocks_for(tokens) <= self.pool
+        """An instance without claims has room for any one prompt."""
+        return not self.blocks or self.blocks + self.blocks_for(tokens) <= self.total_blocks
 
 
 class Ledger:
-    """An account is apart from its instance: requests outlive a stream that breaks and returns."""
+    """Every instance's account, by id.
+
+    An account is not part of its `Instance`, because requests keep running while a sidecar's stream
+    breaks and the sidecar joins again. Changes to a claim that has been dropped are ignored.
+    """
 
     def __init__(self, on_change: Callable[[str], None]) -> None:
         self._on_change = on_change
         self._accounts: dict[str, Account] = {}
-        self.relieved: dict[str, None] = {}
-        """The instances that have gained room. Whoever acts on that clears it."""
+        self.gained_room: dict[str, None] = {}
+        """An ordered set of the instances whose claims have shrunk. `Cluster` empties it at the end
+        of each event, when it admits waiting requests and completes drains."""
 
     def __getitem__(self, instance_id: str) -> Account:
         return self._accounts.get(instance_id) or Account()
 
     def set_engine(self, instance_id: str, engine: Engine | None) -> None:
         account = self._open(instance_id)
-        account.pool = engine.total_blocks if engine else 0
+        account.total_blocks = engine.total_blocks if engine else 0
         account.groups = _groups(engine) if engine else ()
         for claim in account.claims:
-            claim.blocks = account.blocks_for(claim.tokens)
+            claim.blocks = account.blocks_for(claim.end_token)
         account.blocks = sum(claim.blocks for claim in account.claims)
         self._close_if_unused(instance_id, account)
 
-    def claim(self, instance_id: str, tokens: int, *, answers: bool) -> Claim:
+    def claim(
+        self, instance_id: str, end_token: int, *, answers: bool, promise: Promise | None = None
+    ) -> Claim:
         account = self._open(instance_id)
-        claim = Claim(instance_id, tokens, answers, account.blocks_for(tokens))
+        claim = Claim(instance_id, end_token, answers, account.blocks_for(end_token), 0, promise)
         account.claims.add(claim)
         account.blocks += claim.blocks
         account.streams += answers
         self._on_change(instance_id)
         return claim
 
-    def correct(self, claim: Claim, tokens: int) -> None:
-        if tokens != claim.tokens and (account := self._holding(claim)):
-            growth = account.blocks_for(tokens) - claim.blocks
-            claim.tokens = tokens
+    def resize(self, claim: Claim, end_token: int) -> None:
+        """Replace the gateway's estimate with an engine's count of tokens."""
+        if end_token != claim.end_token and (account := self._holding(claim)):
+            growth = account.blocks_for(end_token) - claim.blocks
+            claim.end_token = end_token
             claim.blocks += growth
             account.blocks += growth
             self._on_change(claim.instance_id)
             if growth < 0:
-                self.relieved[claim.instance_id] = None
+                self.gained_room[claim.instance_id] = None
 
-    def owe(self, claim: Claim, tokens: int) -> None:
-        if tokens != claim.owed and (account := self._holding(claim)):
-            account.owed += tokens - claim.owed
-            claim.owed = tokens
+    def set_pending(self, claim: Claim, tokens: int) -> None:
+        if tokens != claim.pending_tokens and (account := self._holding(claim)):
+            account.pending_tokens += tokens - claim.pending_tokens
+            claim.pending_tokens = tokens
             self._on_change(claim.instance_id)
 
     def drop(self, claim: Claim) -> None:
         if account := self._holding(claim):
             account.claims.remove(claim)
             account.blocks -= claim.blocks
-            account.owed -= claim.owed
+            account.pending_tokens -= claim.pending_tokens
             account.streams -= claim.answers
             if claim.promise:
                 claim.promise.withdraw()
-            self.relieved[claim.instance_id] = None
+            self.gained_room[claim.instance_id] = None
             self._on_change(claim.instance_id)
             self._close_if_unused(claim.instance_id, account)
 
@@ -115,7 +135,7 @@ class Ledger:
         return account if account and claim in account.claims else None
 
     def _close_if_unused(self, instance_id: str, account: Account) -> None:
-        if not account.pool and not account.claims:
+        if not account.total_blocks and not account.claims:
             del self._accounts[instance_id]
 
 

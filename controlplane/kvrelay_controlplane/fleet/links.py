@@ -1,4 +1,8 @@
-"""A circuit breaker for each path from a prefill to a decode instance."""
+"""A circuit breaker for each link, which is the path that KV takes from a source to a sink.
+
+A link is *down* after the policy's `link_failure_threshold` failures in a row. Once it has rested
+for `link_probe_interval`, one transfer at a time may *probe* it, and a success brings it back.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,87 +20,91 @@ _LINK_FAULTS = (
 
 
 class Link(NamedTuple):
-    prefill: str
-    decode: str
+    """The ids of the instance that has the KV, and of the one that pulls it."""
+
+    source: str
+    sink: str
 
 
 @dataclass(slots=True)
-class _Trouble:
+class _Breaker:
     failures: int = 0
     last_reason: str = ""
     last_failed: float = 0.0
     probe: str = ""
-    """The transfer that is trying the link."""
+    """The id of the transfer that is probing the link, if any."""
 
 
 class Links:
-    """Only links that failed last time take any memory."""
+    """Remembers only the links whose last transfer failed."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._troubles: dict[str, dict[str, _Trouble]] = {}
-        """By decode instance, then by prefill instance."""
+        self._breakers: dict[str, dict[str, _Breaker]] = {}
+        """By sink, then by source."""
 
     def is_down(self, link: Link) -> bool:
-        trouble = self._trouble(link)
-        return bool(trouble and trouble.failures >= self._context.policy.link_failure_threshold)
+        breaker = self._breaker(link)
+        return bool(breaker and breaker.failures >= self._context.policy.link_failure_threshold)
 
-    def awaiting_probe(self, decode: str) -> list[str]:
-        """The prefill instances whose links to this one have rested long enough."""
-        troubled = self._troubles.get(decode)
-        return [p for p in troubled if self.wants_probe(Link(p, decode))] if troubled else []
+    def awaiting_probe(self, sink: str) -> list[str]:
+        """The sources whose links to this sink are down and have rested long enough."""
+        sources = self._breakers.get(sink)
+        return [s for s in sources if self.wants_probe(Link(s, sink))] if sources else []
 
     def wants_probe(self, link: Link) -> bool:
         if not self.is_down(link):
             return False
-        trouble = self._troubles[link.decode][link.prefill]
-        rested = self._context.now - trouble.last_failed
-        return not trouble.probe and rested >= self._context.policy.link_probe_interval
+        breaker = self._breakers[link.sink][link.source]
+        rested = self._context.now - breaker.last_failed
+        return not breaker.probe and rested >= self._context.policy.link_probe_interval
 
-    def is_usable(self, link: Link) -> bool:
-        return link.decode not in self._troubles or not self.is_down(link) or self.wants_probe(link)
+    def is_usable(self, source: str, sink: str) -> bool:
+        if sink not in self._breakers:
+            return True
+        return not self.is_down(link := Link(source, sink)) or self.wants_probe(link)
 
     def attempt_began(self, link: Link, transfer_id: str) -> None:
-        if link.decode in self._troubles and self.is_down(link):
-            self._troubles[link.decode][link.prefill].probe = transfer_id
+        if link.sink in self._breakers and self.is_down(link):
+            self._breakers[link.sink][link.source].probe = transfer_id
 
     def attempt_ended(self, link: Link, transfer_id: str) -> None:
-        """However it ended. A probe that proved nothing leaves its turn to the next transfer."""
-        if (trouble := self._trouble(link)) and trouble.probe == transfer_id:
-            trouble.probe = ""
+        """Call this for any outcome, so that after an inconclusive probe another can begin."""
+        if (breaker := self._breaker(link)) and breaker.probe == transfer_id:
+            breaker.probe = ""
 
     def attempt_failed(self, link: Link, reason: types.FailureReason.ValueType) -> None:
         if reason not in _LINK_FAULTS:
             return
         was_down = self.is_down(link)
-        trouble = self._troubles.setdefault(link.decode, {}).setdefault(link.prefill, _Trouble())
-        trouble.failures += 1
-        trouble.last_reason = word(types.FailureReason.DESCRIPTOR, reason)
-        trouble.last_failed = self._context.now
+        breaker = self._breakers.setdefault(link.sink, {}).setdefault(link.source, _Breaker())
+        breaker.failures += 1
+        breaker.last_reason = word(types.FailureReason.DESCRIPTOR, reason)
+        breaker.last_failed = self._context.now
         if self.is_down(link) and not was_down:
             self._context.emit(LinkChanged(*link, in_use=False))
 
     def carried(self, link: Link) -> None:
         """A transfer that moved bytes over the link has completed."""
-        if self._trouble(link):
+        if self._breaker(link):
             if self.is_down(link):
                 self._context.emit(LinkChanged(*link, in_use=True))
-            del self._troubles[link.decode][link.prefill]
+            del self._breakers[link.sink][link.source]
 
     def forget(self, instance_id: str) -> None:
-        self._troubles.pop(instance_id, None)
-        for troubles in self._troubles.values():
-            troubles.pop(instance_id, None)
+        self._breakers.pop(instance_id, None)
+        for breakers in self._breakers.values():
+            breakers.pop(instance_id, None)
 
     def down(self) -> dict[Link, str]:
         """The links that are out of use, and why."""
         return {
-            link: f"{trouble.failures} failures in a row, the last {trouble.last_reason}"
-            for decode, troubles in self._troubles.items()
-            for prefill, trouble in troubles.items()
-            if self.is_down(link := Link(prefill, decode))
+            link: f"{breaker.failures} failures in a row, the last {breaker.last_reason}"
+            for sink, breakers in self._breakers.items()
+            for source, breaker in breakers.items()
+            if self.is_down(link := Link(source, sink))
         }
 
-    def _trouble(self, link: Link) -> _Trouble | None:
-        troubles = self._troubles.get(link.decode)
-        return troubles.get(link.prefill) if troubles else None
+    def _breaker(self, link: Link) -> _Breaker | None:
+        breakers = self._breakers.get(link.sink)
+        return breakers.get(link.source) if breakers else None

@@ -1,11 +1,14 @@
 """Which engines hold which prefixes.
 
-Each engine has a bit, and each key maps to the bits of its holders. So a prompt costs one lookup
-per piece however many engines hold it, and a long prefix's keys all share one mask.
+A gateway cuts each prompt into pieces, and a *key* is the hash of the prompt up to the end of one
+piece. Each engine has one bit, and the index maps each key to a mask of the engines that hold it.
+So a prompt costs one lookup per piece however many engines hold it, and the keys of a long prefix
+all share one mask object.
 
-Nothing lists an engine's keys, which would double the memory. To forget an engine, its bit is
-*retired*: lookups ignore it at once, and each retirement wipes all retired bits from one shard,
-in turn. A bit that has seen as many retirements as there are shards is clean, and is used again.
+The index has no list of each engine's keys, which would double its memory. To forget an engine, it
+*retires* the engine's bit. Lookups ignore that bit at once, and each retirement wipes all retired
+bits from one of the index's shards, in rotation. After as many retirements as there are shards, a
+retired bit is in no mask, and can be given to another engine.
 
 A fleet may hold more keys than fit. The index then closes half of its shards and gives the others
 their room. Keys are hashes, so it still knows every long prefix, only less exactly where it ends.
@@ -17,19 +20,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 MAX_KEYS = 1 << 20
-"""About 130 MiB."""
+"""This many keys take about 130 MiB."""
 MAX_PIECES = 1024
-"""Of one prompt. Any further ones are ignored."""
+"""The most pieces of one prompt that are looked up. Any further ones are ignored."""
 
 _SHARDS = 256
 _LAST_SHARD = _SHARDS - 1
 _FEWEST_OPEN = _SHARDS // 4
-"""With these full too, the keys that were stored or found longest ago are forgotten."""
-# Keys are written and withdrawn for every request, and a burst needs no fine grain.
+"""When even this few open shards are full, the least recently used keys are forgotten."""
 _PROMISE_STRIDE = 4
+"""A promise holds only every fourth key. One is made and withdrawn for every request, and a rough
+length is enough to keep a burst of requests with one prefix together."""
 
 Hits = list[tuple[int, int]]
-"""Lengths of prefix, longest first, each with the engines that hold that much and no more."""
+"""Prefix lengths, longest first, each with a mask of the engines that hold exactly that much."""
 
 
 def tokens_held(hits: Hits, bit: int) -> int:
@@ -40,7 +44,7 @@ def tokens_held(hits: Hits, bit: int) -> int:
 
 
 def positions(mask: int, start: int = 0) -> Iterator[int]:
-    """Where `mask` has its bits, downwards from just below `start` and round again."""
+    """The positions of the set bits, downwards from just below `start`, wrapping to the top."""
     lower = mask & ((1 << start) - 1)
     for rest in (lower, mask ^ lower):
         while rest:
@@ -64,11 +68,15 @@ class Promise:
 
 
 class PrefixIndex:
+    """Maps prefix keys to the engines that have them cached, or that will have soon."""
+
     def __init__(self, capacity: int = MAX_KEYS) -> None:
         self._shards: list[dict[int, int]] = [{} for _ in range(_SHARDS)]
         self._open, self._shard_capacity = _SHARDS, capacity // _SHARDS
         self._promised: dict[int, int] = {}
+        self._bits: dict[str, int] = {}
         self._live = 0
+        """The mask of all bits in `_bits`."""
         self._positions = itertools.count()
         self._retired: deque[int] = deque()
         self._to_wipe = itertools.cycle(self._shards)
@@ -76,16 +84,24 @@ class PrefixIndex:
     def __len__(self) -> int:
         return sum(map(len, self._shards))
 
-    def new_bit(self) -> int:
+    def bit(self, instance_id: str) -> int:
+        """This instance's bit in the holder masks, or 0 while its cache is unknown."""
+        return self._bits.get(instance_id, 0)
+
+    def reset(self, instance_id: str) -> int:
+        """Take an instance's cache to be known and empty, and return its new bit."""
+        self.forget(instance_id)
         clean = len(self._retired) > _SHARDS
         bit = self._retired.popleft() if clean else 1 << next(self._positions)
+        self._bits[instance_id] = bit
         self._live |= bit
         return bit
 
-    def retire(self, bit: int) -> None:
-        self._live &= ~bit
-        self._retired.append(bit)
-        self._wipe(next(self._to_wipe))
+    def forget(self, instance_id: str) -> None:
+        if bit := self._bits.pop(instance_id, 0):
+            self._live &= ~bit
+            self._retired.append(bit)
+            self._wipe(next(self._to_wipe))
 
     def store(self, bit: int, keys: Iterable[int]) -> None:
         before, after = 0, bit
@@ -110,6 +126,7 @@ class PrefixIndex:
                 shard[key] = after
 
     def promise(self, bit: int, keys: Sequence[int]) -> Promise:
+        """Count a prompt as cached on an engine, until the promise is withdrawn."""
         promised, made = self._promised, []
         for key in (*keys[_PROMISE_STRIDE - 1 :: _PROMISE_STRIDE], *keys[-1:]):
             holders = promised.get(key, 0)
@@ -119,7 +136,7 @@ class PrefixIndex:
         return Promise(promised, bit, made)
 
     def find(self, keys: Sequence[int], end_tokens: Sequence[int]) -> Hits:
-        """An engine's deepest key counts, since it stands for all of the prompt before it."""
+        """Only an engine's last matching key counts, since it hashes all the prompt before it."""
         shards, promised = self._shards, self._promised
         hits, unseen, last = [], self._live, 0
         for piece in range(len(keys) - 1, -1, -1):
@@ -147,7 +164,7 @@ class PrefixIndex:
 
     def _make_room(self, shard: dict[int, int]) -> None:
         if self._open > _FEWEST_OPEN:
-            # Closing shards is for good, so the keys of engines that are gone must not cause it.
+            # A closed shard never reopens, so first drop the keys of engines that are gone.
             self._wipe(shard)
             if len(shard) <= self._shard_capacity * 7 // 8:
                 return
@@ -156,6 +173,6 @@ class PrefixIndex:
             for closed in self._shards[self._open :]:
                 closed.clear()
             return
-        # In batches, since a dict is slow to find its first key after many have gone.
+        # Evict in batches, since a dict is slow to find its first key after many deletions.
         for oldest in list(itertools.islice(shard, len(shard) // 32 + 1)):
             del shard[oldest]

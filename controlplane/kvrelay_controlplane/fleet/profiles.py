@@ -1,4 +1,8 @@
-"""Engines that pair alike. A fleet has many instances and few kinds, so kinds are compared."""
+"""Which engines can read each other's KV cache.
+
+An engine's *profile* is all that decides this: its fingerprint, topology, block sizes and
+transports. A fleet has many instances and few profiles, so profiles are what is compared.
+"""
 
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -9,37 +13,40 @@ from kvrelay_core.topology import mismatch
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    """Whether one kind can read another's blocks."""
+    """The transport with which a sink would read a source's blocks, or else why it cannot."""
 
     transport: str = ""
     obstacle: str = ""
 
 
-def fit(prefill: Engine, decode: Engine) -> Fit:
-    """The transport is the reader's favourite among those that both speak."""
-    if obstacle := mismatch(prefill, decode):
+def _fit(source: Engine, sink: Engine) -> Fit:
+    """The transport is the sink's favourite among those that both engines have."""
+    if obstacle := mismatch(source, sink):
         return Fit(obstacle=obstacle)
-    for transport in decode.transports:
-        if transport in prefill.transports:
+    for transport in sink.transports:
+        if transport in source.transports:
             return Fit(transport)
-    ours, theirs = (", ".join(engine.transports) or "none" for engine in (prefill, decode))
+    ours, theirs = (", ".join(engine.transports) or "none" for engine in (source, sink))
     return Fit(obstacle=f"no common transport: {ours} for prefill, {theirs} for decode")
 
 
 @dataclass(eq=False)
 class EngineProfile:
+    """Engines with equal profiles share one of these objects, so `is` compares them."""
+
     engine: Engine
-    """Without what differs from one instance to the next."""
+    """An engine's description, without the fields that differ from one instance to the next."""
     _fits: "WeakKeyDictionary[EngineProfile, Fit]" = field(default_factory=WeakKeyDictionary)
 
-    def feeding(self, decode: "EngineProfile") -> Fit:
-        if (known := self._fits.get(decode)) is None:
-            known = self._fits[decode] = fit(self.engine, decode.engine)
+    def feeding(self, sink: "EngineProfile") -> Fit:
+        """How an engine of this profile fits, as the source, with one of `sink`'s."""
+        if (known := self._fits.get(sink)) is None:
+            known = self._fits[sink] = _fit(self.engine, sink.engine)
         return known
 
 
 class EngineProfiles:
-    """A kind lasts as long as some instance has it."""
+    """Interns profiles. One is kept for as long as some instance refers to it."""
 
     def __init__(self) -> None:
         self._known: WeakValueDictionary[bytes, EngineProfile] = WeakValueDictionary()

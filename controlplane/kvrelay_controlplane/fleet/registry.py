@@ -1,4 +1,4 @@
-"""Who is in the cluster, and telling everyone."""
+"""The instances in the cluster, and the directory of them that every gateway gets."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,18 +13,22 @@ from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.profiles import EngineProfiles
 from kvrelay_core.names import sidecar_id
 
-_AT_WORK = (types.INSTANCE_STATE_READY, types.INSTANCE_STATE_DRAINING)
+_UNDRAINED = (types.INSTANCE_STATE_READY, types.INSTANCE_STATE_DRAINING)
 
 
 class Registry:
-    def __init__(self, context: Context, ledger: Ledger, pools: CandidateSets) -> None:
+    """Finds instances by id, model or sidecar, and publishes each change to one of them."""
+
+    def __init__(self, context: Context, ledger: Ledger, candidates: CandidateSets) -> None:
         self._context = context
         self._ledger = ledger
-        self._pools = pools
-        self._kinds = EngineProfiles()
+        self._candidates = candidates
+        self._profiles = EngineProfiles()
         self._instances: dict[str, Instance] = {}
-        self._peers: dict[str, Instance] = {}
-        """Those in the directory. FFN workers are not: a gateway might send one a request."""
+        self._published: dict[str, bytes] = {}
+        """For each instance, the serialized `Directory` that last described it."""
+        self._peers: dict[str, None] = {}
+        """The ids in the directory. FFN workers are left out, or a gateway might route to one."""
         self._by_model: dict[str, dict[str, Instance]] = {}
         self._base_models: Counter[str] = Counter()
         self._by_sidecar: dict[str, dict[str, Instance]] = {}
@@ -53,34 +57,21 @@ class Registry:
         return bool(instance and instance.is_busy(self._ledger[instance_id]))
 
     def default_model(self, gateway: Instance) -> str:
-        """The gateway's own, or while that is unknown the cluster's only one."""
+        """The gateway's own model. While that is unknown, the cluster's if it has just one."""
         return gateway.model or (
             next(iter(self._base_models)) if len(self._base_models) == 1 else ""
         )
 
     def add(self, register: Register, decision: Decision, protocol_version: int) -> Instance:
-        """Enrol a sidecar in place of any namesake, so that nobody sees a gap between the two."""
-        instance = Instance(
-            id=register.instance_id,
-            sidecar_incarnation=register.sidecar_incarnation,
-            started_as=register.role,
-            url=register.url,
-            peer_url=register.peer_url,
-            decision=decision,
-            protocol_version=protocol_version,
-            kept_open=register.kept_open,
-            runs_trials=register.runs_trials,
-        )
-        if namesake := self.get(instance.id):
-            self._delist(namesake)
-            if namesake.is_ffn == instance.is_ffn:
-                instance.models, instance.dp_rank = namesake.models, namesake.dp_rank
-            elif instance.is_ffn:
+        """Add an instance. It replaces any with the same id, so gateways never see that id gone."""
+        instance = Instance(register, decision, protocol_version)
+        if previous := self.get(instance.id):
+            self._delist(previous)
+            instance.inherit(previous)
+            if instance.is_ffn and not previous.is_ffn:
                 self._tell_peers(Directory(removed=[instance.id]))
-            if namesake.started_as == instance.started_as:
-                instance.rebalanced_to = namesake.rebalanced_to
-        elif self._context.policy.rebalance and not decision.role and _was_moved(register):
-            instance.rebalanced_to = register.last_role
+        elif self._context.policy.rebalance and not decision.role and _was_rebalanced(register):
+            instance.rebalance_to(register.last_role)
         self._take_status(instance, register.status)
         self._instances[instance.id] = instance
         self._by_sidecar.setdefault(sidecar_id(instance.id), {})[instance.id] = instance
@@ -89,8 +80,8 @@ class Registry:
         directory = self._context.message(instance.id).directory
         directory.complete = True
         if not instance.is_ffn:
-            self._peers[instance.id] = instance
-            directory.MergeFromString(b"".join([peer.published for peer in self._peers.values()]))
+            self._peers[instance.id] = None
+            directory.MergeFromString(b"".join([self._published[peer] for peer in self._peers]))
         return instance
 
     def remove(self, instance: Instance) -> None:
@@ -104,53 +95,58 @@ class Registry:
         self._review_first_rank(instance)
 
     def set_status(self, instance: Instance, status: InstanceStatus) -> None:
-        """`publish` must follow."""
+        """The caller must then call `publish`."""
         self._unlist_models(instance)
         self._take_status(instance, status)
 
-    def judge(self, instance: Instance) -> types.InstanceState.ValueType:
-        """Whoever waits for a sidecar's drain is about to stop all of its ranks."""
-        state = instance.judge(self._ledger[instance.id])
+    def derive_state(self, instance: Instance) -> types.InstanceState.ValueType:
+        """Rank 0, which has its sidecar's id, is drained only once all other ranks are too.
+
+        That is because whoever waits for a sidecar's drain is about to stop all of its ranks.
+        """
+        state = instance.derive_state(self._ledger[instance.id])
         drained = state == types.INSTANCE_STATE_DRAINED
-        if drained and any(rank.state in _AT_WORK for rank in self.other_ranks(instance.id)):
+        if drained and any(rank.state in _UNDRAINED for rank in self.other_ranks(instance.id)):
             return types.INSTANCE_STATE_DRAINING
         return state
 
     def publish(self, instance: Instance) -> None:
-        """Work out the instance's state, and tell the others if anything they know has changed."""
-        instance.state = self.judge(instance)
-        self.enrol(instance)
+        """Bring the instance's state up to date, and tell the gateways if its entry changed."""
+        instance.set_state(self.derive_state(instance))
+        self.update_candidate(instance)
         change = Directory(peers=[instance.to_peer()])
-        if (encoded := change.SerializeToString()) != instance.published:
-            instance.published = encoded
+        if (encoded := change.SerializeToString()) != self._published.get(instance.id):
+            self._published[instance.id] = encoded
             if not instance.is_ffn:
                 self._tell_peers(change)
             self._context.emit(InstanceChanged(instance.to_proto(self._ledger[instance.id])))
             self._review_first_rank(instance)
 
-    def enrol(self, instance: Instance) -> None:
+    def update_candidate(self, instance: Instance) -> None:
+        """Bring the instance's entries in the candidate sets up to date, unless it has left."""
         if self.get(instance.id) is instance:
-            self._pools.enrol(instance, self._ledger[instance.id])
+            self._candidates.update(instance, self._ledger[instance.id])
 
     def _tell_peers(self, change: Directory) -> None:
         self._context.broadcast(tuple(self._peers), JoinResponse(directory=change))
 
     def _review_first_rank(self, instance: Instance) -> None:
+        """A change to a later data-parallel rank may complete the drain of rank 0."""
         first = self.get(sidecar_id(instance.id))
         if first and first.id != instance.id and first.is_draining:
             self.publish(first)
 
     def _take_status(self, instance: Instance, status: InstanceStatus) -> None:
-        instance.take_status(status, self._kinds)
+        instance.take_status(status, self._profiles)
         for model in instance.models:
             self._by_model.setdefault(model.name, {})[instance.id] = instance
         self._base_models += Counter(model.name for model in instance.models[:1])
         self._ledger.set_engine(instance.id, instance.engine)
 
     def _delist(self, instance: Instance) -> None:
-        del self._instances[instance.id]
+        del self._instances[instance.id], self._published[instance.id]
         self._peers.pop(instance.id, None)
-        self._pools.withdraw(instance.id)
+        self._candidates.remove(instance.id)
         self._unlist_models(instance)
         _discard(self._by_sidecar, sidecar_id(instance.id), instance)
 
@@ -160,7 +156,8 @@ class Registry:
             _discard(self._by_model, model.name, instance)
 
 
-def _was_moved(register: Register) -> bool:
+def _was_rebalanced(register: Register) -> bool:
+    """Whether an earlier leader had moved this instance between prefill and decode."""
     return {register.role, register.last_role} == {types.ROLE_PREFILL, types.ROLE_DECODE}
 
 

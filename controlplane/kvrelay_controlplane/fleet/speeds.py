@@ -1,4 +1,4 @@
-"""How fast engines prefill and links carry, measured on the chunks that arrive."""
+"""How fast engines source and links carry, measured on the chunks that arrive."""
 
 import math
 import statistics
@@ -11,14 +11,15 @@ from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.links import Link
 
 UNMEASURED_TOKENS_PER_SECOND = 10_000.0
-"""Stands in until a model's first chunk. It is the same for all, so it favours nobody."""
+"""The speed that is assumed until a model's first chunk. It favours no instance over another."""
 TOLERANCE = 1.25
 """A speed within this factor of the typical one counts as typical. Without that, noise would
 send all of a quiet cluster's work to one instance, and leave the others' caches unused."""
 FRESH_SECONDS = 120.0
 """An older measurement is ignored, so that whatever was slow once is tried again."""
 MAX_LINKS = 32_768
-_KEPT = 0.875
+_DECAY = 0.875
+"""The weight that a rate's earlier measurements keep each time that one is added."""
 
 
 @dataclass(slots=True)
@@ -34,12 +35,13 @@ class Rate:
         return now - self.measured < FRESH_SECONDS
 
     def add(self, now: float, amount: float, per: float) -> None:
-        kept = _KEPT if self.is_fresh(now) else 0.0
+        kept = _DECAY if self.is_fresh(now) else 0.0
         self.amount = self.amount * kept + amount
         self.per = self.per * kept + per
         self.value, self.measured = self.amount / self.per, now
 
-    def beside(self, now: float, typical: float) -> float:
+    def or_typical(self, now: float, typical: float) -> float:
+        """This rate if it is fresh and differs enough from `typical`, and else `typical`."""
         unusual = not typical / TOLERANCE <= self.value <= typical * TOLERANCE
         return self.value if unusual and self.is_fresh(now) else typical
 
@@ -57,7 +59,7 @@ def wire_ms(first_byte: float, computed: Sequence[float], pulled: Sequence[float
 
 @dataclass(slots=True)
 class _Typical:
-    """Of one model's instances."""
+    """The rates that are typical of one model's instances."""
 
     bandwidth: Rate
     bytes_per_token: Rate
@@ -65,34 +67,39 @@ class _Typical:
 
 
 class Speeds:
+    """The measured speed of each engine and link, and what is typical of each model."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._models: dict[str, _Typical] = {}
         self._engines: dict[str, Rate] = {}
-        self._links: OrderedDict[Link, Rate] = OrderedDict()
+        self.slowdowns: dict[Instance, float] = {}
+        """Each instance's prefill time as a multiple of the typical one, as of the last `review`.
+        It is 1 for an instance that is not listed. Only `review` writes this."""
+        self._links: OrderedDict[tuple[str, str], Rate] = OrderedDict()
 
     def tokens_per_second(self, model: str) -> float:
-        """Divide it by an instance's `pace` for that instance's own."""
+        """The model's typical prefill speed. Divide by its slowdown for one instance's speed."""
         typical = self._models.get(model)
         return (typical and typical.tokens_per_second) or UNMEASURED_TOKENS_PER_SECOND
 
-    def wire(self, model: str, link: Link, tokens: int) -> tuple[float, float]:
-        """The seconds that these tokens' KV would take, and the bandwidth. 0 if unmeasured."""
-        now, typical = self._context.now, self._models.get(model)
+    def wire(self, source: Instance, sink: Instance, tokens: int) -> tuple[float, float]:
+        """The seconds that these tokens' KV would take, and the bandwidth. Both 0 if unmeasured."""
+        now, typical = self._context.now, self._models.get(source.model)
         if not (typical and typical.bandwidth.is_fresh(now)):
             return 0.0, 0.0
         bandwidth = typical.bandwidth.value
-        if own := self._links.get(link):
-            bandwidth = own.beside(now, bandwidth)
+        if own := self._links.get((source.id, sink.id)):
+            bandwidth = own.or_typical(now, bandwidth)
         return tokens * typical.bytes_per_token.value / bandwidth, bandwidth
 
-    def computed(self, prefill: Instance, tokens: int, seconds: float) -> None:
-        rate = self._engines.get(prefill.id) or self._engines.setdefault(prefill.id, Rate())
+    def note_step(self, source: Instance, tokens: int, seconds: float) -> None:
+        rate = self._engines.get(source.id) or self._engines.setdefault(source.id, Rate())
         rate.add(self._context.now, tokens, seconds)
-        typical = self._typical(prefill.model)
+        typical = self._typical(source.model)
         typical.tokens_per_second = typical.tokens_per_second or rate.value
 
-    def carried(self, model: str, link: Link, tokens: int, size: int, seconds: float) -> None:
+    def note_pull(self, model: str, link: Link, tokens: int, size: int, seconds: float) -> None:
         now, typical = self._context.now, self._typical(model)
         typical.bandwidth.add(now, size, seconds)
         typical.bytes_per_token.add(now, size, tokens)
@@ -106,20 +113,21 @@ class Speeds:
         self._engines.pop(instance_id, None)
 
     def review(self, instances: Iterable[Instance]) -> Iterator[Instance]:
-        """Work out what is typical now, and yield the instances whose pace that changes."""
+        """Work out what is typical now, and yield the instances whose slowdown has changed."""
         now, by_model = self._context.now, defaultdict[str, list[Instance]](list)
         for instance in instances:
             by_model[instance.model].append(instance)
         self._models = {model: self._typical(model) for model in by_model}
+        before, self.slowdowns = self.slowdowns, {}
         for model, peers in by_model.items():
             rates = [self._engines.get(instance.id) for instance in peers]
             if fresh := [r.value for r in rates if r and r.is_fresh(now)]:
                 self._models[model].tokens_per_second = statistics.median(fresh)
             typical = self.tokens_per_second(model)
             for instance, rate in zip(peers, rates, strict=True):
-                pace = typical / rate.beside(now, typical) if rate else 1.0
-                if pace != instance.pace:
-                    instance.pace = pace
+                slowdown = typical / rate.or_typical(now, typical) if rate else 1.0
+                self.slowdowns[instance] = slowdown
+                if slowdown != before.get(instance, 1.0):
                     yield instance
 
     def _typical(self, model: str) -> _Typical:

@@ -1,1 +1,1 @@
-"""Decides where a request runs."""
+"""Decides where a request runs. `planner.py` asks, and a strategy in `strategies/` chooses."""

@@ -1,9 +1,9 @@
-"""Where a request runs: on a pair, on one engine, or nowhere for now."""
+"""Makes a request's plan: on a pair of instances, on one engine, or none for now."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
-from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.candidates import (
@@ -11,157 +11,179 @@ from kvrelay_controlplane.fleet.candidates import (
     PREFILL,
     CandidateSet,
     CandidateSets,
-    Load,
     Member,
     Phase,
 )
 from kvrelay_controlplane.fleet.instance import Instance
-from kvrelay_controlplane.fleet.ledger import Account, Claim, Ledger
-from kvrelay_controlplane.fleet.links import Link, Links
+from kvrelay_controlplane.fleet.ledger import Ledger
+from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.speeds import Speeds
-from kvrelay_controlplane.planning import costs
-from kvrelay_controlplane.planning.costs import Candidate
-from kvrelay_controlplane.planning.pair_search import PairSearch, Scorer
-from kvrelay_controlplane.planning.plan import OneEngine, Pair, Unplaced
+from kvrelay_controlplane.planning.pair_search import PairSearch
+from kvrelay_controlplane.planning.plan import Candidate, Leg, Plan, Unplaced
 from kvrelay_controlplane.planning.request import Request, Trial
+from kvrelay_controlplane.planning.strategies import Strategy, load_strategies
+from kvrelay_core.reasons import LocalReason
 
 
-def plain_load(duty: Phase, instance: Instance, account: Account) -> float:
-    """Prefill's work grows with the prompts' length, and decode's with their number."""
-    return account.blocks if duty is PREFILL else len(account.claims)
+@dataclass(slots=True)
+class Planner:
+    """Finds the instances that could serve a request, and lets the policy's strategy choose.
 
+    Making a plan changes nothing. Only `claim` takes room on an instance.
+    """
 
-def least_loaded(request: Request, duty: Phase, instance: Instance, account: Account) -> float:
-    return plain_load(duty, instance, account)
+    _context: Context
+    _ledger: Ledger
+    _candidates: CandidateSets
+    _index: PrefixIndex
+    _links: Links
+    _speeds: Speeds
+    _strategies: dict[int, Strategy] = field(default_factory=load_strategies, init=False)
+    """All are loaded at start-up, so that a broken one shows before an operator picks it."""
+    _strategy: Strategy = field(init=False)
 
+    def __post_init__(self) -> None:
+        self.follow_policy()
 
-def load_for(strategy: admin.Strategy.ValueType) -> Load:
-    return plain_load if strategy == admin.STRATEGY_LEAST_LOADED else costs.expected_load
+    def follow_policy(self) -> None:
+        self._strategy = self._strategies[self._context.policy.strategy]
+        self._candidates.order_by(self._strategy.order)
 
+    def plan(self, request: Request) -> Plan | Unplaced:
+        """Plan a new request, in three steps.
 
-class Pairer:
-    def __init__(
-        self,
-        context: Context,
-        ledger: Ledger,
-        pools: CandidateSets,
-        index: PrefixIndex,
-        links: Links,
-        speeds: Speeds,
-        score: Scorer | None,
-    ) -> None:
-        """A `score` takes the place of the policy's strategy, and is asked about everyone."""
-        self._context = context
-        self._ledger = ledger
-        self._pools = pools
-        self._index = index
-        self._links = links
-        self._speeds = speeds
-        self._own_scorer = score
+        1. Shortlist the instances that could answer it. Those are decode instances, or prefill
+           instances if there are none, since every engine can answer.
+        2. Unless something rules a transfer out, have the strategy choose the best pair.
+        3. Have the strategy say whether one engine alone beats that pair.
 
-    def place(self, request: Request) -> Pair | OneEngine | Unplaced:
-        model, avoid = request.model, request.avoid
-        prefills = self._pools.doing(PREFILL, model, avoid)
-        decodes = self._pools.doing(DECODE, model, avoid)
+        A link that is due for a probe takes the best pair's place only after step 3. A costly probe
+        would otherwise lose to one engine every time, and its link would never come back.
+        """
+        strategy, tokens, avoid = self._strategy, request.prompt_tokens, request.avoid
+        prefills = self._candidates.find(PREFILL, request.model, avoid)
+        decodes = self._candidates.find(DECODE, request.model, avoid)
         if not (prefills or decodes):
             return Unplaced.NO_INSTANCE
-        auction = self._auction(request)
-        # Every engine can answer, so a prefill instance does when nothing else is left.
-        answers = auction.invite(DECODE, decodes or prefills, avoid)
-        if not answers:
+        search = self._search(request)
+        answerers = search.shortlist(DECODE, decodes or prefills, avoid)
+        if not answerers:
             return Unplaced.NO_ROOM
 
-        short = request.prompt_tokens < auction.policy.min_remote_tokens
-        reason, pair, probe = request.local_reason or ("short_prompt" if short else ""), None, None
-        pullers = list(filter(auction.lacks_much, answers))
-        if decodes and pullers and not reason:
-            probe = auction.probe(prefills, pullers[0])
-            pair = auction.pick(auction.invite(PREFILL, prefills, avoid), pullers) or probe
+        reason, pair, probe = request.local_reason, None, None
+        if not reason and tokens < search.policy.min_remote_tokens:
+            reason = LocalReason.SHORT_PROMPT
+        if decodes and not reason and (sinks := list(filter(search.is_worth_pulling, answerers))):
+            probe = self._probe(search, prefills, sinks[0])
+            sources = search.shortlist(PREFILL, prefills, avoid)
+            pair = strategy.choose_pair(search, sources, sinks, strategy.label) or probe
         if not (pair or reason):
-            reason = self._obstacle(prefills, decodes, avoid)
+            reason = self._why_no_pair(prefills, decodes, avoid)
         if reason:
-            return OneEngine(auction.best_alone(answers), reason)
-        # Judged by the best pair, or a costly probe would lose every time and stay due for ever.
-        alone = auction.rather_alone(answers, pair)
-        return alone or probe or pair or auction.search(prefills, decodes) or Unplaced.NO_ROOM
+            return Plan.local(strategy.choose_engine(search, answerers), tokens, reason)
+        plan = strategy.prefer_one_engine(search, answerers, pair) or probe or pair
+        return plan or self._any_pair(search, prefills, decodes) or Unplaced.NO_ROOM
 
-    def place_trial(
-        self, request: Request, trial: Trial, prefill: Instance | None, decode: Instance | None
-    ) -> Pair | OneEngine | Unplaced:
+    def plan_trial(
+        self, request: Request, trial: Trial, source: Instance | None, sink: Instance | None
+    ) -> Plan | Unplaced:
         """Use the instances that an operator named, whatever their cost or their link's record."""
-        alone = request.local_reason or ("" if trial.prefill else "check")
-        ends = [(DECODE, decode)] if alone else [(DECODE, decode), (PREFILL, prefill)]
-        auction, bids = self._auction(request), {}
-        for duty, instance in ends:
+        reason = request.local_reason or ("" if trial.prefill else LocalReason.CHECK)
+        ends = [(DECODE, sink)] if reason else [(DECODE, sink), (PREFILL, source)]
+        search, tokens, chosen = self._search(request), request.prompt_tokens, {}
+        for phase, instance in ends:
             if not instance or instance.state != INSTANCE_STATE_READY or request.avoid:
                 return Unplaced.NO_INSTANCE
-            member = Member(instance, self._ledger[instance.id], instance.bit, 0)
-            if not member.account.has_room(request.prompt_tokens):
+            if not self._ledger[instance.id].has_room(tokens):
                 return Unplaced.NO_ROOM
-            (bids[duty],) = auction.bids(duty, [member])
-        if alone:
-            return OneEngine(bids[DECODE], alone)
-        if not (transport := bids[PREFILL].instance.transport_to(bids[DECODE].instance)):
-            return Unplaced.NO_INSTANCE
-        link, choice = Link(trial.prefill, trial.decode), "named by an operator's check"
-        return Pair(bids[PREFILL], bids[DECODE], link, transport, cost=0, choice=choice)
+            (chosen[phase],) = search.candidates(phase, [self._member(instance)])
+        if reason:
+            return Plan.local(chosen[DECODE], tokens, reason)
+        plan = Plan.pair(chosen[PREFILL], chosen[DECODE], tokens, "named by an operator's check")
+        return plan if plan.legs[-1].transport else Unplaced.NO_INSTANCE
 
     def replace(
-        self, request: Request, duty: Phase, partner: Instance | None, tried: Collection[str]
-    ) -> Pair | None:
-        """Find another instance for one end of a transfer, while `partner` keeps the other."""
+        self, request: Request, phase: Phase, partner: Instance | None, tried: Collection[str]
+    ) -> Plan | None:
+        """Find another instance for one end of a transfer, while `partner` keeps the other end."""
         if partner is None or request.trial:
             return None
-        auction, avoid = self._auction(request), {*request.avoid, *tried}
-        kept = auction.bids(duty.other, [Member(partner, self._ledger[partner.id], partner.bit, 0)])
-        for exhaustive in (auction.exhaustive, True):
-            auction.exhaustive = exhaustive
-            bids = auction.invite(duty, self._pools.doing(duty, request.model), avoid)
-            if pair := auction.pick(bids, kept) if duty is PREFILL else auction.pick(kept, bids):
-                return pair
+        search, avoid = self._search(request), {*request.avoid, *tried}
+        sets = self._candidates.find(phase, request.model)
+        kept = search.candidates(phase.other, [self._member(partner)])
+
+        def choose(found: list[Candidate]) -> Plan | None:
+            sources, sinks = (found, kept) if phase is PREFILL else (kept, found)
+            return self._strategy.choose_pair(search, sources, sinks, self._strategy.label)
+
+        everyone = (m for group in sets for m in group.with_room(request.prompt_tokens, avoid))
+        plan = choose(search.shortlist(phase, sets, avoid))
+        return plan or choose(search.candidates(phase, everyone))
+
+    def claim(self, request: Request, leg: Leg, *, answers: bool, computes: bool) -> None:
+        """Take the leg's room on its instance, so that later plans see its load.
+
+        If the leg `computes` the prompt, later plans also see that work and the prompt's prefix.
+        """
+        candidate, instance_id = leg.candidate, leg.instance.id
+        bit = computes and self._index.bit(instance_id)
+        promise = self._index.promise(bit, request.keys) if bit else None
+        leg.claim = self._ledger.claim(instance_id, leg.end_token, answers=answers, promise=promise)
+        self._candidates.note_turn(DECODE if answers else PREFILL, instance_id)
+        if computes:
+            self._ledger.set_pending(leg.claim, max(0, leg.end_token - candidate.cached))
+
+    def _search(self, request: Request) -> PairSearch:
+        strategy, policy = self._strategy, self._context.policy
+        looks_up = strategy.uses_prefix_cache
+        hits = self._index.find(request.keys, request.end_tokens) if looks_up else []
+        return PairSearch(request, policy, hits, self._links, self._speeds, strategy.score)
+
+    def _member(self, instance: Instance) -> Member:
+        """An entry for an instance that is chosen already, and may be in no candidate set."""
+        return Member(instance, self._ledger[instance.id], self._index.bit(instance.id))
+
+    def _probe(self, search: PairSearch, sets: list[CandidateSet], sink: Candidate) -> Plan | None:
+        """A pair over a link that is due for a probe, which ordinary choices might never pick."""
+        if not (due := self._links.awaiting_probe(sink.instance.id)):
+            return None
+        tokens, avoid = search.request.prompt_tokens, search.request.avoid
+        members = (group.members.get(name) for group in sets for name in due if name not in avoid)
+        roomy = (member for member in members if member and member.account.has_room(tokens))
+        sources = search.candidates(PREFILL, roomy)
+        return self._strategy.choose_pair(search, sources, [sink], "a probe of their link")
+
+    def _any_pair(
+        self, search: PairSearch, prefills: list[CandidateSet], decodes: list[CandidateSet]
+    ) -> Plan | None:
+        """Look beyond the shortlists, for when every link between those is down."""
+        strategy, tokens, avoid = self._strategy, search.request.prompt_tokens, search.request.avoid
+        for ours, theirs in itertools.product(prefills, decodes):
+            fits = not ours.profile.feeding(theirs.profile).obstacle
+            if fits and (sources := search.candidates(PREFILL, ours.with_room(tokens, avoid))):
+                for member in theirs.with_room(tokens, avoid):
+                    sinks = search.candidates(DECODE, [member])
+                    if plan := strategy.choose_pair(search, sources, sinks, strategy.label):
+                        return plan
         return None
 
-    def assign(
-        self, request: Request, duty: Phase, bid: Candidate, tokens: int, *, computes: bool
-    ) -> Claim:
-        """Take a bid up, so that the requests which follow see its load and its prefix."""
-        instance = bid.instance
-        claim = self._ledger.claim(instance.id, tokens, answers=duty is DECODE)
-        self._pools.note_turn(duty, instance.id)
-        if computes:
-            self._ledger.owe(claim, max(0, tokens - bid.cached))
-            if instance.bit:
-                claim.promise = self._index.promise(instance.bit, request.keys)
-        return claim
-
-    def _auction(self, request: Request) -> PairSearch:
-        policy, own = self._context.policy, self._own_scorer
-        score = own or (least_loaded if policy.strategy == admin.STRATEGY_LEAST_LOADED else None)
-        hits = [] if score else self._index.find(request.keys, request.end_tokens)
-        return PairSearch(request, policy, hits, self._links, self._speeds, score, own is not None)
-
-    def _obstacle(
+    def _why_no_pair(
         self, prefills: list[CandidateSet], decodes: list[CandidateSet], avoid: Collection[str]
     ) -> str:
-        """Why no pair could be made even if every pool were empty, or "" if one could."""
-        reason = "no_prefill" if decodes else "no_decode"
+        """Why no pair could be made even if every block pool were empty, or "" if one could."""
+        reason = LocalReason.NO_PREFILL if decodes else LocalReason.NO_DECODE
         for ours, theirs in itertools.product(prefills, decodes):
-            fits = not ours.kind.feeding(theirs.kind).obstacle
-            for link in _links_between(ours, theirs, avoid):
+            fits = not ours.profile.feeding(theirs.profile).obstacle
+            # Lazily, since the first link usually settles it however large the sets are.
+            for source, sink in ((p, d) for p in ours.members for d in theirs.members):
+                if source == sink or source in avoid or sink in avoid:
+                    continue
                 if not fits:
-                    reason = "incompatible" if reason == "no_prefill" else reason
+                    if reason is LocalReason.NO_PREFILL:
+                        reason = LocalReason.INCOMPATIBLE
                     break
-                if self._links.is_usable(link):
+                if self._links.is_usable(source, sink):
                     return ""
-                reason = "link_down"
+                reason = LocalReason.LINK_DOWN
         return reason
-
-
-def _links_between(
-    prefills: CandidateSet, decodes: CandidateSet, avoid: Collection[str]
-) -> Iterator[Link]:
-    for prefill in prefills.members:
-        for decode in decodes.members:
-            if prefill != decode and prefill not in avoid and decode not in avoid:
-                yield Link(prefill, decode)

@@ -13,7 +13,7 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-
 
 @dataclass(eq=False, slots=True)
 class Trial:
-    """Where an operator wants one request to run, and what has come of it. See trials.py."""
+    """Where an operator wants one request to run, and its result. See requests/trials.py."""
 
     id: str
     gateway: Instance
@@ -23,31 +23,37 @@ class Trial:
     checksum: bool
     answer: TrialAnswer | None = None
     has_transfer: bool = False
+    """Whether its plan has a transfer, whose record it must then wait for."""
     transfer: Transfer | None = None
-    """That transfer's record, once it is final."""
+    """That transfer's final record, which the `Tracker` leaves here."""
 
 
 @dataclass(eq=False, slots=True)
 class Request:
+    """One prompt that a gateway has asked about. Only `Admission` writes one."""
+
     id: str
     gateway: str
     model: str
     prompt_tokens: int
-    """The gateway's estimate."""
+    """The gateway's estimate of the prompt's length. Gateways do not tokenize."""
     order: int
-    """Its turn among requests of equal priority."""
+    """Its place in the order of arrival, which it keeps when its gateway asks again."""
     asked: float
     priority: int = 0
     client_request_id: str = ""
     traceparent: str = ""
     local_reason: str = ""
+    """Why it runs on one engine, as its gateway said or its plan says. Else empty."""
     avoid: set[str] = field(default_factory=set)
+    """The instances that its gateway does not want, such as those that have failed it."""
     keys: list[int] = field(default_factory=list)
     end_tokens: list[int] = field(default_factory=list)
-    """With `keys`, its `Prefix`."""
+    """`keys[i]` is the hash of the prompt up to `end_tokens[i]`, for the prefix index."""
     claim: Claim | None = None
-    """On the instance that answers it. None while it is queued."""
-    transfer_id: str = ""
+    """The claim of the leg that answers. None while the request is queued."""
+    transfers: list[str] = field(default_factory=list)
+    """The ids of its transfers in chain order, including those that are over."""
     trial: Trial | None = None
 
     @property

@@ -1,64 +1,61 @@
-"""Answers gateways: admits a request once both pools can finish it, queues it, or refuses it."""
+"""Answers gateways: admits a request once all of its legs have room, queues it, or refuses it."""
 
 import itertools
 import re
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.types_pb2 import Failure
-from kvrelay_controlplane.base.context import MAX_DETAIL, MAX_NAME, Context
-from kvrelay_controlplane.base.effects import RequestAnswered
-from kvrelay_controlplane.fleet.candidates import DECODE
+from kvrelay_controlplane.base.context import MAX_NAME, Context
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.prefix_index import MAX_PIECES
 from kvrelay_controlplane.fleet.registry import Registry
-from kvrelay_controlplane.planning.costs import Candidate
-from kvrelay_controlplane.planning.plan import OneEngine, Pair, Unplaced
-from kvrelay_controlplane.planning.planner import Pairer
+from kvrelay_controlplane.planning.plan import Leg, Plan, Unplaced
+from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.planning.request import Request
-from kvrelay_controlplane.requests.queue import RequestQueue, turn
+from kvrelay_controlplane.requests import answers
+from kvrelay_controlplane.requests.queue import RequestQueue, urgency
 from kvrelay_controlplane.requests.trials import Trials
-from kvrelay_controlplane.transfers.tracker import Tracker, fill_prefill_leg
+from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_controlplane.transfers.transfer import State, Transfer
-from kvrelay_core.timing import duration
+from kvrelay_core.reasons import LocalReason
 
 MAX_LOCAL_REASONS = 32
 """The gateways' reasons become metric labels. Any beyond this many count as "other"."""
 _REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _FINISHED_REMEMBERED = 4096
-_ASKED_WHY = 16
-_RETRY_AFTER_LEAST, _RETRY_AFTER_MOST = 1.0, 30.0
 
 
+@dataclass(slots=True)
 class Admission:
-    def __init__(
-        self,
-        context: Context,
-        registry: Registry,
-        ledger: Ledger,
-        pairer: Pairer,
-        tracker: Tracker,
-        trials: Trials,
-    ) -> None:
-        self._context = context
-        self._registry = registry
-        self._ledger = ledger
-        self._pairer = pairer
-        self._tracker = tracker
-        self._trials = trials
-        self._orders = itertools.count()
-        self._requests: dict[str, dict[str, Request]] = {}
-        """By gateway, then by id."""
-        self._finished: OrderedDict[str, None] = OrderedDict()
-        self._local_reasons: set[str] = set()
-        self.backlog = RequestQueue()
+    """Holds every request from its gateway's `PairRequest` to its `RequestFinished`.
+
+    A request is *admitted* once the planner has a plan for it: room is claimed for all of its legs,
+    its transfers are opened, and the gateway is sent a `Pairing`. Until then it waits in the queue.
+    A gateway asks again about a request when the instance that was to answer it has failed.
+    """
+
+    _context: Context
+    _registry: Registry
+    _ledger: Ledger
+    _planner: Planner
+    _tracker: Tracker
+    _trials: Trials
+    queue: RequestQueue = field(default_factory=RequestQueue, init=False)
+    _orders: Iterator[int] = field(default_factory=itertools.count, init=False)
+    _requests: dict[str, dict[str, Request]] = field(default_factory=dict, init=False)
+    """The queued and the admitted requests, by gateway and then by id."""
+    _finished: OrderedDict[str, None] = field(default_factory=OrderedDict, init=False)
+    """The ids of the requests that finished most recently. A question that comes after its request
+    has finished is ignored, since nothing would ever free its claims."""
+    _local_reasons: set[str] = field(default_factory=set, init=False)
 
     def ask(self, gateway: Instance, ask: cluster.PairRequest) -> None:
         request_id = ask.request_id
-        # A question that turned up after its request's end would hold blocks for ever.
         if not 0 < len(request_id) <= MAX_NAME or request_id in self._finished:
             return
         requests = self._requests.setdefault(gateway.id, {})
@@ -77,17 +74,22 @@ class Admission:
             priority=ask.priority,
             client_request_id=ask.client_request_id[:MAX_NAME],
             traceparent=ask.traceparent[:MAX_NAME],
-            local_reason=self._bounded(ask.local_reason),
+            local_reason=ask.local_reason and self._as_label(ask.local_reason),
             avoid={*ask.avoid[:], *(earlier.avoid if earlier else ())},
             keys=prefix.keys[:pieces],
             end_tokens=prefix.end_tokens[:pieces],
         )
         if ask.trial_id:
             self._answer_trial(request, ask.trial_id)
-        elif self.backlog.has_line(request.model) or not self._answer(request):
+        elif self.queue.head(request.model) or not self._answer(request):
             self._enqueue(request)
 
     def finish(self, gateway: str, finished: cluster.RequestFinished) -> None:
+        """Free a request's claims, and end or close its transfers.
+
+        The sink of a cancelled transfer is sent no `Abandon`. The gateway has hung up on that
+        engine, and an order to compute the prompt could get there before the engine notices.
+        """
         self._finished[finished.request_id[:MAX_NAME]] = None
         if len(self._finished) > _FINISHED_REMEMBERED:
             self._finished.popitem(last=False)
@@ -95,17 +97,13 @@ class Admission:
         if request is None:
             return
         self._forget(request)
-        transfer = self._tracker.live.get(request.transfer_id)
-        if transfer is None:
-            return
-        if not finished.answered or transfer.phase is State.ORPHANED:
-            # No Abandon: the gateway has hung up on the decode engine, and an order to
-            # compute the prompt could get there first.
-            detail = "its client left, or the decode engine rejected it"
-            failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
-            self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
-        elif transfer.on_the_loop:
-            self._tracker.close(transfer)
+        for transfer in self._tracker.transfers_of(request):
+            if not finished.answered or transfer.state is State.ORPHANED:
+                detail = "its client left, or the decode engine rejected it"
+                failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
+                self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
+            elif transfer.is_active:
+                self._tracker.close(transfer)
 
     def lose_gateway(self, gateway: str, why: str) -> None:
         failure = Failure(reason=types.FAILURE_REASON_GATEWAY_LOST, detail=f"{gateway} {why}")
@@ -113,23 +111,23 @@ class Admission:
             if request.claim is None:
                 self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, failure.detail)
             self._forget(request)
-            if transfer := self._tracker.live.get(request.transfer_id):
-                self._context.abandon(transfer.load.decode, transfer.id)
+            for transfer in self._tracker.transfers_of(request):
+                self._context.abandon(transfer.load.sink, transfer.id)
                 self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
         self._requests.pop(gateway, None)
 
     def restore(
         self, gateway: str, running: Iterable[cluster.RunningRequest]
     ) -> list[tuple[Request, cluster.RunningRequest]]:
-        """Take a joining gateway's word for what it has running, in place of what we thought.
+        """Replace what is known of a joining gateway's requests with its own list of them.
 
-        Returns the requests that had a transfer.
+        Returns the requests that had a transfer, which the `Handover` may yet adopt.
         """
         detail = f"{gateway} lost touch with the control plane"
         failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
         for request in list(self._requests.get(gateway, {}).values()):
             self._forget(request)
-            if transfer := self._tracker.live.get(request.transfer_id):
+            for transfer in self._tracker.transfers_of(request):
                 self._tracker.give_up(transfer, failure)
         requests, with_transfers = self._requests.setdefault(gateway, {}), []
         for found in running:
@@ -150,60 +148,58 @@ class Admission:
                 with_transfers.append((request, found))
         return with_transfers
 
+    def adopt(self, request: Request, plan: Plan, running: cluster.RunningRequest) -> None:
+        """Give a request from `restore` its transfer back."""
+        self._tracker.adopt(request, plan, running)
+        request.transfers.append(running.transfer_id)
+
     def is_running(self, request: Request) -> bool:
         return self._requests.get(request.gateway, {}).get(request.id) is request
 
     def admit_waiting(self) -> None:
-        """Nobody overtakes within a model, or short prompts would starve a long one."""
+        """No request overtakes another of its model, or short prompts would starve a long one."""
         full: set[str] = set()
-        while heads := [head for head in self.backlog.heads() if head.model not in full]:
-            request = min(heads, key=turn)
+        while heads := [head for head in self.queue.heads() if head.model not in full]:
+            request = min(heads, key=urgency)
             if not self._answer(request):
                 full.add(request.model)
 
     def _answer(self, request: Request) -> bool:
-        """Admit the request or refuse it, unless it must wait for room."""
-        return self._follow(request, self._pairer.place(request))
+        """Admit the request or refuse it. Returns False if it must wait for room instead."""
+        plan = self._planner.plan(request)
+        if isinstance(plan, Plan):
+            self._admit(request, plan)
+        elif plan is Unplaced.NO_INSTANCE:
+            self._refuse(request, *answers.why_unserved(self._registry, request))
+        return plan is not Unplaced.NO_ROOM
 
     def _answer_trial(self, request: Request, trial_id: str) -> None:
         trial = request.trial = self._trials.served_by(request.gateway, trial_id)
         if trial is None:
             self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, "The trial is over.")
             return
-        prefill, decode = self._registry.get(trial.prefill), self._registry.get(trial.decode)
-        placed = self._pairer.place_trial(request, trial, prefill, decode)
-        trial.has_transfer |= isinstance(placed, Pair)
-        if placed is Unplaced.NO_INSTANCE:
+        source, sink = self._registry.get(trial.prefill), self._registry.get(trial.decode)
+        plan = self._planner.plan_trial(request, trial, source, sink)
+        if isinstance(plan, Plan):
+            trial.has_transfer |= not plan.local_reason
+            self._admit(request, plan)
+        elif plan is Unplaced.NO_INSTANCE:
             detail = "An instance of the trial has failed, or is no longer ready."
             self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, detail)
-        elif not self._follow(request, placed):
+        else:
             detail = "Other requests have left no room for the prompt in a block pool."
             self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, detail)
-
-    def _follow(self, request: Request, placed: Pair | OneEngine | Unplaced) -> bool:
-        match placed:
-            case Pair() as pair:
-                request.transfer_id = self._tracker.open(request, pair).id
-                self._admit(request, pair.decode, request.prompt_tokens)
-            case OneEngine(bid, reason):
-                request.local_reason = reason
-                self._admit(request, bid, request.prompt_tokens)
-            case Unplaced.NO_INSTANCE:
-                self._refuse_unserved(request)
-            case Unplaced.NO_ROOM:
-                return False
-        return True
 
     def _answer_again(self, request: Request, ask: cluster.PairRequest) -> bool:
         """Deal with a repeated question, or else undo the first answer and return False."""
         if request.claim is None:
             return True
         decode = request.claim.instance_id
-        transfer = self._tracker.live.get(request.transfer_id)
-        stands = transfer.on_the_loop if transfer else request.local_reason
+        transfer = self._tracker.live.get(request.transfers[-1]) if request.transfers else None
+        stands = transfer.is_active if transfer else request.local_reason
         instance = self._registry.get(decode)
         if stands and decode not in ask.avoid and instance and instance.working_incarnation:
-            self._send_pairing(request, decode)
+            answers.send_pairing(self._context, request, decode, transfer)
             return True
         request.avoid.update(ask.avoid)
         self._context.deadlines.clear(request)
@@ -211,16 +207,19 @@ class Admission:
         return transfer is not None and self._fail_over(request, transfer, ask)
 
     def _fail_over(self, request: Request, transfer: Transfer, ask: cluster.PairRequest) -> bool:
-        detail = f"{transfer.load.decode} failed to answer {request.gateway}"
+        """Have another sink pull the blocks that the source still holds, or return False.
+
+        That takes an unchanged prompt. A stream that resumes has a longer one than the lease holds.
+        """
+        detail = f"{transfer.load.sink} failed to answer {request.gateway}"
         failure = Failure(reason=types.FAILURE_REASON_DECODE_LOST, detail=detail)
-        self._tracker.lose_decode(transfer, failure)
-        if transfer.phase is not State.ORPHANED:
+        self._tracker.lose_sink(transfer, failure)
+        if transfer.state is not State.ORPHANED:
             return False
-        # A stream that resumes has a longer prompt than the one under the lease.
         same_prompt = ask.prompt_tokens == request.prompt_tokens and not ask.local_reason
-        if same_prompt and (pair := self._tracker.rehome(transfer)):
+        if same_prompt and (sink := self._tracker.replace_sink(transfer)):
             request.asked = self._context.now
-            self._admit(request, pair.decode, transfer.prompt_tokens)
+            self._assign_last_leg(request, sink, transfer)
             return True
         self._tracker.end(transfer, types.TRANSFER_STATE_FAILED, transfer.attempt.failure)
         return False
@@ -228,74 +227,46 @@ class Admission:
     def _enqueue(self, request: Request) -> None:
         policy = self._context.policy
         late = f"no instance had room for the request within {policy.queue_timeout:g} s"
-        self.backlog.add(request)
+        self.queue.add(request)
         self._context.deadlines.set(
             request,
             self._context.now + policy.queue_timeout,
             lambda: self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, late),
         )
         self.admit_waiting()
-        if self.backlog.size > policy.max_queued:
+        if self.queue.size > policy.max_queued:
             full = f"every instance is full, and so is the queue of {policy.max_queued}"
-            self._refuse(self.backlog.least_deserving(), cluster.REFUSAL_REASON_OVERLOADED, full)
+            self._refuse(self.queue.first_to_refuse(), cluster.REFUSAL_REASON_OVERLOADED, full)
 
-    def _admit(self, request: Request, bid: Candidate, prompt_tokens: int) -> None:
+    def _admit(self, request: Request, plan: Plan) -> None:
         self._dequeue(request)
-        alone = not request.transfer_id
-        claim = self._pairer.assign(request, DECODE, bid, prompt_tokens, computes=alone)
-        request.claim = claim
-        if alone:
-            # Nobody reports on a prompt that runs on one engine, so the forecast has to do.
-            computed = self._context.now + bid.wait + bid.compute
-            self._context.deadlines.set(request, computed, lambda: self._ledger.owe(claim, 0))
-        self._note(request, self._send_pairing(request, bid.instance.id))
+        request.local_reason, transfer = plan.local_reason, None
+        for source, sink in itertools.pairwise(plan.legs):
+            transfer = self._tracker.open(request, source, sink)
+            request.transfers.append(transfer.id)
+        self._assign_last_leg(request, plan.legs[-1], transfer)
 
-    def _send_pairing(self, request: Request, decode: str) -> cluster.Pairing:
-        pairing = self._context.message(request.gateway).pairing
-        pairing.request_id, pairing.decode = request.id, decode
-        if transfer := self._tracker.live.get(request.transfer_id):
-            fill_prefill_leg(pairing.prefill, transfer)
-        else:
-            pairing.local_reason = request.local_reason
-        return pairing
+    def _assign_last_leg(self, request: Request, leg: Leg, transfer: Transfer | None) -> None:
+        """Claim room for the leg that answers, which `transfer` fills, and tell the gateway.
 
-    def _refuse_unserved(self, request: Request) -> None:
-        model, serving = request.model[:MAX_NAME], self._registry.serving(request.model)
-        # Until some engine has come up, nobody can say that a model does not exist.
-        if model and self._registry.knows_models and not serving:
-            detail = f"The model `{model}` does not exist."
-            self._refuse(request, cluster.REFUSAL_REASON_UNKNOWN_MODEL, detail)
-            return
-        detail = f"no instance is ready to serve {f'`{model}`' if model else 'the request'}"
-        for instance in itertools.islice(serving, _ASKED_WHY):
-            status = instance.status
-            if status.HasField("expert_need") and instance.state == types.INSTANCE_STATE_STARTING:
-                detail += f" ({instance.id}: {status.detail[:MAX_DETAIL]})"
-                break
-        self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, detail)
+        No engine reports on a prompt without a transfer, so its work counts as pending for as long
+        as it was predicted to take.
+        """
+        self._planner.claim(request, leg, answers=True, computes=transfer is None)
+        claim = request.claim = leg.claim
+        if transfer is None:
+            done = self._context.now + leg.candidate.wait + leg.candidate.compute
+            self._context.deadlines.set(request, done, lambda: self._ledger.set_pending(claim, 0))
+        pairing = answers.send_pairing(self._context, request, claim.instance_id, transfer)
+        answers.record(self._context, request, pairing)
 
-    def _refuse(
-        self, request: Request, reason: cluster.RefusalReason.ValueType, detail: str
-    ) -> None:
-        refusal = cluster.Refusal(request_id=request.id, reason=reason, detail=detail)
-        if reason != cluster.REFUSAL_REASON_UNKNOWN_MODEL:
-            # How long the line's head has waited is the best guess at how long it takes to move.
-            heads = [head for head in self.backlog.heads() if head.model == request.model]
-            waits = [self._context.now - head.asked for head in heads]
-            wait = min(max([_RETRY_AFTER_LEAST, *waits]), _RETRY_AFTER_MOST)
-            refusal.retry_after.CopyFrom(duration(wait))
+    def _refuse(self, request: Request, reason: answers.Reason, detail: str) -> None:
+        answers.send_refusal(self._context, self.queue, request, reason, detail)
         self._forget(request)
-        self._context.send(request.gateway, cluster.JoinResponse(refusal=refusal))
-        self._note(request, refusal)
-
-    def _note(self, request: Request, answer: cluster.Pairing | cluster.Refusal) -> None:
-        waited = self._context.now - request.asked
-        model = request.model[:MAX_NAME]
-        self._context.emit(RequestAnswered(answer, model, request.traceparent, waited))
 
     def _dequeue(self, request: Request) -> None:
-        if self.backlog.size:
-            self.backlog.discard(request)
+        if self.queue.size:
+            self.queue.discard(request)
         self._context.deadlines.clear(request)
 
     def _forget(self, request: Request) -> None:
@@ -304,7 +275,8 @@ class Admission:
         if request.claim:
             self._ledger.drop(request.claim)
 
-    def _bounded(self, reason: str) -> str:
-        if reason and _REASON.fullmatch(reason) and len(self._local_reasons) < MAX_LOCAL_REASONS:
+    def _as_label(self, reason: str) -> str:
+        """Pass on a gateway's reason even if this release does not know it, within limits."""
+        if _REASON.fullmatch(reason) and len(self._local_reasons) < MAX_LOCAL_REASONS:
             self._local_reasons.add(reason)
-        return reason if not reason or reason in self._local_reasons else "other"
+        return reason if reason in self._local_reasons else LocalReason.OTHER

@@ -1,10 +1,10 @@
 """A new leader carries on the transfers that the last one began.
 
-No control plane writes a transfer down. Each is rebuilt from three sidecars: the gateway knows its
+Transfers are never written to the store. Each is rebuilt from three sidecars: the gateway knows its
 ids, and those of its two engines repeat what their connectors have reported. They join in any
 order, so for one silence timeout after taking over, a leader renews whatever lease or load it does
 not know, and keeps the reports about it. Once a transfer's gateway and both its instances are here,
-it is adopted under fresh deadlines, and its reports are heard as if they had just come. Its pull
+it is adopted under fresh deadlines, and its reports are replayed as if they had just come. Its pull
 orders are then sent again, which does no harm.
 
 What is still incomplete when the time is up ends as after any loss of the control plane: the lease
@@ -18,21 +18,21 @@ from kvrelay.v1.connector_pb2 import Report
 from kvrelay.v1.types_pb2 import TRANSFER_STATE_RECOMPUTED
 from kvrelay_controlplane.base.context import MAX_NAME, Context
 from kvrelay_controlplane.fleet.ledger import Ledger
-from kvrelay_controlplane.fleet.links import Link
 from kvrelay_controlplane.fleet.registry import Registry
-from kvrelay_controlplane.planning.costs import Candidate
-from kvrelay_controlplane.planning.plan import Pair
+from kvrelay_controlplane.planning.plan import Candidate, Plan
 from kvrelay_controlplane.planning.request import Request
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.transfers.reports import Reports
 from kvrelay_controlplane.transfers.tracker import Tracker
 
 MAX_KEPT_REPORTS = 100_000
-"""Any beyond this many are answered as stale, and their transfers are computed again."""
+"""Reports beyond this many are treated as stale, so their prompts are computed again."""
 
 
 @dataclass(slots=True)
 class Handover:
+    """Collects the pieces of the last leader's transfers, and adopts those that are complete."""
+
     _context: Context
     _registry: Registry
     _ledger: Ledger
@@ -40,10 +40,11 @@ class Handover:
     _tracker: Tracker
     _reports: Reports
     is_open: bool = field(default=False, init=False)
+    """True for one `silence_timeout` after this control plane has taken over."""
     _named: dict[str, tuple[Request, RunningRequest]] = field(default_factory=dict, init=False)
-    """The transfers that gateways have named, by id."""
+    """The transfers that gateways have named and that are not yet adopted, by id."""
     _kept: dict[str, list[tuple[str, Report]]] = field(default_factory=dict, init=False)
-    """Reports and their senders, by transfer."""
+    """The reports that wait to be replayed and their senders, by transfer id."""
     _room: int = field(default=MAX_KEPT_REPORTS, init=False)
 
     def open(self) -> None:
@@ -60,9 +61,9 @@ class Handover:
         else:
             self._give_up(request, running)
 
-    def keeps(self, sender: str, kind: str | None, report: Report) -> bool:
-        """Take a report if it is about a transfer that may yet be adopted."""
-        if not (self.is_open and self._room and kind):
+    def keeps(self, sender: str, report: Report) -> bool:
+        """While open, keep a report and return True if its transfer may yet be adopted."""
+        if not (self._room and (kind := report.WhichOneof("kind"))):
             return False
         transfer_id = getattr(report, kind).transfer_id
         if self._tracker.knows(transfer_id):
@@ -82,34 +83,33 @@ class Handover:
             if not (self._registry.get(running.prefill) and self._registry.get(running.decode)):
                 continue
             del self._named[running.transfer_id]
-            if self._admission.is_running(request) and (pair := self._pair(running)):
-                request.transfer_id = running.transfer_id
-                self._tracker.adopt(request, pair, running.open)
-                self._hear(running.transfer_id, first=running.prefill)
+            if self._admission.is_running(request) and (plan := self._plan(running)):
+                self._admission.adopt(request, plan, running)
+                self._replay(running.transfer_id, first=running.prefill)
                 self._reports.prefill_finished(request.gateway, running.open.prefill_finished)
             else:
                 self._give_up(request, running)
 
-    def _pair(self, running: RunningRequest) -> Pair | None:
+    def _plan(self, running: RunningRequest) -> Plan | None:
+        """The plan that the last leader made, if both of its engines can still carry it out."""
         p, d = self._registry.get(running.prefill), self._registry.get(running.decode)
         if not (p and d and all(end.kept_open and end.working_incarnation for end in (p, d))):
             return None
-        if not (transport := p.transport_to(d)) or running.open.lease_id in self._tracker.by_lease:
+        if not p.transport_to(d) or running.open.lease_id in self._tracker.by_lease:
             return None
-        prefill, decode = (Candidate(0, 0, end, self._ledger[end.id]) for end in (p, d))
-        choice = "chosen by an earlier leader"
-        return Pair(prefill, decode, Link(p.id, d.id), transport, cost=0, choice=choice)
+        source, sink = (Candidate(end, self._ledger[end.id]) for end in (p, d))
+        return Plan.pair(source, sink, running.prompt_tokens, "chosen by an earlier leader")
 
     def _give_up(self, request: Request, running: RunningRequest) -> None:
         self._tracker.record_lost(running)
-        self._hear(running.transfer_id)
+        self._replay(running.transfer_id)
         if running.HasField("open"):
             ended = self._context.message(request.gateway).transfer_ended
             ended.request_id, ended.transfer_id = request.id, running.transfer_id
             ended.state, ended.stop_prefill = TRANSFER_STATE_RECOMPUTED, True
 
-    def _hear(self, transfer_id: str, first: str = "") -> None:
-        """A chunk's arrival counts only after its announcement, so prefill's reports go `first`."""
+    def _replay(self, transfer_id: str, first: str = "") -> None:
+        """The source must go `first`, since an arrival counts only after its announcement."""
         kept = self._kept.pop(transfer_id, ())
         for sender, report in sorted(kept, key=lambda entry: entry[0] != first):
             self._reports.receive(sender, report.WhichOneof("kind"), report)
@@ -119,7 +119,7 @@ class Handover:
         while self._named:
             self._give_up(*self._named.popitem()[1])
         for transfer_id, kept in list(self._kept.items()):
-            # Most are loads that ended a while ago, and need no answer.
+            # Most of these reports are about loads that have finished, and need no answer.
             done = {sender for sender, report in kept if report.HasField("load_finished")}
             kept[:] = [entry for entry in kept if entry[0] not in done]
-            self._hear(transfer_id)
+            self._replay(transfer_id)

@@ -5,7 +5,8 @@ import bisect
 from kvrelay_controlplane.planning.request import Request
 
 
-def turn(request: Request) -> tuple[int, int]:
+def urgency(request: Request) -> tuple[int, int]:
+    """Sorts the most urgent request first. As in vLLM, a lower priority goes earlier."""
     return request.priority, request.order
 
 
@@ -14,16 +15,17 @@ class RequestQueue:
         self._lines: dict[str, list[Request]] = {}
         self.size = 0
 
-    def has_line(self, model: str) -> bool:
-        return model in self._lines
+    def head(self, model: str) -> Request | None:
+        line = self._lines.get(model)
+        return line[0] if line else None
 
     def add(self, request: Request) -> None:
-        bisect.insort(self._lines.setdefault(request.model, []), request, key=turn)
+        bisect.insort(self._lines.setdefault(request.model, []), request, key=urgency)
         self.size += 1
 
     def discard(self, request: Request) -> None:
         line = self._lines.get(request.model, [])
-        place = bisect.bisect_left(line, turn(request), key=turn)
+        place = bisect.bisect_left(line, urgency(request), key=urgency)
         if place < len(line) and line[place] is request:
             del line[place]
             self.size -= 1
@@ -33,6 +35,6 @@ class RequestQueue:
     def heads(self) -> list[Request]:
         return [line[0] for line in self._lines.values()]
 
-    def least_deserving(self) -> Request:
+    def first_to_refuse(self) -> Request:
         """The last of the longest line, so that one model's backlog cannot shut out another's."""
-        return max(self._lines.values(), key=lambda line: (len(line), turn(line[-1])))[-1]
+        return max(self._lines.values(), key=lambda line: (len(line), urgency(line[-1])))[-1]

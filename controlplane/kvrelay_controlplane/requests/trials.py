@@ -30,22 +30,24 @@ TRIAL_SECONDS = 120.0
 
 
 class TrialRefused(Exception):
-    """The cluster is not in a state to run the trial. The subclasses are other reasons."""
+    """The cluster is not in a state to run the trial. Subclasses stand for other reasons."""
 
 
 class InvalidTrial(TrialRefused):
-    pass
+    """The request for the trial is malformed."""
 
 
 class UnknownInstance(TrialRefused):
-    pass
+    """The trial names an instance that is not in the cluster."""
 
 
 class TooManyTrials(TrialRefused):
-    pass
+    """`MAX_TRIALS` are running already."""
 
 
 class Trials:
+    """The trials that are running, from the operator's call to `TrialFinished`."""
+
     def __init__(self, context: Context, registry: Registry) -> None:
         self._context = context
         self._registry = registry
@@ -69,7 +71,7 @@ class Trials:
         order.id, order.decode, order.request_json = trial.id, trial.decode, request.request_json
         order.model = self._ready(trial.decode).model
         order.timeout.CopyFrom(duration(TRIAL_SECONDS))
-        # The gateway gives up first, and says so. This is for one that says nothing.
+        # The gateway times out first and reports that. This deadline is for a silent gateway.
         due = context.now + TRIAL_SECONDS + context.policy.silence_timeout
         context.deadlines.set(trial, due, lambda: self._give_up(trial, "gave no answer in time"))
         return trial.id
@@ -83,7 +85,7 @@ class Trials:
             trial.answer = answer
 
     def review(self) -> None:
-        """Finish the trials that lack nothing. An answer and its transfer end in either order."""
+        """Finish each trial that has its answer and its record, which come in either order."""
         for trial in list(self.running.values()):
             if trial.answer is not None:
                 if trial.transfer or not trial.has_transfer:
@@ -113,8 +115,8 @@ class Trials:
         if not request.prefill:
             return
         prefill = self._ready(request.prefill)
-        assert prefill.kind and decode.kind  # A ready instance with an engine has one.
-        obstacle = prefill.kind.feeding(decode.kind).obstacle
+        assert prefill.profile and decode.profile  # A ready instance with an engine has one.
+        obstacle = prefill.profile.feeding(decode.profile).obstacle
         if prefill.model != decode.model:
             obstacle = f"they serve {prefill.model} and {decode.model}"
         if obstacle:

@@ -1,7 +1,7 @@
 """Transfers as operators see them, and the bounded memory of those that are over."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,7 @@ from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import RunningRequest
 from kvrelay_controlplane.base.context import MAX_NAME
-from kvrelay_controlplane.transfers.transfer import LIFE, Attempt, Transfer
+from kvrelay_controlplane.transfers.transfer import Attempt, Transfer
 
 MAX_HISTORY_BYTES = 64 << 20
 """Long prompts have long timelines, so a count alone would not bound the history."""
@@ -23,13 +23,14 @@ FINAL_STATES = (
 
 
 def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admin.Transfer:
+    """The admin API's `prefill` is the source, and its `decode` is the sink."""
     request, load = transfer.request, transfer.load
     record = admin.Transfer(
         id=transfer.id,
-        state=LIFE[transfer.phase].shown_as,
+        state=transfer.rule.shown_as,
         model=request.model,
-        prefill=transfer.lease.prefill,
-        decode=load.decode,
+        prefill=transfer.lease.source.id,
+        decode=load.sink,
         prompt_tokens=transfer.prompt_tokens,
         tokens_cached=load.tokens_cached,
         tokens_pulled=load.tokens_pulled,
@@ -42,19 +43,21 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
         duration_ms=(now - transfer.began) * 1000,
         queued_ms=transfer.queued * 1000,
     )
-    record.start_time.FromNanoseconds(round(transfer.start_time * 1e9))
+    start = record.start_time
+    start.seconds, start.nanos = divmod(round(transfer.start_time * 1e9), 10**9)
     for attempt in transfer.attempts:
-        record.attempts.append(describe_attempt(transfer, attempt, timelines=timelines))
+        describe_attempt(transfer, attempt, record.attempts.add, timelines=timelines)
     return record
 
 
 def describe_attempt(
-    transfer: Transfer, attempt: Attempt, *, timelines: bool = False
+    transfer: Transfer, attempt: Attempt, new: Callable[..., admin.Attempt], *, timelines: bool
 ) -> admin.Attempt:
-    described = admin.Attempt(
+    """`new` makes the message. A repeated field's `add` makes it in place, which saves a copy."""
+    described = new(
         number=attempt.number,
-        prefill=attempt.lease.prefill,
-        decode=attempt.load.decode,
+        prefill=attempt.lease.source.id,
+        decode=attempt.load.sink,
         choice=attempt.choice,
         forecast=attempt.forecast,
         start_ms=(attempt.began - transfer.began) * 1000,
@@ -75,6 +78,7 @@ def describe_attempt(
 
 
 def describe_lost(running: RunningRequest, start_time: float) -> admin.Transfer:
+    """The record of a transfer that an earlier leader began, from what its gateway knows."""
     prefill, decode = running.prefill[:MAX_NAME], running.decode[:MAX_NAME]
     detail = "an earlier control plane began it, and its times and counts were lost with that"
     failure = types.Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
@@ -102,7 +106,7 @@ def without_timelines(record: admin.Transfer) -> admin.Transfer:
 
 @dataclass(slots=True)
 class Entry:
-    """A record in its wire form, which is several times smaller, beside what filters look at."""
+    """A serialized record, which takes far less memory, beside the fields that filters look at."""
 
     order: int
     state: types.TransferState.ValueType
@@ -131,6 +135,8 @@ class Entry:
 
 
 class History:
+    """The records of the transfers that finished most recently."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[str, Entry] = OrderedDict()
         self._bytes = 0

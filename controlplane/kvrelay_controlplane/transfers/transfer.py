@@ -1,38 +1,89 @@
-"""A transfer's life.
+"""The state machine of a transfer. Every change to a transfer happens in this file.
 
-A live transfer is always waiting for somebody, and its phase says for whom and for what. While
-all goes well it runs round one loop: the prefill engine owes a chunk (PAIRED), the decode engine
-owes blocks to put it in (ANNOUNCED), and then its arrival (PULLING), after which the next chunk is
-owed. A phase whose debt is already paid is passed straight through. Knowing whose turn it is lets
-each wait have a fitting deadline: an engine's queue may take minutes, but a pull that has moved
-nothing for seconds is stuck. Progress starts the deadline again.
+Terms
+-----
 
-There are two ways off the loop short of the end. If the decode instance is lost, the transfer is
-ORPHANED: the lease is kept for a moment, in case the gateway asks for another decode instance.
-If there is nothing more to pull, because no attempt is left or because the request has been
-answered, it is CLOSING: the lease is gone and only the decode engine's account of what it pulled
-and recomputed is still owed.
+A *transfer* moves the KV of one prompt, up to its `end_token`, from one engine to another. The
+engine that computes the KV is the *source*, and the engine that pulls it is the *sink*.
 
-A retry is not a phase. It replaces one end of the transfer and starts the loop again. The end
-that stays keeps what it has: the `Lease` its chunks, or the `Load` the tokens that arrived.
+The source's end is a `Lease`. Each step of the source computes a *chunk* of the prompt. Before the
+step runs, the source pins the chunk's blocks and *announces* them to the control plane.
+
+The sink's end is a `Load`. The control plane passes each announced chunk on to the sink in a *pull
+order*. The sink *reserves* blocks once, and then reports each chunk as it *arrives*.
+
+An `Attempt` joins one lease to one load. A *retry* begins a new attempt in which one end is
+replaced. The end that stays keeps what it has: a lease its chunks, and a load its tokens.
+
+States
+------
+
+A live transfer is always waiting for somebody, and its `State` says for whom and for what. That
+lets each wait have a fitting deadline: an engine's queue may take minutes, but a pull that has
+moved nothing for seconds is stuck. While all goes well, a transfer goes round three *active*
+states, once for each chunk:
+
+        PAIRED ------------------> ANNOUNCED ---------------------> PULLING
+          ^    a chunk is announced          blocks are reserved       |
+          +------------------------------------------------------------+
+                          all that was announced has arrived
+
+A state whose wait is already over is passed straight through, so later chunks skip ANNOUNCED. After
+the last chunk the transfer stays in PULLING until the sink reports that its load has finished.
+
+A transfer can leave any active state in four ways:
+
+    event      next state  when
+    RETRIED    PAIRED      Its attempt failed, and another source takes over.
+    SINK_LOST  ORPHANED    Its sink is gone. The lease is kept for a moment, since the gateway may
+                           ask for another sink. If it does, that is a retry too.
+    CLOSED     CLOSING     Nothing more will be pulled, because no attempt is left or the request
+                           has been answered. The lease is released, and the transfer waits only
+                           for the sink's count of the tokens that it pulled and recomputed.
+    ENDED      OVER        Its outcome is known. ORPHANED and CLOSING end this way too.
+
+`RULES` holds all of these moves and each state's timeout, and any other move raises KeyError.
+Progress restarts a timeout, and `Transfer.time_out` says what follows when one runs out.
+
+Counters
+--------
+
+These are positions in the prompt, in tokens:
+
+    0 <= attempt.ordered <= lease.announced <= lease.end_token <= lease.prompt_tokens
+    0 <= lease.computed <= lease.end_token
+    each arrival's end <= its attempt's `ordered`, and <= load.held
+
+None of them ever falls. A retry starts from zero with a new `Attempt` and a new `Lease` or `Load`.
+`load.held` can be ahead of the lease, since the sink may have had more of the prompt cached or have
+pulled it under an earlier attempt.
+
+Who calls what
+--------------
+
+`Reports` checks that a message comes from the holder of the lease or the load, and passes it to a
+method here. `Tracker` decides what needs the rest of the cluster, such as whether another source
+can be had, and sends the messages that a change calls for. Neither assigns to anything here.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Self
+from typing import NamedTuple
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.admin_pb2 import Forecast
-from kvrelay.v1.connector_pb2 import ChunkAnnounced, ChunkArrived
+from kvrelay.v1.connector_pb2 import ChunkAnnounced, ChunkArrived, LoadFinished
+from kvrelay.v1.types_pb2 import Failure
+from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.base.policy import Policy
-from kvrelay_controlplane.fleet.instance import Instance
-from kvrelay_controlplane.fleet.ledger import Claim
 from kvrelay_controlplane.fleet.links import Link
+from kvrelay_controlplane.planning.plan import Leg
 from kvrelay_controlplane.planning.request import Request
 
 ORPHAN_GRACE = 0.5
-"""Seconds. Short enough that a crashed decode instance frees its pins within one."""
+"""How many seconds a transfer stays ORPHANED. A crashed sink must free its pins within one."""
+_MAX_BYTES = 2**63
+_CHECK_CONNECTOR = "check that its engine runs the kvrelay connector"
 
 
 class State(IntEnum):
@@ -45,208 +96,343 @@ class State(IntEnum):
 
 
 class Event(IntEnum):
-    PAID = auto()
+    WAIT_OVER = auto()
     RETRIED = auto()
-    DECODE_LOST = auto()
+    SINK_LOST = auto()
     CLOSED = auto()
     ENDED = auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
+    """One row of the state table."""
+
     shown_as: types.TransferState.ValueType
-    patience: Callable[[Policy], float]
+    """What the admin API calls a transfer in this state."""
+    timeout: Callable[[Policy], float]
+    """The most seconds that a transfer may spend in this state without progress."""
     moves: Mapping[Event, State]
-    is_paid: Callable[["Transfer"], bool] = lambda _: False
+    wait_is_over: Callable[["Transfer"], bool] = lambda _: False
 
 
-_THE_LOOP = (State.PAIRED, State.ANNOUNCED, State.PULLING)
-_OFF_THE_LOOP = {
+_ACTIVE = (State.PAIRED, State.ANNOUNCED, State.PULLING)
+_FROM_ANY_ACTIVE = {
     Event.RETRIED: State.PAIRED,
-    Event.DECODE_LOST: State.ORPHANED,
+    Event.SINK_LOST: State.ORPHANED,
     Event.CLOSED: State.CLOSING,
     Event.ENDED: State.OVER,
 }
 
-LIFE: Mapping[State, Rule] = {
+RULES: Mapping[State, Rule] = {
     State.PAIRED: Rule(
         shown_as=types.TRANSFER_STATE_PAIRED,
-        patience=lambda policy: policy.queue_timeout,
-        is_paid=lambda transfer: transfer.attempt.can_pull,
-        moves={Event.PAID: State.ANNOUNCED, **_OFF_THE_LOOP},
+        timeout=lambda policy: policy.queue_timeout,
+        wait_is_over=lambda transfer: transfer.attempt.can_pull,
+        moves={Event.WAIT_OVER: State.ANNOUNCED, **_FROM_ANY_ACTIVE},
     ),
     State.ANNOUNCED: Rule(
         shown_as=types.TRANSFER_STATE_ANNOUNCED,
-        patience=lambda policy: policy.queue_timeout,
-        is_paid=lambda transfer: transfer.load.reserved,
-        moves={Event.PAID: State.PULLING, **_OFF_THE_LOOP},
+        timeout=lambda policy: policy.queue_timeout,
+        wait_is_over=lambda transfer: transfer.load.reserved,
+        moves={Event.WAIT_OVER: State.PULLING, **_FROM_ANY_ACTIVE},
     ),
     State.PULLING: Rule(
         shown_as=types.TRANSFER_STATE_PULLING,
-        patience=lambda policy: policy.stall_timeout,
-        is_paid=lambda transfer: not transfer.attempt.can_pull,
-        moves={Event.PAID: State.PAIRED, **_OFF_THE_LOOP},
+        timeout=lambda policy: policy.stall_timeout,
+        wait_is_over=lambda transfer: not transfer.attempt.can_pull,
+        moves={Event.WAIT_OVER: State.PAIRED, **_FROM_ANY_ACTIVE},
     ),
     State.ORPHANED: Rule(
         shown_as=types.TRANSFER_STATE_ORPHANED,
-        patience=lambda _: ORPHAN_GRACE,
+        timeout=lambda _: ORPHAN_GRACE,
         moves={Event.RETRIED: State.PAIRED, Event.ENDED: State.OVER},
     ),
     State.CLOSING: Rule(
         shown_as=types.TRANSFER_STATE_PULLING,
-        patience=lambda policy: policy.stall_timeout,
+        timeout=lambda policy: policy.stall_timeout,
         moves={Event.ENDED: State.OVER},
     ),
+    State.OVER: Rule(shown_as=types.TRANSFER_STATE_UNSPECIFIED, timeout=lambda _: 0, moves={}),
 }
 
 
-@dataclass(eq=False, slots=True)
+class Outcome(NamedTuple):
+    """What follows from a timeout, or from the end of a load."""
+
+    ends_as: types.TransferState.ValueType | None
+    """The transfer's final state, or None if only its current attempt has failed."""
+    failure: Failure | None = None
+    retry: bool = True
+    """Whether another source could help after a failed attempt."""
+
+
 class Lease:
-    """The prefill end: a prompt's blocks, pinned in one life of one engine."""
+    """The source's end of a transfer: a prompt's blocks, pinned in one incarnation of an engine."""
 
-    id: str
-    read_token: str = field(repr=False)
-    prefill: str
-    instance: Instance
-    source: bytes
-    """The instance's at the time."""
-    claim: Claim
-    expected_cached: int
-    prompt_tokens: int = 0
-    digest: bytes = b""
-    chunks: dict[int, types.Chunk] = field(default_factory=dict)
-    """By first token."""
-    step_tokens: dict[int, int] = field(default_factory=dict)
-    """What each chunk's step computes, by the chunk's end."""
-    announced: int = 0
-    """The tokens that the chunks cover without a gap."""
-    computed: int = 0
-    leg_over: bool = False
+    def __init__(self, lease_id: str, read_token: str, leg: Leg) -> None:
+        self.id = lease_id
+        self.read_token = read_token
+        """The secret that a sink must show the source to read the blocks."""
+        self.source = leg.instance
+        self.pull_order_fields = self.source.pull_order_fields
+        """The source engine's serialized `PullOrder` fields, as of the grant."""
+        self.claim = leg.claim
+        self.expected_cached = leg.candidate.cached
+        """How many tokens the planner expected the source to have cached."""
+        self.prompt_tokens = 0
+        """The prompt's length as the source counted it. 0 until the first announcement."""
+        self.end_token = 0
+        """Where the last chunk will end. 0 until the first announcement, which fixes it."""
+        self.digest = b""
+        """The source's hash of the whole prompt, which the sink compares with its own."""
+        self.chunks: dict[int, types.Chunk] = {}
+        """The announced chunks, by their first token. They may come out of order."""
+        self.step_tokens: dict[int, int] = {}
+        """By a chunk's end, how many tokens its step computed over all of the source's requests."""
+        self.announced = 0
+        """`chunks` cover the prompt up to here without a gap."""
+        self.is_fully_announced = False
+        """Whether `announced` has reached an `end_token` that is known."""
+        self.computed = 0
+        """The source is taken to have computed the prompt up to here. The rest is pending work."""
+        self.leg_finished = False
+        """Whether the gateway has reported the end of its HTTP request to the source."""
 
-    @property
-    def is_whole(self) -> bool:
-        return 0 < self.prompt_tokens <= self.announced
+    def announce(self, announcement: ChunkAnnounced) -> bool:
+        """Keep a chunk and return True, unless it is a repeat or does not fit the prompt.
 
-    def add(self, announcement: ChunkAnnounced) -> bool:
-        """Keep a chunk, unless it is a repeat or does not fit the prompt."""
+        A source transfers the whole prompt, so an announcement carries no `end_token` of its own.
+        """
         chunk, length = announcement.chunk, self.prompt_tokens or announcement.prompt_tokens
         start, end = chunk.start_token, chunk.end_token
         if not (self.announced <= start < end <= length and start not in self.chunks):
             return False
-        self.prompt_tokens, self.digest = length, self.digest or announcement.prompt_digest
+        self.prompt_tokens = self.end_token = length
+        self.digest = self.digest or announcement.prompt_digest
         self.chunks[start] = chunk
         self.computed = max(self.computed, start, min(self.expected_cached, end))
-        # An older connector does not say, and any part of its first chunk may have been cached.
         self.step_tokens[end] = announcement.step_tokens or (end - start if start else 0)
         while self.announced in self.chunks:
             self.announced = self.chunks[self.announced].end_token
+        self.is_fully_announced = self.announced >= self.end_token
         return True
+
+    def finish_leg(self) -> None:
+        self.leg_finished = True
+        if self.is_fully_announced:
+            self.computed = self.end_token
+
+    def time_out(self) -> Failure | None:
+        """The source's leg succeeded a `silence_timeout` ago, so every chunk should be here."""
+        if self.is_fully_announced:
+            return None
+        detail = f"{self.source.id} answered its leg without announcing the prompt's blocks"
+        reason = types.FAILURE_REASON_PREFILL_FAILED
+        return Failure(reason=reason, detail=f"{detail}: {_CHECK_CONNECTOR}")
 
 
 @dataclass(eq=False, slots=True)
 class Load:
-    """The decode end: one engine's request, waiting for its KV."""
+    """The sink's end of a transfer: one engine's request, waiting for its KV."""
 
-    decode: str
+    sink: str
     waiting: bool = False
+    """Whether the request has reached the sink's scheduler. Pull orders are held until it has."""
     reserved: bool = False
     tokens_cached: int = 0
     tokens_pulled: int = 0
     tokens_recomputed: int = 0
     held: int = 0
-    """The prefix that the engine has, cached or pulled."""
+    """The sink has the prompt's KV up to here, from its own cache or from pulls."""
     progress: int = 0
+    """The highest value so far of a counter in the sink's heartbeats, which rises during a pull."""
     began: float = float("inf")
-    """The origin of its timelines on our clock, from the report that was least delayed."""
+    """The zero of the sink's timelines on our clock, from the report that was least delayed."""
+
+    def wait(self, progress: int = 0) -> bool:
+        """The sink is waiting for this load. Returns whether its progress counter has risen."""
+        self.waiting = True
+        if rose := progress > self.progress:
+            self.progress = progress
+        return rose
+
+    def reserve(self, tokens_cached: int) -> None:
+        self.reserved, self.tokens_cached = True, tokens_cached
+        self.held = max(self.held, tokens_cached)
 
 
-@dataclass(slots=True)
 class Arrival:
-    """A `ChunkTimeline`, read out of its message once."""
+    """A copy of an arrived chunk's `ChunkTimeline`, since protobuf's fields are slow to read."""
 
-    start_token: int
-    end_token: int
-    compute_start_ms: float
-    layer_computed_ms: list[float]
-    pull_start_ms: float
-    layer_pulled_ms: list[float]
-
-    @classmethod
-    def of(cls, arrived: ChunkArrived) -> Self:
-        timeline = arrived.timeline
-        return cls(
-            timeline.start_token,
-            timeline.end_token,
-            timeline.compute_start_ms,
-            timeline.layer_computed_ms[:],
-            timeline.pull_start_ms,
-            timeline.layer_pulled_ms[:],
-        )
+    def __init__(self, timeline: types.ChunkTimeline) -> None:
+        self.start_token, self.end_token = timeline.start_token, timeline.end_token
+        self.compute_start_ms = timeline.compute_start_ms
+        self.layer_computed_ms = timeline.layer_computed_ms[:]
+        self.pull_start_ms = timeline.pull_start_ms
+        self.layer_pulled_ms = timeline.layer_pulled_ms[:]
 
 
-@dataclass(eq=False, slots=True)
 class Attempt:
-    number: int
-    lease: Lease
-    load: Load
-    link: Link
-    choice: str
-    forecast: Forecast | None
-    began: float
-    overlap: types.Overlap.ValueType
-    checksum: bool
-    transport: str
-    ordered: int = 0
-    """The tokens that its pull orders have covered."""
-    arrivals: dict[int, Arrival] = field(default_factory=dict)
-    """By first token."""
-    failure: types.Failure | None = None
+    """One try at a transfer, between one lease and one load."""
+
+    def __init__(
+        self, transfer: "Transfer", lease: Lease, load: Load, sink: Leg, context: Context
+    ) -> None:
+        self.number = len(transfer.attempts) + 1
+        self.began = context.now if transfer.attempts else transfer.began
+        self.lease, self.load = lease, load
+        self.link = Link(lease.source.id, load.sink)
+        self.transport, self.choice, self.forecast = sink.transport, sink.choice, sink.forecast
+        self.overlap = context.policy.overlap
+        """The policy's value when the attempt began. So is `checksum`, unless a trial sets it."""
+        trial = transfer.request.trial
+        self.checksum = context.policy.checksum or bool(trial and trial.checksum)
+        self.ordered = 0
+        """Its pull orders have covered the prompt up to here."""
+        self.arrivals: dict[int, Arrival] = {}
+        """The chunks that arrived under this attempt, by their first token."""
+        self.failure: Failure | None = None
 
     @property
     def can_pull(self) -> bool:
-        """Whether the decode engine has something to read, or else a load to finish."""
+        """Whether the sink has something to read, or has all of it and only needs to finish."""
         reads_early = self.overlap != types.OVERLAP_NONE
-        return self.lease.is_whole or (reads_early and self.lease.announced > self.load.held)
+        lease = self.lease
+        return lease.is_fully_announced or (reads_early and lease.announced > self.load.held)
 
     @property
     def has_delivered(self) -> bool:
-        return self.lease.is_whole and self.load.held >= self.lease.prompt_tokens
+        return self.lease.is_fully_announced and self.load.held >= self.lease.end_token
+
+    def order_chunks(self) -> list[types.Chunk]:
+        """Take the chunks for the next pull order: all that are announced and not yet ordered."""
+        lease, chunks = self.lease, []
+        while self.load.waiting and self.ordered < lease.announced:
+            chunks.append(chunk := lease.chunks[self.ordered])
+            self.ordered = chunk.end_token
+        return chunks
+
+    def fail(self, failure: Failure) -> bool:
+        """Keep only the first failure, which is the cause of later ones. True if this is it."""
+        if first := self.failure is None:
+            self.failure = failure
+        return first
 
 
-@dataclass(eq=False, slots=True)
 class Transfer:
-    id: str
-    order: int
-    """Later transfers have higher ones."""
-    request: Request
-    began: float
-    start_time: float
-    """`began`, in seconds since 1970."""
-    queued: float
-    prompt_tokens: int
-    attempts: list[Attempt] = field(default_factory=list)
-    phase: State = State.PAIRED
-    bytes_pulled: int = 0
-    exposed_ms: float = 0.0
-    gateway_told: bool = False
+    """One prompt's KV on its way from a source to a sink, over one attempt or more."""
 
-    # The latest attempt, and its ends.
-    attempt: Attempt = field(init=False)
-    lease: Lease = field(init=False)
-    load: Load = field(init=False)
+    attempt: Attempt
+    """The latest attempt. `lease` and `load` are its two ends."""
+    lease: Lease
+    load: Load
 
-    def begin(self, attempt: Attempt) -> None:
-        self.attempts.append(attempt)
-        self.attempt, self.lease, self.load = attempt, attempt.lease, attempt.load
-
-    @property
-    def on_the_loop(self) -> bool:
-        return self.phase in _THE_LOOP
+    def __init__(
+        self, context: Context, id: str, order: int, request: Request, source: Leg, age: float
+    ) -> None:
+        self.id = id
+        self.order = order
+        """Its place among all transfers. A later one has a higher number."""
+        self.request = request
+        self.began = context.now - age
+        """`age` is 0, except for a transfer that an earlier leader began."""
+        self.start_time = context.wall_time(self.began)
+        """`began`, in seconds since 1970."""
+        self.queued = max(0.0, self.began - request.asked)
+        """The seconds for which its request waited for admission."""
+        self.prompt_tokens = request.prompt_tokens
+        """The prompt's length: the gateway's estimate at first, and then an engine's count."""
+        self.end_token = source.end_token
+        """The transfer fills the sink's prefix up to here. It is at most `prompt_tokens`."""
+        self.attempts: list[Attempt] = []
+        self.state = State.PAIRED
+        self.rule, self.is_active = RULES[self.state], True
+        """Both follow from `state`. They are stored because nearly every report reads them."""
+        self.bytes_pulled = 0
+        self.exposed_ms = 0.0
 
     def move(self, event: Event) -> None:
-        self.phase = LIFE[self.phase].moves[event]
+        state = self.state = self.rule.moves[event]
+        self.rule, self.is_active = RULES[state], state in _ACTIVE
 
-    def pass_paid_phases(self) -> None:
-        # This ends, since PAIRED and PULLING are never both paid.
-        while LIFE[self.phase].is_paid(self):
-            self.move(Event.PAID)
+    def begin_attempt(self, lease: Lease, load: Load, sink: Leg, context: Context) -> None:
+        """Begin the first attempt, or a retry."""
+        if self.attempts:
+            self.move(Event.RETRIED)
+        self.attempt, self.lease, self.load = Attempt(self, lease, load, sink, context), lease, load
+        self.attempts.append(self.attempt)
+        self.advance()
+
+    def advance(self) -> bool:
+        """Pass through each state whose wait is over, and return whether the state has changed.
+
+        This cannot go round for ever, since the waits of PAIRED and PULLING are never both over.
+        """
+        before = self.state
+        while self.rule.wait_is_over(self):
+            self.move(Event.WAIT_OVER)
+        return self.state is not before
+
+    def time_out(self, policy: Policy) -> Outcome:
+        """Say what follows now that the current state's timeout has run out."""
+        (source, sink), failed_with = self.attempt.link, self.attempt.failure
+        waited = f"{self.rule.timeout(policy):g} s"
+        timed_out, stalled = types.FAILURE_REASON_QUEUE_TIMEOUT, types.FAILURE_REASON_STALLED
+        match self.state:
+            case State.PAIRED:
+                detail = f"{source} announced nothing for {waited}"
+                return Outcome(None, Failure(reason=timed_out, detail=detail))
+            case State.ANNOUNCED:
+                detail = f"{sink} reserved no blocks in {waited}"
+                return Outcome(None, Failure(reason=timed_out, detail=detail), retry=False)
+            case State.PULLING:
+                detail = f"nothing moved from {source} to {sink} for {waited}"
+                return Outcome(None, Failure(reason=stalled, detail=detail))
+            case State.ORPHANED:
+                return Outcome(types.TRANSFER_STATE_FAILED, failed_with)
+            case State.CLOSING if self.attempt.has_delivered:
+                return Outcome(types.TRANSFER_STATE_COMPLETED)
+            case _:
+                self.load.tokens_recomputed = max(0, self.end_token - self.load.held)
+                detail = f"{sink} answered without accounting for its load: {_CHECK_CONNECTOR}"
+                failure = Failure(reason=types.FAILURE_REASON_INTERNAL, detail=detail)
+                return Outcome(types.TRANSFER_STATE_RECOMPUTED, failed_with or failure)
+
+    def set_length(self, prompt_tokens: int) -> None:
+        """Take an engine's count of the prompt. Plans transfer all of it, so the end moves too."""
+        self.prompt_tokens = self.end_token = prompt_tokens
+
+    def arrive(self, arrived: ChunkArrived, arrival: Arrival, now: float) -> Attempt | None:
+        """Count a chunk and return its attempt, unless it is a repeat or was never ordered.
+
+        The sink keeps a chunk whose attempt has failed since, so such a chunk counts too.
+        """
+        if not 1 <= arrived.attempt <= len(self.attempts):
+            return None
+        attempt, load = self.attempts[arrived.attempt - 1], self.load
+        start, end = arrival.start_token, arrival.end_token
+        is_new = attempt.load is load and start not in attempt.arrivals
+        if not (is_new and start < end <= attempt.ordered):
+            return None
+        attempt.arrivals[start] = arrival
+        attempt.lease.computed = max(attempt.lease.computed, end)
+        load.reserved, load.held = True, max(load.held, end)
+        load.tokens_pulled = min(load.tokens_pulled + end - start, load.held)
+        load.began = min(load.began, now - arrived.elapsed_ms / 1000)
+        self.bytes_pulled = min(self.bytes_pulled + arrived.bytes_pulled, _MAX_BYTES)
+        if arrived.HasField("exposed_ms"):
+            self.exposed_ms = max(0.0, arrived.exposed_ms)
+        return attempt
+
+    def finish_load(self, finished: LoadFinished, failure: Failure | None) -> Outcome:
+        """Take the sink's final counts. `failure` is the one that the sink reports, if any."""
+        load = self.load
+        load.tokens_cached, load.tokens_pulled = finished.tokens_cached, finished.tokens_pulled
+        load.tokens_recomputed = finished.tokens_recomputed
+        if failure and failure.reason == types.FAILURE_REASON_REQUEST_ENDED:
+            return Outcome(types.TRANSFER_STATE_CANCELLED, failure)
+        if not (failure or load.tokens_recomputed):
+            return Outcome(types.TRANSFER_STATE_COMPLETED)
+        detail = f"{load.sink} was told to stop waiting, and not by this control plane"
+        unasked = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
+        return Outcome(types.TRANSFER_STATE_RECOMPUTED, self.attempt.failure or failure or unasked)

@@ -63,7 +63,9 @@ class _StrategyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Strategy.Val
     """By load alone, whatever is cached."""
 
 class Strategy(_Strategy, metaclass=_StrategyEnumTypeWrapper):
-    """How instances are chosen for a request."""
+    """How instances are chosen for a request. A control plane to which strategies have
+    been added also accepts and reports their numbers, which are 100 or more.
+    """
 
 STRATEGY_UNSPECIFIED: Strategy.ValueType  # 0
 STRATEGY_LOWEST_COST: Strategy.ValueType  # 1

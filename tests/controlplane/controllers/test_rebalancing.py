@@ -7,35 +7,35 @@ import pytest
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.connector_pb2 import PoolUsage
 from kvrelay.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
-from kvrelay_controlplane.controllers.rebalancing import Side, moves
+from kvrelay_controlplane.controllers.rebalancing import RoleLoad, instances_to_move
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 
 
 @pytest.mark.parametrize(
-    ("giver", "taker", "count"),
+    ("donor", "recipient", "count"),
     [
-        (Side(0.2, 3, 1), Side(1.0, 1, 1), 1),
-        (Side(0.2, 3, 1), Side(0.6, 1, 1), 0),
-        (Side(1.6, 3, 1), Side(1.0, 1, 1), 0),
-        (Side(0.0, 3, 3), Side(1.0, 1, 1), 0),
-        (Side(2.9, 3, 1), Side(0.0, 0, 1), 1),
-        (Side(0.0, 1, 1, shared=1), Side(2.0, 1, 1, shared=1), 1),
-        (Side(5.0, 50, 1), Side(50, 50, 1), 10),
+        (RoleLoad(0.2, 3, 1), RoleLoad(1.0, 1, 1), 1),
+        (RoleLoad(0.2, 3, 1), RoleLoad(0.6, 1, 1), 0),
+        (RoleLoad(1.6, 3, 1), RoleLoad(1.0, 1, 1), 0),
+        (RoleLoad(0.0, 3, 3), RoleLoad(1.0, 1, 1), 0),
+        (RoleLoad(2.9, 3, 1), RoleLoad(0.0, 0, 1), 1),
+        (RoleLoad(0.0, 1, 1, shared=1), RoleLoad(2.0, 1, 1, shared=1), 1),
+        (RoleLoad(5.0, 50, 1), RoleLoad(50, 50, 1), 10),
     ],
     ids=["idle", "coping", "no better", "minimum", "none left", "both counts", "large fleet"],
 )
-def test_moves(giver, taker, count):
-    assert moves(giver, taker) == count
+def test_how_many_instances_move(donor, recipient, count):
+    assert instances_to_move(donor, recipient) == count
 
 
 def test_no_move_calls_for_its_own_undoing():
-    sides = [Side(tenths / 10, own, 1) for own in (1, 2, 3, 30) for tenths in range(0, 300, 7)]
-    moved = [(g, t, count) for g in sides for t in sides if (count := moves(g, t))]
+    loads = [RoleLoad(tenths / 10, own, 1) for own in (1, 2, 3, 30) for tenths in range(0, 300, 7)]
+    moved = [(g, t, count) for g in loads for t in loads if (count := instances_to_move(g, t))]
     assert moved
-    for giver, taker, count in moved:
-        assert not moves(
-            replace(taker, own=taker.own + count), replace(giver, own=giver.own - count)
+    for donor, recipient, count in moved:
+        assert not instances_to_move(
+            replace(recipient, own=recipient.own + count), replace(donor, own=donor.own - count)
         )
 
 

@@ -1,4 +1,4 @@
-"""The control plane's side of a pool, through the real cluster logic."""
+"""Assigning an expert pool's shards and sending its maps, through the whole cluster logic."""
 
 import pytest
 

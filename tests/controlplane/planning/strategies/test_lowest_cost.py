@@ -2,64 +2,60 @@
 
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
+from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.connector_pb2 import PoolUsage
-from kvrelay_controlplane.fleet.candidates import Member
+from kvrelay.v1.types_pb2 import OVERLAP_LAYER, OVERLAP_NONE
+from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL, Member
 from kvrelay_controlplane.fleet.instance import Decision, Instance
 from kvrelay_controlplane.fleet.ledger import Account
-from kvrelay_controlplane.fleet.speeds import wire_ms
-from kvrelay_controlplane.planning import costs
+from kvrelay_controlplane.fleet.profiles import EngineProfiles
+from kvrelay_controlplane.planning.pair_search import PairSearch
+from kvrelay_controlplane.planning.strategies import lowest_cost as costs
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 
 TEXT = m.prefix(1, 4000)
 
 
-def member(free_blocks=100, **load):
-    instance = Instance("i", "", 0, "", "", Decision(), free_blocks=free_blocks, block_size=100)
-    return Member(instance, Account(pool=100, groups=((100, float("inf")),), **load), 0, 0)
+def score(phase, cached, free_blocks=100, **load):
+    """For a prompt of 1,000 tokens, on an instance that computes as many in a second."""
+    instance = Instance(m.register("p0"), Decision(), PROTOCOL_VERSION)
+    instance.take_status(m.status("p0", blocks=free_blocks, block_size=100), EngineProfiles())
+    account = Account(total_blocks=100, groups=((100, float("inf")),), **load)
+    speeds = SimpleNamespace(tokens_per_second=lambda _: 1000, slowdowns={})
+    request = SimpleNamespace(prompt_tokens=1000)
+    search = PairSearch(request, None, [(cached, 1)], None, speeds, costs.STRATEGY.score)
+    (candidate,) = search.candidates(phase, [Member(instance, account, bit=1)])
+    return candidate.cost
 
 
 @pytest.mark.parametrize(
-    ("bid", "state", "cached", "cost"),
+    ("phase", "state", "cached", "cost"),
     [
-        (costs.prefill_bid, {}, 0, costs.WORK_WEIGHT),
-        (costs.prefill_bid, {}, 1000, 0),
-        (costs.prefill_bid, {"owed": 3000}, 500, 3 + costs.WORK_WEIGHT / 2),
-        (costs.prefill_bid, {"streams": 2}, 0, costs.WORK_WEIGHT + 2),
-        (costs.decode_bid, {}, 0, costs.PULL_SHARE),
-        (costs.decode_bid, {"streams": 2}, 1000, 2 * costs.STREAM_TOKENS / 1000),
-        (costs.decode_bid, {"owed": 500}, 1000, 0.5),
-        (costs.decode_bid, {"free_blocks": 4}, 0, costs.PULL_SHARE + 0.6),
+        (PREFILL, {}, 0, costs.WORK_WEIGHT),
+        (PREFILL, {}, 1000, 0),
+        (PREFILL, {"pending_tokens": 3000}, 500, 3 + costs.WORK_WEIGHT / 2),
+        (PREFILL, {"streams": 2}, 0, costs.WORK_WEIGHT + 2),
+        (DECODE, {}, 0, costs.PULL_SHARE),
+        (DECODE, {"streams": 2}, 1000, 2 * costs.STREAM_TOKENS / 1000),
+        (DECODE, {"pending_tokens": 500}, 1000, 0.5),
+        (DECODE, {"free_blocks": 4}, 0, costs.PULL_SHARE + 0.6),
     ],
 )
-def test_a_bid_for_a_prompt_that_takes_a_second(bid, state, cached, cost):
-    assert bid(member(**state), 1000, cached, speed=1000).cost == pytest.approx(cost)
+def test_the_score_of_a_prompt_that_takes_a_second(phase, state, cached, cost):
+    assert score(phase, cached, **state) == pytest.approx(cost)
 
 
 @pytest.mark.parametrize(
-    ("wire", "overlapped", "left"), [(0.9, True, 0), (3, True, 2), (3, False, 3)]
+    ("wire", "overlap", "left"),
+    [(0.9, OVERLAP_LAYER, 0), (3, OVERLAP_LAYER, 2), (3, OVERLAP_NONE, 3)],
 )
-def test_compute_hides_the_wire(wire, overlapped, left):
-    bid = costs.prefill_bid(member(), 1000, 0, speed=1000)
-    assert costs.exposed(bid, wire, overlapped=overlapped) == left + costs.HANDOFF_SECONDS
-
-
-@pytest.mark.parametrize(
-    ("first_byte", "pulled", "busy"),
-    [
-        (10, [11, 21, 31], 3),
-        (10, [40, 70, 100], 90),
-        (500, [501, 502, 503], 3),
-        (9, [9, 19, 29], 0),
-    ],
-    ids=["waits for compute", "falls behind", "starts late", "skewed clocks"],
-)
-def test_time_on_the_wire(first_byte, pulled, busy):
-    assert wire_ms(first_byte, [10, 20, 30], pulled) == busy
+def test_a_second_of_compute_hides_the_wire(wire, overlap, left):
+    assert costs.exposed_seconds(1, wire, overlap) == left + costs.HANDOFF_SECONDS
 
 
 def fleet(*names, holding=None, **policy):
@@ -101,12 +97,6 @@ def test_both_ends_go_to_the_longest_prefix_and_the_record_says_so():
     assert (forecast.prefill_tokens_cached, forecast.decode_tokens_cached) == (2048, 1024)
     assert (forecast.prefill_tokens_per_second, forecast.link_bytes_per_second) == (2000, 10**7)
     assert (forecast.wait_ms, forecast.prefill_ms, forecast.exposed_ms) == (0, 976, 5)
-
-
-def test_least_loaded_ignores_caches():
-    s = fleet("p0", "p1", "d0", holding={"p1": 4000, "d0": 4000}, strategy=STRATEGY_LEAST_LOADED)
-    assert where(s, prefix=TEXT) == ("p0", "d0")
-    assert not s.record(s.legs["r"]).attempts[0].HasField("forecast")
 
 
 @pytest.mark.parametrize(("queued", "chosen"), [(8000, "p0"), (80_000, "p1")])

@@ -61,7 +61,7 @@ def test_with_no_other_the_decode_engine_computes_the_rest(reason, fault):
 
 
 @each_fault
-def test_or_the_request_fails_if_operators_prefer(reason, fault):
+def test_with_no_other_the_request_fails_if_the_policy_says_so(reason, fault):
     s = Scenario("g", "p0", "d0", on_failure=ON_FAILURE_FAIL)
     leg = s.pulling()
     release, ended = fault(s, leg)
@@ -207,7 +207,7 @@ def test_an_orphan_keeps_its_pins_for_half_a_second():
     assert s.say("g", m.ask("r1", avoid=["d0"])) == ["g: r1 on d1, t2 from p0 under l2"]
 
 
-def test_and_not_at_all_if_nobody_could_use_them():
+def test_pins_are_freed_at_once_if_no_other_sink_could_use_them():
     s = Scenario("g", "p0", "d0")
     s.pulling()
     assert s.leave("d0") == ["p0: release l1", "g: t1 failed (decode_lost), stop prefill"]
