@@ -55,15 +55,15 @@ class Checkpoints:
         return self._describe(position, blocks) if blocks else None
 
     def keep_final_state(self, request: Request, end_token: int, tables: Tables) -> None:
-        """Cache the state at the end of a prefill leg, if the leg ends on a block boundary.
+        """Cache the states and windows at the end of a source's leg, if that ends a block.
 
-        That state is the checkpoint of the client's prompt, which is one token longer than the
-        leg's. vLLM 0.32 knows only the leg's, and would keep the state of a block earlier.
+        The next turn resumes there, because the client's prompt is one token longer than the leg.
+        vLLM 0.32 knows only the leg, and would keep the state or window of a block earlier.
         """
-        if self._position(end_token) == end_token and not self.find(request, end_token):
-            runs = self._groups.runs(tables, 0, end_token, end_token)
-            states = [run for run in runs if self._groups[run.group].recurrent]
-            self._cache(request, Checkpoint(end_token, states))
+        if self._pool.enable_caching and not end_token % self._groups.cache_granularity:
+            for run in self._groups.runs(tables, 0, end_token, end_token):
+                if not self._groups[run.group].keeps_all:
+                    self._cache(request, run)
 
     # On the sink.
 
@@ -89,8 +89,8 @@ class Checkpoints:
             awaited.arrived.append(settled.has_checkpoint)
             if len(awaited.arrived) == self._ranks:
                 del self._awaited[settled.request_id]
-                if all(awaited.arrived):
-                    self._cache(awaited.request, awaited.checkpoint)
+                for run in awaited.checkpoint.blocks if all(awaited.arrived) else ():
+                    self._cache(awaited.request, run)
                 self._pool.free_blocks(self._blocks(awaited.checkpoint))
 
     def _position(self, end_token: int) -> int:
@@ -110,13 +110,17 @@ class Checkpoints:
     def _blocks(self, checkpoint: Checkpoint) -> list[KVCacheBlock]:
         return [self._pool.blocks[run.block_ids[0]] for run in checkpoint.blocks]
 
-    def _cache(self, request: Request, checkpoint: Checkpoint) -> None:
-        for run, block in zip(checkpoint.blocks, self._blocks(checkpoint), strict=True):
-            self._pool.cache_full_blocks(
-                request=request,
-                blocks=[self._pool.null_block] * run.first_index + [block],
-                num_cached_blocks=run.first_index,
-                num_full_blocks=run.first_index + 1,
-                block_size=self._groups[run.group].block_size,
-                kv_cache_group_id=run.group,
-            )
+    def _cache(self, request: Request, run: BlockRun) -> None:
+        """Enter each block in the prefix cache, unless its content is there already."""
+        pool, size = self._pool, self._groups[run.group].block_size
+        for index, block_id in enumerate(run.block_ids, run.first_index):
+            content = request.block_hashes[(index + 1) * size // pool.hash_block_size - 1]
+            if not pool.get_cached_block(content, [run.group]):
+                pool.cache_full_blocks(
+                    request=request,
+                    blocks=[pool.null_block] * index + [pool.blocks[block_id]],
+                    num_cached_blocks=index,
+                    num_full_blocks=index + 1,
+                    block_size=size,
+                    kv_cache_group_id=run.group,
+                )

@@ -89,6 +89,15 @@ def test_speculation_moves_no_block_past_the_prompt(engine, family, prefill, dec
     assert transfer.computed_on_decode == 1
 
 
+@pytest.mark.parametrize("speculation", [None, "ngram", "draft_model"])
+def test_a_window_is_cached_where_a_shortened_leg_ends_a_block(engine, speculation):
+    p, d = (engine("window", speculation=speculation) for _ in range(2))
+    prompt = fresh(5 * BLOCK + 1)
+    Transfer(p, d, prompt)
+    finish(p, p.add("next turn", prompt + fresh(BLOCK)))
+    assert p.cached_tokens["next turn"] == 5 * BLOCK
+
+
 @pytest.mark.parametrize("family", ["full", "window", "recurrent"])
 def test_each_pipeline_stage_supplies_its_own_layers(engine, family):
     p, d = engine(family, stages=2), engine(family)
