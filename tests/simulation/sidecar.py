@@ -150,10 +150,26 @@ class Sidecar:
     def _perform(self, effects):
         """The relay's own commands are often lost here, to leave pins to their lease's deadline."""
         for effect in effects:
-            if isinstance(effect, Report):
+            if isinstance(effect, Report) and effect.HasField("cache"):
+                self._send_cache_update(pb.JoinRequest(report=effect))
+            elif isinstance(effect, Report):
                 self.send(pb.JoinRequest(report=effect))
             elif not (self.world.chaos and self.loop.chance(0.3)):
                 self._command(effect)
+
+    def _send_cache_update(self, message):
+        """An update may be lost or repeated, but never arrives after the next engine's start.
+
+        It names no incarnation, so the product does rely on gRPC's order for that.
+        """
+        control, cache = self.world.control, self.cache
+
+        def deliver(stream, message):
+            if self.cache is cache:
+                control.receive(stream, message)
+
+        if self.stream:
+            self.stream.carry(control.host, deliver, self.stream, message)
 
     def _command(self, command):
         if self.engine and command.HasField("resync"):
