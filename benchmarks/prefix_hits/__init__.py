@@ -12,7 +12,8 @@ from benchmarks.prefix_hits import trace
 from benchmarks.prefix_hits.fleet import BLOCKS, ENGINES, Cache, Fleet, PairedFleet
 from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
 
-# For Mooncake's conversation trace. One with less to find is held to a share of what there is.
+# The target of 25% is for Mooncake's conversation trace. With a trace in which even one pooled
+# cache finds less than that, the target is 95% of what that cache finds.
 TARGET_HITS, TARGET_SHARE = 25.0, 0.95
 
 

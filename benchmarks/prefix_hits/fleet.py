@@ -14,6 +14,7 @@ from kvrelay_controlplane.cluster import Cluster
 from kvrelay_sidecar.api.prefixes import piece_ends
 
 ENGINES, BLOCKS, TOKENS_PER_SECOND, STEP_TOKENS = 8, 2000, 7000, 8192
+TOPOLOGY = types.Topology(block_size=BLOCK, tp_size=1, stage_layers=[1], layers=[0], formats=[{}])
 
 
 class Cache:
@@ -41,7 +42,7 @@ class Engine:
 
 
 class Fleet:
-    """Sends prompts round the engines."""
+    """Sends prompts to the engines in round-robin order. Subclasses override the hooks."""
 
     def __init__(self):
         self.engines = {f"p{n}": Engine(f"p{n}") for n in range(ENGINES)}
@@ -71,13 +72,13 @@ class Fleet:
             self._begin(engine)
 
     def cached(self, engine, prompt, evicted):
-        """A prompt's blocks are now in the cache."""
+        """A hook for when a prompt's blocks have entered the cache."""
 
     def announce(self, engine, prompt, start, end, step_tokens):
-        """A step begins."""
+        """A hook for the beginning of a step."""
 
     def deliver(self, prompt, start, end, seconds):
-        """A step is over."""
+        """A hook for the end of a step."""
 
     def _begin(self, engine):
         prompt = engine.queue[0]
@@ -126,14 +127,14 @@ class PairedFleet(Fleet):
             self._join(name, types.ROLE_PREFILL, BLOCKS)
 
     def replay(self, prompts):
-        self.at(0.0, self._beat)
+        self.at(0.0, self._send_heartbeats)
         return super().replay(prompts)
 
     def route(self, prompt):
         request_id, (keys, ends) = next(self._ids), _prefix(prompt)
         self._asking[request_id] = prompt
         ask = {"request_id": request_id, "model": "m", "prompt_tokens": prompt.tokens}
-        self._say("d", pair=ask | {"prefix": {"keys": keys, "end_tokens": ends}})
+        self._send("d", pair=ask | {"prefix": {"keys": keys, "end_tokens": ends}})
 
     def cached(self, engine, prompt, evicted):
         by_block, stored = self._keys[engine.name], []
@@ -152,7 +153,7 @@ class PairedFleet(Fleet):
             "chunk": {"start_token": start, "end_token": end},
             "step_tokens": step_tokens,
         }
-        self._say(engine.name, report={"chunk_announced": announced})
+        self._send(engine.name, report={"chunk_announced": announced})
 
     def deliver(self, prompt, start, end, seconds):
         leg, times = self._legs[prompt], [1000 * seconds]
@@ -160,14 +161,18 @@ class PairedFleet(Fleet):
             start_token=start, end_token=end, layer_computed_ms=times, layer_pulled_ms=times
         )
         load = {"transfer_id": leg.transfer_id}
-        self._say("d", report={"chunk_arrived": load | {"attempt": 1, "timeline": timeline}})
+        self._send("d", report={"chunk_arrived": load | {"attempt": 1, "timeline": timeline}})
         if end == prompt.tokens:
-            self._say("d", report={"load_finished": load | {"tokens_pulled": end}})
-            self._say("d", request_finished={"request_id": leg.request_id, "answered": True})
+            self._send("d", report={"load_finished": load | {"tokens_pulled": end}})
+            self._send("d", request_finished={"request_id": leg.request_id, "answered": True})
 
     def _join(self, name, role, blocks):
         engine = types.Engine(
-            incarnation=name, block_size=BLOCK, total_blocks=blocks, transports=["tcp"]
+            incarnation=name,
+            block_size=BLOCK,
+            total_blocks=blocks,
+            transports=["tcp"],
+            topology=TOPOLOGY,
         )
         register = cluster.Register(
             protocol_version=PROTOCOL_VERSION,
@@ -178,17 +183,19 @@ class PairedFleet(Fleet):
         )
         self._perform(self._cluster.join(self.now, register))
 
-    def _beat(self):
+    def _send_heartbeats(self):
         for name in ("d", *self.engines):
-            self._say(name, heartbeat={})
+            self._send(name, heartbeat={})
         self._perform(self._cluster.tick(self.now))
         if self._events:
-            self.at(self.now + self._cluster.policy.timings.heartbeat_interval, self._beat)
+            self.at(
+                self.now + self._cluster.policy.timings.heartbeat_interval, self._send_heartbeats
+            )
 
     def _update(self, name, **update):
-        self._say(name, report={"cache": update | {"sequence": next(self._sequences[name])}})
+        self._send(name, report={"cache": update | {"sequence": next(self._sequences[name])}})
 
-    def _say(self, name, **kind):
+    def _send(self, name, **kind):
         self._perform(self._cluster.receive(self.now, name, cluster.JoinRequest(**kind)))
 
     def _perform(self, effects):
@@ -197,7 +204,7 @@ class PairedFleet(Fleet):
             if message.HasField("pairing"):
                 leg = message.pairing.prefill
                 self._legs[prompt := self._asking.pop(leg.request_id)] = leg
-                self._say("d", report={"load_waiting": {"transfer_id": leg.transfer_id}})
+                self._send("d", report={"load_waiting": {"transfer_id": leg.transfer_id}})
                 self.at(self.now, self.submit, self.engines[leg.prefill], prompt)
             elif name in self.engines and message.command.HasField("resync"):
                 held = [key for keys in self._keys[name].values() for key in keys]
@@ -205,6 +212,6 @@ class PairedFleet(Fleet):
 
 
 def _prefix(prompt):
-    """Cut where a gateway would. The trace tells prompts apart only block by block."""
+    """The prompt's keys, cut where a gateway would. A trace tells prompts apart only by block."""
     ends = list(piece_ends(prompt.tokens))
     return [hash((prompt.blocks[(end - 1) // BLOCK], end)) % 2**63 for end in ends], ends

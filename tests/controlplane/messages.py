@@ -15,6 +15,11 @@ TRACEPARENT = f"00-{TRACE_ID}-{PARENT_SPAN_ID}-01"
 ROLE_BY_INITIAL = {"p": types.ROLE_PREFILL, "d": types.ROLE_DECODE, "b": types.ROLE_BOTH}
 
 
+def topology(tp_size=1, heads=2):
+    page = types.PageFormat(retention="RETENTION_FULL", packing="PACKING_TOKEN", heads=heads)
+    return types.Topology(tp_size=tp_size, stage_layers=[1], formats=[page], layers=[0])
+
+
 def status(
     name, state="ready", *, life=1, blocks=100, models=("m",), dtype="f32", over=("tcp",), **more
 ):
@@ -28,7 +33,7 @@ def status(
             total_blocks=blocks,
             transports=over,
         )
-        engine.MergeFrom(types.Engine(**more))
+        engine.MergeFrom(types.Engine(**{"topology": topology()} | more))
         result.engine.CopyFrom(engine)
         result.models.extend(cluster.Model(name=model) for model in models)
     return result
@@ -83,7 +88,7 @@ def leg_ended(leg, http_status):
     )
 
 
-def announced(leg, start, end, of=1000, **fields):
+def announced(leg, start, end, of=1000, step_tokens=None):
     blocks = types.BlockRun(block_ids=range(start // BLOCK, -(-end // BLOCK)))
     return connector.ChunkAnnounced(
         transfer_id=leg.transfer_id,
@@ -91,7 +96,7 @@ def announced(leg, start, end, of=1000, **fields):
         prompt_tokens=of,
         prompt_digest=b"digest",
         chunk=types.Chunk(start_token=start, end_token=end, blocks=[blocks]),
-        **fields,
+        step_tokens=step_tokens or end - start,
     )
 
 

@@ -153,10 +153,10 @@ class Instance:
         self.engine, self.incarnation = engine, engine.incarnation
         self.profile, self.block_size = profiles.of(engine), engine.block_size
         self.dp_rank = engine.ranks[0].dp if engine.dp_size > 1 and engine.ranks else None
-        source = PullOrder(incarnation=engine.incarnation, ranks=engine.ranks)
-        if engine.HasField("topology"):
-            source.topology.CopyFrom(engine.topology)
-        self.pull_order_fields = source.SerializeToString()
+        order = PullOrder(
+            incarnation=self.incarnation, ranks=engine.ranks, topology=engine.topology
+        )
+        self.pull_order_fields = order.SerializeToString()
 
     def is_busy(self, account: Account) -> bool:
         """An instance that has sent no heartbeat yet counts as busy."""

@@ -211,7 +211,7 @@ class Lease:
         self.digest = self.digest or announcement.prompt_digest
         self.chunks[start] = chunk
         self.computed = max(self.computed, start, min(self.expected_cached, end))
-        self.step_tokens[end] = announcement.step_tokens or (end - start if start else 0)
+        self.step_tokens[end] = announcement.step_tokens
         while self.announced in self.chunks:
             self.announced = self.chunks[self.announced].end_token
         self.is_fully_announced = self.announced >= self.end_token

@@ -4,15 +4,9 @@ from collections import Counter
 
 import pytest
 
-from kvrelay.v1 import types_pb2 as types
 from kvrelay_controlplane.controllers.warming import MAX_WARMED
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
-
-
-def topology(tp_size, heads=2):
-    page = types.PageFormat(retention="RETENTION_FULL", packing="PACKING_TOKEN", heads=heads)
-    return types.Topology(tp_size=tp_size, stage_layers=[1], formats=[page], layers=[0])
 
 
 @pytest.mark.parametrize(
@@ -25,19 +19,19 @@ def topology(tp_size, heads=2):
 )
 def test_orders_carry_the_topology_and_a_transport_that_both_have(ours, theirs, transport):
     s = Scenario("g")
-    s.join("p0", over=ours, topology=topology(2))
-    s.join("d0", over=theirs, topology=topology(1))
+    s.join("p0", over=ours, topology=m.topology(2))
+    s.join("d0", over=theirs, topology=m.topology(1))
     s.pulling()
     (warm,), (order,) = s.commands("warm", "d0"), s.commands("pull_order", "d0")
     for command in (warm, order):
-        assert (command.transport, command.topology) == (transport, topology(2))
+        assert (command.transport, command.topology) == (transport, m.topology(2))
         assert (command.incarnation, command.ranks[0].address) == ("p0-engine-1", "p0:9000")
 
 
 def test_topologies_that_do_not_fit_are_named_and_not_warmed():
     s = Scenario("g")
-    s.join("d0", topology=topology(1))
-    s.join("p0", topology=topology(1, heads=4))
+    s.join("d0", topology=m.topology(1))
+    s.join("p0", topology=m.topology(1, heads=4))
     (blocked,) = s.cluster.view.blocked_pairs()
     assert blocked.detail == "kv_heads differs: 4 for prefill, 2 for decode"
     assert s.say("g", m.ask("r")) == ["g: r on d0 alone (incompatible)"]
