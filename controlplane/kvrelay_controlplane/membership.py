@@ -183,7 +183,7 @@ class Membership:
         """Let the controllers follow a change of the instance."""
         self._caches.follow(instance)
         self._warming.follow(instance)
-        self._experts.observe(instance.id, instance.status, instance.state, joined=joined)
+        self._experts.follow(instance, joined=joined)
 
     def _start_silence_timeout(self, instance: Instance) -> None:
         context = self._context

@@ -56,8 +56,6 @@ class Warming:
         start = next(self._offsets) % len(links) if len(links) > MAX_WARMED else 0
         for source, sink, transport in (links[start:] + links[:start])[:MAX_WARMED]:
             engine = source.status.engine
-            warm = self._context.command(sink.id).warm
-            warm.MergeFrom(
-                Warm(incarnation=engine.incarnation, ranks=engine.ranks, topology=engine.topology)
-            )
-            warm.transport = transport
+            warm = Warm(ranks=engine.ranks, topology=engine.topology, transport=transport)
+            warm.incarnation = engine.incarnation
+            self._context.command(sink.id).warm.CopyFrom(warm)

@@ -192,7 +192,7 @@ class Lease:
         self.announced = 0
         """`chunks` cover the prompt up to here without a gap."""
         self.is_fully_announced = False
-        """Whether `announced` has reached an `end_token` that is known."""
+        """Whether the last chunk and all before it have been announced."""
         self.computed = 0
         """The source is taken to have computed the prompt up to here. The rest is pending work."""
         self.leg_finished = False
@@ -313,7 +313,7 @@ class Attempt:
         return chunks
 
     def fail(self, failure: Failure) -> bool:
-        """Keep only the first failure, which is the cause of later ones. True if this is it."""
+        """Keep the attempt's first failure, and return whether this is the first."""
         if first := self.failure is None:
             self.failure = failure
         return first
@@ -335,7 +335,7 @@ class Transfer:
         """Its place among all transfers. A later one has a higher number."""
         self.request = request
         self.began = context.now - age
-        """`age` is 0, except for a transfer that an earlier leader began."""
+        """When it was opened. `age` is 0 unless an earlier leader did that."""
         self.start_time = context.wall_time(self.began)
         """`began`, in seconds since 1970."""
         self.queued = max(0.0, self.began - request.asked)

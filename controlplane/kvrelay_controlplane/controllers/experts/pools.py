@@ -7,11 +7,11 @@ requests, because its sidecar reports it as starting until the gap closes.
 
 from collections.abc import Callable, Iterable, Mapping
 
-from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.cluster_pb2 import InstanceStatus, JoinResponse
-from kvrelay.v1.experts_pb2 import ExpertMap, ExpertNeed, ExpertPool, FfnAssignment, FfnStatus
+from kvrelay.v1.cluster_pb2 import JoinResponse
+from kvrelay.v1.experts_pb2 import ExpertMap, ExpertNeed, ExpertPool, FfnAssignment
 from kvrelay_controlplane.base.context import MAX_DETAIL, Context
 from kvrelay_controlplane.controllers.experts.shard_table import Caller, ShardTable, Worker
+from kvrelay_controlplane.fleet.instance import Instance
 
 _Key = frozenset[tuple[str, str]]
 
@@ -27,21 +27,14 @@ class ExpertPools:
         self._pool_of: dict[str, ShardTable] = {}
         self._move_is_planned = False
 
-    def observe(
-        self,
-        instance_id: str,
-        status: InstanceStatus,
-        state: types.InstanceState.ValueType,
-        *,
-        joined: bool = False,
-    ) -> None:
-        """Any instance's status or state may have changed, or it has `joined` on a new stream."""
-        if status.HasField("ffn"):
-            self._observe_worker(instance_id, status.ffn, state, joined)
-        elif status.HasField("expert_need"):
-            self._observe_caller(instance_id, status.expert_need, joined)
+    def follow(self, instance: Instance, *, joined: bool) -> None:
+        """The instance's status or state may have changed, or it has `joined` on a new stream."""
+        if instance.status.HasField("ffn"):
+            self._follow_worker(Worker(instance.id, instance.status.ffn, instance.state), joined)
+        elif instance.status.HasField("expert_need"):
+            self._follow_caller(instance.id, instance.status.expert_need, joined)
         else:
-            self.forget(instance_id)
+            self.forget(instance.id)
 
     def forget(self, instance_id: str) -> None:
         pool = self._pool_of.pop(instance_id, None)
@@ -58,17 +51,15 @@ class ExpertPools:
     def describe(self) -> list[ExpertPool]:
         return [pool.to_proto() for pool in self._pools.values()]
 
-    def _observe_worker(
-        self, worker_id: str, status: FfnStatus, state: types.InstanceState.ValueType, joined: bool
-    ) -> None:
-        pool = self._join_pool(worker_id, status.fingerprint)
-        worker, known = Worker(worker_id, status, state), pool.workers.get(worker_id)
+    def _follow_worker(self, worker: Worker, joined: bool) -> None:
+        pool = self._join_pool(worker.id, worker.status.fingerprint)
+        known = pool.workers.get(worker.id)
         if known and not joined and known.shape == worker.shape:
             worker.shard, worker.last_sent = known.shard, known.last_sent
-        pool.workers[worker_id] = worker
+        pool.workers[worker.id] = worker
         self._review()
 
-    def _observe_caller(self, instance_id: str, need: ExpertNeed, joined: bool) -> None:
+    def _follow_caller(self, instance_id: str, need: ExpertNeed, joined: bool) -> None:
         pool = self._join_pool(instance_id, need.fingerprint)
         if joined or instance_id not in pool.callers:
             caller = Caller(instance_id, need, keeps_old_map=joined and need.covered)
