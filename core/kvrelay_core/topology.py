@@ -1,4 +1,8 @@
-"""Whether one engine's KV cache can be cut and joined to fill another's."""
+"""Whether one engine's KV cache can be cut and joined to fill another's.
+
+Two engines pair if their fingerprints are equal in all but the shape of the cache, and if their
+topologies, which describe that shape, can be converted.
+"""
 
 import copy
 import hashlib
@@ -8,12 +12,11 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.names import word
 
 _DIGEST = "topology"
-# The fingerprint fields that two topologies supersede. They stay in the fingerprint for engines
-# and control planes that know no topology, and so can pair only like with like.
 _SUPERSEDED = {"tensor_parallel_size", "block_size", "block_shape", "layers", "layout", _DIGEST}
+"""The fingerprint fields that may differ, because the topologies are compared in their place."""
 
-# Values that an operator can spell in two ways.
 _SYNONYMS: dict[tuple[str, str | None], str] = {("kv_cache_dtype", "fp8"): "fp8_e4m3"}
+"""The usual spelling of each value that an operator can spell in two ways."""
 
 _Difference = tuple[str, object, object, str]
 """A field, its value on each engine, and why that matters if it is not plain."""
@@ -21,22 +24,15 @@ _Difference = tuple[str, object, object, str]
 
 def mismatch(prefill: types.Engine, decode: types.Engine) -> str:
     """Why `decode` cannot use `prefill`'s KV, naming the field and both values, or ""."""
-    convertible = bool(prefill.topology.layers and decode.topology.layers)
-    for name in sorted({*prefill.fingerprint, *decode.fingerprint}, key=_causes_first):
+    for name in sorted({*prefill.fingerprint, *decode.fingerprint} - _SUPERSEDED):
         ours, theirs = prefill.fingerprint.get(name), decode.fingerprint.get(name)
-        if _SYNONYMS.get((name, ours), ours) == _SYNONYMS.get((name, theirs), theirs):
-            continue
-        if name not in _SUPERSEDED:
+        if _SYNONYMS.get((name, ours), ours) != _SYNONYMS.get((name, theirs), theirs):
             return _explain((name, ours, theirs, ""))
-        if not convertible:
-            older = prefill.topology.layers or decode.topology.layers
-            why = "one engine's connector is too old to convert" if older else ""
-            return _explain((name, ours, theirs, why))
-    return topology_mismatch(prefill.topology, decode.topology) if convertible else ""
+    return topology_mismatch(prefill.topology, decode.topology)
 
 
 def topology_mismatch(prefill: types.Topology, decode: types.Topology) -> str:
-    """The same for two engines that agree on all but their topology."""
+    """Why KV cannot be converted from one topology to the other, or "" if it can."""
     differences = (d for d in _comparisons(prefill, decode) if d[1] != d[2])
     if len(decode.stage_layers) > 1:
         return (
@@ -49,7 +45,11 @@ def topology_mismatch(prefill: types.Topology, decode: types.Topology) -> str:
 def paired_formats(
     prefill: types.Topology, decode: types.Topology
 ) -> list[tuple[types.PageFormat, types.PageFormat]]:
-    """The engines' formats side by side, each pair in the finest terms that both engines know."""
+    """The engines' page formats, side by side.
+
+    A format's `sharding` says more finely how a page can be cut than its `heads` and `packing` do,
+    and replaces them here if both engines send it. Released connectors do not send it.
+    """
     pairs = copy.deepcopy(list(zip(prefill.formats, decode.formats, strict=False)))
     for pair in pairs:
         both_know = all(page.HasField("sharding") for page in pair)
@@ -62,16 +62,15 @@ def paired_formats(
 
 
 def fingerprint_fields(topology: types.Topology) -> dict[str, str]:
-    """What a fingerprint needs on top, so that equal fingerprints mean equal topologies.
+    """A digest of the topology for the fingerprint, so that unlike caches have unlike fingerprints.
 
-    It is empty for a cache that the other fields describe in full. Such an engine pairs with one
-    that has no topology.
+    It is left out for a cache that the fingerprint's other fields describe in full.
     """
     page, *others = topology.formats
     simple = page.retention == types.RETENTION_FULL and page.kernel_block_size == page.block_size
     if simple and not others and len(topology.stage_layers) == 1:
         return {}
-    # The sharding follows from the rest, and connectors without it must get the same digest.
+    # The sharding follows from the rest, and released connectors, without it, get this digest.
     digested = copy.deepcopy(topology)
     for page in digested.formats:
         page.ClearField("sharding")
@@ -80,7 +79,7 @@ def fingerprint_fields(topology: types.Topology) -> dict[str, str]:
 
 
 def _comparisons(prefill: types.Topology, decode: types.Topology) -> Iterator[_Difference]:
-    """All that must be equal, causes before their effects."""
+    """Everything that must be equal. A cause comes before its effects, so that it is reported."""
     yield "layers", len(prefill.layers), len(decode.layers), ""
     yield "layer_names", prefill.names_digest, decode.names_digest, ""
     pairs = paired_formats(prefill, decode)
@@ -106,7 +105,7 @@ def _page_comparisons(ours: types.PageFormat, theirs: types.PageFormat) -> Itera
     yield "kv_heads", ours.heads, theirs.heads, ""
     if ours.retention == types.RETENTION_STATE and ours.HasField("sharding"):
         # A state is one page whatever its block size, which prefix caching and the longest
-        # prompt decide. Only connectors from before the sharding insist on equal sizes.
+        # prompt decide. Only released connectors, which send no sharding, need equal sizes.
         yield "row_size", ours.row_size, theirs.row_size, ""
         return
     if ours.retention != types.RETENTION_FULL:
@@ -131,11 +130,6 @@ def _sections(page: types.PageFormat) -> list[tuple[int, int]]:
 
 def _order(page: types.PageFormat) -> str:
     return "NHC" if page.heads_interleaved else "HNC"
-
-
-def _causes_first(name: str) -> tuple[bool, bool, str]:
-    """Fields that an operator sets come before those that follow from them."""
-    return name in _SUPERSEDED, name in ("block_shape", _DIGEST), name
 
 
 def _explain(difference: _Difference) -> str:

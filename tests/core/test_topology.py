@@ -17,7 +17,7 @@ def cut_state(tp, size=512):
 
 
 def cautious(tp):
-    """Four heads that can be cut by token, which an earlier connector does not know."""
+    """Four heads that can be cut by token, which a released connector does not know."""
     return {"tp": tp, "heads": tp, "packing": types.PACKING_RANK}
 
 
@@ -47,10 +47,6 @@ def engine(tp=1, stages=(4,), block=16, kernel=None, dtype="float16", names="a",
     return types.Engine(topology=topology, fingerprint=fingerprint | fingerprint_fields(topology))
 
 
-def without_topology(**options):
-    return types.Engine(fingerprint=engine(**options).fingerprint)
-
-
 @pytest.mark.parametrize(
     ("prefill", "decode"),
     [
@@ -61,8 +57,6 @@ def without_topology(**options):
         (engine(tp=2, block=64, kernel=32, **PACKED), engine(block=32, **PACKED)),
         (engine(tp=2, **WINDOW), engine(kernel=8, **WINDOW)),
         (engine(tp=2, stages=(2, 2), **STATE), engine(tp=2, **STATE)),
-        (without_topology(tp=2), engine(tp=2)),
-        (engine(), without_topology()),
         (engine(**cut_state(8)), engine(block=4096, **cut_state(1))),
         (engine(**WHOLE_STATE), engine(block=4096, **WHOLE_STATE)),
         (engine(**cut_state(2)), engine(tp=2, heads=2, row_size=256, **STATE)),
@@ -99,17 +93,12 @@ def test_engines_that_fit(prefill, decode):
         (engine(), engine(group=1), "kv_cache_group", (0, 1)),
         (engine(), engine(stages=(5,)), "layers", (4, 5)),
         (engine(), engine(names="b"), "layer_names", ("a", "b")),
-        (without_topology(tp=2), engine(), "tensor_parallel_size", (2, 1)),
-        (engine(block=32), without_topology(), "block_size", (32, 16)),
+        (types.Engine(fingerprint=engine().fingerprint), engine(), "layers", (0, 4)),
     ],
 )
 def test_engines_that_do_not(prefill, decode, field, values):
     expected = "{} differs: {} for prefill, {} for decode".format(field, *values)
     assert mismatch(prefill, decode).startswith(expected)
-
-
-def test_an_engine_without_a_topology_is_called_too_old():
-    assert "too old to convert" in mismatch(engine(tp=2), without_topology())
 
 
 def test_the_sharding_changes_no_fingerprint():
@@ -130,6 +119,6 @@ def test_only_prefill_can_have_stages():
 
 
 @pytest.mark.parametrize("other", [{"stages": (4, 4)}, WINDOW, STATE])
-def test_a_control_plane_that_only_compares_fingerprints_pairs_like_with_like(other):
+def test_an_unusual_cache_shows_in_the_fingerprint(other):
     assert engine(**other).fingerprint != engine().fingerprint
     assert "topology" not in engine().fingerprint
