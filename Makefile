@@ -5,7 +5,7 @@ NEWEST := .venv-newest/bin
 BUNDLE := build/kvrelay-gpu.pyz
 SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
 # Merely collecting these takes many seconds, so even their quick tests are left to `make test`.
-SLOW_TO_IMPORT := tests/engines $(wildcard tests/connector/test_vllm_*.py) tests/connector/nixl \
+SLOW_TO_IMPORT := tests/engines tests/connector/adapter tests/connector/transport/nixl \
 	$(addprefix tests/experts/test_,calls.py link.py plugin.py role_sizes.py sidecar.py)
 # Engines fill two cores by themselves, and the other tests one.
 TWO_AT_ONCE := --numprocesses=2 --dist=loadfile
@@ -53,9 +53,10 @@ gpu-rehearsal: gpu-bundle ## run that file on the CPU, with such a host's packag
 		unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' - \
 		gpu-host/bin/python ../$(BUNDLE) --device=$$device --seconds=1800 || exit; done
 
-lint: venv ## style, types, and whether the stubs are stale
+lint: venv ## style, imports, types, and whether the stubs are stale
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/mypy scripts
 	$(BIN)/python scripts/generate_stubs.py --check

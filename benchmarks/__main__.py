@@ -28,6 +28,7 @@ BENCHMARKS = [
     "staging",
     "gateway",
     "control_plane",
+    "released",
     "prefix_hits",
     "experts",
     "recovery",

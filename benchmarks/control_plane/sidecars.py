@@ -1,4 +1,4 @@
-"""Sidecars with no engines behind them, which say all that real ones say about a transfer.
+"""Sidecars with no engines behind them, which send every message that a real transfer causes.
 
 Each has its own connection and the real `ControlLink`. The generator must outrun the control plane
 on one core, so it fills in one template of each message, which `send` encodes at once.
@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import connector_pb2 as connector
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_sidecar.api.prefixes import piece_ends
-from kvrelay_sidecar.control_link import ControlLink
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
 LAYERS, BLOCK, POOL, BYTES_PER_TOKEN = 32, 16, 8192, 131_072
@@ -92,7 +92,7 @@ class Request:
     id: str
     gateway: "Sidecar"
     intended: float
-    """When it was due to be sent, however late the generator was."""
+    """When the request was due. Latency counts from here, so a late generator hides no delay."""
     system_prompt: int
     own_keys: list
     prefill: "Sidecar" = None
@@ -136,7 +136,7 @@ class Cache:
 
 
 class Sidecar:
-    """A `ControlLink`'s member. `traffic` stands for the clients, and for the legs' wires."""
+    """A gateway and an engine in one. `traffic` stands in for the clients and the legs' HTTP."""
 
     def __init__(self, name, role, address, traffic):
         self.name = name
@@ -153,7 +153,7 @@ class Sidecar:
         self._last_holdings = None
         self._later(random.random(), self._report_holdings)
 
-    # The member.
+    # What `ControlLink` calls.
 
     def registration(self):
         card = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": 32768}
@@ -193,7 +193,7 @@ class Sidecar:
     def receive(self, message):
         match message.WhichOneof("kind"):
             case "command":
-                self._obey(message.command)
+                self._handle_command(message.command)
             case "pairing":
                 self._start_legs(message.pairing)
             case "transfer_ended" if message.transfer_ended.state == types.TRANSFER_STATE_COMPLETED:
@@ -285,7 +285,7 @@ class Sidecar:
 
     # Either engine.
 
-    def _obey(self, command):
+    def _handle_command(self, command):
         match command.WhichOneof("kind"):
             case "pull_order":
                 self._reserve(self._loads[command.pull_order.transfer_id])
@@ -302,7 +302,7 @@ class Sidecar:
         self._send(_USAGE)
 
     def _report_holdings(self):
-        self._later(self.link.pulse.heartbeat_interval, self._report_holdings)
+        self._later(self.link.timings.heartbeat_interval, self._report_holdings)
         state = (self._legs, self._cache.sequence)
         if self.link.joined and (self._leases or self._loads or state != self._last_holdings):
             self._last_holdings = state

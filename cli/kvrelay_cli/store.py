@@ -15,7 +15,7 @@ def copy(
     target: Annotated[str, typer.Argument(metavar="TO_URL", help="Nothing in it is overwritten.")],
 ) -> None:
     """Copy drains, roles and policy between stores, each named as for `control --store`."""
-    # Imported here, so that the admin commands start without them.
+    # Imported here, so that the admin commands start without loading the stores.
     from kvrelay_controlplane.shell.store import copying, open_store
     from kvrelay_controlplane.shell.store.base import StoreError
 
@@ -23,4 +23,4 @@ def copy(
         saved = copying.copy(open_store(source), open_store(target))
     except StoreError as error:
         raise SetupError(f"the copy is not complete, and can be run again: {error}") from error
-    print(f"copied: instances {len(saved.decisions)}, policy fields {len(saved.policy)}")
+    print(f"copied: instances {len(saved.decisions)}, policy fields {len(saved.whole_policy)}")

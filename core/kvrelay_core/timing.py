@@ -1,4 +1,4 @@
-"""Durations as seconds, and the cluster's pulse."""
+"""Durations as seconds, and the cluster's timings."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -19,8 +19,8 @@ def duration(seconds: float) -> Duration:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
-    """`Timing` in seconds. The defaults hold until a control plane has spoken."""
+class Timings:
+    """`Timing` in seconds. The defaults hold until a control plane has sent its settings."""
 
     heartbeat_interval: float = 1.0
     silence_timeout: float = 4.0
@@ -28,7 +28,11 @@ class Pulse:
 
     @classmethod
     def for_silence(cls, timeout: float) -> Self:
-        """Four beats fit in a silence. A lease outlasts it, so the control plane acts first."""
+        """Derive the timings from the silence timeout.
+
+        Four heartbeats fit in the timeout. A lease lasts one heartbeat longer, so the control plane
+        acts on a silent instance before any lease lapses.
+        """
         return cls(timeout / 4, timeout, timeout * 5 / 4)
 
     @classmethod

@@ -1,10 +1,10 @@
-"""What remote experts use of the newest tested vLLM, in the form of the connector's own list.
+"""The names that this package uses from the newest tested vLLM, in the connector's format.
 
-Importing this module refuses a later release that lacks any of it.
+Importing this module refuses a later vLLM release that lacks any of them.
 """
 
-from kvrelay_connector.untested import missing_names
-from kvrelay_connector.vllm_versions import refuse_if_lacking
+from kvrelay_connector.adapter.untested import missing_names
+from kvrelay_connector.adapter.vllm_versions import refuse_if_lacking
 
 EXPERTS = {
     "vllm.config": "get_current_vllm_config set_current_vllm_config",

@@ -1,4 +1,4 @@
-"""Real worker halves over plain memory, driven by hand in place of an engine."""
+"""Real connector workers over plain memory, driven by hand in place of an engine."""
 
 import os
 import time
@@ -7,12 +7,12 @@ import torch
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.caches import KvCache
-from kvrelay_connector.messages import Begin, Grant, Order
-from kvrelay_connector.worker.half import WorkerHalf
+from kvrelay_connector.layout.read_plan import topology_of
+from kvrelay_connector.memory.tensors import KvCache
+from kvrelay_connector.state.messages import Begin, Grant, Order
+from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.address import Address, listen
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.engine_config import ConnectorConfig
 from tests.connector.dense import dense_map
 
 BLOCK_SIZE = 4
@@ -30,7 +30,7 @@ def load(block_ids, transfer_id="t"):
     return Begin(transfer_id, "r", chunk(0, tokens, block_ids).blocks, 0, tokens)
 
 
-class Worker(WorkerHalf):
+class Worker(ConnectorWorker):
     """`staged` makes a Memory of its allocations, which are first moved to `device`."""
 
     def __init__(
@@ -49,13 +49,15 @@ class Worker(WorkerHalf):
         listener = listen("the test", Address(host, 0))
         self.address = Address(host, listener.getsockname()[1])
         self._results = []
+        cache = dense_map(LAYERS, BLOCK_SIZE, block_bytes)
+        self.topology = topology_of([cache.description])
         super().__init__(
-            KvCache(dense_map(LAYERS, BLOCK_SIZE, block_bytes), tensors, {}),
+            KvCache(cache, tensors, {}),
             listener,
             credentials or ClusterCredentials(),
             incarnation="life",
             tp_rank=0,
-            config=ConnectorConfig(transport=transport),
+            transport=transport,
             memory=staged(tensors),
         )
 
@@ -65,7 +67,7 @@ class Worker(WorkerHalf):
     def compute(self, *chunks):
         """A step for each chunk, under the lease that `order` names."""
         for piece in chunks:
-            self.follow([Grant("l", "secret", piece)])
+            self.apply([Grant("l", "secret", piece)])
             self.publisher.finish_step()
 
     def order(self, *chunks, via=None, silence_timeout=30, **fields):
@@ -77,6 +79,7 @@ class Worker(WorkerHalf):
             "read_token": "secret",
             "incarnation": "life",
             "ranks": [types.Rank(address=str(via or self.address))],
+            "topology": self.topology,
         }
         return Order(pb.PullOrder(chunks=chunks, **defaults | fields), silence_timeout)
 

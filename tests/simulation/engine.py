@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_connector.groups import Group, Groups
-from kvrelay_connector.messages import Begin, Grant, Order, Revoke, Settled, Stop
-from kvrelay_connector.scheduler.custody import Custody
-from kvrelay_connector.scheduler.prompt import Prompt
-from kvrelay_connector.worker.exports import Exports
-from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_connector.layout.groups import Group, Groups
+from kvrelay_connector.layout.read_plan import topology_of
+from kvrelay_connector.state.engine_transfers import EngineTransfers
+from kvrelay_connector.state.exports import Exports
+from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop
+from kvrelay_connector.state.prompt import Prompt
+from kvrelay_connector.state.pulls import Pulls
 from kvrelay_core.engine_config import Ticket
 from tests.connector.dense import dense_map
 from tests.simulation.loop import require
@@ -74,19 +75,21 @@ class Pool:
 class Engine:
     def __init__(self, world, host, address, send):
         self.world, self.host, self.loop = world, host, world.loop
+        self.cache = dense_map(LAYERS, BLOCK, block_bytes=1)
         self.description = types.Engine(
             incarnation=world.new_id(),
             ranks=[types.Rank(address=address)],
             block_size=BLOCK,
             total_blocks=POOL,
             transports=["tcp"],
+            topology=topology_of([self.cache.description]),
         )
         self.alive = True
         self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
-        self.custody = Custody(self.pool, Groups([Group(BLOCK)]), ranks=1)
-        self.cache = dense_map(LAYERS, BLOCK, block_bytes=1)
+        self.custody = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
         self.exports = Exports(self.description.incarnation, self.cache)
         self.pulls = Pulls(self.cache, 0)
+        self._running_reads = Counter()
         self._send = send
         self._stepping = False
         self.loop.spawn(host, self._beat())
@@ -94,7 +97,7 @@ class Engine:
     def add(self, job):
         self.jobs[job.id] = job
         if job.ticket:
-            self.custody.admit(self.host.now, job.id, job.ticket, job.prompt)
+            self.custody.admit(self.host.now, job.id, job.ticket, job.prompt, job.prompt.tokens)
         if not self._stepping:
             self._stepping = True
             self.loop.spawn(self.host, self._run())
@@ -102,10 +105,10 @@ class Engine:
     def command(self, command):
         self.inbox.append((self.host.now, command))
         if command.HasField("pull_order") and self.loop.chance(0.8):
-            self.loop.spawn(self.host, self._run_errand(command.pull_order))
+            self.loop.spawn(self.host, self._send_to_worker(command.pull_order))
 
-    def _run_errand(self, order):
-        """An order's short cut to the worker may be lost, or be overtaken by many steps."""
+    def _send_to_worker(self, order):
+        """The copy of an order that goes straight to the worker may be lost, or come steps late."""
         yield self.loop.random.uniform(0, 3 if self.loop.chance(0.2) else 0.01)
         if self.alive:
             self.pulls.extend(order)
@@ -123,7 +126,12 @@ class Engine:
 
     def start_fetches(self):
         for fetch in self.pulls.start_fetches():
-            self.loop.spawn(self.host, read(self.world, self, fetch))
+            self._running_reads[fetch.transfer_id] += 1
+            self.loop.spawn(self.host, self._read(fetch))
+
+    def _read(self, fetch):
+        yield from read(self.world, self, fetch)
+        self._running_reads[fetch.transfer_id] -= 1
 
     def loader_of(self, transfer_id):
         jobs = (j for j in self.jobs.values() if j.loading and j.ticket.transfer_id == transfer_id)
@@ -132,7 +140,7 @@ class Engine:
     def _beat(self):
         while self.alive:
             self._send(pb.Report(holdings=self.custody.holdings()))
-            yield self.custody.pulse.heartbeat_interval
+            yield self.custody.timings.heartbeat_interval
 
     def _run(self):
         while self.alive and (self.jobs or self.custody.busy):
@@ -174,7 +182,7 @@ class Engine:
 
     def _admit(self, job):
         if self.custody.loads.expects(job.id):
-            self._obey()
+            self._handle_commands()
         remote = self.custody.match(job.id, job.cached)
         if remote is None or blocks_for(job.prompt.tokens) > self.pool.free():
             return False
@@ -190,18 +198,19 @@ class Engine:
             self.custody.loads.reserve(job.id, [job.blocks])
         return not remote
 
-    def _obey(self):
+    def _handle_commands(self):
         for received, command in self.inbox:
-            self.custody.obey(received, command)
+            self.custody.handle_command(received, command)
         self.inbox.clear()
 
     def _plan(self, batch):
-        self._obey()
+        self._handle_commands()
         self.custody.expire(self.host.now)
+        step_tokens = sum(end - job.computed for job, end in batch.items())
         for job, end in batch.items():
             if job.id in self.custody.leases.growing_requests:
                 self.world.admitted.add(job.ticket.transfer_id)
-                self.custody.leases.announce(job.id, end, [job.blocks])
+                self.custody.leases.announce(job.id, end, [job.blocks], step_tokens)
         for instruction in self.custody.plan_step():
             match instruction:
                 case Grant():
@@ -230,6 +239,8 @@ class Engine:
 
     def _settle(self, job, missing):
         require(job and job.loading, "8: vLLM would assert on a load reported twice")
+        reading = self._running_reads[job.ticket.transfer_id]
+        require(not reading, "2: a read wrote to blocks that were given back, or still could")
         job.loading = False
         job.computed = job.blocks.index(missing[0]) * BLOCK if missing else job.prompt.tokens
         require(job.computed == job.delivered, "5: kept something other than what had arrived")

@@ -6,15 +6,16 @@ from collections import Counter
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Prefix
-from kvrelay_connector.scheduler.prompt import Prompt
-from kvrelay_controlplane.instance import Decision
-from kvrelay_controlplane.policy import Policy
+from kvrelay_connector.state.prompt import Prompt
+from kvrelay_controlplane.base.policy import Policy
+from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_core.names import word
 from tests.simulation.cache import FAMILIES, KEYS, prefix_of
 from tests.simulation.control import Control
 from tests.simulation.engine import LAYERS, POOL
+from tests.simulation.gateway import Request
 from tests.simulation.loop import Loop, require
-from tests.simulation.sidecar import Request, Sidecar
+from tests.simulation.sidecar import Sidecar
 
 CHAOS_SECONDS = 12
 # Every request may spend every attempt's deadlines in turn. Past this, something hangs.
@@ -97,7 +98,10 @@ class World:
             ready = types.INSTANCE_STATE_READY
             left = {i.role for i in self.control.cluster.view.instances() if i.state == ready}
             require(self.control.policy.rebalance, "a role changed without rebalancing")
-            require(left & {was, BOTH}, "rebalancing took a role's last instance")
+            # A sidecar that missed its last move rejoins in the role before it, which is no move.
+            sidecar = self.sidecars[instance.id]
+            restored = not sidecar.control.joined and instance.role == sidecar.directory.own.role
+            require(restored or left & {was, BOTH}, "rebalancing took a role's last instance")
 
     def _client(self):
         loop = self.loop
@@ -105,11 +109,11 @@ class World:
         name = self.new_id()
         tokens = loop.random.randint(1, 24)
         prefix = prefix_of(loop.random.randrange(FAMILIES), tokens)
-        request = Request(name, Prompt(tokens, name.encode()), prefix)
-        loop.after(0, gateway.host, gateway.accept, request)
+        request = Request(gateway, Prompt(tokens, name.encode()), prefix, streams=loop.chance(0.5))
+        loop.after(0, gateway.host, request.begin)
         if loop.chance(0.2):
             yield loop.random.uniform(0, 2)
-            loop.after(0, gateway.host, gateway.finish, request, False)
+            loop.after(0, gateway.host, request.end, False)
 
     def _fault(self):
         loop = self.loop

@@ -1,21 +1,25 @@
-"""The reader's side of one read: the frames around the bytes, however those travel."""
+"""The frames that a sink exchanges with a source during one read, however the bytes travel."""
 
 import time
 from collections.abc import Sequence
 
 from kvrelay.v1.kv_pb2 import Confirm, Read, ReaderFrame, SourceFrame
 from kvrelay.v1.types_pb2 import FAILURE_REASON_CHECKSUM_MISMATCH
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import LayerRanges
-from kvrelay_connector.transport.base import Delivery, Fetch
+from kvrelay_connector.layout.ranges import LayerRanges
+from kvrelay_connector.memory.host import Memory, extend_checksum
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.fetch import Delivery, Fetch
 from kvrelay_connector.transport.connection import Connection, ProtocolError
-from kvrelay_connector.transport.memory import Memory, extend_checksum
 
 
 class Conversation:
-    """Each of `layers` is first announced by the source, and then arrives.
+    """One read, which a transport drives in this order:
 
-    The source announces them as they are computed, and they arrive in that same order.
+    1. `ask` sends the request.
+    2. `await_layer` or `await_layers` returns each of `layers` as the source announces it.
+    3. The transport moves the layer's bytes, and calls `layer_arrived`, in that same order.
+
+    `KvReader` then calls `confirm`, which gets the receipt and compares the checksums.
     """
 
     def __init__(
@@ -25,7 +29,7 @@ class Conversation:
         self.layers = layers
         self._announced: list[int] = []
         self._unannounced = set(range(len(layers)))
-        self._connection = connection
+        self.connection = connection
         self._memory = memory
         self._layers_computed: int | None = None
         self._first_byte: float | None = None
@@ -35,7 +39,7 @@ class Conversation:
     def ask(self, *, one_sided: bool) -> None:
         frame = ReaderFrame(read=Read(one_sided=one_sided, any_order=True))
         frame.read.MergeFrom(self.fetch.read)
-        self._connection.send(frame)
+        self.connection.send(frame)
 
     @property
     def all_announced(self) -> bool:
@@ -43,7 +47,7 @@ class Conversation:
 
     def await_layer(self) -> int:
         """Wait for the next announcement, and return its layer's index in `layers`."""
-        while not self._hear_layer():
+        while not self._receive_announcement():
             pass
         return self._announced[-1]
 
@@ -52,8 +56,8 @@ class Conversation:
         one-sided read, where no bytes lie between the announcements."""
         known = len(self._announced)
         self.await_layer()
-        while self._unannounced and self._connection.is_readable():
-            self._hear_layer()
+        while self._unannounced and self.connection.is_readable():
+            self._receive_announcement()
         return self._announced[known:]
 
     def layer_arrived(self) -> None:
@@ -65,8 +69,8 @@ class Conversation:
 
     def confirm(self) -> Delivery:
         confirmed = time.monotonic()
-        self._connection.send(ReaderFrame(confirm=Confirm()))
-        while (frame := self._hear("receipt")) is None:
+        self.connection.send(ReaderFrame(confirm=Confirm()))
+        while (frame := self._receive("receipt")) is None:
             pass
         if (crc := frame.receipt.crc32) != self._crc:
             detail = f"{self.fetch.address} sent CRC {crc:08x}, and {self._crc:08x} arrived"
@@ -76,8 +80,8 @@ class Conversation:
         arrived = [self._arrived[index] for index in range(len(self.layers))]
         return Delivery(size, first_byte, arrived, confirmed, frame.receipt)
 
-    def _hear_layer(self) -> bool:
-        if (frame := self._hear("layer")) is None:
+    def _receive_announcement(self) -> bool:
+        if (frame := self._receive("layer")) is None:
             return False
         index, size = frame.layer.index, frame.layer.size
         if index not in self._unannounced:
@@ -89,9 +93,9 @@ class Conversation:
         self._announced.append(index)
         return True
 
-    def _hear(self, kind: str) -> SourceFrame | None:
+    def _receive(self, kind: str) -> SourceFrame | None:
         """The next frame, or None if it only says to keep waiting."""
-        frame = self._connection.receive(SourceFrame)
+        frame = self.connection.receive(SourceFrame)
         if not frame.HasField("waiting"):
             return checked(frame, kind, self.fetch.address)
         if self._layers_computed not in (None, frame.waiting.layers_computed):
@@ -101,6 +105,7 @@ class Conversation:
 
 
 def checked(frame: SourceFrame, kind: str, address: str) -> SourceFrame:
+    """Return the frame if it is of the expected `kind`, and otherwise raise."""
     if frame.HasField("failure"):
         raise ReadError(frame.failure.reason, f"{address}: {frame.failure.detail}")
     if frame.WhichOneof("kind") != kind:

@@ -1,16 +1,15 @@
-"""A worker's KV listener: for those who have the credentials."""
+"""A worker's KV listener."""
 
 import contextlib
 import logging
 import socket
 from collections.abc import Callable
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.kv_pb2 import ReaderFrame, SourceFrame
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LINK_FAILED, Failure
-from kvrelay_connector.errors import ReadError
+from kvrelay_connector.state.errors import ReadError
 from kvrelay_connector.transport.acceptor import Acceptor, greeting
-from kvrelay_connector.transport.connection import Connection, ProtocolError
+from kvrelay_connector.transport.connection import KV_PROTOCOL_VERSION, Connection, ProtocolError
 from kvrelay_core.credentials import ClusterCredentials
 
 logger = logging.getLogger("vllm.kvrelay")
@@ -20,6 +19,8 @@ _HELLO_BYTES = 4096
 
 
 class KvServer:
+    """Checks each connection's hello, and then passes its frames to `answer`, one at a time."""
+
     def __init__(
         self,
         listener: socket.socket,
@@ -34,8 +35,8 @@ class KvServer:
         self._acceptor.close()
 
     def _serve(self, connection: Connection) -> None:
-        # After the hello it is the reader that keeps time and reports failures. On a slow link
-        # it may be silent for long, draining what this end has already sent.
+        # After the hello this end has no timeout, and leaves it to the sink to report failures.
+        # On a slow link a sink is silent for as long as it takes to receive what has been sent.
         with contextlib.suppress(RuntimeError):
             try:
                 self._greet(connection)
@@ -51,7 +52,8 @@ class KvServer:
     def _greet(self, connection: Connection) -> None:
         with greeting(connection):
             frame = connection.receive(ReaderFrame, _HELLO_BYTES)
-        if (version := frame.hello.protocol_version) != PROTOCOL_VERSION:
-            raise ProtocolError(f"expected a hello of protocol {PROTOCOL_VERSION}, not {version}")
+        ours, theirs = KV_PROTOCOL_VERSION, frame.hello.protocol_version
+        if theirs != ours:
+            raise ProtocolError(f"expected a hello of protocol {ours}, not {theirs}")
         if not self._token.admits(frame.hello.cluster_token):
             raise ProtocolError("the cluster token is missing or wrong")

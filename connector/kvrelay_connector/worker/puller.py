@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kvrelay.v1.connector_pb2 import PullOrder
 from kvrelay.v1.types_pb2 import FAILURE_REASON_INTERNAL, Failure
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.messages import Begin, Order, Result, Stop
-from kvrelay_connector.transport.base import Delivery, Fetch, Reader
-from kvrelay_connector.worker.pulls import Pulls
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.fetch import Delivery, Fetch
+from kvrelay_connector.state.messages import Begin, Order, Result, Stop
+from kvrelay_connector.state.pulls import Pulls
+from kvrelay_connector.transport.reader import KvReader
 
 logger = logging.getLogger("vllm.kvrelay")
 
@@ -20,14 +21,16 @@ _MAX_READS = 256
 
 
 class Puller:
-    def __init__(self, pulls: Pulls, reader: Reader) -> None:
+    """Guards `Pulls` with a lock, and gives each fetch that it starts to a thread."""
+
+    def __init__(self, pulls: Pulls, reader: KvReader) -> None:
         self._pulls = pulls
         self._reader = reader
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_MAX_READS, "kvrelay-pull")
-        self._threads.submit(lambda: None)  # So that there is always one.
+        self._threads.submit(lambda: None)  # Start one thread now, in case none can be made later.
 
-    def follow(self, instruction: Begin | Order | Stop) -> None:
+    def apply(self, instruction: Begin | Order | Stop) -> None:
         with self._lock:
             match instruction:
                 case Begin():
@@ -55,7 +58,7 @@ class Puller:
 
     def _start_fetches(self) -> None:
         for fetch in self._pulls.start_fetches():
-            # Out of threads, the pool keeps the read queued for the next that is free or made.
+            # If no thread can be made, the pool raises, but keeps the read queued for another.
             with contextlib.suppress(RuntimeError):
                 self._threads.submit(self._run, fetch)
 

@@ -1,19 +1,22 @@
-"""The prefill worker's side of one read. Its thread sleeps between layers."""
+"""The source's side of one read, which runs on its connection's thread."""
 
 import time
 
 from kvrelay.v1.kv_pb2 import Layer, Read, ReaderFrame, SourceFrame, Waiting
 from kvrelay.v1.types_pb2 import FAILURE_REASON_LEASE_LAPSED
-from kvrelay_connector.errors import ReadError
-from kvrelay_connector.layout import CacheMap, LayerRanges
+from kvrelay_connector.layout.ranges import CacheMap, LayerRanges
+from kvrelay_connector.memory.host import Memory, OnWait, Segments, extend_checksum
+from kvrelay_connector.state.errors import ReadError
+from kvrelay_connector.state.exports import Reading
 from kvrelay_connector.transport.connection import Connection, ProtocolError, encode
-from kvrelay_connector.transport.memory import Memory, Patience, Segments, extend_checksum
-from kvrelay_connector.worker.exports import Reading
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_core.timing import seconds
 
 
 class KvSource:
+    """Announces each layer once it is computed, sends its bytes unless the sink reads them
+    one-sidedly, and ends with a receipt if the lease still holds."""
+
     def __init__(self, cache: CacheMap, memory: Memory, publisher: Publisher) -> None:
         self._cache = cache
         self._memory = memory
@@ -39,8 +42,8 @@ class KvSource:
             if read.one_sided or not layer.size:
                 connection.send(frame)
             elif segments := self._memory.in_place(layer):
-                # The lease keeps them as they are, or else there will be no receipt.
-                connection.lend(frame, segments)
+                # These bytes can change only if the lease ends, and then the sink gets no receipt.
+                connection.send_zero_copy(frame, segments)
             else:
                 self._send_staged(connection, frame, layer, keep_alive)
             if read.checksum:
@@ -51,8 +54,9 @@ class KvSource:
         receipt.crc32 = crc
         connection.send(SourceFrame(receipt=receipt))
 
-    def _open(self, read: Read, timeout: float, keep_alive: Patience) -> Reading:
-        """An announcement leaves the scheduler before its step reaches this worker."""
+    def _open(self, read: Read, timeout: float, keep_alive: OnWait) -> Reading:
+        """Wait for the read's grant. A chunk is announced before its step reaches this worker, so a
+        read can arrive first."""
         deadline = time.monotonic() + timeout
         while (reading := self._publisher.open(read, timeout / 4)) is None:
             if time.monotonic() > deadline:
@@ -61,7 +65,7 @@ class KvSource:
         return reading
 
     def _send_staged(
-        self, connection: Connection, frame: SourceFrame, layer: LayerRanges, keep_alive: Patience
+        self, connection: Connection, frame: SourceFrame, layer: LayerRanges, keep_alive: OnWait
     ) -> None:
         # The frame leaves with the first bytes, since nothing may come between the two.
         header = [memoryview(encode(frame))]

@@ -1,4 +1,4 @@
-"""Calls to the instance's own engine, for any gateway."""
+"""Sends calls to this sidecar's own engine, on behalf of any gateway."""
 
 from collections import Counter
 from functools import partial
@@ -6,12 +6,14 @@ from functools import partial
 from opentelemetry.trace import SpanKind, Tracer
 
 from kvrelay_core.credentials import Token
-from kvrelay_sidecar.connections import Connections, Reply
-from kvrelay_sidecar.spans import Trace, is_off, start_trace
-from kvrelay_sidecar.wire import Answer, Call, InstanceLost
+from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
+from kvrelay_sidecar.http.client import Connections, Reply
+from kvrelay_sidecar.telemetry.spans import Trace, is_off, start_trace
 
 
 class EngineClient:
+    """Adds the engine's API key to each call, and counts and traces those that are legs."""
+
     def __init__(
         self,
         connections: Connections,

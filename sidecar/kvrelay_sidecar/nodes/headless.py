@@ -1,5 +1,8 @@
-"""The sidecar of a host that has only workers. It takes no requests, and joins no control plane:
-to the cluster, the whole engine is the instance of the host that has its API server."""
+"""The sidecar of a node that runs only workers, and no API server.
+
+It takes no requests and joins no control plane. To the cluster, the whole engine is one instance,
+on the node that has its API server.
+"""
 
 import asyncio
 import logging
@@ -14,14 +17,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvrelay_core.address import listen
 from kvrelay_sidecar import listeners
-from kvrelay_sidecar.chores import Chores
+from kvrelay_sidecar.background_tasks import BackgroundTasks
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.engine.command import plan_launch
 from kvrelay_sidecar.engine.experts import with_remote_experts
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
-from kvrelay_sidecar.metrics import Metrics
 from kvrelay_sidecar.nodes.follower import Follower
 from kvrelay_sidecar.nodes.link import Terms
+from kvrelay_sidecar.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +33,10 @@ _RESTARTS = "kvrelay_sidecar_engine_restarts_total"
 
 @dataclass(frozen=True, slots=True)
 class HeadlessSidecar:
+    """A running headless sidecar."""
+
     follower: Follower
-    chores: Chores
+    chores: BackgroundTasks
 
     async def finish_work(self, timeout: float) -> None:
         log.info("waiting for the head to drain the instance, for at most %g s", timeout)
@@ -57,19 +62,26 @@ async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator
             launch = with_remote_experts(launch, config.experts.for_sidecar(address))
 
         metrics = Metrics()
-        chores = await stack.enter_async_context(Chores())
-        chores.keep_running(
-            supervise(launch, private_dir, config.engine_log, _Part(follower), metrics, follower)
+        tasks = await stack.enter_async_context(BackgroundTasks())
+        tasks.keep_running(
+            supervise(
+                launch,
+                private_dir,
+                config.engine_log,
+                _HeadlessObserver(follower),
+                metrics,
+                follower,
+            )
         )
         app = _application(follower, metrics)
         await stack.enter_async_context(listeners.http_listener(app, probes))
         log.info("this is node %d of the engine whose head is %s", terms.span.node_rank, terms.head)
-        yield HeadlessSidecar(follower, chores)
+        yield HeadlessSidecar(follower, tasks)
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
-    """What the supervisor is told of a part that has no instance to report on."""
+class _HeadlessObserver:
+    """Ignores the engine's starts and exits, since this node has no instance to report on."""
 
     follower: Follower
 
@@ -85,7 +97,10 @@ class _Part:
 
 
 def _application(follower: Follower, metrics: Metrics) -> web.Application:
-    """/health fails like all other routes, so that a load balancer sends no requests here."""
+    """Serve /ready and /metrics.
+
+    Every other route fails, /health included, so that a load balancer sends no requests here.
+    """
 
     async def ready(_: web.Request) -> web.Response:
         return web.Response(status=200 if follower.is_up else 503)

@@ -1,11 +1,13 @@
-"""NIXL's agent, behind the few calls that kvrelay makes and with the errors that it expects."""
+"""Wraps NIXL's agent in the few calls that kvrelay makes, and turns its errors into OSError."""
 
+import importlib
 import os
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,30 +16,20 @@ from numpy.typing import NDArray
 
 from kvrelay.v1.kv_pb2 import Exposure, Region
 from kvrelay.v1.types_pb2 import RankCache
-from kvrelay_connector.transport.offer import nixl_bindings
+from kvrelay_core.errors import SetupError
 
 PROBE_BYTES = 64
 # The serving thread sleeps in poll(), and traffic wakes it at once. This is only its timeout.
 _POLL_MICROSECONDS = 100_000
-# The environment overrides these.
+# UCX's environment variables override these settings.
 _UCX_SETTINGS = (
-    "TCP_CONN_NB=y",  # Or a peer that drops packets holds up every other's reads while we dial.
+    "TCP_CONN_NB=y",  # Otherwise dialling a peer that drops packets holds up all other reads.
     "TCP_TX_SEG_SIZE=128k",  # The default of 8k is less than half as fast.
     "TCP_RX_SEG_SIZE=128k",
 )
 _RDMA_DEVICES = Path("/sys/class/infiniband")
-_WITHOUT_RDMA = {
-    "tcp",
-    "self",
-    "sm",
-    "shm",
-    "posix",
-    "sysv",
-    "cma",
-    "cuda",
-    "cuda_copy",
-    "cuda_ipc",
-}
+_SHARED_MEMORY = {"sm", "shm", "posix", "sysv", "cma"}
+_WITHOUT_RDMA = {"tcp", "self", "cuda", "cuda_copy", "cuda_ipc", *_SHARED_MEMORY}
 
 Descriptors = NDArray[np.uint64]
 """A row for each range: its address, its length and its device's index."""
@@ -48,7 +40,18 @@ class NixlError(OSError):
 
 
 class FencedError(Exception):
-    """The agent writes no more. Its unfinished reads are safe to start again on another."""
+    """The agent has been fenced, and writes no more. Its reads are safe to restart on another."""
+
+
+def nixl_bindings() -> ModuleType:
+    """NIXL's raw bindings. Its Python wrapper fixes the poll timeout at 0, which spins a core."""
+    try:
+        return importlib.import_module("nixl._bindings")
+    except ImportError as error:
+        raise SetupError(
+            f"--transport nixl needs NIXL in the engine's environment ({error}): "
+            "install kvrelay[nixl]"
+        ) from error
 
 
 class Regions:
@@ -61,6 +64,8 @@ class Regions:
 
 
 class _Agent:
+    """An agent with the UCX backend, and with `regions` registered."""
+
     def __init__(self, regions: Regions, *, loopback: bool, serves: bool) -> None:
         self._nixl = nixl = nixl_bindings()
         config = nixl.nixlAgentConfig()
@@ -80,7 +85,8 @@ class _Agent:
 
 
 class ServingAgent(_Agent):
-    """Lets peers read. Where no hardware does that, NIXL's thread does, without the GIL."""
+    """Lets peers read this worker's cache. Without RDMA, NIXL's own thread answers their reads, and
+    does not need the GIL."""
 
     def __init__(self, regions: Regions, cache: RankCache, *, loopback: bool) -> None:
         super().__init__(regions, loopback=loopback, serves=True)
@@ -98,7 +104,7 @@ class ServingAgent(_Agent):
 
 
 class ReadingAgent(_Agent):
-    """Reads from peers. It has no thread, so software moves its bytes only inside these calls."""
+    """Reads from peers. It has no thread, so without RDMA bytes move only during its calls."""
 
     def __init__(self, regions: Regions, *, loopback: bool) -> None:
         self._gpus = {region.gpu for region in regions.allocations if region.HasField("gpu")}
@@ -190,10 +196,11 @@ def _region(tensor: torch.Tensor) -> Region:
 
 
 def may_use_rdma(*, loopback: bool) -> bool:
-    """In doubt, yes: a wrong no could corrupt a block, and a wrong yes can only restart a peer."""
+    """Whether UCX may use RDMA hardware. In doubt the answer is yes: a wrong no could corrupt a
+    block, and a wrong yes can at worst make a peer restart. See `ReadingAgent.fence`."""
     devices = os.environ.get("UCX_NET_DEVICES", "lo" if loopback else "all")
-    means = set(os.environ.get("UCX_TLS", "all").split(","))
-    return devices != "lo" and not means <= _WITHOUT_RDMA and any(_RDMA_DEVICES.glob("*"))
+    transports = set(os.environ.get("UCX_TLS", "all").split(","))
+    return devices != "lo" and not transports <= _WITHOUT_RDMA and any(_RDMA_DEVICES.glob("*"))
 
 
 @contextmanager

@@ -14,26 +14,27 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from kvrelay.v1.kv_pb2 import Describe, Exposure, ReaderFrame, SourceFrame
-from kvrelay_connector.layout import CacheMap
+from kvrelay_connector.layout.ranges import CacheMap
+from kvrelay_connector.memory.host import ON_WAIT_SECONDS, OnWait
 from kvrelay_connector.transport.connection import Connection
 from kvrelay_connector.transport.conversation import checked
 from kvrelay_connector.transport.dialer import Dialer, Interruptible, RemoteRank
-from kvrelay_connector.transport.memory import Patience
 from kvrelay_connector.transport.nixl.agent import NixlError, ReadingAgent
 
-# Each keeps sockets and buffers. Past this the oldest goes, though its peer may then abort.
+# A fenced agent keeps sockets and buffers. Past this many the oldest closes, and a peer may abort.
 _MAX_PARKED = 8
 # After this a read stops waiting for a new agent. The registration goes on, for later reads.
 _REGISTRATION_SECONDS = 60.0
-_PATIENCE_SECONDS = 0.05
 
 
 @dataclass(slots=True, eq=False)
 class Source:
+    """One rank of another engine that this worker reads from."""
+
     exposure: Exposure
     cache: CacheMap
-    witness: Connection
-    """Carries nothing more, and ends when the peer's process does."""
+    liveness: Connection
+    """An idle connection, which ends when the source's process does."""
     heard: float = 0
     """When a read from it last finished."""
     fast: bool = False
@@ -41,7 +42,9 @@ class Source:
     failures: int = 0
     """How many agents have been fenced on its account."""
     readers: int = 0
+    """How many threads are using it. It is forgotten only while this is 0."""
     wanted: bool = True
+    """False after a Disconnect, until the next read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +53,15 @@ class _Parked:
 
     agent: ReadingAgent
     since: float
-    owing: list[Source]
+    may_answer: list[Source]
 
     def can_close(self) -> bool:
-        return all(s.heard > self.since or s.witness.has_ended() for s in self.owing)
+        return all(s.heard > self.since or s.liveness.has_ended() for s in self.may_answer)
 
 
 class Sources:
+    """The known sources, the current reading agent, and the fenced agents that cannot close yet."""
+
     def __init__(self, dialer: Dialer, new_agent: Callable[[], ReadingAgent]) -> None:
         self._dialer = dialer
         self._new_agent = new_agent
@@ -80,28 +85,29 @@ class Sources:
                 if self._parked or not source.wanted:
                     self._sweep()
 
-    def agent(self, patience: Patience = lambda: None) -> ReadingAgent:
-        """The current agent. If there is none, wait for one and call `patience` meanwhile."""
+    def agent(self, on_wait: OnWait = lambda: None) -> ReadingAgent:
+        """The current agent. If there is none, wait for one and call `on_wait` meanwhile."""
         with self._lock:
             if self._agent:
                 return self._agent
             registration = self._registration or self._registrar.submit(self._register)
             self._registration = registration
         deadline = time.monotonic() + _REGISTRATION_SECONDS
-        while not futures.wait([registration], _PATIENCE_SECONDS).done:
-            patience()
+        while not futures.wait([registration], ON_WAIT_SECONDS).done:
+            on_wait()
             if time.monotonic() > deadline:
                 raise NixlError(f"registering the KV cache takes over {_REGISTRATION_SECONDS:g} s")
         return registration.result()
 
     def fence(self, agent: ReadingAgent, culprit: Source) -> None:
+        """Stop `agent` for good, because a read from `culprit` cannot be finished."""
         with self._lock:
             if agent is self._agent:
                 self._agent = None
                 culprit.failures += 1
                 names = agent.fence()
-                owing = [s for s in self._by_peer.values() if s.exposure.agent in names]
-                self._parked.append(_Parked(agent, time.monotonic(), owing))
+                may_answer = [s for s in self._by_peer.values() if s.exposure.agent in names]
+                self._parked.append(_Parked(agent, time.monotonic(), may_answer))
 
     def disconnect(self, incarnation: str) -> None:
         with self._lock:
@@ -118,7 +124,7 @@ class Sources:
                 self._agent.close()
                 self._agent = None
             while self._by_peer:
-                self._by_peer.popitem()[1].witness.close()
+                self._by_peer.popitem()[1].liveness.close()
 
     def _register(self) -> ReadingAgent:
         agent = None
@@ -137,32 +143,31 @@ class Sources:
             return source
 
     def _meet(self, peer: RemoteRank, timeout: float, interruptible: Interruptible) -> Source:
-        witness = self._dialer.dial(peer.address, timeout, interruptible)
-        try:
-            with interruptible(witness.interrupt):
-                witness.send(ReaderFrame(describe=Describe(incarnation=peer.incarnation)))
-                exposure = checked(witness.receive(SourceFrame), "exposure", peer.address).exposure
-            met = Source(exposure, CacheMap(exposure.cache), witness)
-        except BaseException:
-            witness.close()
-            raise
+        """Ask a new source for its exposure, and count the caller among its readers."""
+        liveness = self._dialer.dial(peer.address, timeout, interruptible)
+        with liveness.closed_on_error():
+            with interruptible(liveness.interrupt):
+                liveness.send(ReaderFrame(describe=Describe(incarnation=peer.incarnation)))
+                exposure = checked(liveness.receive(SourceFrame), "exposure", peer.address).exposure
+            met = Source(exposure, CacheMap(exposure.cache), liveness)
         with self._lock:
             self._sweep()
             source = self._by_peer.setdefault(peer, met)
             source.readers += 1
         if source is not met:
-            witness.close()
+            liveness.close()
         return source
 
     def _sweep(self) -> None:
+        """Close the fenced agents and the sources that are no longer needed. The lock is held."""
         for parked in list(self._parked):
             if len(self._parked) > _MAX_PARKED or parked.can_close():
                 self._parked.remove(parked)
                 parked.agent.close()
-        owing = {source for parked in self._parked for source in parked.owing}
+        may_answer = {source for parked in self._parked for source in parked.may_answer}
         for peer, source in list(self._by_peer.items()):
-            unused = not source.readers and source not in owing
-            if unused and (not source.wanted or source.witness.has_ended()):
-                with closing(self._by_peer.pop(peer).witness):
+            unused = not source.readers and source not in may_answer
+            if unused and (not source.wanted or source.liveness.has_ended()):
+                with closing(self._by_peer.pop(peer).liveness):
                     if self._agent:
                         self._agent.forget(source.exposure)

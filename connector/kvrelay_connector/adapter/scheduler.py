@@ -1,0 +1,154 @@
+"""Translates between vLLM's scheduler and the engine's leases and loads."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from vllm.config import SchedulerConfig
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from kvrelay.v1 import types_pb2 as types
+from kvrelay_connector.adapter.checkpoints import Checkpoints
+from kvrelay_connector.adapter.prefixes import Prefixes
+from kvrelay_connector.adapter.requests import end_token_of, prompt_of, stop_early
+from kvrelay_connector.layout.groups import Groups, Tables
+from kvrelay_connector.state.engine_transfers import EngineTransfers
+from kvrelay_connector.state.messages import Instruction, Result, Settled
+from kvrelay_connector.transport.command_sender import CommandSender
+from kvrelay_connector.transport.sidecar_stream import SidecarLink
+from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.engine_config import Ticket
+
+
+def start_loads_while_full(config: SchedulerConfig) -> None:
+    """Give `--max-num-inflight-kv-loads` a default, in the releases that have it.
+
+    Without one, an engine whose batch is full starts no load, though a load needs no place in the
+    batch, and the source's blocks stay pinned. One load for each place can refill the whole batch.
+    """
+    option = "max_num_inflight_kv_loads"
+    if hasattr(config, option) and getattr(config, option) is None:
+        setattr(config, option, config.max_num_seqs)
+
+
+class _EnginePool:
+    """vLLM's block pool as a `BlockPinner`."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+
+    def pin(self, block_ids: Sequence[int]) -> None:
+        self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
+
+    def unpin(self, block_ids: Sequence[int]) -> None:
+        self._pool.free_blocks(self._pool.blocks[block_id] for block_id in block_ids)
+
+    def free(self) -> int:
+        return self._pool.get_num_free_blocks()
+
+
+class ConnectorScheduler:
+    """The connector's side in vLLM's scheduler. All its methods run on the engine's thread."""
+
+    def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
+        self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
+        self._can_rewind = groups.can_rewind
+        # Pins keep a prefix in the cache, but not the window or the state that goes with it.
+        self._resumes_in_pins = pool.enable_caching and groups.can_rewind
+        self._prefixes = Prefixes(pool, groups)
+        self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
+        self._legs: dict[str, tuple[Request, int]] = {}
+        """Each unfinished request that has a ticket, with its transfer's end, by request id."""
+        credentials = ClusterCredentials.from_env()
+        cached_keys = self._prefixes.cached_keys if pool.enable_caching else None
+        self._command_sender = CommandSender(engine, credentials)
+        holdings, deliver = self.transfers.holdings, self._command_sender.deliver
+        self._link = SidecarLink(sidecar, credentials.token, engine, holdings, cached_keys, deliver)
+
+    def add(self, request: Request) -> None:
+        self._prefixes.add(request)
+        ticket = Ticket.from_params(request.kv_transfer_params)
+        if ticket is None:
+            return
+        prompt = prompt_of(request, can_rewind=self._can_rewind)
+        end_token = end_token_of(request, can_rewind=self._can_rewind)
+        if ticket.leg == "prefill" and end_token < prompt.tokens:
+            stop_early(request)
+        self._legs[request.request_id] = request, end_token
+        self.transfers.timings = self._link.timings
+        self.transfers.admit(time.monotonic(), request.request_id, ticket, prompt, end_token)
+
+    def match(self, request: Request, cached_tokens: int) -> int | None:
+        if self.transfers.loads.expects(request.request_id):
+            # An order that came during the last step lets its load begin in this one.
+            self._handle_commands()
+        return self.transfers.match(request.request_id, cached_tokens)
+
+    def reserve(self, request: Request, tables: Tables) -> None:
+        _, end_token = self._legs[request.request_id]
+        checkpoint = self._checkpoints.reserve(request, end_token)
+        self.transfers.loads.reserve(request.request_id, tables, checkpoint)
+        self._prefixes.allocated(tables)
+        if checkpoint:
+            self._prefixes.allocated(run.block_ids for run in checkpoint.blocks)
+        # vLLM would tell the client that the pulled tokens were cached, though someone computed
+        # them for this very request. Correcting that here corrects it on every route.
+        if stats := request.prefill_stats:
+            stats.num_cached_tokens = stats.num_local_cached_tokens
+
+    def finish(self, request: Request) -> None:
+        if self._legs.pop(request.request_id, None) is not None:
+            self.transfers.request_finished(request.request_id)
+            self._link.send(self.transfers.take_reports())
+
+    def prepare_step(self, step: SchedulerOutput) -> None:
+        """Apply the commands and deadlines that are due, and announce what this step computes."""
+        now = time.monotonic()
+        self._handle_commands()
+        if self._link.attached:
+            self.transfers.expire(now)
+        else:
+            self.transfers.expire_all()
+
+        if not self._resumes_in_pins:
+            # A preempted leg would need a second copy of its blocks, and wait behind its own pins.
+            for request_id in step.preempted_req_ids or ():
+                self.transfers.leases.cut_short(request_id, "preempted")
+
+        state = step.kv_connector_block_state
+        for request_id in self.transfers.leases.growing_requests:
+            if state and (tables := state.get_block_ids(request_id)):
+                self._announce(request_id, tables, step)
+        self._prefixes.observe(step)
+
+    def plan_step(self) -> list[Instruction]:
+        instructions = self.transfers.plan_step()
+        self._link.send(self.transfers.take_reports())
+        return instructions
+
+    def record(self, results: Iterable[Result]) -> None:
+        for result in results:
+            self.transfers.loads.record(result)
+            if isinstance(result, Settled):
+                self._checkpoints.settle(result)
+        self._link.send(self.transfers.take_reports())
+
+    def close(self) -> None:
+        self._link.close()
+        self._command_sender.close()
+
+    def _handle_commands(self) -> None:
+        self.transfers.timings = self._link.timings
+        for received in self._link.receive():
+            self.transfers.handle_command(received.time, received.command)
+
+    def _announce(self, request_id: str, tables: Tables, step: SchedulerOutput) -> None:
+        leg, end_token = self._legs[request_id]
+        computed = leg.num_computed_tokens + step.num_scheduled_tokens[request_id]
+        if computed == end_token:
+            self._checkpoints.keep_final_state(leg, end_token, tables)
+        checkpoint = self._checkpoints.find(leg, end_token)
+        self.transfers.leases.announce(
+            request_id, computed, tables, step.total_num_scheduled_tokens, checkpoint
+        )

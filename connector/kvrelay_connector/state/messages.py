@@ -1,0 +1,89 @@
+"""What the connector's scheduler and workers tell each other. vLLM carries instructions with each
+step, and results with its output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay.v1.connector_pb2 import ChunkArrived, PullFailed, PullOrder
+from kvrelay.v1.types_pb2 import BlockRun, Chunk
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """This step computes `chunk`. Let the token's holder read each layer once it is done."""
+
+    lease_id: str
+    read_token: str
+    chunk: Chunk
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    """From the next step on, this lease's blocks may be overwritten."""
+
+    lease_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A recurrent model's state after the first `tokens` of a prompt, which end a block."""
+
+    tokens: int
+    blocks: Sequence[BlockRun]
+    """One block for each recurrent group."""
+
+
+@dataclass(frozen=True, slots=True)
+class Begin:
+    """Start a pull: a request waits for the part of `blocks` that lies past its cached prefix."""
+
+    transfer_id: str
+    request_id: str
+    blocks: Sequence[BlockRun]
+    """For each KV cache group, the blocks that it needs filled."""
+    cached_tokens: int
+    end_token: int
+    """Where the transfer ends. The pull is complete once all tokens before this have arrived."""
+    checkpoint: Checkpoint | None = None
+    """Where to put the checkpoint, if the source sends one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Pull these chunks, from a source that may be silent for `silence_timeout` seconds."""
+
+    order: PullOrder
+    silence_timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Settle this pull with what has arrived."""
+
+    transfer_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A pull is alive: bytes have arrived, or its source has computed a layer."""
+
+    transfer_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    """One rank has the prompt up to `arrived_tokens`, and will never write to its blocks again."""
+
+    transfer_id: str
+    request_id: str
+    arrived_tokens: int
+    missing_block_ids: list[int]
+    has_checkpoint: bool = False
+    """Whether everything up to the transfer's end arrived, and the checkpoint with it."""
+
+
+Instruction = Grant | Revoke | Begin | Order | Stop
+"""From the connector's scheduler to every worker."""
+
+Result = Progress | ChunkArrived | PullFailed | Settled
+"""From one worker to the connector's scheduler, which merges the ranks' results into reports."""

@@ -1,0 +1,87 @@
+"""The search for one request's instances, which the planner and every strategy share."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from kvrelay_controlplane.base.policy import Policy
+from kvrelay_controlplane.fleet.candidates import CandidateSet, Member, Phase
+from kvrelay_controlplane.fleet.links import Links
+from kvrelay_controlplane.fleet.prefix_index import Hits, tokens_held
+from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.planning.plan import Candidate
+from kvrelay_controlplane.planning.request import Request
+
+_CHEAPEST_FIRST = attrgetter("cost", "turn")
+_HASH_MULTIPLIER = 2_654_435_761
+"""Knuth's, to turn a request's number into a draw that looks random but replays exactly."""
+
+
+@dataclass(slots=True)
+class PairSearch:
+    """Turns instances into scored candidates for one request, and finds the cheapest pair."""
+
+    request: Request
+    policy: Policy
+    hits: Hits
+    """Which engines hold how much of the request's prompt."""
+    links: Links
+    speeds: Speeds
+    score: Callable[[Request, Phase, Candidate], float]
+    """The `Strategy.score` in force."""
+
+    def shortlist(
+        self, phase: Phase, sets: list[CandidateSet], avoid: Collection[str]
+    ) -> list[Candidate]:
+        """The most promising instances that have room for the prompt, cheapest first."""
+        tokens, draw = self.request.prompt_tokens, self.request.order * _HASH_MULTIPLIER
+        members: list[Member] = []
+        for group in sets:
+            members += group.shortlist(tokens, self.hits, avoid, draw)
+        return self.candidates(phase, members)
+
+    def candidates(self, phase: Phase, members: Iterable[Member]) -> list[Candidate]:
+        """Predict how each member would do with the request, and sort them cheapest first."""
+        tokens, hits, speeds, found = self.request.prompt_tokens, self.hits, self.speeds, []
+        for member in members:
+            instance, account = member.instance, member.account
+            held = tokens_held(hits, member.bit) if hits else 0
+            cached = held if held < tokens else tokens
+            speed = speeds.tokens_per_second(instance.model) / speeds.slowdowns.get(instance, 1.0)
+            wait, compute = account.pending_tokens / speed, (tokens - cached) / speed
+            candidate = Candidate(instance, account, member.turn, cached, speed, wait, compute)
+            candidate.cost = self.score(self.request, phase, candidate)
+            found.append(candidate)
+        found.sort(key=_CHEAPEST_FIRST)
+        return found
+
+    def cheapest_pair(
+        self,
+        sources: list[Candidate],
+        sinks: list[Candidate],
+        link_cost: Callable[["PairSearch", Candidate, Candidate], float] | None = None,
+        least_link_cost: float = 0.0,
+    ) -> tuple[Candidate, Candidate, float] | None:
+        """The source and sink of lowest total cost that have a usable link, and that cost.
+
+        `sources` must be sorted cheapest first. Together with `least_link_cost`, a lower bound on
+        `link_cost`, that lets the search skip the sources that cannot win.
+        """
+        best: tuple[Candidate, Candidate, float] | None = None
+        for sink in sinks:
+            for source in sources:
+                cost, p, d = source.cost + sink.cost, source.instance, sink.instance
+                if best and cost + least_link_cost >= best[2]:
+                    break
+                if p is not d and p.transport_to(d) and self.links.is_usable(p.id, d.id):
+                    cost += link_cost(self, source, sink) if link_cost else 0.0
+                    if not best or cost < best[2]:
+                        best = source, sink, cost
+        return best
+
+    def is_worth_pulling(self, sink: Candidate) -> bool:
+        """Whether the sink lacks at least the policy's `min_remote_tokens` of the prompt.
+
+        With that threshold the operator has said that computing fewer stalls no stream noticeably.
+        """
+        return self.request.prompt_tokens - sink.cached >= self.policy.min_remote_tokens

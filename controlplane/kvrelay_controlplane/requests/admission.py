@@ -1,0 +1,282 @@
+"""Answers gateways: admits a request once all of its legs have room, queues it, or refuses it."""
+
+import itertools
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from kvrelay.v1 import cluster_pb2 as cluster
+from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.types_pb2 import Failure
+from kvrelay_controlplane.base.context import MAX_NAME, Context
+from kvrelay_controlplane.fleet.instance import Instance
+from kvrelay_controlplane.fleet.ledger import Ledger
+from kvrelay_controlplane.fleet.prefix_index import MAX_PIECES
+from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.planning.plan import Leg, Plan, Unplaced
+from kvrelay_controlplane.planning.planner import Planner
+from kvrelay_controlplane.planning.request import Request
+from kvrelay_controlplane.requests import answers
+from kvrelay_controlplane.requests.queue import RequestQueue, urgency
+from kvrelay_controlplane.requests.trials import Trials
+from kvrelay_controlplane.transfers.tracker import Tracker
+from kvrelay_controlplane.transfers.transfer import State, Transfer
+from kvrelay_core.reasons import LocalReason
+
+MAX_LOCAL_REASONS = 32
+"""The gateways' reasons become metric labels. Any beyond this many count as "other"."""
+_REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_FINISHED_REMEMBERED = 4096
+
+
+@dataclass(slots=True)
+class Admission:
+    """Holds every request from its gateway's `PairRequest` to its `RequestFinished`.
+
+    A request is *admitted* once the planner has a plan for it: room is claimed for all of its legs,
+    its transfers are opened, and the gateway is sent a `Pairing`. Until then it waits in the queue.
+    A gateway asks again about a request when the instance that was to answer it has failed.
+    """
+
+    _context: Context
+    _registry: Registry
+    _ledger: Ledger
+    _planner: Planner
+    _tracker: Tracker
+    _trials: Trials
+    queue: RequestQueue = field(default_factory=RequestQueue, init=False)
+    _orders: Iterator[int] = field(default_factory=itertools.count, init=False)
+    _requests: dict[str, dict[str, Request]] = field(default_factory=dict, init=False)
+    """The queued and the admitted requests, by gateway and then by id."""
+    _finished: OrderedDict[str, None] = field(default_factory=OrderedDict, init=False)
+    """The ids of the requests that finished most recently. A question that comes after its request
+    has finished is ignored, since nothing would ever free its claims."""
+    _local_reasons: set[str] = field(default_factory=set, init=False)
+
+    def ask(self, gateway: Instance, ask: cluster.PairRequest) -> None:
+        request_id = ask.request_id
+        if not 0 < len(request_id) <= MAX_NAME or request_id in self._finished:
+            return
+        requests = self._requests.setdefault(gateway.id, {})
+        earlier = requests.get(request_id)
+        if earlier and self._answer_again(earlier, ask):
+            return
+        prefix = ask.prefix
+        pieces = min(len(prefix.keys), len(prefix.end_tokens), MAX_PIECES)
+        request = requests[request_id] = Request(
+            id=request_id,
+            gateway=gateway.id,
+            model=ask.model or self._registry.default_model(gateway),
+            prompt_tokens=ask.prompt_tokens,
+            order=earlier.order if earlier else next(self._orders),
+            asked=self._context.now,
+            priority=ask.priority,
+            client_request_id=ask.client_request_id[:MAX_NAME],
+            traceparent=ask.traceparent[:MAX_NAME],
+            local_reason=ask.local_reason and self._as_label(ask.local_reason),
+            avoid={*ask.avoid[:], *(earlier.avoid if earlier else ())},
+            keys=prefix.keys[:pieces],
+            end_tokens=prefix.end_tokens[:pieces],
+        )
+        if ask.trial_id:
+            self._answer_trial(request, ask.trial_id)
+        elif self.queue.head(request.model) or not self._answer(request):
+            self._enqueue(request)
+
+    def finish(self, gateway: str, finished: cluster.RequestFinished) -> None:
+        """Free a request's claims, and end or close its transfers.
+
+        The sink of a cancelled transfer is sent no `Abandon`. The gateway has hung up on that
+        engine, and an order to compute the prompt could get there before the engine notices.
+        """
+        self._finished[finished.request_id[:MAX_NAME]] = None
+        if len(self._finished) > _FINISHED_REMEMBERED:
+            self._finished.popitem(last=False)
+        request = self._requests.get(gateway, {}).get(finished.request_id)
+        if request is None:
+            return
+        self._forget(request)
+        for transfer in self._tracker.transfers_of(request):
+            if not finished.answered or transfer.state is State.ORPHANED:
+                detail = "its client left, or the decode engine rejected it"
+                failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
+                self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
+            elif transfer.is_active:
+                self._tracker.close(transfer)
+
+    def lose_gateway(self, gateway: str, why: str) -> None:
+        failure = Failure(reason=types.FAILURE_REASON_GATEWAY_LOST, detail=f"{gateway} {why}")
+        for request in list(self._requests.get(gateway, {}).values()):
+            if request.claim is None:
+                self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, failure.detail)
+            self._forget(request)
+            for transfer in self._tracker.transfers_of(request):
+                self._context.abandon(transfer.load.sink, transfer.id)
+                self._tracker.end(transfer, types.TRANSFER_STATE_CANCELLED, failure)
+        self._requests.pop(gateway, None)
+
+    def restore(
+        self, gateway: str, running: Iterable[cluster.RunningRequest]
+    ) -> list[tuple[Request, cluster.RunningRequest]]:
+        """Replace what is known of a joining gateway's requests with its own list of them.
+
+        Returns the requests that had a transfer, which the `Handover` may yet adopt.
+        """
+        detail = f"{gateway} lost touch with the control plane"
+        failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
+        for request in list(self._requests.get(gateway, {}).values()):
+            self._forget(request)
+            for transfer in self._tracker.transfers_of(request):
+                self._tracker.give_up(transfer, failure)
+        requests, with_transfers = self._requests.setdefault(gateway, {}), []
+        for found in running:
+            if not 0 < len(found.request_id) <= MAX_NAME or found.request_id in requests:
+                continue
+            request = requests[found.request_id] = Request(
+                id=found.request_id,
+                gateway=gateway,
+                model=found.model,
+                prompt_tokens=found.prompt_tokens,
+                order=next(self._orders),
+                asked=self._context.now,
+                client_request_id=found.open.client_request_id[:MAX_NAME],
+                traceparent=found.open.traceparent[:MAX_NAME],
+                claim=self._ledger.claim(found.decode, found.prompt_tokens, answers=True),
+            )
+            if found.transfer_id:
+                with_transfers.append((request, found))
+        return with_transfers
+
+    def adopt(self, request: Request, plan: Plan, running: cluster.RunningRequest) -> None:
+        """Give a request from `restore` its transfer back."""
+        self._tracker.adopt(request, plan, running)
+        request.transfers.append(running.transfer_id)
+
+    def is_running(self, request: Request) -> bool:
+        return self._requests.get(request.gateway, {}).get(request.id) is request
+
+    def admit_waiting(self) -> None:
+        """No request overtakes another of its model, or short prompts would starve a long one."""
+        full: set[str] = set()
+        while heads := [head for head in self.queue.heads() if head.model not in full]:
+            request = min(heads, key=urgency)
+            if not self._answer(request):
+                full.add(request.model)
+
+    def _answer(self, request: Request) -> bool:
+        """Admit the request or refuse it. Returns False if it must wait for room instead."""
+        plan = self._planner.plan(request)
+        if isinstance(plan, Plan):
+            self._admit(request, plan)
+        elif plan is Unplaced.NO_INSTANCE:
+            self._refuse(request, *answers.why_unserved(self._registry, request))
+        return plan is not Unplaced.NO_ROOM
+
+    def _answer_trial(self, request: Request, trial_id: str) -> None:
+        trial = request.trial = self._trials.served_by(request.gateway, trial_id)
+        if trial is None:
+            self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, "The trial is over.")
+            return
+        source, sink = self._registry.get(trial.prefill), self._registry.get(trial.decode)
+        plan = self._planner.plan_trial(request, trial, source, sink)
+        if isinstance(plan, Plan):
+            trial.has_transfer |= not plan.local_reason
+            self._admit(request, plan)
+        elif plan is Unplaced.NO_INSTANCE:
+            detail = "An instance of the trial has failed, or is no longer ready."
+            self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, detail)
+        else:
+            detail = "Other requests have left no room for the prompt in a block pool."
+            self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, detail)
+
+    def _answer_again(self, request: Request, ask: cluster.PairRequest) -> bool:
+        """Deal with a repeated question, or else undo the first answer and return False."""
+        if request.claim is None:
+            return True
+        decode = request.claim.instance_id
+        transfer = self._tracker.live.get(request.transfers[-1]) if request.transfers else None
+        stands = transfer.is_active if transfer else request.local_reason
+        instance = self._registry.get(decode)
+        if stands and decode not in ask.avoid and instance and instance.working_incarnation:
+            answers.send_pairing(self._context, request, decode, transfer)
+            return True
+        request.avoid.update(ask.avoid)
+        self._context.deadlines.clear(request)
+        self._ledger.drop(request.claim)
+        return transfer is not None and self._fail_over(request, transfer, ask)
+
+    def _fail_over(self, request: Request, transfer: Transfer, ask: cluster.PairRequest) -> bool:
+        """Have another sink pull the blocks that the source still holds, or return False.
+
+        That takes an unchanged prompt. A stream that resumes has a longer one than the lease holds.
+        """
+        detail = f"{transfer.load.sink} failed to answer {request.gateway}"
+        failure = Failure(reason=types.FAILURE_REASON_DECODE_LOST, detail=detail)
+        self._tracker.lose_sink(transfer, failure)
+        if transfer.state is not State.ORPHANED:
+            return False
+        same_prompt = ask.prompt_tokens == request.prompt_tokens and not ask.local_reason
+        if same_prompt and (sink := self._tracker.replace_sink(transfer)):
+            request.asked = self._context.now
+            self._assign_last_leg(request, sink, transfer)
+            return True
+        self._tracker.end(transfer, types.TRANSFER_STATE_FAILED, transfer.attempt.failure)
+        return False
+
+    def _enqueue(self, request: Request) -> None:
+        policy = self._context.policy
+        late = f"no instance had room for the request within {policy.queue_timeout:g} s"
+        self.queue.add(request)
+        self._context.deadlines.set(
+            request,
+            self._context.now + policy.queue_timeout,
+            lambda: self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, late),
+        )
+        self.admit_waiting()
+        if self.queue.size > policy.max_queued:
+            full = f"every instance is full, and so is the queue of {policy.max_queued}"
+            self._refuse(self.queue.first_to_refuse(), cluster.REFUSAL_REASON_OVERLOADED, full)
+
+    def _admit(self, request: Request, plan: Plan) -> None:
+        self._dequeue(request)
+        request.local_reason, transfer = plan.local_reason, None
+        for source, sink in itertools.pairwise(plan.legs):
+            transfer = self._tracker.open(request, source, sink)
+            request.transfers.append(transfer.id)
+        self._assign_last_leg(request, plan.legs[-1], transfer)
+
+    def _assign_last_leg(self, request: Request, leg: Leg, transfer: Transfer | None) -> None:
+        """Claim room for the leg that answers, which `transfer` fills, and tell the gateway.
+
+        No engine reports on a prompt without a transfer, so its work counts as pending for as long
+        as it was predicted to take.
+        """
+        self._planner.claim(request, leg, answers=True, computes=transfer is None)
+        claim = request.claim = leg.claim
+        if transfer is None:
+            done = self._context.now + leg.candidate.wait + leg.candidate.compute
+            self._context.deadlines.set(request, done, lambda: self._ledger.set_pending(claim, 0))
+        pairing = answers.send_pairing(self._context, request, claim.instance_id, transfer)
+        answers.record(self._context, request, pairing)
+
+    def _refuse(self, request: Request, reason: answers.Reason, detail: str) -> None:
+        answers.send_refusal(self._context, self.queue, request, reason, detail)
+        self._forget(request)
+
+    def _dequeue(self, request: Request) -> None:
+        if self.queue.size:
+            self.queue.discard(request)
+        self._context.deadlines.clear(request)
+
+    def _forget(self, request: Request) -> None:
+        self._dequeue(request)
+        self._requests[request.gateway].pop(request.id, None)
+        if request.claim:
+            self._ledger.drop(request.claim)
+
+    def _as_label(self, reason: str) -> str:
+        """Pass on a gateway's reason even if this release does not know it, within limits."""
+        if _REASON.fullmatch(reason) and len(self._local_reasons) < MAX_LOCAL_REASONS:
+            self._local_reasons.add(reason)
+        return reason if reason in self._local_reasons else LocalReason.OTHER

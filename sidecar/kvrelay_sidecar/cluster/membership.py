@@ -1,0 +1,79 @@
+"""Represents an engine to the control plane, and passes the control plane's messages on."""
+
+import time
+
+from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
+from kvrelay.v1.connector_pb2 import Report
+from kvrelay_core.control_link import ControlLink
+from kvrelay_core.names import dp_instance_id
+from kvrelay_sidecar.cluster.directory import Directory
+from kvrelay_sidecar.engine.client import EngineClient
+from kvrelay_sidecar.engine.server import Server
+
+
+class Membership:
+    """One instance's side of a stream to the control plane. Each data-parallel rank has its own."""
+
+    def __init__(
+        self,
+        identity: Register,
+        dp_rank: int,
+        control: ControlLink,
+        directory: Directory,
+        server: Server,
+        engine: EngineClient,
+    ) -> None:
+        self.control = control
+        self._identity = identity
+        self._dp_rank = dp_rank
+        self._directory = directory
+        self._relay = server.relays[dp_rank]
+        self._experts = server.experts
+        self._engine = engine
+        self._instance = server.instances[dp_rank]
+        self._instance.on_change = self._status_changed
+        directory.observe_own(time.monotonic(), dp_rank, self._instance.status)
+
+    def registration(self) -> Register:
+        register = Register(status=self._instance.status)
+        register.MergeFrom(self._identity)
+        register.instance_id = dp_instance_id(register.instance_id, self._dp_rank)
+        if self.control.expects_successor:
+            register.kept_open = True
+            register.reports.extend(self._relay.replay())
+        if known := self._directory.get(register.instance_id):
+            register.last_role = known.role
+        return register
+
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(active_legs=self._engine.legs[self._dp_rank])
+
+    def receive(self, message: JoinResponse) -> None:
+        match message.WhichOneof("kind"):
+            case "command":
+                self._relay.command(message.command)
+            case "settings":
+                self._instance.set_timings(self.control.timings)
+                self._relay.send_timing()
+            case "directory" if message.directory.complete:
+                self._relay.relay_to(self._report)
+                self._report_usage()
+            case "expert_map" if self._experts and self._dp_rank == 0:
+                self._experts.receive(message.expert_map)
+
+    def control_lost(self) -> None:
+        self._relay.control_lost(expects_successor=self.control.expects_successor)
+        self._directory.observe_own(time.monotonic(), self._dp_rank, self._instance.status)
+
+    def _status_changed(self, status: InstanceStatus) -> None:
+        self.control.send(JoinRequest(status=status))
+        self._directory.observe_own(time.monotonic(), self._dp_rank, status)
+        self._report_usage()
+
+    def _report(self, report: Report) -> None:
+        self.control.send(JoinRequest(report=report))
+
+    def _report_usage(self) -> None:
+        """Report the block pool's usage at once, so that the control plane need not wait for it."""
+        if self._relay.usage and self._instance.is_up:
+            self._report(Report(usage=self._relay.usage))
