@@ -13,8 +13,10 @@ from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.cached_keys import CachedKeys
 from kvrelay_core.engine_config import PrefixKeys
 
-# All of a prompt's keys are tied to its checkpoint, and the longest prompt has about a hundred.
-_KEYS_PER_CHECKPOINT = 128
+_NEAR_CHECKPOINT = 7 / 8
+"""A recurrent model reports only the keys that end after this fraction of its checkpoint. A prompt
+that shares less has no state to resume from. The chat's next turn still finds a key, because
+gateways cut every prompt at the same eight places in each doubling of its length."""
 
 
 class Prefixes:
@@ -22,11 +24,7 @@ class Prefixes:
     that caches its block."""
 
     def __init__(self, pool: BlockPool, groups: Groups) -> None:
-        self.cached_keys = (
-            CachedKeys(self._find_checkpoint, _KEYS_PER_CHECKPOINT)
-            if groups.states
-            else CachedKeys(self._find)
-        )
+        self.cached_keys = CachedKeys(self._find_checkpoint if groups.states else self._find)
         self._pool = pool
         self._block_size = groups.cache_granularity
         self._groups = groups
@@ -46,6 +44,8 @@ class Prefixes:
                 # Blocks are of no use without a state to resume from, and a prompt leaves only one.
                 if end > checkpoint:
                     break
+                if end < checkpoint * _NEAR_CHECKPOINT:
+                    pieces.clear()  # It is kept only if no later key comes before the checkpoint.
                 end = checkpoint
             hashes = end // self._pool.hash_block_size
             if hashes > len(request.block_hashes):

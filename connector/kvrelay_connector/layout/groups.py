@@ -76,10 +76,11 @@ class Groups(tuple[Group, ...]):
     def not_worth_pulling(self) -> int:
         """A sink computes up to this many missing tokens, and does not wait for a pull.
 
-        That is one block, except with recurrent layers. vLLM then enlarges the blocks to the size
-        of a state, which is hundreds of tokens, and both engines would compute all of those.
+        That is one block with full attention. With windows or recurrent layers it is only a few
+        tokens: the sink can then resume only at the end of an earlier prompt, up to a block before
+        the source does, and vLLM enlarges a recurrent model's blocks to hundreds of tokens.
         """
-        return _FEW_TOKENS if self.states else self.block_size
+        return self.block_size if self.can_rewind else _FEW_TOKENS
 
     @property
     def can_rewind(self) -> bool:

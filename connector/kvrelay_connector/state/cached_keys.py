@@ -22,14 +22,11 @@ class CachedKeys:
     The engine's thread records what it schedules, and the sidecar link's thread takes the updates.
     """
 
-    def __init__(
-        self, find: Callable[[bytes], int | None], keys_per_block: int = _KEYS_PER_BLOCK
-    ) -> None:
+    def __init__(self, find: Callable[[bytes], int | None]) -> None:
         """`find` returns the id of a cached block that has the given hash, if there is one."""
         self.sequence = 0
         """The number of updates taken so far, by which the control plane notices a lost one."""
         self._find = find
-        self._keys_per_block = keys_per_block
         self._blocks: dict[int, int] = {}
         """The block that each held key is tied to."""
         self._ties: dict[int, dict[int, bytes]] = {}
@@ -91,7 +88,7 @@ class CachedKeys:
         ties = self._ties.setdefault(block_id, {})
         ties[key] = content
         self._note(key, held=True)
-        if len(ties) > self._keys_per_block:
+        if len(ties) > _KEYS_PER_BLOCK:
             self._untie(next(iter(ties)))
         return True
 

@@ -617,8 +617,9 @@ Global___PullFailed: _TypeAlias = PullFailed  # noqa: Y015
 
 @_typing.final
 class LoadFinished(_message.Message):
-    """The last report of a load. If the engine lacks too little to be worth a pull (one block or less),
-    this may be the load's only report, and it has no failure and no pulled tokens.
+    """The last report of a load. If the engine lacks too little to be worth a pull (one block or less,
+    or 16 tokens with windows or recurrent layers), this may be the load's only report, and it has no
+    failure and no pulled tokens.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

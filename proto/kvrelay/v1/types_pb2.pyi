@@ -509,9 +509,7 @@ Global___BlockGroup: _TypeAlias = BlockGroup  # noqa: Y015
 
 @_typing.final
 class Topology(_message.Message):
-    """What a reader must know about an engine to ask each of its ranks for the right bytes. A topology
-    with no layers means that the engine is laid out like the reader.
-    """
+    """What a reader must know about an engine to ask each of its ranks for the right bytes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -1,4 +1,4 @@
-"""What the later turns of a chat cost a model with recurrent layers.
+"""What the later turns of a chat cost a model with recurrent layers or windows.
 
 A turn's new tokens are those that it adds to the previous prompt. The toy model checks every state
 that it resumes from, so a wrong checkpoint fails these tests as well as a missing one.
@@ -16,7 +16,7 @@ from tests.connector.transfers import Transfer, finish, fresh, warm
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 LONG = 5 * BLOCK + 7
-KEYS = PrefixKeys([1, 2, 3], [2 * BLOCK, 4 * BLOCK, 5 * BLOCK], LONG)
+KEYS = PrefixKeys([1, 2, 3], [2 * BLOCK, 9 * BLOCK // 2, 5 * BLOCK], LONG)
 
 
 def computed_alone(engine, prompt, answer_tokens=1):
@@ -77,7 +77,8 @@ def test_a_prompt_of_less_than_a_large_block_is_not_computed_twice(engine):
 def test_both_ends_report_the_prompt_until_its_checkpoint_is_evicted(engine):
     p, d = engine("recurrent"), engine("recurrent")
     transfer = Transfer(p, d, fresh(LONG), keys=KEYS)
-    assert held_keys(p) == held_keys(d) == {1, 2, 3}
+    # A prompt that shares only the first key finds no state there.
+    assert held_keys(p) == held_keys(d) == {2, 3}
 
     [checkpoint] = [run for chunk in transfer.chunks[:-1] for run in chunk.blocks[1:]]
     p.pool.evict_blocks(set(checkpoint.block_ids))

@@ -28,6 +28,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.matrix]
 # Around each boundary, for the whole prompt and for all but its last token.
 LENGTHS = [*range(5 * BLOCK - 1, 5 * BLOCK + 3), 1000]
 LAYER_BLOCK_BYTES = BLOCK * 2 * 2 * 32 * 4  # Keys and values, heads, head size, float32.
+# With windows or states, prefill stops a token early, and anything over 16 tokens is pulled.
+CANNOT_REWIND = {"spared": 1, "block": 16}
 
 
 def test_mla(tmp_path):
@@ -41,7 +43,7 @@ def test_mla(tmp_path):
 
 @pytest.mark.every_release
 def test_sliding_window(tmp_path):
-    with pair(tmp_path, tiny_model("window"), tiny_args(), shape={"spared": 1}) as engines:
+    with pair(tmp_path, tiny_model("window"), tiny_args(), shape=CANNOT_REWIND) as engines:
         engines.assert_equal([1, BLOCK + 1, WINDOW - 1, WINDOW + 1, *LENGTHS])
 
         [transfer] = engines.assert_equal([8 * WINDOW + 1])
@@ -56,8 +58,7 @@ def test_sliding_window(tmp_path):
 @pytest.mark.every_release
 def test_recurrent_hybrid(tmp_path):
     args = [*tiny_args(), *TORCH_ROPE]
-    shape = {"spared": 1, "block": 16}  # A hybrid pulls all but a few tokens, whatever its blocks.
-    with pair(tmp_path, tiny_model("recurrent"), args, shape=shape) as engines:
+    with pair(tmp_path, tiny_model("recurrent"), args, shape=CANNOT_REWIND) as engines:
         engines.assert_equal([1, 2, 17, 18, BLOCK + 1, *LENGTHS])
         for role in ("prefill", "decode"):
             engines.assert_pulls_only_the_rest(role)
