@@ -10,7 +10,7 @@ import yaml
 
 from kvrelay_core.errors import SetupError
 
-_SHORT_OPTION = re.compile(r"-[a-zA-Z][^=]*")
+_SHORT_OPTION = re.compile(r"-[a-zA-Z][^=0-9]*")
 
 
 class EngineArguments(argparse.ArgumentParser):

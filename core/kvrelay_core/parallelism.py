@@ -11,7 +11,7 @@ from kvrelay_core.errors import SetupError
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class NodeSpan:
     """How an engine's tensor- or pipeline-parallel ranks are spread over hosts: vLLM's nodes."""
 
     nodes: int
@@ -36,7 +36,7 @@ class Parallelism:
     """The data-parallel ranks behind this one server."""
     tp: int = 1
     pp: int = 1
-    span: Span | None = None
+    span: NodeSpan | None = None
     on_ray: bool = False
     """Whether Ray places the workers, on whichever hosts it likes."""
 
@@ -110,18 +110,22 @@ def _check_nodes(found: argparse.Namespace) -> None:
         )
 
 
-def _span(found: argparse.Namespace) -> Span | None:
+def _span(found: argparse.Namespace) -> NodeSpan | None:
     """None if each data-parallel rank has all of its workers on one host."""
     nodes_per_engine = found.nnodes // found.data_parallel_size
     if nodes_per_engine < 2:
         return None
+    if found.distributed_executor_backend == "ray":
+        raise SetupError("the engine's --nnodes is not for Ray, which places the workers itself")
     master = Address(found.master_addr.strip("[]"), found.master_port)
-    if "/" in master.host or master.host.count(":") == 1:
+    if not 0 < master.port <= 65535:
+        raise SetupError(f"the engine's --master-port must be from 1 to 65535, not {master.port}")
+    if not master.host or "/" in master.host or master.host.count(":") == 1:
         raise SetupError(f"the engine's --master-addr takes only a host, not {master.host!r}")
-    return Span(found.nnodes, found.node_rank, master, nodes_per_engine)
+    return NodeSpan(found.nnodes, found.node_rank, master, nodes_per_engine)
 
 
-def _ranks_behind_server(found: argparse.Namespace, span: Span | None) -> int:
+def _ranks_behind_server(found: argparse.Namespace, span: NodeSpan | None) -> int:
     """Count the data-parallel ranks behind this server.
 
     They must all be local, because a scheduler can reach its sidecar only on its own host.

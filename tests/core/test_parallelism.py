@@ -64,6 +64,10 @@ def test_the_command_overrides_its_config_file(tmp_path):
         ("-tp 2 -n 2 -r 2", "--node-rank 2 must be from 0 to 1"),
         ("-tp 2 -n 2 --master-addr tcp://head", "only a host, not 'tcp://head'"),
         ("-tp 2 -n 2 --master-addr head:29500", "only a host"),
+        ("-tp 2 -n 2 --master-addr=", "only a host, not ''"),
+        ("-tp 2 -n 2 --master-port 99999", "--master-port must be from 1 to 65535"),
+        ("-tp 2 -n2 -r2", "--node-rank 2 must be from 0 to 1"),
+        ("-tp 2 -n 2 --distributed-executor-backend ray", "--nnodes is not for Ray"),
         ("--config missing.yaml", "cannot read the engine's --config missing.yaml"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 from kvrelay_core.errors import SetupError
 
@@ -41,6 +42,8 @@ def _installed() -> list[str]:
         listing = subprocess.run(
             _QUERY, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=True
         )
-    except (OSError, subprocess.SubprocessError):
+    except (OSError, subprocess.SubprocessError) as error:
+        if not isinstance(error, FileNotFoundError):
+            print(f"Warning: nvidia-smi cannot list the GPUs: {error}", file=sys.stderr)
         return []
     return [line for line in map(str.strip, listing.stdout.splitlines()) if line.isdecimal()]

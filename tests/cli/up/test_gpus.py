@@ -132,6 +132,14 @@ def test_with_no_gpus_or_the_users_own_placement_nothing_is_added(host, tmp_path
     assert set(planned(cluster((1, arguments)), tmp_path).values()) == {(None,)}
 
 
+def test_a_driver_that_does_not_answer_gets_a_warning(host, tmp_path, capsys):
+    host(2)
+    [script] = tmp_path.rglob("nvidia-smi")
+    script.write_text("#!/bin/sh\nexit 9\n")
+    assert find_gpus() == []
+    assert "nvidia-smi cannot list the GPUs" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
