@@ -6,7 +6,8 @@ BUNDLE := build/kvrelay-gpu.pyz
 SECRETS := $(addprefix deploy/secrets/,cluster_token admin_token api_key)
 # Merely collecting these takes many seconds, so even their quick tests are left to `make test`.
 SLOW_TO_IMPORT := tests/engines tests/connector/adapter tests/connector/transport/nixl \
-	$(addprefix tests/experts/test_,calls.py link.py plugin.py role_sizes.py sidecar.py)
+	tests/experts/attention/test_link.py \
+	$(addprefix tests/experts/test_,calls.py plugin.py role_sizes.py sidecar.py)
 # Engines fill two cores by themselves, and the other tests one.
 TWO_AT_ONCE := --numprocesses=2 --dist=loadfile
 

@@ -38,8 +38,8 @@ from kvrelay_sidecar.engine.command import flag_values, parallelism, plan_launch
 from kvrelay_sidecar.engine.experts import ExpertRelay
 from kvrelay_sidecar.engine.monitor import Monitor
 from kvrelay_sidecar.engine.server import Server
-from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, Company, supervise
-from kvrelay_sidecar.engine.turns import Turns
+from kvrelay_sidecar.engine.start_locks import StartLocks
+from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, Coordinator, supervise
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.membership import GatewayMembership
 from kvrelay_sidecar.gateway.server import Gateway
@@ -48,7 +48,7 @@ from kvrelay_sidecar.keys import client_keys, engine_keys, peer_token
 from kvrelay_sidecar.nodes.follower import Follower
 from kvrelay_sidecar.nodes.head import Head
 from kvrelay_sidecar.nodes.headless import HeadlessSidecar, started_headless
-from kvrelay_sidecar.nodes.link import Terms
+from kvrelay_sidecar.nodes.link import NodeGroup
 from kvrelay_sidecar.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Sidecar:
     identity: Register
     connector_address: str
     drain: Drain
-    chores: BackgroundTasks
+    tasks: BackgroundTasks
 
     async def finish_work(self, timeout: float) -> None:
         await self.drain.run(timeout)
@@ -88,7 +88,7 @@ async def _run_until_signalled(config: SidecarConfig) -> None:
             await drain_now.wait()
             await sidecar.finish_work(config.drain_timeout)
 
-        await first_of(sidecar.chores.failure, drain_when_told(), stop_now.wait())
+        await first_of(sidecar.tasks.failure, drain_when_told(), stop_now.wait())
 
 
 def started(config: SidecarConfig) -> AbstractAsyncContextManager[Sidecar | HeadlessSidecar]:
@@ -103,15 +103,15 @@ def started(config: SidecarConfig) -> AbstractAsyncContextManager[Sidecar | Head
             "--remote-experts does not support Ray, whose workers cannot reach a sidecar: "
             "remove --distributed-executor-backend ray, and use --nnodes to span hosts"
         )
-    terms = Terms.of(config, asked, asked.span) if asked.span else None
-    if terms and terms.span.is_headless:
-        return started_headless(config, terms)
-    return _started_instance(config, asked.dp, terms)
+    group = NodeGroup.of(config, asked, asked.span) if asked.span else None
+    if group and group.span.is_headless:
+        return started_headless(config, group)
+    return _started_instance(config, asked.dp, group)
 
 
 @asynccontextmanager
 async def _started_instance(
-    config: SidecarConfig, dp_size: int = 1, terms: Terms | None = None
+    config: SidecarConfig, dp_size: int = 1, group: NodeGroup | None = None
 ) -> AsyncIterator[Sidecar]:
     listeners.check_exposures(config)
     token, tls = config.credentials.token, config.credentials.tls
@@ -140,7 +140,7 @@ async def _started_instance(
             experts.listening_at(connector_address)
             experts.metrics.add_to(metrics.registry)
         connector = listeners.connector_config(config, connector_address)
-        coordinator = await _start_coordinator(config, terms, server, stack)
+        coordinator = await _start_coordinator(config, group, server, stack)
         tasks = await stack.enter_async_context(BackgroundTasks())
 
         def start_rank(dp_rank: int) -> None:
@@ -187,14 +187,14 @@ async def _started_instance(
 
 
 async def _start_coordinator(
-    config: SidecarConfig, terms: Terms | None, server: Server, stack: AsyncExitStack
-) -> Company:
+    config: SidecarConfig, group: NodeGroup | None, server: Server, stack: AsyncExitStack
+) -> Coordinator:
     """Set up what decides when the engine may start: this host's start locks, or its nodes."""
-    if terms is None:
-        return Turns(config.start_locks, server)
-    if terms.span.node_rank:  # This host has the API server of a later data-parallel rank.
-        return await stack.enter_async_context(Follower(terms, config.credentials))
-    head = Head(terms, config.credentials, server)
+    if group is None:
+        return StartLocks(config.start_locks, server)
+    if group.span.node_rank:  # This host has the API server of a later data-parallel rank.
+        return await stack.enter_async_context(Follower(group, config.credentials))
+    head = Head(group, config.credentials, server)
     await stack.enter_async_context(head.listening())
     return head
 

@@ -30,7 +30,7 @@ async def rig():
 @pytest.fixture
 async def node(rig):
     node = await rig.add("d", experts=ExpertsConfig())
-    await until(lambda: node.status.HasField("engine") and node.cluster.control.joined)
+    await until(lambda: node.status.HasField("engine") and node.context.control.joined)
     return node
 
 

@@ -26,7 +26,7 @@ FAULTS = {
     "no-io": ("kvrelay_controlplane.fleet.ledger", "kvrelay.v1.admin_pb2_grpc"),
     "no-io-in-parents": ("kvrelay_sidecar.gateway.__init__", "time"),
     "no-torch": ("kvrelay_connector.state.loads", "torch"),
-    "vllm": ("kvrelay_connector.worker.half", "vllm.config"),
+    "vllm": ("kvrelay_connector.worker.connector_worker", "vllm.config"),
     "never": ("kvrelay_experts.wire", "pickle"),
 }
 """For each contract, a module and an import there that breaks it."""

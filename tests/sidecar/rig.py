@@ -79,8 +79,6 @@ class Node:
     def context(self):
         return self.sidecar.drain.context
 
-    cluster = context
-
     @property
     def status(self):
         return self.context.instance.status

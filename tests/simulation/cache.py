@@ -22,17 +22,19 @@ class Cache:
 
     def __init__(self, send):
         self.held = OrderedDict()
-        self.residency = CachedKeys(lambda content: content[0] if content[0] in self.held else None)
+        self.cached_keys = CachedKeys(
+            lambda content: content[0] if content[0] in self.held else None
+        )
         self._send = send
 
     def use(self, prefix):
         for key in reversed(prefix.keys):
             self.held[key] = self.held.pop(key, None)
-            self.residency.hold(key, bytes([key]))
+            self.cached_keys.hold(key, bytes([key]))
         while len(self.held) > CAPACITY:
-            self.residency.review([self.held.popitem(last=False)[0]])
-        if self.residency.has_news:
+            self.cached_keys.review([self.held.popitem(last=False)[0]])
+        if self.cached_keys.has_news:
             self.report()
 
     def report(self, complete=False):
-        self._send(Report(cache=self.residency.take_update(complete=complete)))
+        self._send(Report(cache=self.cached_keys.take_update(complete=complete)))

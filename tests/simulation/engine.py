@@ -86,7 +86,7 @@ class Engine:
         )
         self.alive = True
         self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
-        self.custody = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
+        self.transfers = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
         self.exports = Exports(self.description.incarnation, self.cache)
         self.pulls = Pulls(self.cache, 0)
         self._running_reads = Counter()
@@ -97,7 +97,7 @@ class Engine:
     def add(self, job):
         self.jobs[job.id] = job
         if job.ticket:
-            self.custody.admit(self.host.now, job.id, job.ticket, job.prompt, job.prompt.tokens)
+            self.transfers.admit(self.host.now, job.id, job.ticket, job.prompt, job.prompt.tokens)
         if not self._stepping:
             self._stepping = True
             self.loop.spawn(self.host, self._run())
@@ -117,7 +117,7 @@ class Engine:
     def abort(self, job):
         if job.id in self.jobs and not job.aborted:
             job.aborted = True
-            self.custody.request_finished(job.id)
+            self.transfers.request_finished(job.id)
 
     def crash(self):
         self.alive = False
@@ -139,11 +139,11 @@ class Engine:
 
     def _beat(self):
         while self.alive:
-            self._send(pb.Report(holdings=self.custody.holdings()))
-            yield self.custody.timings.heartbeat_interval
+            self._send(pb.Report(holdings=self.transfers.holdings()))
+            yield self.transfers.timings.heartbeat_interval
 
     def _run(self):
-        while self.alive and (self.jobs or self.custody.busy):
+        while self.alive and (self.jobs or self.transfers.busy):
             batch = self._schedule()
             self._plan(batch)
             for layer in range(LAYERS):
@@ -181,9 +181,9 @@ class Engine:
         return batch
 
     def _admit(self, job):
-        if self.custody.loads.expects(job.id):
+        if self.transfers.loads.expects(job.id):
             self._handle_commands()
-        remote = self.custody.match(job.id, job.cached)
+        remote = self.transfers.match(job.id, job.cached)
         if remote is None or blocks_for(job.prompt.tokens) > self.pool.free():
             return False
         job.blocks = self.pool.take(blocks_for(job.prompt.tokens))
@@ -195,23 +195,23 @@ class Engine:
             admitted = job.ticket.transfer_id in self.world.admitted
             require(admitted, "6: decode reserved blocks before prefill admitted the request")
             job.loading = True
-            self.custody.loads.reserve(job.id, [job.blocks])
+            self.transfers.loads.reserve(job.id, [job.blocks])
         return not remote
 
     def _handle_commands(self):
         for received, command in self.inbox:
-            self.custody.handle_command(received, command)
+            self.transfers.handle_command(received, command)
         self.inbox.clear()
 
     def _plan(self, batch):
         self._handle_commands()
-        self.custody.expire(self.host.now)
+        self.transfers.expire(self.host.now)
         step_tokens = sum(end - job.computed for job, end in batch.items())
         for job, end in batch.items():
-            if job.id in self.custody.leases.growing_requests:
+            if job.id in self.transfers.leases.growing_requests:
                 self.world.admitted.add(job.ticket.transfer_id)
-                self.custody.leases.announce(job.id, end, [job.blocks], step_tokens)
-        for instruction in self.custody.plan_step():
+                self.transfers.leases.announce(job.id, end, [job.blocks], step_tokens)
+        for instruction in self.transfers.plan_step():
             match instruction:
                 case Grant():
                     self.exports.grant(self.host.now, instruction)
@@ -228,7 +228,7 @@ class Engine:
 
     def _finish_step(self, batch):
         for result in self.pulls.take_results(self.host.now):
-            self.custody.loads.record(result)
+            self.transfers.loads.record(result)
             if isinstance(result, Settled):
                 self._settle(self.jobs.get(result.request_id), result.missing_block_ids)
         for job, end in batch.items():
@@ -254,7 +254,7 @@ class Engine:
                 require(right, "1: a token came from the wrong KV")
         job.outputs -= 1
         if not job.outputs:
-            self.custody.request_finished(job.id)
+            self.transfers.request_finished(job.id)
             self._drop(job)
             job.on_end(True)
 
@@ -263,5 +263,5 @@ class Engine:
         del self.jobs[job.id]
 
     def _report(self):
-        for report in self.custody.take_reports():
+        for report in self.transfers.take_reports():
             self._send(report)

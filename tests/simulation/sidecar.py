@@ -141,7 +141,7 @@ class Sidecar:
 
     def _report(self, report):
         if holdings := report.HasField("holdings"):
-            report.holdings.cache_sequence = self.cache.residency.sequence
+            report.holdings.cache_sequence = self.cache.cached_keys.sequence
         is_up = self.engine is not None
         effects = self._relay.report(self.host.now, report, self.control.timings, is_up=is_up)
         # The relay repeats no news, since gRPC loses none. A lossy stream needs it repeated.

@@ -139,9 +139,9 @@ class World:
         require(not self.recomputed & self._completed, "7: a fallback was recorded as completed")
         for engine in self._engines():
             held = sum(len(job.blocks) for job in engine.jobs.values())
-            pinned = engine.custody.leases.pinned_blocks
+            pinned = engine.transfers.leases.pinned_blocks
             require(engine.pool.references.total() == held + pinned, "4: a block leaked")
-            for lease in engine.custody.leases._by_id.values():
+            for lease in engine.transfers.leases._by_id.values():
                 ended = self._ended.get(lease.ticket.transfer_id, self.loop.now)
                 late = lease.pins and self.loop.now - ended > RELEASE_SECONDS
                 require(not late, "4: pins outlived their transfer")
@@ -152,7 +152,7 @@ class World:
             return False
         if any(s.host.frozen_until > self.loop.now - 1 for s in sidecars):
             return False  # A request may be waiting to be accepted there.
-        if any(e.jobs or e.custody.busy or e.pool.free() < POOL for e in self._engines()):
+        if any(e.jobs or e.transfers.busy or e.pool.free() < POOL for e in self._engines()):
             return False
         idle = [
             instance.state == types.INSTANCE_STATE_READY

@@ -43,7 +43,7 @@ class EngineObserver(Protocol):
     def exited(self, ending: str) -> None: ...
 
 
-class Company(Protocol):
+class Coordinator(Protocol):
     """Coordinates this engine's starts and stops with other sidecars.
 
     These are the other nodes of an engine that spans hosts, or the engines that share its GPU.
@@ -65,7 +65,7 @@ async def supervise(
     log_path: Path | None,
     observer: EngineObserver,
     metrics: Metrics,
-    coordinator: Company,
+    coordinator: Coordinator,
 ) -> NoReturn:
     """Run the engine, and restart it with a growing delay whenever it ends.
 
@@ -95,7 +95,7 @@ async def supervise(
 
 
 async def _run_once(
-    process: EngineProcess, observer: EngineObserver, coordinator: Company
+    process: EngineProcess, observer: EngineObserver, coordinator: Coordinator
 ) -> EngineExit:
     try:
         log.info("started the engine, pid %d", process.pid)

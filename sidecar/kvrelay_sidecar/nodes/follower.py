@@ -18,7 +18,7 @@ from kvrelay_core.races import first_of
 from kvrelay_core.rpc import CHANNEL_OPTIONS
 from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.supervisor import EngineExit
-from kvrelay_sidecar.nodes.link import LOST_SECONDS, Terms
+from kvrelay_sidecar.nodes.link import LOST_SECONDS, NodeGroup
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +30,16 @@ _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATE
 class Follower(ExpertServiceServicer):
     """Runs this node's part of the engine for as long as the head says that it should."""
 
-    def __init__(self, terms: Terms, credentials: ClusterCredentials) -> None:
+    def __init__(self, group: NodeGroup, credentials: ClusterCredentials) -> None:
         self.is_up = False
         """Whether the head says that the current run of the engine is up."""
         self.has_been_ready = False
-        self._terms = terms
+        self._group = group
         self._token = credentials.token
         self._channel = (
-            grpc.aio.secure_channel(str(terms.head), credentials.tls.grpc_client(), CHANNEL_OPTIONS)
+            grpc.aio.secure_channel(str(group.head), credentials.tls.grpc_client(), CHANNEL_OPTIONS)
             if credentials.tls
-            else grpc.aio.insecure_channel(str(terms.head), CHANNEL_OPTIONS)
+            else grpc.aio.insecure_channel(str(group.head), CHANNEL_OPTIONS)
         )
         self._link: asyncio.Task[str] | None = None
         """The task that serves the current link. Its result says why the link ended."""
@@ -73,7 +73,7 @@ class Follower(ExpertServiceServicer):
                 return
             if (problem := link.result()) != logged:
                 logged = problem
-                log.warning("waiting for the engine's head at %s: %s", self._terms.head, problem)
+                log.warning("waiting for the engine's head at %s: %s", self._group.head, problem)
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def wait_for_stop(self) -> EngineExit:
@@ -108,7 +108,7 @@ class Follower(ExpertServiceServicer):
     async def _keep_link(self) -> str:
         """Answer the head's heartbeats for one run of the engine, and return why the link ended."""
         stream = NodeServiceStub(self._channel).Link(metadata=self._token.metadata)
-        request = LinkRequest(node_rank=self._terms.span.node_rank, settings=self._terms.settings)
+        request = LinkRequest(node_rank=self._group.span.node_rank, settings=self._group.settings)
         try:
             while True:
                 async with asyncio.timeout(LOST_SECONDS):
@@ -124,7 +124,7 @@ class Follower(ExpertServiceServicer):
             return f"it has said nothing for {LOST_SECONDS:g} s"
         except grpc.aio.AioRpcError as error:
             if error.code() in _REFUSALS:
-                refusal = f"the engine's head at {self._terms.head} refused this node"
+                refusal = f"the engine's head at {self._group.head} refused this node"
                 raise SetupError(f"{refusal}: {error.details()}") from error
             return error.details() or error.code().name
         finally:

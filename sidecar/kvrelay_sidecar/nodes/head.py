@@ -22,7 +22,7 @@ from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.process import printable
 from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.engine.supervisor import EngineExit
-from kvrelay_sidecar.nodes.link import LOST_SECONDS, Terms
+from kvrelay_sidecar.nodes.link import LOST_SECONDS, NodeGroup
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +42,10 @@ class _Node:
 class Head(NodeServiceServicer):
     """Starts the engine once every node has linked, and stops it everywhere if any is lost."""
 
-    def __init__(self, terms: Terms, credentials: ClusterCredentials, server: Server) -> None:
+    def __init__(self, group: NodeGroup, credentials: ClusterCredentials, server: Server) -> None:
         self.is_drained: Callable[[], bool] = lambda: True
         """Whether the engine could stop now without failing a request."""
-        self._terms = terms
+        self._group = group
         self._credentials = credentials
         self._server = server
         self._instance = server.instances[0]
@@ -58,11 +58,10 @@ class Head(NodeServiceServicer):
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
         """Serve the other nodes' links, and their requests for the map of FFN workers."""
-        address, tls = self._terms.head, self._credentials.tls
+        address, tls = self._group.head, self._credentials.tls
         if not address.is_loopback:
-            # Bind all interfaces, as vLLM does: --master-addr may name another
-            # address. The KV listener is then public too, so its check has already demanded a
-            # credential.
+            # Bind all interfaces, as vLLM does, since --master-addr may be a Service or a NAT that
+            # leads here. The KV listener is then public too, and has already demanded a credential.
             address = Address("::" if ":" in address.host else "0.0.0.0", address.port)
         listener = grpc.aio.server(options=SERVER_OPTIONS)
         add_NodeServiceServicer_to_server(self, listener)
@@ -86,7 +85,7 @@ class Head(NodeServiceServicer):
     # For the supervisor.
 
     async def wait_to_start(self) -> None:
-        while missing := [n for n in range(1, self._terms.span.nodes) if n not in self._nodes]:
+        while missing := [n for n in range(1, self._group.span.nodes) if n not in self._nodes]:
             self._server.waiting(f"waiting for the engine's node {', '.join(map(str, missing))}")
             self._nodes_changed.clear()
             await self._nodes_changed.wait()
@@ -125,10 +124,10 @@ class Head(NodeServiceServicer):
         rank = hello.node_rank
         problems = [
             f"{name} is {ours} on node 0, and {printable(hello.settings[name])} on node {rank}"
-            for name, ours in self._terms.settings.items()
+            for name, ours in self._group.settings.items()
             if hello.settings[name] != ours
         ]
-        if not 0 < rank < self._terms.span.nodes:
+        if not 0 < rank < self._group.span.nodes:
             problems.append(f"the engine has no place for a node {rank}")
         if problems:
             log.warning("refused a node: %s", problems[0])

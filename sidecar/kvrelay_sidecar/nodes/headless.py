@@ -23,7 +23,7 @@ from kvrelay_sidecar.engine.command import plan_launch
 from kvrelay_sidecar.engine.experts import with_remote_experts
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, supervise
 from kvrelay_sidecar.nodes.follower import Follower
-from kvrelay_sidecar.nodes.link import Terms
+from kvrelay_sidecar.nodes.link import NodeGroup
 from kvrelay_sidecar.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class HeadlessSidecar:
     """A running headless sidecar."""
 
     follower: Follower
-    chores: BackgroundTasks
+    tasks: BackgroundTasks
 
     async def finish_work(self, timeout: float) -> None:
         log.info("waiting for the head to drain the instance, for at most %g s", timeout)
@@ -47,12 +47,14 @@ class HeadlessSidecar:
 
 
 @asynccontextmanager
-async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator[HeadlessSidecar]:
+async def started_headless(
+    config: SidecarConfig, group: NodeGroup
+) -> AsyncIterator[HeadlessSidecar]:
     listeners.check_kv_exposure(config)
     async with AsyncExitStack() as stack:
         probes = stack.enter_context(listen("the health listener", config.listen))
         private_dir = Path(stack.enter_context(TemporaryDirectory(prefix="kvrelay-")))
-        follower = await stack.enter_async_context(Follower(terms, config.credentials))
+        follower = await stack.enter_async_context(Follower(group, config.credentials))
         address = await stack.enter_async_context(
             listeners.connector_listener(config, private_dir, experts=follower)
         )
@@ -75,7 +77,7 @@ async def started_headless(config: SidecarConfig, terms: Terms) -> AsyncIterator
         )
         app = _application(follower, metrics)
         await stack.enter_async_context(listeners.http_listener(app, probes))
-        log.info("this is node %d of the engine whose head is %s", terms.span.node_rank, terms.head)
+        log.info("this is node %d of the engine whose head is %s", group.span.node_rank, group.head)
         yield HeadlessSidecar(follower, tasks)
 
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from kvrelay_core.address import Address
 from kvrelay_core.errors import SetupError
-from kvrelay_core.parallelism import Parallelism, Span
+from kvrelay_core.parallelism import NodeSpan, Parallelism
 from kvrelay_sidecar.config import SidecarConfig
 
 LOST_SECONDS = 30.0
@@ -15,17 +15,17 @@ much sooner. This is long because an engine survives a short partition, and relo
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class NodeGroup:
     """This node's place in an engine that spans hosts, and the settings that all nodes share."""
 
-    span: Span
+    span: NodeSpan
     head: Address
     """The address at which the head's sidecar accepts links."""
     settings: dict[str, str]
     """The values that must be equal on every node, by the names that an operator knows."""
 
     @classmethod
-    def of(cls, config: SidecarConfig, asked: Parallelism, span: Span) -> Self:
+    def of(cls, config: SidecarConfig, asked: Parallelism, span: NodeSpan) -> Self:
         _check(config, span)
         settings = {
             "kvrelay's version": importlib.metadata.version("kvrelay"),
@@ -40,7 +40,7 @@ class Terms:
         return cls(span, head, {name: str(value) for name, value in settings.items()})
 
 
-def _check(config: SidecarConfig, span: Span) -> None:
+def _check(config: SidecarConfig, span: NodeSpan) -> None:
     if config.kv_listen.is_loopback and not span.master.is_loopback:
         raise SetupError(
             f"the engine spans hosts, which cannot reach a KV listener on {config.kv_listen.host}: "

@@ -9,11 +9,10 @@ import threading
 
 import pytest
 
-from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2 import TransferFilter
 from kvrelay.v1.kv_pb2 import Hello, Read, ReaderFrame, SourceFrame
-from kvrelay_connector.transport.connection import wrap
+from kvrelay_connector.transport.connection import KV_PROTOCOL_VERSION, wrap
 from tests.certificates import Authority
 from tests.engines.answers import STREAMED, ask, assert_equal, greedy
 from tests.engines.checks import assert_pulled
@@ -167,7 +166,7 @@ def test_each_port_has_its_hosts_certificate_and_asks_for_ours(running, tmp_path
         with sock:
             if port == KV_PORT:
                 connection = wrap(sock)
-                connection.send(ReaderFrame(hello=Hello(protocol_version=PROTOCOL_VERSION)))
+                connection.send(ReaderFrame(hello=Hello(protocol_version=KV_PROTOCOL_VERSION)))
                 connection.send(ReaderFrame(read=Read()))
                 assert connection.receive(SourceFrame).HasField("failure")
             else:

@@ -166,9 +166,9 @@ async def test_a_part_that_cannot_start_ends_both_sidecars_with_its_log(nodes, m
     first = await nodes.start(0, credentials=credentials)
     second = await nodes.start(1, "--crash", credentials=credentials)
     with pytest.raises(SetupError, match=r"status 3 on node 1 before it was ready.*\nno GPU 7"):
-        await first.chores.failure
+        await first.tasks.failure
     with pytest.raises(SetupError, match=r"status 3 before it was ready.*\nno GPU 7"):
-        await second.chores.failure
+        await second.tasks.failure
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ async def test_a_node_that_does_not_fit_is_refused_before_anything_loads(
     await nodes.start(0, **credentials)
     second = await nodes.start(1, *arguments, **credentials | options)
     with pytest.raises(SetupError, match=f"refused this node: {message}"):
-        await second.chores.failure
+        await second.tasks.failure
     assert nodes.parts() == {}
 
 

@@ -18,7 +18,7 @@ from kvrelay_sidecar.engine.supervisor import EngineExit
 _POLL_SECONDS = 0.1
 
 
-class Turns:
+class StartLocks:
     """Holds a lock on each `--start-lock` file, if there are any, while the engine loads.
 
     The kernel releases the locks of a sidecar that dies.
