@@ -14,9 +14,9 @@ from kvrelay_connector.state.cached_keys import CachedKeys
 from kvrelay_core.engine_config import PrefixKeys
 
 _NEAR_CHECKPOINT = 7 / 8
-"""A recurrent model reports only the keys that end after this fraction of its checkpoint. A prompt
-that shares less has no state to resume from. The chat's next turn still finds a key, because
-gateways cut every prompt at the same eight places in each doubling of its length."""
+"""A recurrent model reports only the keys that end after this fraction of its checkpoint, or else
+the last one before it. A prompt that shares less has no state to resume from. A chat's next turn
+still finds a key, since gateways cut all prompts at the same eight places in each doubling."""
 
 
 class Prefixes:
@@ -36,7 +36,7 @@ class Prefixes:
         if prefix is None or not self._pool.enable_caching:
             return
         checkpoint = self._groups.checkpoint(request.num_prompt_tokens - 1)
-        pieces = deque[tuple[int, bytes]]()
+        pieces, last_end = deque[tuple[int, bytes]](), 0
         for key, estimate in zip(prefix.keys, prefix.end_tokens, strict=False):
             end = estimate * request.num_prompt_tokens // prefix.prompt_tokens
             end = max(-(-end // self._block_size), 1) * self._block_size
@@ -44,9 +44,9 @@ class Prefixes:
                 # Blocks are of no use without a state to resume from, and a prompt leaves only one.
                 if end > checkpoint:
                     break
-                if end < checkpoint * _NEAR_CHECKPOINT:
-                    pieces.clear()  # It is kept only if no later key comes before the checkpoint.
-                end = checkpoint
+                if last_end < checkpoint * _NEAR_CHECKPOINT:
+                    pieces.clear()
+                last_end, end = end, checkpoint
             hashes = end // self._pool.hash_block_size
             if hashes > len(request.block_hashes):
                 break  # vLLM caches no partial block.

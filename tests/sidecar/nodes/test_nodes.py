@@ -32,6 +32,7 @@ case "$*" in
 esac
 """
 PUBLIC = Address("0.0.0.0", 0)
+ON_RAY = ("--distributed-executor-backend=ray",)
 
 
 class Nodes:
@@ -199,7 +200,8 @@ async def test_a_node_that_does_not_fit_is_refused_before_anything_loads(
         (("--master-addr=192.0.2.1",), {"kv_listen": PUBLIC}, "KV listener .* no credential"),
         ((), {"kv_listen": PUBLIC}, "--master-addr of node 0"),
         (("-dp=2", "-n=4", "-dpe"), {"experts": ExpertsConfig()}, "--remote-experts does not"),
-        (("--distributed-executor-backend=ray",), {"experts": ExpertsConfig()}, "support Ray"),
+        (ON_RAY, {}, "--nnodes is not for Ray"),
+        (("-n=1", "-r=0", *ON_RAY), {"experts": ExpertsConfig()}, "support Ray"),
     ],
 )
 async def test_what_cannot_work_across_hosts_is_named(nodes, rank, arguments, options, message):
