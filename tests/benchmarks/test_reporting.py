@@ -14,11 +14,11 @@ from benchmarks.tables import fill, markdown, number, verdict
     ("target", "expected"),
     [
         ({}, ""),
-        ({"at_most": 2}, "at most 2: met"),
-        ({"at_most": 2, "every_sample": True}, "at most 2: **missed**"),
-        ({"at_least": 2.5}, "at least 2.5: **missed**"),
-        ({"at_most": 1, "floor": 1}, "at most 1: **missed**"),
-        ({"at_most": 1, "floor": 1.5}, "at most 1: **missed**, and the floor is 1.5 ms"),
+        ({"at_most": 2}, "at most 2 ms: met"),
+        ({"at_most": 2, "every_sample": True}, "at most 2 ms: **missed**"),
+        ({"at_least": 2.5}, "at least 2.5 ms: **missed**"),
+        ({"at_most": 1, "floor": 1}, "at most 1 ms: **missed**"),
+        ({"at_most": 1, "floor": 1.5}, "at most 1 ms: **missed**, and the floor is 1.5 ms"),
     ],
 )
 def test_verdicts(target, expected):
@@ -57,7 +57,7 @@ def test_figures_of_one_table_make_a_grid_and_the_others_a_list():
     assert markdown(figures).splitlines() == [
         "| Times | ours | ratio |",
         "| --- | --- | --- |",
-        "| slow | 2 ms (1 to 4) | 50%; at most 60: met |",
+        "| slow | 2 ms (1 to 4) | 50%; at most 60%: met |",
         "| fast |  | 70% |",
         "",
         "|  | median (range) | samples | target |",
