@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from kvrelay_cli.up.api_key import api_key
 from kvrelay_cli.up.children import Child
 from kvrelay_cli.up.inventory import find_gpus
 from kvrelay_cli.up.progress import Progress
-from kvrelay_cli.up.vllm_build import EngineDefaults, engine_defaults
+from kvrelay_cli.up.vllm_build import engine_defaults
 from kvrelay_core.credentials import MutualTls
 from kvrelay_core.errors import SetupError
 from kvrelay_core.names import word
@@ -45,7 +45,8 @@ def run(options: plan.Options, state_dir: Path | None) -> None:
     assignments = gpus.assign(find_gpus() if defaults.uses_gpus else [], plan.gpu_demands(options))
     with admin.dial(addresses.control) as client:
         directory = _prepare(state_dir)
-        cluster = LocalCluster(options, addresses, directory, defaults, assignments, client)
+        parts = plan.ClusterPlan(options, addresses, directory, defaults, assignments)
+        cluster = LocalCluster(parts, client)
         try:
             cluster.start()
             cluster.serve()
@@ -73,24 +74,11 @@ def _prepare(state_dir: Path | None) -> Path:
 class LocalCluster:
     """Starts, watches and stops the processes of `kvrelay up`."""
 
-    def __init__(
-        self,
-        options: plan.Options,
-        addresses: plan.Addresses,
-        state_dir: Path,
-        defaults: EngineDefaults,
-        assignments: Mapping[str, gpus.GpuAssignment],
-        client: Client,
-    ) -> None:
-        self._options = options
-        self._addresses = addresses
-        self._state_dir = state_dir
-        self._assignments = assignments
+    def __init__(self, parts: plan.ClusterPlan, client: Client) -> None:
+        self._plan = parts
         self._client = client
-        self._env = plan.environment(defaults)
-        self._control = plan.control_part(options, addresses, state_dir)
-        self._sidecars = plan.sidecar_parts(options, addresses, state_dir, defaults, assignments)
-        self._workers = plan.ffn_parts(options, addresses, state_dir, defaults, assignments)
+        self._env = plan.environment(parts.defaults)
+        self._sidecars, self._workers = parts.sidecars(), parts.ffn_workers()
         self._children: list[Child] = []
         self._instances: dict[str, Instance] = {}
         self._signals: list[int] = []
@@ -100,22 +88,18 @@ class LocalCluster:
 
     def start(self) -> None:
         self._catch_signals()
-        options = self._options
+        options, assignments = self._plan.options, self._plan.assignments
         pool = f", with {options.pool.workers} FFN workers," if self._workers else ""
         _say(
             f"Starting {options.prefill} prefill and {options.decode} decode instances{pool} of "
-            f"{printable(options.model)}. Logs: {self._state_dir}"
+            f"{printable(options.model)}. Logs: {self._plan.state_dir}"
         )
-        if self._assignments:
-            _say(
-                "\n".join(
-                    map(printable, gpus.describe(self._assignments, plan.gpu_demands(options)))
-                )
-            )
+        for line in gpus.describe(assignments, plan.gpu_demands(options)) if assignments else ():
+            _say(printable(line))
         *others, front = self._sidecars
         members = [*self._sidecars, *self._workers]
         with Progress(members) as progress:
-            self._launch([self._control])
+            self._launch([self._plan.control()])
             self._wait(progress, lambda: True, _JOIN_SECONDS)
             self._launch(self._workers)
             # vLLM would count what a worker on its GPU allocates meanwhile as the engine's own.
@@ -217,14 +201,14 @@ class LocalCluster:
         body = json.dumps({"model": front.model, "messages": messages, "max_tokens": 32})
         key = api_key()
         header = f'    -H "Authorization: Bearer {key.in_shell}" \\\n' if key.token else ""
-        control = str(self._addresses.control)
+        control = str(self._plan.addresses.control)
         flag = "" if control == options.DEFAULT_CONTROL else f" --control {control}"
         scheme = "https" if MutualTls.from_env() else "http"
         return (
             f"\nServing at {front.url}\n\n"
             f"  curl {front.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
             f"{header}    -d {shlex.quote(body)}\n\n"
-            f"Status page: {scheme}://{self._addresses.page}\n"
+            f"Status page: {scheme}://{self._plan.addresses.page}\n"
             f"Transfers:   kvrelay transfers list{flag}\n"
             "A prompt shorter than --min-remote-tokens runs on one engine, and has no transfer.\n"
             "Ctrl-C stops the cluster."

@@ -1,7 +1,7 @@
 """The processes that make up a local cluster: their addresses, arguments and environment."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,8 @@ from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
 
 _HOST = "127.0.0.1"
-_NO_GPUS: Mapping[str, GpuAssignment] = {}
+_FRONT = "decode-0"
+"""The sidecar that listens on `--port`."""
 
 _PER_PROCESS_VARIABLES = frozenset(
     f"KVRELAY_{option}"
@@ -44,6 +45,16 @@ class Options:
     decode_args: tuple[str, ...]
     transport: Transport = "tcp"
     pool: PoolOptions = field(default_factory=PoolOptions)
+
+    @property
+    def engines(self) -> list[tuple[str, str, tuple[str, ...]]]:
+        """Each engine's name, role and arguments."""
+        prefill = [(f"prefill-{n}", "prefill", self.prefill_args) for n in range(self.prefill)]
+        return prefill + [(f"decode-{n}", "decode", self.decode_args) for n in range(self.decode)]
+
+    @property
+    def workers(self) -> list[str]:
+        return [f"ffn-{n}" for n in range(self.pool.workers)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,82 +98,61 @@ class Part:
 
 def gpu_demands(options: Options) -> list[GpuDemand]:
     """One for each engine and each FFN worker."""
-    roles = (
-        ("prefill", options.prefill, options.prefill_args),
-        ("decode", options.decode, options.decode_args),
-    )
-    return [
-        *(
-            GpuDemand.engine(f"{role}-{n}", role, args)
-            for role, count, args in roles
-            for n in range(count)
-        ),
-        *(GpuDemand(f"ffn-{n}", "ffn") for n in range(options.pool.workers)),
-    ]
+    engines = [GpuDemand.engine(*engine) for engine in options.engines]
+    return [*engines, *(GpuDemand(name, "ffn") for name in options.workers)]
 
 
-def control_part(options: Options, addresses: Addresses, state_dir: Path) -> Part:
-    arguments = ["control", f"--listen={addresses.control}", f"--http={addresses.page}"]
-    arguments.append(f"--store=sqlite:///{state_dir / 'control.db'}")
-    if options.overlap is not None:
-        arguments.append(f"--overlap={options.overlap}")
-    if options.min_remote_tokens is not None:
-        arguments.append(f"--min-remote-tokens={options.min_remote_tokens}")
-    return Part("control", tuple(arguments), state_dir / "control.log")
+@dataclass(frozen=True, slots=True)
+class ClusterPlan:
+    """Makes the command line of each part."""
 
+    options: Options
+    addresses: Addresses
+    state_dir: Path
+    defaults: EngineDefaults = field(default_factory=EngineDefaults)
+    assignments: Mapping[str, GpuAssignment] = field(default_factory=dict)
 
-def sidecar_parts(
-    options: Options,
-    addresses: Addresses,
-    state_dir: Path,
-    defaults: EngineDefaults,
-    assignments: Mapping[str, GpuAssignment] = _NO_GPUS,
-) -> list[Part]:
-    """Every sidecar. The last is the one on `--port`."""
+    def control(self) -> Part:
+        options, addresses = self.options, self.addresses
+        arguments = ["control", f"--listen={addresses.control}", f"--http={addresses.page}"]
+        arguments.append(f"--store=sqlite:///{self.state_dir / 'control.db'}")
+        if options.overlap is not None:
+            arguments.append(f"--overlap={options.overlap}")
+        if options.min_remote_tokens is not None:
+            arguments.append(f"--min-remote-tokens={options.min_remote_tokens}")
+        return self._part("control", arguments)
 
-    def part(role: str, index: int, given: tuple[str, ...], port: int = 0) -> Part:
-        name = f"{role}-{index}"
-        engine_log = state_dir / f"{name}.engine.log"
+    def sidecars(self) -> list[Part]:
+        """Every sidecar. The last is the one on `--port`."""
+        parts = [self._sidecar(*engine) for engine in self.options.engines]
+        return sorted(parts, key=lambda part: part.name == _FRONT)
+
+    def ffn_workers(self) -> list[Part]:
+        pool = self.options.pool
+        shared = [f"--control={self.addresses.control}", f"--ranks={pool.workers}"]
+        shared += [self.options.model, "--", *self.defaults.arguments(pool.vllm_args)]
+        return [self._part(name, ["ffn", f"--id={name}", *shared]) for name in self.options.workers]
+
+    def _sidecar(self, name: str, role: str, given: Sequence[str]) -> Part:
+        options, engine_log = self.options, self.state_dir / f"{name}.engine.log"
+        port = self.addresses.clients.port if name == _FRONT else 0
         if options.pool.workers:
             given = ("--enforce-eager", *given)  # A CUDA graph cannot call an FFN worker.
-        assignment = assignments.get(name, GpuAssignment())
-        if assignment.memory:
-            given = (f"{MEMORY_OPTION}={assignment.memory}", *given)
+        gpus = self.assignments.get(name, GpuAssignment())
+        if gpus.memory:
+            given = (f"{MEMORY_OPTION}={gpus.memory}", *given)
         arguments = (
-            *("sidecar", f"--role={role}", f"--id={name}", f"--control={addresses.control}"),
+            *("sidecar", f"--role={role}", f"--id={name}", f"--control={self.addresses.control}"),
             *(f"--listen={_HOST}:{port}", f"--engine-log={engine_log}"),
             *(f"--transport={options.transport}", *options.pool.sidecar_flags),
-            *(f"--start-lock={state_dir / f'gpu-{place}.lock'}" for place in assignment.shared),
-            *("--", "vllm", "serve", options.model, *defaults.arguments(given)),
+            *(f"--start-lock={self.state_dir / f'gpu-{place}.lock'}" for place in gpus.shared),
+            *("--", "vllm", "serve", options.model, *self.defaults.arguments(given)),
         )
-        return Part(name, arguments, state_dir / f"{name}.log", engine_log, assignment)
+        return self._part(name, arguments, engine_log)
 
-    return [
-        *(part("prefill", index, options.prefill_args) for index in range(options.prefill)),
-        *(part("decode", index, options.decode_args) for index in range(1, options.decode)),
-        part("decode", 0, options.decode_args, addresses.clients.port),
-    ]
-
-
-def ffn_parts(
-    options: Options,
-    addresses: Addresses,
-    state_dir: Path,
-    defaults: EngineDefaults,
-    assignments: Mapping[str, GpuAssignment] = _NO_GPUS,
-) -> list[Part]:
-    pool = options.pool
-
-    def part(name: str) -> Part:
-        arguments = (
-            *("ffn", f"--id={name}", f"--control={addresses.control}", f"--ranks={pool.workers}"),
-            *(options.model, "--", *defaults.arguments(pool.vllm_args)),
-        )
-        return Part(
-            name, arguments, state_dir / f"{name}.log", None, assignments.get(name, GpuAssignment())
-        )
-
-    return [part(f"ffn-{index}") for index in range(pool.workers)]
+    def _part(self, name: str, arguments: Sequence[str], engine_log: Path | None = None) -> Part:
+        gpus = self.assignments.get(name, GpuAssignment())
+        return Part(name, tuple(arguments), self.state_dir / f"{name}.log", engine_log, gpus)
 
 
 def environment(defaults: EngineDefaults) -> Mapping[str, str]:

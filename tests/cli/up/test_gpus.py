@@ -8,7 +8,6 @@ import pytest
 from kvrelay_cli.up import gpus, plan
 from kvrelay_cli.up.inventory import VISIBLE, find_gpus
 from kvrelay_cli.up.pool import pool_options
-from kvrelay_cli.up.vllm_build import EngineDefaults
 from kvrelay_core.errors import SetupError
 from tests.cli.processes import fake_gpus
 
@@ -41,7 +40,7 @@ def cluster(prefill=(1, ""), decode=(1, ""), ffn=0):
 def planned(options, folder):
     """For each part: its visible devices, the fraction that `up` adds, and its locks."""
     assignments = gpus.assign(find_gpus(), plan.gpu_demands(options))
-    given = options, plan.Addresses.claim(0, 0), folder, EngineDefaults(), assignments
+    parts = plan.ClusterPlan(options, plan.Addresses.claim(0, 0), folder, assignments=assignments)
 
     def values(part, option):
         return [word.partition("=")[2] for word in part.arguments if word.startswith(f"{option}=")]
@@ -52,7 +51,7 @@ def planned(options, folder):
             *map(float, values(part, gpus.MEMORY_OPTION)),
             *map(os.path.basename, values(part, "--start-lock")),
         )
-        for part in [*plan.sidecar_parts(*given), *plan.ffn_parts(*given)]
+        for part in [*parts.sidecars(), *parts.ffn_workers()]
     }
 
 

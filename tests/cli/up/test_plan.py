@@ -13,7 +13,7 @@ OPTIONS = plan.Options("m", 2, 2, 0, 0, None, None, prefill_args=("--p",), decod
 
 def test_the_sidecar_on_the_port_comes_last_and_each_role_has_its_arguments(tmp_path):
     addresses = plan.Addresses.claim(0, 0)
-    parts = plan.sidecar_parts(OPTIONS, addresses, tmp_path, EngineDefaults())
+    parts = plan.ClusterPlan(OPTIONS, addresses, tmp_path).sidecars()
     assert [part.name for part in parts] == ["prefill-0", "prefill-1", "decode-1", "decode-0"]
     assert [part.arguments[-1] for part in parts] == ["--p", "--p", "--d", "--d"]
     assert [p.name for p in parts if f"--listen={addresses.clients}" in p.arguments] == ["decode-0"]
@@ -21,9 +21,9 @@ def test_the_sidecar_on_the_port_comes_last_and_each_role_has_its_arguments(tmp_
 
 def test_policy_flags_reach_the_control_plane_only_when_given(tmp_path):
     addresses = plan.Addresses.claim(0, 0)
-    plain = plan.control_part(OPTIONS, addresses, tmp_path).arguments
+    plain = plan.ClusterPlan(OPTIONS, addresses, tmp_path).control().arguments
     options = replace(OPTIONS, overlap="none", min_remote_tokens=0)
-    flagged = plan.control_part(options, addresses, tmp_path).arguments
+    flagged = plan.ClusterPlan(options, addresses, tmp_path).control().arguments
     assert flagged == (*plain, "--overlap=none", "--min-remote-tokens=0")
 
 
@@ -57,7 +57,7 @@ def test_children_inherit_credentials_and_policy_but_no_addresses(monkeypatch):
 
 def test_a_pool_makes_every_engine_eager_on_any_build(tmp_path):
     options = replace(OPTIONS, pool=pool_options(2, [], [], 1, "request"))
-    arguments = options, plan.Addresses.claim(0, 0), tmp_path, EngineDefaults()
-    for part in plan.sidecar_parts(*arguments):
+    parts = plan.ClusterPlan(options, plan.Addresses.claim(0, 0), tmp_path)
+    for part in parts.sidecars():
         assert {"--remote-experts", "--enforce-eager"} <= set(part.arguments)
-    assert [part.name for part in plan.ffn_parts(*arguments)] == ["ffn-0", "ffn-1"]
+    assert [part.name for part in parts.ffn_workers()] == ["ffn-0", "ffn-1"]
