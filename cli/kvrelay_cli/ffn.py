@@ -62,8 +62,6 @@ def ffn(
 
     SIGTERM drains first. SIGINT, or a second SIGTERM, stops at once.
     """
-    from kvrelay_core.control_link import ControlLink
-
     if model.startswith("-"):  # MODEL was left out, so this is vLLM's first argument.
         model, vllm_args = os.environ.get("KVRELAY_MODEL", ""), [model, *(vllm_args or ())]
         if not model:
@@ -82,6 +80,7 @@ def ffn(
         stages=sizes.pp,
         slices=sizes.tp,
         instance_id=instance_id,
+        control=planes,
         listen=calls,
         http=Address.parse(http) if http else Address(calls.host, 0),
         advertise=advertised(calls, advertise, towards=planes).host,
@@ -90,4 +89,4 @@ def ffn(
         credentials=ClusterCredentials.from_env(),
     )
     set_up_logging(log_format)
-    run(config, ControlLink(planes, config.credentials))
+    run(config)

@@ -9,7 +9,7 @@ drives the very code that runs in production. The caller must ensure three thing
 - Once `join` has accepted a stream, nothing from that instance's earlier stream is passed on.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2 import RunTrialRequest
@@ -115,12 +115,7 @@ class Cluster:
             self._schedule_review()
         return self._settle(reconsider=True)
 
-    def receive(self, now: float, instance_id: str, message: JoinRequest) -> list[Effect]:
-        return self.receive_all(now, instance_id, (message,))
-
-    def receive_all(
-        self, now: float, instance_id: str, messages: Iterable[JoinRequest]
-    ) -> list[Effect]:
+    def receive(self, now: float, instance_id: str, *messages: JoinRequest) -> list[Effect]:
         """Handle messages that came together as one event, in their order."""
         instance = self._registry.get(instance_id)
         if instance is None:

@@ -18,6 +18,7 @@ from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.frames import Outbox, unpack
 from kvrelay_core.leaders import Leaders
+from kvrelay_core.rpc import open_channel
 from kvrelay_core.timing import Timings, duration, seconds
 
 log = logging.getLogger(__name__)
@@ -152,7 +153,7 @@ class ControlLink:
 
         Returns why it ended, and whether the cause was the control plane's silence.
         """
-        async with self.leaders.channel(address) as channel:
+        async with open_channel(str(address), self._credentials.tls) as channel:
             stream = ClusterServiceStub(channel).Join(metadata=self._credentials.token.metadata)
             self._outbox = outbox = Outbox(JoinRequest)
             first = JoinRequest(register=handler.registration())

@@ -13,7 +13,7 @@ from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
-from kvrelay_core.rpc import CHANNEL_OPTIONS
+from kvrelay_core.rpc import open_channel
 
 _AWAIT_TERM_SECONDS = 25.0
 """A control plane answers AwaitTerm within 20 s, so a longer silence calls for a new connection."""
@@ -53,11 +53,6 @@ class Leaders:
         self._next_index += 1
         return address
 
-    def channel(self, address: Address) -> grpc.aio.Channel:
-        if tls := self._credentials.tls:
-            return grpc.aio.secure_channel(str(address), tls.grpc_client(), CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(str(address), CHANNEL_OPTIONS)
-
     def observe_term(self, term: int) -> None:
         if term > self.term:
             self.term = term
@@ -68,7 +63,7 @@ class Leaders:
         """Each time that `address` leads in a new term, try it next and call `on_new_leader`."""
         while True:
             try:
-                async with self.channel(address) as channel:
+                async with open_channel(str(address), self._credentials.tls) as channel:
                     while True:
                         if (term := await self._await_term(channel)) > self.term:
                             self.observe_term(term)

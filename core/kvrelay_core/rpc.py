@@ -1,4 +1,9 @@
-"""The gRPC options that both ends of every kvrelay connection use."""
+"""How both ends of every kvrelay gRPC connection are opened."""
+
+import grpc
+
+from kvrelay_core.credentials import MutualTls
+from kvrelay_core.errors import SetupError
 
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -20,3 +25,19 @@ CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
 )
+
+
+def open_channel(target: str, tls: MutualTls | None = None) -> grpc.aio.Channel:
+    if tls:
+        return grpc.aio.secure_channel(target, tls.grpc_client(), CHANNEL_OPTIONS)
+    return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+
+
+def bind(server: grpc.aio.Server, what: str, target: str, tls: MutualTls | None = None) -> int:
+    """Have `server` listen on `target`, and return its port."""
+    try:
+        if tls:
+            return server.add_secure_port(target, tls.grpc_server())
+        return server.add_insecure_port(target)
+    except RuntimeError as error:
+        raise SetupError(f"{what} cannot listen on {target}") from error

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import grpc
 
 from kvrelay_core.background import LoopThread
-from kvrelay_core.rpc import CHANNEL_OPTIONS
+from kvrelay_core.rpc import open_channel
 
 logger = logging.getLogger("vllm.kvrelay")
 
@@ -49,7 +49,7 @@ class SidecarStream(ABC, Generic[Stream]):
         """Handle the sidecar's messages until the stream ends."""
 
     async def _keep_open(self, target: str, lost_warning: str) -> None:
-        async with grpc.aio.insecure_channel(target, CHANNEL_OPTIONS) as channel:
+        async with open_channel(target) as channel:
             while True:
                 stream = self._open(channel)
                 writer = asyncio.create_task(self._write(stream))

@@ -5,15 +5,14 @@ topologies, which describe that shape, can be converted.
 """
 
 import copy
-import hashlib
 from collections.abc import Iterator
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.names import word
 
-_DIGEST = "topology"
-_SUPERSEDED = {"tensor_parallel_size", "block_size", "block_shape", "layers", "layout", _DIGEST}
-"""The fingerprint fields that may differ, because the topologies are compared in their place."""
+_SUPERSEDED = {"tensor_parallel_size", "block_size", "block_shape", "layers", "layout", "topology"}
+"""The fingerprint fields that may differ, because the topologies are compared in their place.
+Only released connectors send the last one, which is a digest of the topology."""
 
 _SYNONYMS: dict[tuple[str, str | None], str] = {("kv_cache_dtype", "fp8"): "fp8_e4m3"}
 """The usual spelling of each value that an operator can spell in two ways."""
@@ -59,23 +58,6 @@ def paired_formats(
             else:
                 page.ClearField("sharding")
     return pairs
-
-
-def fingerprint_fields(topology: types.Topology) -> dict[str, str]:
-    """A digest of the topology for the fingerprint, so that unlike caches have unlike fingerprints.
-
-    It is left out for a cache that the fingerprint's other fields describe in full.
-    """
-    page, *others = topology.formats
-    simple = page.retention == types.RETENTION_FULL and page.kernel_block_size == page.block_size
-    if simple and not others and len(topology.stage_layers) == 1:
-        return {}
-    # The sharding follows from the rest, and released connectors, without it, get this digest.
-    digested = copy.deepcopy(topology)
-    for page in digested.formats:
-        page.ClearField("sharding")
-    digest = hashlib.sha256(digested.SerializeToString(deterministic=True))
-    return {_DIGEST: digest.hexdigest()[:16]}
 
 
 def _comparisons(prefill: types.Topology, decode: types.Topology) -> Iterator[_Difference]:

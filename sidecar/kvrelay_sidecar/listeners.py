@@ -1,14 +1,11 @@
 """Opens a sidecar's listeners, checks that exposed ones are guarded, and finds their addresses."""
 
-import socket
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import grpc
-from aiohttp import web
 
 from kvrelay.v1.connector_pb2_grpc import (
     ConnectorServiceServicer,
@@ -19,13 +16,9 @@ from kvrelay_core.address import Address, advertised, check_exposure
 from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials
 from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
 from kvrelay_core.errors import SetupError
-from kvrelay_core.rpc import SERVER_OPTIONS
+from kvrelay_core.rpc import SERVER_OPTIONS, bind
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.keys import client_keys
-
-_IDLE_SECONDS = 30.0
-"""The keep-alive timeout, which also limits the time for sending a request's headers."""
-_SHUTDOWN_SECONDS = 0.5
 
 
 def check_exposures(config: SidecarConfig) -> None:
@@ -96,34 +89,9 @@ async def connector_listener(
         add_ConnectorServiceServicer_to_server(relay, server)
     if experts:
         add_ExpertServiceServicer_to_server(experts, server)
-    try:
-        port = server.add_insecure_port(target)
-    except RuntimeError as error:
-        raise SetupError(f"the connector's listener cannot listen on {target}") from error
+    port = bind(server, "the connector's listener", target)
     await server.start()
     try:
         yield str(replace(address, port=port)) if address else target
     finally:
         await server.stop(None)
-
-
-@asynccontextmanager
-async def http_listener(
-    app: web.Application, listening: socket.socket, tls: ssl.SSLContext | None = None
-) -> AsyncIterator[web.SockSite]:
-    runner = web.AppRunner(
-        app,
-        access_log=None,
-        handler_cancellation=True,
-        keepalive_timeout=_IDLE_SECONDS,
-        shutdown_timeout=_SHUTDOWN_SECONDS,
-        # Like vLLM, we decompress nothing, so a small body cannot turn into a huge one.
-        auto_decompress=False,
-    )
-    await runner.setup()
-    try:
-        site = web.SockSite(runner, listening, ssl_context=tls, backlog=1024)
-        await site.start()
-        yield site
-    finally:
-        await runner.cleanup()

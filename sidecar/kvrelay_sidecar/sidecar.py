@@ -21,6 +21,7 @@ from kvrelay_core.address import Address, listen
 from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import Token
 from kvrelay_core.errors import SetupError
+from kvrelay_core.http_server import http_listener
 from kvrelay_core.names import word
 from kvrelay_core.process import allow_many_sockets, collect_garbage_seldom, let_threads_finish
 from kvrelay_core.races import first_of
@@ -122,11 +123,17 @@ async def _started_instance(
         tracer = stack.enter_context(tracing("kvrelay-sidecar", identity.instance_id))
         private_dir = Path(stack.enter_context(TemporaryDirectory(prefix="kvrelay-")))
 
-        experts = ExpertRelay(config.experts, token) if config.experts else None
+        metrics = Metrics()
+        experts = ExpertRelay(config.experts, token, metrics) if config.experts else None
         server = Server(token, config.ranks, experts)
         engine = _engine_client(config, private_dir, tracer, stack)
-        context = _gateway_context(config, identity, server, engine, stack)
-        metrics = context.metrics
+        peers = Connections(tls=tls.client_context() if tls else None)
+        stack.push_async_callback(peers.close)
+        own = Peer(id=identity.instance_id, role=config.role, state=STARTING)
+        directory = Directory(own, random.random)
+        leg_client = LegClient(directory, server.instances, engine, peers, peer_token(config))
+        control = ControlLink(config.control, config.credentials)
+        context = GatewayContext(control, directory, server.instances[0], leg_client, metrics)
         gateway = Gateway(context, tracer, client_keys(config), config.max_body_bytes)
         peer_server = PeerServer(
             server.instances, engine, peer_token(config), config.max_body_bytes
@@ -138,7 +145,6 @@ async def _started_instance(
         )
         if experts:
             experts.listening_at(connector_address)
-            experts.metrics.add_to(metrics.registry)
         connector = listeners.connector_config(config, connector_address)
         coordinator = await _start_coordinator(config, group, server, stack)
         tasks = await stack.enter_async_context(BackgroundTasks())
@@ -147,8 +153,8 @@ async def _started_instance(
             instance = server.instances[dp_rank]
             monitor = Monitor(instance, engine, connector if config.engine_url else None)
             if dp_rank:
-                control = ControlLink(config.control, config.credentials)
-                member = Membership(identity, dp_rank, control, context.directory, server, engine)
+                link = ControlLink(config.control, config.credentials)
+                member = Membership(identity, dp_rank, link, directory, server, engine)
             else:
                 member = GatewayMembership(identity, context, server, engine, tracer)
             tasks.keep_running(monitor.probe())
@@ -162,18 +168,17 @@ async def _started_instance(
             tasks.keep_running(
                 supervise(launch, private_dir, config.engine_log, server, metrics, coordinator)
             )
-        tasks.keep_running(context.leg_client.probe_peers())
+        tasks.keep_running(leg_client.probe_peers())
         server.expect(dp_size)
         server.on_new_rank = start_rank
         for dp_rank in range(len(server.relays)):
             start_rank(dp_rank)
+        peer_tls = tls.server_context() if tls else None
         await stack.enter_async_context(
-            listeners.http_listener(
-                peer_server.application(), peer_socket, tls.server_context() if tls else None
-            )
+            http_listener(peer_server.application(), peer_socket, peer_tls)
         )
         client_site = await stack.enter_async_context(
-            listeners.http_listener(gateway.application(), client_socket)
+            http_listener(gateway.application(), client_socket)
         )
         log.info("instance %s takes requests at %s", identity.instance_id, identity.url)
         drain = Drain(context, engine, server, gateway, client_site)
@@ -229,23 +234,6 @@ def _engine_client(
         tracer,
         parses_reasoning=flag_values(config.engine_command, "--reasoning-parser") is not None,
     )
-
-
-def _gateway_context(
-    config: SidecarConfig,
-    identity: Register,
-    server: Server,
-    engine: EngineClient,
-    stack: AsyncExitStack,
-) -> GatewayContext:
-    credentials = config.credentials
-    connections = Connections(tls=credentials.tls.client_context() if credentials.tls else None)
-    stack.push_async_callback(connections.close)
-    own = Peer(id=identity.instance_id, role=config.role, state=STARTING)
-    directory = Directory(own, random.random)
-    leg_client = LegClient(directory, server.instances, engine, connections, peer_token(config))
-    control = ControlLink(config.control, credentials)
-    return GatewayContext(control, directory, server.instances[0], leg_client, Metrics())
 
 
 def _bind_gauges(context: GatewayContext, engine: EngineClient, gateway: Gateway) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_core.topology import fingerprint_fields, mismatch
+from kvrelay_core.topology import mismatch
 
 PACKED = {"packing": types.PACKING_HEAD}
 WINDOW = {"retention": types.RETENTION_WINDOW, "window": 256}
@@ -44,7 +44,7 @@ def engine(tp=1, stages=(4,), block=16, kernel=None, dtype="float16", names="a",
         "layers": str(stages[0]),
         "layout": "LBNHC" if page.get("heads_interleaved") else "LBHNC",
     }
-    return types.Engine(topology=topology, fingerprint=fingerprint | fingerprint_fields(topology))
+    return types.Engine(topology=topology, fingerprint=fingerprint)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_only_prefill_can_have_stages():
     assert "pipeline_parallel_size is 2 for prefill and 2 for decode" in mismatch(staged, staged)
 
 
-@pytest.mark.parametrize("other", [{"stages": (4, 4)}, WINDOW, STATE])
-def test_an_unusual_cache_shows_in_the_fingerprint(other):
-    assert engine(**other).fingerprint != engine().fingerprint
-    assert "topology" not in engine().fingerprint
+def test_the_digest_that_a_released_connector_adds_does_not_part_it_from_a_later_one():
+    released, today = engine(**WINDOW), engine(**WINDOW)
+    released.fingerprint["topology"] = "0123456789abcdef"
+    assert mismatch(released, today) == mismatch(today, released) == ""

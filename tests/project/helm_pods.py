@@ -112,9 +112,7 @@ def configure(argv, env):
     watched = _WatchedEnvironment(env)
     made = []
 
-    def run(config, *_):
-        made.append(config)
-
+    run = made.append
     # The worker's own module imports torch.
     worker = SimpleNamespace(WorkerConfig=SimpleNamespace, run=run)
     with (

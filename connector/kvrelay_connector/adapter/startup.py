@@ -23,7 +23,6 @@ from kvrelay_connector.transport.registry import offered
 from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
-from kvrelay_core.topology import fingerprint_fields
 
 
 @dataclass
@@ -93,7 +92,7 @@ def describe_engine(
     ]
     return Engine(
         incarnation=first.incarnation,
-        fingerprint=first.fingerprint | scales | fingerprint_fields(topology),
+        fingerprint=first.fingerprint | scales,
         ranks=[handshake.rank for handshake in ranks],
         block_size=groups.block_size,
         total_blocks=blocks,

@@ -43,7 +43,6 @@ class StagedMemory:
     ) -> None:
         self.allocations = allocations
         self._device = device
-        self._piece_bytes = piece_bytes
         self._table = functools.lru_cache(maxsize=_REMEMBERED_TABLES)(self._new_table)
         # Each direction has its own lanes, or two engines that send to each other could deadlock.
         self._outbound, self._inbound = (

@@ -68,23 +68,17 @@ class LeaderStatus:
                 self.superseded.set()
 
 
+@dataclass(slots=True)
 class Election:
     """Campaigns for as long as the process runs, and enters `lead` for each term that it wins."""
 
-    def __init__(
-        self,
-        store: Store,
-        leadership: LeaderStatus,
-        lead: Callable[[StoreSession, Saved], AbstractAsyncContextManager[object]],
-        validate: Callable[[Saved], object],
-    ) -> None:
-        """`validate` raises SetupError if this control plane could not lead with what is stored."""
-        self.decided = asyncio.Event()
-        """Set once the first campaign is won, lost or has found no store."""
-        self._store = store
-        self._leadership = leadership
-        self._lead = lead
-        self._validate = validate
+    _store: Store
+    _leadership: LeaderStatus
+    _lead: Callable[[StoreSession, Saved], AbstractAsyncContextManager[object]]
+    _validate: Callable[[Saved], object]
+    """Raises SetupError if this control plane could not lead with what is stored."""
+    decided: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+    """Set once the first campaign is won, lost or has found no store."""
 
     async def run(self) -> NoReturn:
         """Campaign and lead in turn. This ends only by cancellation or with a SetupError."""
@@ -114,11 +108,8 @@ class Election:
         leadership = self._leadership
         try:
             saved = await asyncio.to_thread(session.load)
-            leadership.leads, leadership.leader, leadership.term = (
-                True,
-                leadership.address,
-                session.term,
-            )
+            leadership.leads, leadership.leader = True, leadership.address
+            leadership.term = session.term
             leadership.superseded.clear()
             async with self._lead(session, saved):
                 self.decided.set()

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import grpc
 import uvloop
-from aiohttp import web
 from grpc_health.v1 import health, health_pb2_grpc  # type: ignore[import-untyped]
 from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 from opentelemetry.trace import Tracer
@@ -30,8 +29,9 @@ from kvrelay_core import process
 from kvrelay_core.address import Address, advertised, check_exposure, listen
 from kvrelay_core.credentials import ADMIN_TOKEN, CLUSTER_TOKEN, ClusterCredentials, Token
 from kvrelay_core.errors import SetupError
+from kvrelay_core.http_server import http_listener
 from kvrelay_core.races import first_of
-from kvrelay_core.rpc import SERVER_OPTIONS
+from kvrelay_core.rpc import SERVER_OPTIONS, bind
 from kvrelay_core.telemetry import tracing
 
 log = logging.getLogger(__name__)
@@ -107,10 +107,7 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
         election = await _elect(config.store, gate, stack)
         await server.start()
         app = web_app(gate, config.admin_token)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, page_socket, ssl_context=_page_tls(config)).start()
+        await stack.enter_async_context(http_listener(app, page_socket, _page_tls(config)))
 
         scheme = "https" if config.credentials.tls else "http"
         log.info("listening on %s, with the status page at %s://%s/", address, scheme, page)
@@ -130,13 +127,7 @@ async def _elect(store: Store, gate: LeaderGate, stack: AsyncExitStack) -> async
 def _bind(server: grpc.aio.Server, config: Config) -> Address:
     # gRPC does not say why it could not bind, so let a plain socket find out first.
     listen("the control plane", config.listen).close()
-    try:
-        if tls := config.credentials.tls:
-            port = server.add_secure_port(str(config.listen), tls.grpc_server())
-        else:
-            port = server.add_insecure_port(str(config.listen))
-    except RuntimeError as error:
-        raise SetupError(f"the control plane cannot listen on {config.listen}") from error
+    port = bind(server, "the control plane", str(config.listen), config.credentials.tls)
     return replace(config.listen, port=port)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 
 
+@dataclass(slots=True)
 class WorkerMembership:
     """Reports the worker's status, and loads the shard that the control plane assigns.
 
@@ -23,24 +25,16 @@ class WorkerMembership:
     control plane.
     """
 
-    def __init__(
-        self,
-        identity: Register,
-        link: ControlLink,
-        executor: ShardExecutor,
-        shard_at: Callable[[int], ExpertShard],
-        connections: Callable[[], int],
-    ) -> None:
-        """`identity.status` holds the part of the status that never changes."""
-        self._identity = identity
-        self._link = link
-        self._executor = executor
-        self._shard_at = shard_at
-        self._connections = connections
-        self._shard: ExpertShard | None = None
-        self._refusal = ""
-        """Why the control plane assigns this worker no shard, if it has given a reason."""
-        self._draining = False
+    _identity: Register
+    """Its `status` holds the part of the status that never changes."""
+    _link: ControlLink
+    _executor: ShardExecutor
+    _shard_at: Callable[[int], ExpertShard]
+    _connections: Callable[[], int]
+    _shard: ExpertShard | None = field(default=None, init=False)
+    _refusal: str = field(default="", init=False)
+    """Why the control plane assigns this worker no shard, if it has given a reason."""
+    _draining: bool = field(default=False, init=False)
 
     @property
     def status(self) -> InstanceStatus:

@@ -24,6 +24,7 @@ from kvrelay_core.address import Address, check_exposure, listen
 from kvrelay_core.background import LoopThread
 from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import ClusterCredentials
+from kvrelay_core.http_server import http_listener
 from kvrelay_core.telemetry import tracing
 from kvrelay_experts.worker.executor import ShardExecutor
 from kvrelay_experts.worker.membership import WorkerMembership
@@ -44,6 +45,7 @@ class WorkerConfig:
     stages: int
     slices: int
     instance_id: str
+    control: tuple[Address, ...]
     listen: Address
     http: Address
     advertise: str
@@ -52,8 +54,8 @@ class WorkerConfig:
     credentials: ClusterCredentials
 
 
-def run(config: WorkerConfig, link: ControlLink) -> None:
-    credentials = config.credentials
+def run(config: WorkerConfig) -> None:
+    credentials, link = config.credentials, ControlLink(config.control, config.credentials)
     check_exposure(
         _CALL_LISTENER,
         config.listen,
@@ -128,15 +130,8 @@ def _background(
     """Run the control link, the HTTP listener and the fault check on a thread of their own."""
 
     async def serve() -> None:
-        runner = web.AppRunner(
-            _application(membership, metrics), access_log=None, shutdown_timeout=0.5
-        )
-        await runner.setup()
-        try:
-            await web.SockSite(runner, http).start()
+        async with http_listener(_application(membership, metrics), http):
             await asyncio.gather(link.run(membership), _exit_on_fault(executor))
-        finally:
-            await runner.cleanup()
 
     thread = LoopThread("kvrelay-link", serve())
     thread.start()

@@ -13,7 +13,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 import grpc
-from prometheus_client import CollectorRegistry, Counter
 
 from kvrelay.v1.cluster_pb2 import InstanceStatus
 from kvrelay.v1.experts_pb2 import ExpertMap, ExpertUsage, FollowRequest, FollowResponse
@@ -22,6 +21,7 @@ from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, INSTANCE_STATE_STARTING
 from kvrelay_core.credentials import Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import LOAD_FORMAT, VARIABLE, ExpertsConfig
+from kvrelay_core.metrics import MetricSet
 from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.command import Launch, flag_values
 
@@ -47,10 +47,10 @@ class _Rank:
 class ExpertRelay(ExpertServiceServicer):
     """Serves the ranks' `Follow` streams, and reflects their state in the instance's status."""
 
-    def __init__(self, config: ExpertsConfig, token: Token) -> None:
+    def __init__(self, config: ExpertsConfig, token: Token, metrics: MetricSet) -> None:
         self.on_change: Callable[[], None] = lambda: None
         """Called whenever the result of `amend` may have changed."""
-        self.metrics = _Metrics()
+        self.metrics = _Metrics(metrics)
         self._config = config
         self._token = token
         self._ranks: list[_Rank] = []
@@ -135,19 +135,15 @@ def _layers(ranks: Sequence[_Rank]) -> list[str]:
 
 
 class _Metrics:
-    def __init__(self) -> None:
-        self._counters: list[Counter] = []
-        self.calls = self._counter("calls", "Calls that FFN workers answered.")
-        self.tokens = self._counter("tokens", "Tokens in those calls.")
-        self.waited = self._counter("wait_seconds", "Time that layers waited for FFN workers.")
-        self.outages = self._counter("outages", "Times that no worker answered by the deadline.")
-        self.retries = self._counter("retries", "Calls that failed and were made again.", "cause")
+    def __init__(self, metrics: MetricSet) -> None:
+        counter = metrics.counter
+        self.calls = counter("expert_calls", "Calls that FFN workers answered.")
+        self.tokens = counter("expert_tokens", "Tokens in those calls.")
+        self.waited = counter("expert_wait_seconds", "Time that layers waited for FFN workers.")
+        self.outages = counter("expert_outages", "Times that no worker answered by the deadline.")
+        self.retries = counter("expert_retries", "Calls that failed and were made again.", "cause")
         for cause in _RETRY_CAUSES:
             self.retries.labels(cause)
-
-    def add_to(self, registry: CollectorRegistry) -> None:
-        for counter in self._counters:
-            registry.register(counter)
 
     def count(self, usage: ExpertUsage) -> None:
         self.calls.inc(usage.calls)
@@ -155,8 +151,3 @@ class _Metrics:
         self.waited.inc(max(usage.wait_seconds, 0))
         for cause in _RETRY_CAUSES:
             self.retries.labels(cause).inc(usage.retries.get(cause, 0))
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        counter = Counter(f"kvrelay_sidecar_expert_{name}", meaning, labels, registry=None)
-        self._counters.append(counter)
-        return counter

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from aiohttp import HttpVersion11, web
@@ -36,22 +37,15 @@ _HANDLERS: dict[Route, RouteHandler] = {
 }
 
 
+@dataclass(slots=True)
 class Gateway:
     """The HTTP application that clients use as they would use a vLLM server."""
 
-    def __init__(
-        self,
-        context: GatewayContext,
-        tracer: Tracer,
-        api_keys: Sequence[Token],
-        max_body_bytes: int,
-    ) -> None:
-        self.active_requests = 0
-        self._context = context
-        self._instance = context.instance
-        self._tracer = tracer
-        self._api_keys = api_keys
-        self._max_body_bytes = max_body_bytes
+    _context: GatewayContext
+    _tracer: Tracer
+    _api_keys: Sequence[Token]
+    _max_body_bytes: int
+    active_requests: int = field(default=0, init=False)
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._vllm_errors])
@@ -123,7 +117,7 @@ class Gateway:
 
     async def _shed_connections(self, request: web.Request, response: web.StreamResponse) -> None:
         """Close a connection whose body was refused, or that should move to another sidecar."""
-        if self._instance.draining or not request.content.is_eof():
+        if self._context.instance.draining or not request.content.is_eof():
             response.force_close()
             response.headers["Connection"] = "close"
 
@@ -131,10 +125,10 @@ class Gateway:
         directory = self._context.directory
         can_serve = any(peer.state in (READY, DRAINING) for peer in directory.peers())
         healthy = can_serve and directory.has_started(time.monotonic())
-        return web.Response(status=200 if healthy and not self._instance.draining else 503)
+        return web.Response(status=200 if healthy and not self._context.instance.draining else 503)
 
     async def _ready(self, _: web.Request) -> web.Response:
-        ready = self._instance.status.state == self._context.directory.own.state == READY
+        ready = self._context.instance.status.state == self._context.directory.own.state == READY
         return web.Response(status=200 if ready and not self._context.control.refused else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:

@@ -15,7 +15,7 @@ from kvrelay.v1.nodes_pb2_grpc import NodeServiceStub
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
-from kvrelay_core.rpc import CHANNEL_OPTIONS
+from kvrelay_core.rpc import open_channel
 from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.supervisor import EngineExit
 from kvrelay_sidecar.nodes.link import LOST_SECONDS, NodeGroup
@@ -36,11 +36,7 @@ class Follower(ExpertServiceServicer):
         self.has_been_ready = False
         self._group = group
         self._token = credentials.token
-        self._channel = (
-            grpc.aio.secure_channel(str(group.head), credentials.tls.grpc_client(), CHANNEL_OPTIONS)
-            if credentials.tls
-            else grpc.aio.insecure_channel(str(group.head), CHANNEL_OPTIONS)
-        )
+        self._channel = open_channel(str(group.head), credentials.tls)
         self._link: asyncio.Task[str] | None = None
         """The task that serves the current link. Its result says why the link ended."""
         self._may_run = asyncio.Event()

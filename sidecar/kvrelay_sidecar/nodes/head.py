@@ -16,8 +16,7 @@ from kvrelay.v1.nodes_pb2 import LinkRequest, LinkResponse
 from kvrelay.v1.nodes_pb2_grpc import NodeServiceServicer, add_NodeServiceServicer_to_server
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.errors import SetupError
-from kvrelay_core.rpc import SERVER_OPTIONS
+from kvrelay_core.rpc import SERVER_OPTIONS, bind
 from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.process import printable
 from kvrelay_sidecar.engine.server import Server
@@ -58,7 +57,7 @@ class Head(NodeServiceServicer):
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
         """Serve the other nodes' links, and their requests for the map of FFN workers."""
-        address, tls = self._group.head, self._credentials.tls
+        address = self._group.head
         if not address.is_loopback:
             # Bind all interfaces, as vLLM does, since --master-addr may be a Service or a NAT that
             # leads here. The KV listener is then public too, and has already demanded a credential.
@@ -67,15 +66,7 @@ class Head(NodeServiceServicer):
         add_NodeServiceServicer_to_server(self, listener)
         if self._server.experts:
             add_ExpertServiceServicer_to_server(self._server.experts, listener)
-        try:
-            if tls:
-                listener.add_secure_port(str(address), tls.grpc_server())
-            else:
-                listener.add_insecure_port(str(address))
-        except RuntimeError as error:
-            raise SetupError(
-                f"the node listener (--node-port) cannot listen on {address}"
-            ) from error
+        bind(listener, "the node listener (--node-port)", str(address), self._credentials.tls)
         await listener.start()
         try:
             yield

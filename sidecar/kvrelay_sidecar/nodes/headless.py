@@ -16,6 +16,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvrelay_core.address import listen
+from kvrelay_core.http_server import http_listener
 from kvrelay_sidecar import listeners
 from kvrelay_sidecar.background_tasks import BackgroundTasks
 from kvrelay_sidecar.config import SidecarConfig
@@ -65,18 +66,12 @@ async def started_headless(
 
         metrics = Metrics()
         tasks = await stack.enter_async_context(BackgroundTasks())
+        observer = _HeadlessObserver(follower)
         tasks.keep_running(
-            supervise(
-                launch,
-                private_dir,
-                config.engine_log,
-                _HeadlessObserver(follower),
-                metrics,
-                follower,
-            )
+            supervise(launch, private_dir, config.engine_log, observer, metrics, follower)
         )
         app = _application(follower, metrics)
-        await stack.enter_async_context(listeners.http_listener(app, probes))
+        await stack.enter_async_context(http_listener(app, probes))
         log.info("this is node %d of the engine whose head is %s", group.span.node_rank, group.head)
         yield HeadlessSidecar(follower, tasks)
 

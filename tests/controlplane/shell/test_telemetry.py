@@ -178,10 +178,10 @@ async def test_completed_transfers_past_a_rate_share_a_line(plane, caplog, monke
 
 def exported(*histogram_suffixes):
     suffixes = {"counter": ["_total"], "gauge": [""], "histogram": histogram_suffixes}
-    sidecar = SidecarMetrics().registry
-    ExpertRelay(ExpertsConfig(), Token()).metrics.add_to(sidecar)
+    sidecar = SidecarMetrics()
+    ExpertRelay(ExpertsConfig(), Token(), sidecar)
     text, _ = Metrics(Scenario().cluster.view, LeaderStatus("")).scrape()
-    families = [*text_string_to_metric_families(text.decode()), *sidecar.collect()]
+    families = [*text_string_to_metric_families(text.decode()), *sidecar.registry.collect()]
     families = [family for family in families if not family.name.endswith("_created")]
     names = {family.name + suffix for family in families for suffix in suffixes[family.type]}
     return set(filter(METRIC.match, names))

@@ -13,6 +13,7 @@ from kvrelay.v1.experts_pb2_grpc import add_ExpertServiceServicer_to_server
 from kvrelay_core.experts_config import ExpertsConfig
 from kvrelay_experts.attention.link import ExpertMapLink
 from kvrelay_sidecar.engine.experts import ExpertRelay
+from kvrelay_sidecar.telemetry.metrics import Metrics
 from tests.experts.rig import Rig, exchange, expected, routed
 from tests.sidecar.rig import until
 
@@ -27,7 +28,7 @@ async def test_the_map_comes_down_and_the_need_goes_up_until_the_link_closes(tmp
     target, server, batch = f"unix:{tmp_path}/s", grpc.aio.server(), routed(3)
     with Rig() as rig:
         token, client = rig.credentials.token, rig.client()
-        relay = ExpertRelay(ExpertsConfig(), token)
+        relay = ExpertRelay(ExpertsConfig(), token, Metrics())
         add_ExpertServiceServicer_to_server(relay, server)
         server.add_insecure_port(target)
         await server.start()

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 from yarl import URL
 
+from kvrelay_core import http_server
 from kvrelay_core.address import Address
-from kvrelay_sidecar import listeners
 from kvrelay_sidecar.http import body_reader
 from tests.sidecar.rig import COMPLETIONS, OPENING, PROMPT, STREAM, until
 
@@ -131,7 +131,7 @@ async def test_a_slow_sender_is_refused(rig, monkeypatch):
 
 
 async def test_headers_that_never_end_lose_their_connection(rig, monkeypatch):
-    monkeypatch.setattr(listeners, "_IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(http_server, "_IDLE_SECONDS", 0.1)
     (d,) = await rig.start("d")
     reader, writer = await asyncio.open_connection("127.0.0.1", URL(d.url).port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nHost:")

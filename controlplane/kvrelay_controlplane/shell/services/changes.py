@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
@@ -17,22 +18,16 @@ from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, StoreError, 
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
 class OperatorChanges:
     """Writes each change to the store, and only then applies it. A failure aborts the call."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        session: StoreSession,
-        leadership: LeaderStatus,
-        fixed: PolicyChanges,
-    ) -> None:
-        """`fixed` has the policy fields that flags have set, and that no call may change."""
-        self._runtime = runtime
-        self._session = session
-        self._leadership = leadership
-        self._fixed = fixed
-        self._lock = asyncio.Lock()
+    _runtime: Runtime
+    _session: StoreSession
+    _leadership: LeaderStatus
+    _fixed: PolicyChanges
+    """The policy fields that flags have set, and that no call may change."""
+    _lock: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
 
     async def decide(
         self, instance_id: str, change: Callable[[Decision], Decision], context: Context

@@ -88,7 +88,7 @@ class ClusterService:
             while isinstance(frame := await context.read(), JoinRequest):
                 if not runtime.streams.is_current(name, stream):
                     break
-                runtime.perform(runtime.cluster.receive_all(now(), name, unpack(frame)))
+                runtime.perform(runtime.cluster.receive(now(), name, *unpack(frame)))
         except DecodeError as error:
             log.warning("%s sent a message that cannot be decoded: %s", name, error)
             stream.close(grpc.StatusCode.INVALID_ARGUMENT, f"not a JoinRequest: {error}")

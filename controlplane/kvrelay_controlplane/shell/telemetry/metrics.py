@@ -1,9 +1,9 @@
 """Prometheus metrics. No label's value comes from a client, so clients cannot add series."""
 
 import collections
-from collections.abc import Sequence
+from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import Counter
 from prometheus_client.exposition import choose_encoder
 
 from kvrelay.v1 import admin_pb2 as admin
@@ -23,6 +23,7 @@ from kvrelay_controlplane.shell.telemetry.gauges import (
 )
 from kvrelay_controlplane.transfers.records import FINAL_STATES
 from kvrelay_controlplane.view import View
+from kvrelay_core.metrics import MetricSet
 from kvrelay_core.names import word, words
 from kvrelay_core.reasons import LocalReason
 
@@ -40,15 +41,10 @@ class Metrics:
 
     def __init__(self, view: View, leadership: LeaderStatus) -> None:
         self._view = view
-        self._registry = registry = _common_registry(leadership)
-        registry.register(ClusterGauges(view))
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"kvrelay_{name}", meaning, labels, registry=registry)
-
-        def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            return Histogram(f"kvrelay_{name}", meaning, buckets=buckets, registry=registry)
-
+        metrics = _common_metrics(leadership)
+        self._registry, counter = metrics.registry, metrics.counter
+        self._registry.register(ClusterGauges(view))
+        histogram = partial(metrics.histogram, buckets=_SECONDS)
         self._transfers = counter("transfers", "Finished transfers.", "state", "reason")
         self._failures = counter("attempt_failures", "Attempts that ended early.", "reason")
         self._local = counter("local_requests", "Requests sent to one engine.", "reason")
@@ -63,7 +59,7 @@ class Metrics:
         self._prompt = counter("tokens_prompt", "Prompt tokens of finished transfers.")
         self._reused = counter("tokens_reused", "Those that prefill engines were known to have.")
         self._forecast = histogram("forecast_seconds", "The predicted time to first token.")
-        self._overrun = histogram("forecast_ratio", "A transfer's time over that.", _RATIOS)
+        self._overrun = histogram("forecast_ratio", "A transfer's time over that.", buckets=_RATIOS)
         self._completed = self._transfers.labels("completed", "none")
         self._start_at_zero()
 
@@ -136,14 +132,13 @@ class Metrics:
 def scrape_standby(leadership: LeaderStatus, accept: str) -> tuple[bytes, str]:
     """A standby omits the cluster's metrics, because zeros would look like an empty cluster."""
     encode, content_type = choose_encoder(accept)
-    return encode(_common_registry(leadership)), content_type
+    return encode(_common_metrics(leadership).registry), content_type
 
 
-def _common_registry(leadership: LeaderStatus) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(LeadershipGauges(leadership))
-    return registry
+def _common_metrics(leadership: LeaderStatus) -> MetricSet:
+    metrics = MetricSet("kvrelay")
+    metrics.registry.register(LeadershipGauges(leadership))
+    return metrics
 
 
 def _reason(failure: types.Failure) -> str:
