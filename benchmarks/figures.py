@@ -27,12 +27,6 @@ class Figure:
         return statistics.median(self.samples)
 
     @property
-    def target(self):
-        if self.at_most is not None:
-            return f"at most {self.at_most:g}"
-        return "" if self.at_least is None else f"at least {self.at_least:g}"
-
-    @property
     def met(self):
         judged = self.samples if self.every_sample else [self.median]
         too_high = self.at_most is not None and max(judged) > self.at_most

@@ -39,13 +39,19 @@ def summary(figure):
     return amount(figure.median, figure.unit) + ("" if low == high else f" ({low} to {high})")
 
 
+def target(figure):
+    if figure.at_most is not None:
+        return f"at most {amount(figure.at_most, figure.unit)}"
+    return "" if figure.at_least is None else f"at least {amount(figure.at_least, figure.unit)}"
+
+
 def verdict(figure):
-    if not figure.target:
+    if not (goal := target(figure)):
         return ""
     if figure.met:
-        return f"{figure.target}: met"
+        return f"{goal}: met"
     why = "" if figure.within_reach else f", and the floor is {amount(figure.floor, figure.unit)}"
-    return f"{figure.target}: **missed**{why}"
+    return f"{goal}: **missed**{why}"
 
 
 def _list(figures):
