@@ -2,8 +2,8 @@
 
 To add a field, declare it in `Policy` here and, under the same name, in `Policy` in admin.proto.
 Its validation, its conversion to and from the proto, its flag and variable for `kvrelay control`,
-and its name in `kvrelay policy` all follow from those two. Stores keep a field by its name, so a
-field cannot be renamed.
+and its name in `kvrelay policy` all follow from those two. CONTRIBUTING.md has the steps for the
+docs and the Helm chart. Stores keep a field by its name, so a field cannot be renamed.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""How fast engines source and links carry, measured on the chunks that arrive."""
+"""How fast engines prefill and links carry KV, measured on the chunks that arrive."""
 
 import math
 import statistics

@@ -180,7 +180,8 @@ class Lease:
         self.expected_cached = leg.candidate.cached
         """How many tokens the planner expected the source to have cached."""
         self.prompt_tokens = 0
-        """The prompt's length as the source counted it. 0 until the first announcement."""
+        """The prompt's length as the source announced it, or 0 until then. A source with windows
+        or recurrent layers leaves out the last token, which the sink must compute."""
         self.end_token = 0
         """Where the last chunk will end. 0 until the first announcement, which fixes it."""
         self.digest = b""
