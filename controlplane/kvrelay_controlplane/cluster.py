@@ -283,4 +283,5 @@ class Cluster:
 
     def _take_usage(self, instance: Instance, usage: PoolUsage) -> None:
         instance.take_usage(usage)
+        self._candidates.note_change(instance.id)
         self._members.review_drain(instance)

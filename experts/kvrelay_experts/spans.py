@@ -15,7 +15,10 @@ _SAMPLE_SECONDS = 1.0
 
 
 class ExchangeSpans:
-    """Traces one of a rank's exchanges each second, out of hundreds, and every retry."""
+    """Traces one of a rank's exchanges each second, out of hundreds, and every retry.
+
+    An exchange is all the calls to FFN workers for one layer in one step.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer

@@ -1,4 +1,4 @@
-"""A KV cache on an accelerator, which sockets reach through a few pinned buffers.
+"""A KV cache on an accelerator, which sockets reach through a few page-locked host buffers.
 
 A layer travels in pieces. One kernel gathers a piece's scattered rows and one copy takes it to
 the host, while the piece before it is on the socket. Receiving is the mirror image.
@@ -120,7 +120,7 @@ def _rows_by_piece(ranges: Ranges, piece_bytes: int) -> tuple[int, Sequence[torc
 
 
 class _Buffer:
-    """Pinned bytes, which the host may touch only between copies."""
+    """Page-locked ("pinned") host memory, which the host may touch only between copies."""
 
     def __init__(self, stream: Stream, pinned: torch.Tensor) -> None:
         self.pinned = pinned

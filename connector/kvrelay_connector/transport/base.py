@@ -12,7 +12,7 @@ from kvrelay_core.engine_config import ConnectorConfig
 class Transport:
     """One way to move a read's bytes. Each worker has one instance, which many threads share.
 
-    The request, the announcement of each layer and the receipt always travel on the KV connection.
+    The request, the news that a layer is ready, and the receipt always travel on the KV connection.
     So a transport deals with no leases or checksums, and only has to implement `move`.
     """
 

@@ -1,9 +1,10 @@
-"""Takes commands from an engine's scheduler to its workers, without waiting for a step.
+"""Sends three of the control plane's commands straight to an engine's workers.
 
-Instructions normally travel with a step. But an idle engine does not step, and nothing can wake it,
-so Warm and Disconnect would never arrive. A busy engine's next step may be tens of milliseconds
-away, which a pull order should not wait for. The workers' KV listeners are always awake, so these
-commands go there, in the frame that `kv.proto` calls `Errand`.
+They are Warm (connect to a source ahead of its first read), Disconnect (drop the connections to one
+that has left), and a transfer's later pull orders. Everything else reaches the workers with a step.
+But nothing can wake an idle engine, so the first two would never arrive, and a busy engine's next
+step may be tens of milliseconds away. The workers' KV listeners are always awake, so these commands
+go there, each in an `Errand` frame of `kv.proto`.
 """
 
 import logging

@@ -16,7 +16,7 @@ class Conversation:
     """One read, which a transport drives in this order:
 
     1. `ask` sends the request.
-    2. `await_layer` or `await_layers` returns each of `layers` as the source announces it.
+    2. `await_layer` or `await_layers` returns each of `layers` once the source says it is ready.
     3. The transport moves the layer's bytes, and calls `layer_arrived`, in that same order.
 
     `KvReader` then calls `confirm`, which gets the receipt and compares the checksums.
@@ -27,8 +27,8 @@ class Conversation:
     ) -> None:
         self.fetch = fetch
         self.layers = layers
-        self._announced: list[int] = []
-        self._unannounced = set(range(len(layers)))
+        self._ready: list[int] = []
+        self._awaited = set(range(len(layers)))
         self.connection = connection
         self._memory = memory
         self._layers_computed: int | None = None
@@ -42,27 +42,27 @@ class Conversation:
         self.connection.send(frame)
 
     @property
-    def all_announced(self) -> bool:
-        return not self._unannounced
+    def all_ready(self) -> bool:
+        return not self._awaited
 
     def await_layer(self) -> int:
-        """Wait for the next announcement, and return its layer's index in `layers`."""
-        while not self._receive_announcement():
+        """Wait until one more layer is ready, and return its index in `layers`."""
+        while not self._receive_layer():
             pass
-        return self._announced[-1]
+        return self._ready[-1]
 
     def await_layers(self) -> list[int]:
-        """Wait for one more layer, and take any others that are announced by then. Only for a
-        one-sided read, where no bytes lie between the announcements."""
-        known = len(self._announced)
+        """Wait for one more layer, and take any others that are ready by then. Only for a
+        one-sided read, where no bytes lie between the `Layer` frames."""
+        known = len(self._ready)
         self.await_layer()
-        while self._unannounced and self.connection.is_readable():
-            self._receive_announcement()
-        return self._announced[known:]
+        while self._awaited and self.connection.is_readable():
+            self._receive_layer()
+        return self._ready[known:]
 
     def layer_arrived(self) -> None:
-        """Note that the oldest announced layer that was still on its way is now in memory."""
-        index = self._announced[len(self._arrived)]
+        """Note that the oldest ready layer that was still on its way is now in memory."""
+        index = self._ready[len(self._arrived)]
         self._arrived[index], layer = time.monotonic(), self.layers[index]
         if self.fetch.read.checksum:
             self._crc = extend_checksum(self._crc, self._memory.read_back, layer, self.fetch.check)
@@ -80,17 +80,17 @@ class Conversation:
         arrived = [self._arrived[index] for index in range(len(self.layers))]
         return Delivery(size, first_byte, arrived, confirmed, frame.receipt)
 
-    def _receive_announcement(self) -> bool:
+    def _receive_layer(self) -> bool:
         if (frame := self._receive("layer")) is None:
             return False
         index, size = frame.layer.index, frame.layer.size
-        if index not in self._unannounced:
+        if index not in self._awaited:
             raise ProtocolError(f"layer {index} has been sent already, or was not asked for")
         if size != (expected := self.layers[index].size):
             raise ProtocolError(f"expected {expected} bytes of layer {index}, not {size}")
         self._first_byte = self._first_byte or time.monotonic()
-        self._unannounced.remove(index)
-        self._announced.append(index)
+        self._awaited.remove(index)
+        self._ready.append(index)
         return True
 
     def _receive(self, kind: str) -> SourceFrame | None:

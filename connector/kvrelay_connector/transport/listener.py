@@ -33,7 +33,7 @@ class Host:
     config: ConnectorConfig
 
     def own_config(self, first: "Host") -> ConnectorConfig:
-        """These settings, with this host's address wherever they repeat that of the `first`.
+        """These settings, with any address copied from the `first` host replaced by this host's.
 
         Ray hands every worker the first host's settings, and operators copy them between nodes.
         """

@@ -14,7 +14,7 @@ class TcpTransport(Transport):
         fetch, connection = conversation.fetch, conversation.connection
         fill = functools.partial(connection.receive_into, on_progress=fetch.note_progress)
         conversation.ask(one_sided=False)
-        while not conversation.all_announced:
+        while not conversation.all_ready:
             layer = conversation.layers[conversation.await_layer()]
             self._memory.write(layer, fill, fetch.check)
             conversation.layer_arrived()

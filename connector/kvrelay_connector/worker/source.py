@@ -14,7 +14,7 @@ from kvrelay_core.timing import seconds
 
 
 class KvSource:
-    """Announces each layer once it is computed, sends its bytes unless the sink reads them
+    """Tells the sink when each layer is computed, sends its bytes unless the sink reads them
     one-sidedly, and ends with a receipt if the lease still holds."""
 
     def __init__(self, cache: CacheMap, memory: Memory, publisher: Publisher) -> None:

@@ -48,7 +48,7 @@ Order = Callable[[Phase, Instance, Account, float], float]
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class SetMember:
     """An instance's entry in one `CandidateSet`."""
 
     instance: Instance
@@ -62,35 +62,37 @@ class Member:
 class CandidateSet:
     """The ready instances of one engine profile that do one phase under one model name."""
 
-    def __init__(self, phase: Phase, profile: EngineProfile, by_load: Ranking[Member]) -> None:
+    def __init__(self, phase: Phase, profile: EngineProfile, by_load: Ranking[SetMember]) -> None:
         self.phase, self.profile = phase, profile
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, SetMember] = {}
         self._by_load = by_load
         self._by_room = Ranking(_roomiest_first)
-        self._by_position: dict[int, Member] = {}
+        self._by_position: dict[int, SetMember] = {}
         """The members whose caches are known, by the position of their bit."""
         self._mask = 0
         """The bits of all members."""
 
-    def add(self, member: Member) -> None:
+    def add(self, member: SetMember) -> None:
         self.members[member.instance.id] = member
         self.note_change(member)
         if member.bit:
             self._by_position[member.bit.bit_length() - 1] = member
             self._mask |= member.bit
 
-    def remove(self, member: Member) -> None:
+    def remove(self, member: SetMember) -> None:
         del self.members[member.instance.id]
         self._by_load.remove(member)
         self._by_room.remove(member)
         self._by_position.pop(member.bit.bit_length() - 1, None)
         self._mask &= ~member.bit
 
-    def note_change(self, member: Member) -> None:
+    def note_change(self, member: SetMember) -> None:
         self._by_load.changed.add(member)
         self._by_room.changed.add(member)
 
-    def shortlist(self, tokens: int, hits: Hits, avoid: Collection[str], draw: int) -> list[Member]:
+    def shortlist(
+        self, tokens: int, hits: Hits, avoid: Collection[str], draw: int
+    ) -> list[SetMember]:
         """The least loaded with room for the prompt, and some that hold more of it than they do.
 
         `draw` is a pseudo-random number that varies which holders are tried where there are many.
@@ -114,7 +116,7 @@ class CandidateSet:
                 wanted -= len(drawn)
         return chosen
 
-    def with_room(self, tokens: int, avoid: Collection[str]) -> Iterator[Member]:
+    def with_room(self, tokens: int, avoid: Collection[str]) -> Iterator[SetMember]:
         """All members that have room for the prompt, the roomiest first."""
         for member in self._by_room.in_order():
             if not member.account.has_room(tokens):
@@ -123,7 +125,7 @@ class CandidateSet:
                 yield member
 
 
-def _roomiest_first(member: Member) -> tuple[float, int]:
+def _roomiest_first(member: SetMember) -> tuple[float, int]:
     """An instance without claims sorts first whatever its size, since it takes any one prompt."""
     account = member.account
     room = min(account.total_blocks - account.blocks, MAX_MEASURE - 1)
@@ -131,8 +133,8 @@ def _roomiest_first(member: Member) -> tuple[float, int]:
 
 
 def _fitting(
-    members: Iterable[Member], tokens: int, avoid: Collection[str], most: int = -1
-) -> list[Member]:
+    members: Iterable[SetMember], tokens: int, avoid: Collection[str], most: int = -1
+) -> list[SetMember]:
     found = []
     for member in members:
         if member.account.has_room(tokens) and member.instance.id not in avoid:
@@ -150,7 +152,7 @@ class CandidateSets:
         self._speeds = speeds
         self._order: Order = lambda *_: 0
         self._sets: dict[tuple[str, Phase], list[CandidateSet]] = {}
-        self._entries: dict[str, list[tuple[str, CandidateSet, Member]]] = {}
+        self._entries: dict[str, list[tuple[str, CandidateSet, SetMember]]] = {}
         """By instance id, the model name, set and member of each of its entries."""
         # New members go before all that have been given work, and in the order of their arrival.
         self._arrivals = itertools.count()
@@ -172,7 +174,7 @@ class CandidateSets:
             if phase.suits(instance.role):
                 group = self._set_for(name, phase, instance.profile)
                 bit = self._index.bit(instance.id)
-                group.add(member := Member(instance, account, bit, next(self._arrivals)))
+                group.add(member := SetMember(instance, account, bit, next(self._arrivals)))
                 entries.append((name, group, member))
 
     def remove(self, instance_id: str) -> None:
@@ -200,7 +202,7 @@ class CandidateSets:
         for instance_id in self._entries:
             self.note_change(instance_id)
 
-    def _least_loaded_first(self, phase: Phase, member: Member) -> tuple[float, int]:
+    def _least_loaded_first(self, phase: Phase, member: SetMember) -> tuple[float, int]:
         slowdown = self._speeds.slowdowns.get(member.instance, 1.0)
         return self._order(phase, member.instance, member.account, slowdown), member.turn
 

@@ -70,6 +70,7 @@ class Instance:
         self.models: list[Model] = []
         """The base model first, then its other names. They are kept while the engine restarts."""
         self.pinned_blocks = self.free_blocks = 0
+        """As the engine last reported them. Unlike its `Account`, they lag behind admissions."""
         self.active_legs: int | None = None
         """The legs that its last heartbeat counted, including any that no leader has planned."""
         self.silent = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from kvrelay_controlplane.base.policy import Policy
-from kvrelay_controlplane.fleet.candidates import CandidateSet, Member, Phase
+from kvrelay_controlplane.fleet.candidates import CandidateSet, Phase, SetMember
 from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import Hits, tokens_held
 from kvrelay_controlplane.fleet.speeds import Speeds
@@ -35,12 +35,12 @@ class PairSearch:
     ) -> list[Candidate]:
         """The most promising instances that have room for the prompt, cheapest first."""
         tokens, draw = self.request.prompt_tokens, self.request.order * _HASH_MULTIPLIER
-        members: list[Member] = []
+        members: list[SetMember] = []
         for group in sets:
             members += group.shortlist(tokens, self.hits, avoid, draw)
         return self.candidates(phase, members)
 
-    def candidates(self, phase: Phase, members: Iterable[Member]) -> list[Candidate]:
+    def candidates(self, phase: Phase, members: Iterable[SetMember]) -> list[Candidate]:
         """Predict how each member would do with the request, and sort them cheapest first."""
         tokens, hits, speeds, found = self.request.prompt_tokens, self.hits, self.speeds, []
         for member in members:

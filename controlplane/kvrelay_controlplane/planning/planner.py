@@ -11,8 +11,8 @@ from kvrelay_controlplane.fleet.candidates import (
     PREFILL,
     CandidateSet,
     CandidateSets,
-    Member,
     Phase,
+    SetMember,
 )
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
@@ -140,9 +140,9 @@ class Planner:
         hits = self._index.find(request.keys, request.end_tokens) if looks_up else []
         return PairSearch(request, policy, hits, self._links, self._speeds, strategy.score)
 
-    def _member(self, instance: Instance) -> Member:
+    def _member(self, instance: Instance) -> SetMember:
         """An entry for an instance that is chosen already, and may be in no candidate set."""
-        return Member(instance, self._ledger[instance.id], self._index.bit(instance.id))
+        return SetMember(instance, self._ledger[instance.id], self._index.bit(instance.id))
 
     def _probe(self, search: PairSearch, sets: list[CandidateSet], sink: Candidate) -> Plan | None:
         """A pair over a link that is due for a probe, which ordinary choices might never pick."""

@@ -209,7 +209,7 @@ class Admission:
     def _fail_over(self, request: Request, transfer: Transfer, ask: cluster.PairRequest) -> bool:
         """Have another sink pull the blocks that the source still holds, or return False.
 
-        That takes an unchanged prompt. A stream that resumes has a longer one than the lease holds.
+        This requires the same prompt. A stream that resumes has a longer one than the lease holds.
         """
         detail = f"{transfer.load.sink} failed to answer {request.gateway}"
         failure = Failure(reason=types.FAILURE_REASON_DECODE_LOST, detail=detail)

@@ -34,7 +34,7 @@ the last chunk the transfer stays in PULLING until the sink reports that its loa
 A transfer can leave any active state in four ways:
 
     event      next state  when
-    RETRIED    PAIRED      Its attempt failed, and another source takes over.
+    RETRIED    PAIRED      Its attempt failed, and another source or sink takes over.
     SINK_LOST  ORPHANED    Its sink is gone. The lease is kept for a moment, since the gateway may
                            ask for another sink. If it does, that is a retry too.
     CLOSED     CLOSING     Nothing more will be pulled, because no attempt is left or the request
@@ -81,7 +81,8 @@ from kvrelay_controlplane.planning.plan import Leg
 from kvrelay_controlplane.planning.request import Request
 
 ORPHAN_GRACE = 0.5
-"""How many seconds a transfer stays ORPHANED. A crashed sink must free its pins within one."""
+"""How many seconds a transfer stays ORPHANED. It is short, since the source's pins must be freed
+within one second of the sink's crash."""
 _MAX_BYTES = 2**63
 _CHECK_CONNECTOR = "check that its engine runs the kvrelay connector"
 

@@ -1,6 +1,7 @@
 """Frees the spare copies of weights that loading a model on a CPU leaves behind.
 
-They are negligible in an engine that holds its experts, but a quarter of one that does not.
+They are negligible in an engine that holds its experts. In an engine whose experts are remote, they
+would be a quarter of its memory.
 """
 
 import ctypes

@@ -1,8 +1,8 @@
 """Works out which text belongs to which tokens, using an engine's /detokenize as the tokenizer.
 
 That route shows special tokens, which streams leave out, and nothing says which tokens are special.
-So each function first assumes that none is, and then that those which look like markup are. It
-accepts a result only if that agrees with the text that the engine really sent.
+So each function tries two guesses: that no token is special, and that the tokens which look like
+markup are. It accepts a result only if that agrees with the text that the engine really sent.
 """
 
 import re

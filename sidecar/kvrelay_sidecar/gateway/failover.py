@@ -126,7 +126,10 @@ class InstanceWatch:
         return self._stall() if self._stalling else None
 
     def gives_up(self, silence: float) -> bool:
-        """A host that only this one cannot hear gets the same time as a silent instance."""
+        """Whether to give up a host that has acknowledged nothing for `silence` seconds.
+
+        The control plane may still hear from it, but the rules for a silent instance apply.
+        """
         control = self._view.control
         overdue = silence - control.timings.silence_timeout
         return overdue >= 0 and (

@@ -30,6 +30,7 @@ class Assignment(msgspec.Struct, frozen=True):
     """The instance that answers a request, with its transfer or the reason why it has none."""
 
     decode: str
+    """The answering instance's id. With no transfer, that instance may have any role."""
     transfer_id: str = ""
     local_reason: str = ""
 
@@ -49,9 +50,9 @@ answering leg to this instance, or end the request with this error."""
 class _Source(msgspec.Struct):
     leg: pb.PrefillLeg
     adoptable_since: float | None
-    """When the transfer was paired, or None if a new leader could not carry it on. That takes a
-    first attempt whose leg we have not stopped, since only the leader that ordered a later attempt
-    knows its number."""
+    """When the transfer was paired, or None if a new leader could not carry it on. A new leader
+    can adopt only a first attempt whose leg we have not stopped, since the number of a later
+    attempt is known only to the leader that ordered it."""
     live: bool = True
     """False once the transfer has ended. The leg itself may run on."""
     in_flight: bool = True

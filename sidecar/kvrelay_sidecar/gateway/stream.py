@@ -1,4 +1,4 @@
-"""Passes one engine's stream on to the client."""
+"""Reads an engine's stream as whole events, and notices when it is cut short."""
 
 from collections.abc import AsyncGenerator
 

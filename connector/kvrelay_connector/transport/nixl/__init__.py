@@ -1,1 +1,1 @@
-"""One-sided reads through NIXL. The KV connection still announces layers and gives receipts."""
+"""One-sided reads through NIXL. The KV connection still says when each layer is ready."""

@@ -40,7 +40,7 @@ class NixlError(OSError):
 
 
 class FencedError(Exception):
-    """The agent has been fenced, and writes no more. Its reads are safe to restart on another."""
+    """The agent has been retired by `fence`, so its reads are safe to restart on another."""
 
 
 def nixl_bindings() -> ModuleType:

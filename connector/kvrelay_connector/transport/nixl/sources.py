@@ -1,8 +1,9 @@
 """The peers that a worker reads through NIXL, and the agent that it reads them with.
 
-One agent serves all peers, so KV memory is registered once. When a read cannot be finished the
-agent is fenced and another takes its place, where the other reads carry on. Registering tens of
-gigabytes again can take longer than any read's timeout, so a thread of its own does that.
+One agent serves all peers, so KV memory is registered once. NIXL cannot cancel a read. So when one
+cannot be finished, the agent is *fenced*: it is retired in a way that keeps its reads from ever
+writing again. Another agent takes its place, and the other reads carry on there. Registering tens
+of gigabytes again can take longer than any read's timeout, so a thread of its own does that.
 """
 
 import threading
@@ -21,10 +22,11 @@ from kvrelay_connector.transport.conversation import checked
 from kvrelay_connector.transport.dialer import Dialer, Interruptible, RemoteRank
 from kvrelay_connector.transport.nixl.agent import NixlError, ReadingAgent
 
-# A fenced agent keeps sockets and buffers. Past this many the oldest closes, and a peer may abort.
 _MAX_PARKED = 8
-# After this a read stops waiting for a new agent. The registration goes on, for later reads.
+"""How many fenced agents keep their sockets and buffers. Beyond that the oldest is closed, which
+can crash the process of a peer that still has one of its reads."""
 _REGISTRATION_SECONDS = 60.0
+"""How long a read waits for a new agent. The registration then goes on, for later reads."""
 
 
 @dataclass(slots=True, eq=False)

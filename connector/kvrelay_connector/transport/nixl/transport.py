@@ -1,4 +1,4 @@
-"""Reads each layer out of the source's memory, as soon as the source announces it."""
+"""Reads each layer out of the source's memory, as soon as the source has computed it."""
 
 from contextlib import nullcontext
 
@@ -62,7 +62,7 @@ class NixlTransport(Transport):
             with ReadWindow(
                 self._sources, source, timeout, fetch.note_progress, fetch.check
             ) as window:
-                while not conversation.all_announced:
+                while not conversation.all_ready:
                     for index in conversation.await_layers():
                         for piece in cutter.pieces(layers[index], targets[index]):
                             fetch.check()

@@ -38,11 +38,13 @@ class Strategy(Protocol):
     """Whether the prompt is looked up in the prefix index, to fill in `Candidate.cached`."""
 
     def order(self, phase: Phase, instance: Instance, account: Account, slowdown: float) -> float:
-        """An instance's load, for no request in particular.
+        """How busy an instance is, for no request in particular. Lower is better.
 
-        Among more than `SMALL_SET` instances, only those of lowest load and some that have the
-        prompt cached get scored. Loads are compared as whole numbers from 0 to 2**24 - 1, and one
-        is asked for again only when the instance's account, slowdown or status has changed.
+        This makes the shortlist, and `score` picks from it. Among more than `SMALL_SET` instances,
+        only those of lowest order, and some that have the prompt cached, get scored.
+
+        The result is truncated to a whole number from 0 to 2**24 - 1, so all negative values tie.
+        It is asked for again when the instance's account, free blocks, slowdown or status change.
         `slowdown` is the time that the instance takes to prefill, as a multiple of the typical.
         """
 

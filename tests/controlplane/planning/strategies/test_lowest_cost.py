@@ -9,7 +9,7 @@ import pytest
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1.connector_pb2 import PoolUsage
 from kvrelay.v1.types_pb2 import OVERLAP_LAYER, OVERLAP_NONE
-from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL, Member
+from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL, SetMember
 from kvrelay_controlplane.fleet.instance import Decision, Instance
 from kvrelay_controlplane.fleet.ledger import Account
 from kvrelay_controlplane.fleet.profiles import EngineProfiles
@@ -29,7 +29,7 @@ def score(phase, cached, free_blocks=100, **load):
     speeds = SimpleNamespace(tokens_per_second=lambda _: 1000, slowdowns={})
     request = SimpleNamespace(prompt_tokens=1000)
     search = PairSearch(request, None, [(cached, 1)], None, speeds, costs.STRATEGY.score)
-    (candidate,) = search.candidates(phase, [Member(instance, account, bit=1)])
+    (candidate,) = search.candidates(phase, [SetMember(instance, account, bit=1)])
     return candidate.cost
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import kvrelay_controlplane
 from kvrelay.v1.admin_pb2 import Strategy
+from kvrelay.v1.connector_pb2 import PoolUsage
 from kvrelay_controlplane.base.policy import STRATEGIES, Policy, PolicyError
 from kvrelay_controlplane.planning import strategies
 from kvrelay_core.names import words
@@ -70,6 +71,19 @@ def test_it_chooses_pairs_replacements_and_single_engines(toy, size):
     s.say(f"d{last}", m.pull_failed(leg))
     assert s.record(leg).prefill == f"p{last - 1}"
     assert s.say("g", m.ask("short", 10)) == [f"g: short on d{last} alone (short_prompt)"]
+
+
+def test_a_shortlist_follows_the_free_blocks_that_engines_report(toy, tmp_path):
+    by_room = TOY.replace("100 - int(instance.id[1:])", "1000 - instance.free_blocks")
+    by_room = by_room.replace("-int(candidate.instance.id[1:])", "-candidate.instance.free_blocks")
+    (tmp_path / "toy.py").write_text(by_room)
+    names = [f"{role}{n}" for role in "pd" for n in range(20)]
+    s = Scenario("g", *names, strategy=toy)
+    for roomiest in ("1", "19"):
+        for name in names:
+            s.say(name, PoolUsage(free_blocks=900 if name[1:] == roomiest else 100))
+        record = s.record(s.pair(f"r{roomiest}"))
+        assert (record.prefill, record.decode) == (f"p{roomiest}", f"d{roomiest}")
 
 
 @pytest.mark.slow
