@@ -12,8 +12,15 @@ from kvrelay_controlplane.base.effects import Broadcast, Disconnect, Send
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.cluster import Cluster
 from kvrelay_controlplane.fleet.instance import Decision
+from kvrelay_controlplane.fleet.prefix_index import tokens_held
 from kvrelay_core.names import word
 from tests.controlplane import messages as m
+
+
+def tokens_cached(logic, instance_id, prefix):
+    """How much of a prompt the planner of a `Cluster` would expect to find on an instance."""
+    index = logic.view._index
+    return tokens_held(index.find(prefix.keys, prefix.end_tokens), index.bit(instance_id))
 
 
 class Scenario:
@@ -114,7 +121,7 @@ class Scenario:
 
     def _delivered(self, effects):
         """As the shell does it: a message reaches only those who have a stream."""
-        members = set(self.cluster.view.instance_ids())
+        members = {each.id for each in self.cluster.view.gauges()}
         for effect in effects:
             if isinstance(effect, Broadcast):
                 yield from (Send(to, effect.message) for to in effect.instance_ids if to in members)

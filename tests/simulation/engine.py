@@ -264,4 +264,7 @@ class Engine:
 
     def _report(self):
         for report in self.transfers.take_reports():
+            lease, load = report.lease_ended.failure, report.load_finished.failure
+            self.world.outcomes["lease lapsed"] += lease.reason == types.FAILURE_REASON_LEASE_LAPSED
+            self.world.outcomes["load lapsed"] += "nobody renewed" in load.detail
             self._send(report)

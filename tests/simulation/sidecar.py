@@ -154,7 +154,7 @@ class Sidecar:
                 self._send_cache_update(pb.JoinRequest(report=effect))
             elif isinstance(effect, Report):
                 self.send(pb.JoinRequest(report=effect))
-            elif not (self.world.chaos and self.loop.chance(0.3)):
+            elif not (self.world.chaos and self.loop.chance(self.world.relay_loss)):
                 self._command(effect)
 
     def _send_cache_update(self, message):

@@ -33,7 +33,8 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     assert totals["answered"] + totals["refused or left"] == 12 * len(SEEDS)
     endings = ("completed", "recomputed", "failed", "cancelled", "retried")
     failovers = ("restarted", "continued", "given up")
-    for outcome in (*endings, "cached_on_decode", "rebalanced", "handed over", *failovers):
+    others = ("cached_on_decode", "rebalanced", "handed over", "lease lapsed", "load lapsed")
+    for outcome in (*endings, *failovers, *others):
         assert totals[outcome] >= 10, totals
 
 

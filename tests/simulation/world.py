@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from functools import partial
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
@@ -10,6 +11,7 @@ from kvrelay_connector.state.prompt import Prompt
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_core.names import word
+from tests.controlplane.scenario import tokens_cached
 from tests.simulation.cache import FAMILIES, KEYS, prefix_of
 from tests.simulation.control import Control
 from tests.simulation.engine import LAYERS, POOL
@@ -39,6 +41,7 @@ class World:
         self._ids = itertools.count()
         self.chaos = True
         self.loss = loop.random.choice([0, 0.01, 0.05])
+        self.relay_loss = loop.random.choice([0.3, 1])
         self.outcomes = Counter()
         self.admitted, self.recomputed, self._completed = set(), set(), set()
         self._ended, self._idle_since = {}, None
@@ -168,5 +171,5 @@ class World:
         return not wrong
 
     def _believed(self, name):
-        held = self.control.cluster.view.tokens_cached
+        held = partial(tokens_cached, self.control.cluster)
         return {key for key in KEYS if held(name, Prefix(keys=[key], end_tokens=[1]))}
