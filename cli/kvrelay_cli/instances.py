@@ -159,15 +159,9 @@ def clear_role(id: Id, control: Control = DEFAULT_CONTROL, json: Json = False) -
         _print(client.clear_role(id), json)
 
 
-def _filter(
-    id: str, role: Role.ValueType | None, state: InstanceState.ValueType | None, model: str
-) -> InstanceFilter:
-    return InstanceFilter(
-        id=id,
-        role=role or types_pb2.ROLE_UNSPECIFIED,
-        state=state or types_pb2.INSTANCE_STATE_UNSPECIFIED,
-        model=model,
-    )
+def _filter(id: str, role: RoleFilter, state: StateFilter, model: str) -> InstanceFilter:
+    role, state = role or types_pb2.ROLE_UNSPECIFIED, state or types_pb2.INSTANCE_STATE_UNSPECIFIED
+    return InstanceFilter(id=id, role=role, state=state, model=model)
 
 
 def _wait_until_drained(client: Client, instance: Instance, timeout: float) -> Instance:

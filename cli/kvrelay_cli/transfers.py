@@ -38,7 +38,8 @@ def list_(
     json: Json = False,
 ) -> None:
     """List live and recent transfers, newest first."""
-    which = _filter(state, instance, model, request_id, live=live)
+    which = _filter(state, instance, model, request_id)
+    which.live = live
     with connected(control) as client:
         transfers = list(islice(client.transfers(which), limit))
     if json:
@@ -83,7 +84,7 @@ def watch(
     json: Json = False,
 ) -> None:
     """Print the live transfers, then each change of state."""
-    which = _filter(state, instance, model, request_id, live=False)
+    which = _filter(state, instance, model, request_id)
     with connected(control) as client:
         for change in client.watch_transfers(which):
             if json:
@@ -108,16 +109,9 @@ def cancel(
         output.print_line(*_headline(transfer))
 
 
-def _filter(
-    state: TransferState.ValueType | None, instance: str, model: str, request_id: str, *, live: bool
-) -> TransferFilter:
-    return TransferFilter(
-        state=state or TRANSFER_STATE_UNSPECIFIED,
-        instance=instance,
-        model=model,
-        request_id=request_id,
-        live=live,
-    )
+def _filter(state: StateFilter, instance: str, model: str, request_id: str) -> TransferFilter:
+    state = state or TRANSFER_STATE_UNSPECIFIED
+    return TransferFilter(state=state, instance=instance, model=model, request_id=request_id)
 
 
 def _print_summary(transfer: Transfer) -> None:

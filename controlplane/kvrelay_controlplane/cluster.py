@@ -30,7 +30,7 @@ from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.speeds import Speeds
-from kvrelay_controlplane.membership import IdTaken, JoinRefused, Membership, WrongProtocol
+from kvrelay_controlplane.membership import Membership
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.requests.handover import Handover
@@ -38,8 +38,6 @@ from kvrelay_controlplane.requests.trials import Trials
 from kvrelay_controlplane.transfers.reports import Reports
 from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_controlplane.view import View
-
-__all__ = ["Cluster", "IdTaken", "JoinRefused", "WrongProtocol"]
 
 _HEARTBEAT = JoinResponse(heartbeat=Heartbeat())
 

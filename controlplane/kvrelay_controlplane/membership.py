@@ -100,9 +100,8 @@ class Membership:
             self._context.deadlines.clear(earlier)
             self._caches.forget(earlier)
         returning = earlier and earlier.sidecar_incarnation == register.sidecar_incarnation
-        instance = self._registry.add(
-            register, self._decision_for(name), agree_on_protocol(register)
-        )
+        decision, protocol = self._decision_for(name), agree_on_protocol(register)
+        instance = self._registry.add(register, decision, protocol)
         for request, running in self._admission.restore(name, register.requests):
             self._handover.expect(request, running)
         if earlier and returning and earlier.incarnation == instance.working_incarnation:
@@ -146,9 +145,8 @@ class Membership:
             self.review(instance)
 
     def follow_policy(self, old_silence_timeout: float) -> None:
-        self._old_timings_until = max(
-            self._old_timings_until, self._context.now + old_silence_timeout
-        )
+        until = self._context.now + old_silence_timeout
+        self._old_timings_until = max(self._old_timings_until, until)
         for instance in self._registry:
             self._context.send(instance.id, self._context.settings(instance.protocol_version))
             if not instance.silent:
@@ -174,10 +172,8 @@ class Membership:
             self.review(instance)
 
     def _decision_for(self, instance_id: str) -> Decision:
-        own, whole = (
-            self.decisions.get(n, Decision()) for n in (instance_id, sidecar_id(instance_id))
-        )
-        return own.under(whole)
+        whole = self.decisions.get(sidecar_id(instance_id), Decision())
+        return self.decisions.get(instance_id, Decision()).under(whole)
 
     def _follow(self, instance: Instance, *, joined: bool = False) -> None:
         """Let the controllers follow a change of the instance."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay.v1 import admin_pb2 as admin
-from kvrelay.v1.cluster_pb2 import Prefix
 from kvrelay.v1.experts_pb2 import ExpertPool
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.controllers.cache_sync import Caches
@@ -17,7 +16,7 @@ from kvrelay_controlplane.fleet.candidates import Phase
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.links import Links
-from kvrelay_controlplane.fleet.prefix_index import PrefixIndex, tokens_held
+from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.profiles import EngineProfile
 from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.requests.admission import Admission
@@ -75,11 +74,6 @@ class View:
     def role_changes(self) -> int:
         return self._rebalancer.role_changes
 
-    def tokens_cached(self, instance_id: str, prefix: Prefix) -> int:
-        """How much of a prompt the planner would expect to find on an instance."""
-        hits = self._index.find(prefix.keys, prefix.end_tokens)
-        return tokens_held(hits, self._index.bit(instance_id))
-
     def blocked_pairs(self) -> Iterator[admin.BlockedPair]:
         """The pairs whose link is down, and those whose engines do not fit."""
         for link, why in self._links.down().items():
@@ -101,9 +95,6 @@ class View:
 
     def expert_pools(self) -> list[ExpertPool]:
         return list(self._experts.describe())
-
-    def instance_ids(self) -> list[str]:
-        return sorted(instance.id for instance in self._registry)
 
     def gauges(self) -> Iterator[Gauges]:
         for i in self._registry:

@@ -9,6 +9,7 @@ from typing import Self
 
 import grpc
 
+from kvrelay_core.address import Address, check_exposure
 from kvrelay_core.errors import SetupError
 
 CLUSTER_TOKEN = "KVRELAY_CLUSTER_TOKEN"
@@ -121,3 +122,7 @@ class ClusterCredentials:
 
     def __bool__(self) -> bool:
         return bool(self.token or self.tls)
+
+    def check_exposure(self, what: str, address: Address, *, insecure: bool) -> None:
+        """Refuse a listener for members that other hosts could use without a credential."""
+        check_exposure(what, address, guarded=bool(self), insecure=insecure, fix=self.HOW_TO_SET)

@@ -79,10 +79,9 @@ def _options() -> EngineArguments:
     options.add_argument("--data-parallel-rank", "-dpn", type=int)
     options.add_argument("--data-parallel-start-rank", "-dpr", type=int)
     options.add_argument("--data-parallel-backend", "-dpb")
-    for name, short in (("hybrid", "-dph"), ("external", "-dpe")):
-        options.add_argument(
-            f"--data-parallel-{name}-lb", short, action=argparse.BooleanOptionalAction
-        )
+    switch = argparse.BooleanOptionalAction
+    options.add_argument("--data-parallel-hybrid-lb", "-dph", action=switch)
+    options.add_argument("--data-parallel-external-lb", "-dpe", action=switch)
     options.add_argument("--distributed-executor-backend")
     options.add_argument("--nnodes", "-n", type=_size, default=1)
     options.add_argument("--node-rank", "-r", type=int, default=0)

@@ -13,7 +13,7 @@ from kvrelay.v1.connector_pb2_grpc import (
 )
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceServicer, add_ExpertServiceServicer_to_server
 from kvrelay_core.address import Address, advertised, check_exposure
-from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN, ClusterCredentials
+from kvrelay_core.credentials import API_KEY, CLUSTER_TOKEN
 from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfig
 from kvrelay_core.errors import SetupError
 from kvrelay_core.rpc import SERVER_OPTIONS, bind
@@ -23,29 +23,14 @@ from kvrelay_sidecar.keys import client_keys
 
 def check_exposures(config: SidecarConfig) -> None:
     """Refuse any listener that other hosts could reach without a credential."""
-    check_exposure(
-        "the gateway",
-        config.listen,
-        guarded=bool(client_keys(config)),
-        insecure=config.insecure,
-        fix=f"set {API_KEY}",
-    )
-    _check_cluster_listener(config, "the peer listener", config.peer_listen)
+    insecure, has_keys, fix = config.insecure, bool(client_keys(config)), f"set {API_KEY}"
+    check_exposure("the gateway", config.listen, guarded=has_keys, insecure=insecure, fix=fix)
+    config.credentials.check_exposure("the peer listener", config.peer_listen, insecure=insecure)
     check_kv_exposure(config)
 
 
 def check_kv_exposure(config: SidecarConfig) -> None:
-    _check_cluster_listener(config, "the KV listener", config.kv_listen)
-
-
-def _check_cluster_listener(config: SidecarConfig, what: str, address: Address) -> None:
-    check_exposure(
-        what,
-        address,
-        guarded=bool(config.credentials),
-        insecure=config.insecure,
-        fix=ClusterCredentials.HOW_TO_SET,
-    )
+    config.credentials.check_exposure("the KV listener", config.kv_listen, insecure=config.insecure)
 
 
 def reached_at(config: SidecarConfig, bound: Address) -> Address:

@@ -222,9 +222,8 @@ def _identity(config: SidecarConfig, clients: socket.socket, peers: socket.socke
 def _engine_client(
     config: SidecarConfig, private_dir: Path, tracer: Tracer, stack: AsyncExitStack
 ) -> EngineClient:
-    connections = Connections(
-        unix_path="" if config.engine_url else str(private_dir / ENGINE_SOCKET)
-    )
+    socket_path = "" if config.engine_url else str(private_dir / ENGINE_SOCKET)
+    connections = Connections(unix_path=socket_path)
     stack.push_async_callback(connections.close)
     keys = engine_keys(config) or client_keys(config)
     return EngineClient(

@@ -6,8 +6,8 @@ from kvrelay.v1.cluster_pb2 import Heartbeat, RunningRequest
 from kvrelay.v1.connector_pb2 import PoolUsage
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_STARTING, ROLE_BOTH
 from kvrelay_controlplane.base.policy import Policy
-from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
 from kvrelay_controlplane.fleet.instance import Decision, Hold
+from kvrelay_controlplane.membership import IdTaken, JoinRefused, WrongProtocol
 from kvrelay_core.timing import Timings
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario

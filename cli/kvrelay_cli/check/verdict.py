@@ -36,6 +36,8 @@ FLOAT32_TOLERANCE, HALF_TOLERANCE, FP8_TOLERANCE = 0.002, 0.1, 0.15
 
 
 class Verdict(StrEnum):
+    """What the check has found of one link. `docs/check.md` defines each."""
+
     SOUND = "sound"
     UNSOUND = "unsound"
     INCONCLUSIVE = "inconclusive"

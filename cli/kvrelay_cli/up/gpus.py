@@ -99,10 +99,8 @@ def describe(
         own = assignments[demand.name]
         line = f"  {demand.name}: GPU {','.join(own.gpus)}"
         if own.shared:
-            fraction = (
-                "" if demand.role == "ffn" else f", {MEMORY_OPTION} {demand.memory or own.memory}"
-            )
-            line += f" (shared{fraction})"
+            fraction = f", {MEMORY_OPTION} {demand.memory or own.memory}"
+            line += " (shared)" if demand.role == "ffn" else f" (shared{fraction})"
         for gpu in own.gpus:
             claimed[gpu] = claimed.get(gpu, 0) + (demand.memory or 0)
         yield line

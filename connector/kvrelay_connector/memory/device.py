@@ -14,11 +14,15 @@ class Event(Protocol):
 
 
 class Stream(Protocol):
+    """A queue of work on the device, as a CUDA stream is."""
+
     def submit(self, work: Callable[[], None]) -> Event:
         """Queue tensor operations. They take effect in order, at any time up to the event."""
 
 
 class Device(Protocol):
+    """The accelerator that holds a worker's KV cache. Tests put a stand-in in its place."""
+
     def mark(self) -> Event:
         """An event after all that the calling thread has queued on its own stream."""
 

@@ -8,6 +8,8 @@ from kvrelay_connector.state.messages import Instruction
 
 @dataclass(slots=True)
 class Effects:
+    """What is to be sent, in the order in which it came about."""
+
     reports: list[Report] = field(default_factory=list)
     """For the control plane."""
     instructions: list[Instruction] = field(default_factory=list)

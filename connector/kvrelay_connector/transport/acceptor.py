@@ -14,6 +14,8 @@ _HELLO_SECONDS = 5.0
 
 
 class Acceptor:
+    """Accepts up to `limit` connections at a time, and runs `serve` for each on its own thread."""
+
     def __init__(
         self,
         listener: socket.socket,

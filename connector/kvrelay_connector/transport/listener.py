@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kvrelay_core.address import Address, advertised, check_exposure, listen
+from kvrelay_core.address import Address, advertised, listen
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
@@ -72,9 +72,7 @@ def open_listener(
     advertise = _for_rank(config.kv_advertise or config.kv_listen, rank)
     if advertise.is_wildcard:
         raise SetupError(f"no peer can reach {advertise}: set kv_advertise")
-    check_exposure(
-        _WHAT, bind, guarded=bool(credentials), insecure=config.insecure, fix=credentials.HOW_TO_SET
-    )
+    credentials.check_exposure(_WHAT, bind, insecure=config.insecure)
     listener = listen(_WHAT, bind)
     return listener, Address(advertise.host, advertise.port or listener.getsockname()[1])
 

@@ -98,9 +98,8 @@ async def serving(config: Config, tracer: Tracer) -> AsyncIterator[Listening]:
         server = grpc.aio.server(interceptors=[auth], options=SERVER_OPTIONS)
         stack.push_async_callback(server.stop, grace=0.2)
         address = _bind(server, config)
-        gate = LeaderGate(
-            LeaderStatus(str(advertised(address, config.advertise))), config.policy, tracer
-        )
+        leadership = LeaderStatus(str(advertised(address, config.advertise)))
+        gate = LeaderGate(leadership, config.policy, tracer)
         await _add_services(server, gate)
         page_socket = stack.enter_context(listen("the status page", config.http))
         page = replace(config.http, port=page_socket.getsockname()[1])

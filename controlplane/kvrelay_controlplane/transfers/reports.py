@@ -66,9 +66,8 @@ class Reports:
             self._tracker.expect_announcements(transfer)
             return
         what = f"answered {status}" if status else "gave no answer"
-        detail = ": ".join(
-            filter(None, [f"{lease.source.id} {what}", finished.detail[:MAX_DETAIL]])
-        )
+        why = finished.detail and f": {finished.detail[:MAX_DETAIL]}"
+        detail = f"{lease.source.id} {what}{why}"
         failure = Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
         if 400 <= status < 500 and status not in _WORTH_RETRYING:
             # The request is at fault, so whatever the policy the sink must give vLLM's own error.

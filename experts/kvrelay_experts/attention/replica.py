@@ -74,6 +74,8 @@ class Replica:
 
 
 class Dialer:
+    """Opens a rank's connections to FFN workers."""
+
     def __init__(
         self, fingerprint: Mapping[str, str], credentials: ClusterCredentials, timeout: float
     ) -> None:

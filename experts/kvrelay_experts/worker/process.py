@@ -20,7 +20,7 @@ from prometheus_client.exposition import choose_encoder
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Register
 from kvrelay.v1.experts_pb2 import FfnStatus
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_FFN
-from kvrelay_core.address import Address, check_exposure, listen
+from kvrelay_core.address import Address, listen
 from kvrelay_core.background import LoopThread
 from kvrelay_core.control_link import ControlLink
 from kvrelay_core.credentials import ClusterCredentials
@@ -56,13 +56,7 @@ class WorkerConfig:
 
 def run(config: WorkerConfig) -> None:
     credentials, link = config.credentials, ControlLink(config.control, config.credentials)
-    check_exposure(
-        _CALL_LISTENER,
-        config.listen,
-        guarded=bool(credentials),
-        insecure=config.insecure,
-        fix=credentials.HOW_TO_SET,
-    )
+    credentials.check_exposure(_CALL_LISTENER, config.listen, insecure=config.insecure)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         # Until there is work to drain, both signals stop us. A shell may have had SIGINT ignored.
         for signum in (signal.SIGINT, signal.SIGTERM):

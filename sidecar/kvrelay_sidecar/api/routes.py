@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Route:
+    """One of vLLM's HTTP routes that the gateway serves."""
+
     method: str
     path: str
     operation: str = ""

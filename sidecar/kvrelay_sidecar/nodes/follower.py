@@ -58,6 +58,12 @@ class Follower(ExpertServiceServicer):
 
     # For the supervisor.
 
+    def started(self, pid: int) -> None:
+        """A headless node has no instance whose status would show this."""
+
+    def exited(self, ending: str) -> None:
+        """`stopped` tells the head, once the engine's log is whole."""
+
     async def wait_to_start(self) -> None:
         logged = ""
         while True:

@@ -66,31 +66,13 @@ async def started_headless(
 
         metrics = Metrics()
         tasks = await stack.enter_async_context(BackgroundTasks())
-        observer = _HeadlessObserver(follower)
         tasks.keep_running(
-            supervise(launch, private_dir, config.engine_log, observer, metrics, follower)
+            supervise(launch, private_dir, config.engine_log, follower, metrics, follower)
         )
         app = _application(follower, metrics)
         await stack.enter_async_context(http_listener(app, probes))
         log.info("this is node %d of the engine whose head is %s", group.span.node_rank, group.head)
         yield HeadlessSidecar(follower, tasks)
-
-
-@dataclass(frozen=True, slots=True)
-class _HeadlessObserver:
-    """Ignores the engine's starts and exits, since this node has no instance to report on."""
-
-    follower: Follower
-
-    @property
-    def has_been_ready(self) -> bool:
-        return self.follower.has_been_ready
-
-    def started(self, pid: int) -> None:
-        pass
-
-    def exited(self, ending: str) -> None:
-        pass
 
 
 def _application(follower: Follower, metrics: Metrics) -> web.Application:

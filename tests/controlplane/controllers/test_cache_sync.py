@@ -4,13 +4,13 @@ import pytest
 
 from kvrelay.v1.connector_pb2 import Holdings
 from tests.controlplane import messages as m
-from tests.controlplane.scenario import Scenario
+from tests.controlplane.scenario import Scenario, tokens_cached
 
 A, B, C = m.prefix(1), m.prefix(2), m.prefix(3)
 
 
 def held(s, name="p0"):
-    return [s.cluster.view.tokens_cached(name, prefix) for prefix in (A, B, C)]
+    return [tokens_cached(s.cluster, name, prefix) for prefix in (A, B, C)]
 
 
 def resyncs(s):

@@ -89,7 +89,7 @@ class AdminService:
         await _check_filter(request.filter, context)
         if request.page_token and not request.page_token.startswith(_AFTER):
             await context.abort(StatusCode.INVALID_ARGUMENT, "page_token is not from this call")
-        ids, size = self._view.instance_ids(), _page_size(request.page_size)
+        ids, size = sorted(i.id for i in self._view.gauges()), _page_size(request.page_size)
         rest = ids[bisect.bisect(ids, request.page_token.removeprefix(_AFTER)) :]
         instances = filter(None, map(self._view.instance, rest))
         selected = (i for i in instances if matches(self._view, request.filter, i))

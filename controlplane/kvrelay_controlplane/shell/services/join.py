@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvrelay.v1.cluster_pb2 import Heartbeat, JoinRequest, JoinResponse, Register
-from kvrelay_controlplane.cluster import IdTaken, JoinRefused, WrongProtocol
+from kvrelay_controlplane.membership import IdTaken, JoinRefused, WrongProtocol
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.services import Context

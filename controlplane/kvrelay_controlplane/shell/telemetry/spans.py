@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, StatusCode, Tracer
+from opentelemetry.trace import StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
@@ -127,17 +127,13 @@ class _TransferSpans:
         if not span.is_recording():
             return None
         if failure and failure.reason:
-            _fail(span, failure)
+            span.set_attribute("error.type", word(types.FailureReason.DESCRIPTOR, failure.reason))
+            span.set_status(StatusCode.ERROR, explain(failure))
         span.end(self._nanoseconds(max(start, end)))
         return trace.set_span_in_context(span)
 
     def _nanoseconds(self, milliseconds: float) -> int:
         return self._origin_ns + round(milliseconds * 1e6)
-
-
-def _fail(span: Span, failure: types.Failure) -> None:
-    span.set_attribute("error.type", word(types.FailureReason.DESCRIPTOR, failure.reason))
-    span.set_status(StatusCode.ERROR, explain(failure))
 
 
 def _remote(traceparent: str) -> Context:

@@ -16,7 +16,7 @@ from kvrelay_controlplane.fleet.profiles import EngineProfiles
 from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.strategies import lowest_cost as costs
 from tests.controlplane import messages as m
-from tests.controlplane.scenario import Scenario
+from tests.controlplane.scenario import Scenario, tokens_cached
 
 TEXT = m.prefix(1, 4000)
 
@@ -118,7 +118,7 @@ def test_a_burst_lands_together_before_anything_is_cached():
     assert {where(s, f"r{n}", prefix=TEXT)[0] for n in range(5)} == {"p0"}
     assert where(s, "other", prefix=m.prefix(2, 4000))[0] == "p1"
     s.say("g", *(m.done(f"r{n}", answered=False) for n in range(5)))
-    assert s.cluster.view.tokens_cached("p0", TEXT) == 0
+    assert tokens_cached(s.cluster, "p0", TEXT) == 0
 
 
 def test_a_burst_spreads_over_engines_that_cache_nothing():
