@@ -2,10 +2,11 @@ import secrets
 
 import pytest
 
-from tests.engines.api.cases import COMPLETIONS, request, text
+from tests.engines.api.cases import COMPLETIONS, request
 from tests.engines.api.conftest import SECRETS
 from tests.engines.checks import assert_pulled
 from tests.engines.processes import eventually, family, is_alive
+from tests.engines.tokenizer import WORDS
 
 pytestmark = pytest.mark.engine
 
@@ -14,10 +15,10 @@ PRIVATE = "marzipan"
 
 
 def traced_request(fleet, collector):
-    trace_id = secrets.token_hex(16)
+    trace_id, words = secrets.token_hex(16), " ".join(WORDS * 300)
     response = fleet["prefill-0"].http.post(
         COMPLETIONS,
-        json=request(COMPLETIONS, prompt=f"{trace_id[:6]} {PRIVATE} {text(2500)}"),
+        json=request(COMPLETIONS, prompt=f"{trace_id[:6]} {PRIVATE} {words}"),
         headers={"traceparent": f"00-{trace_id}-{CLIENT_SPAN}-01"},
     )
     transfer = fleet.transfer(response)
