@@ -13,6 +13,7 @@ lease's id, about a load by the attempt, and about a chunk by its token position
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from kvrelay.v1 import types_pb2 as _types_pb2
@@ -294,6 +295,7 @@ class Holdings(_message.Message):
     LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     CACHE_SEQUENCE_FIELD_NUMBER: _builtins.int
+    STEP_AGE_FIELD_NUMBER: _builtins.int
     cache_sequence: _builtins.int
     """The sequence number of the last CacheUpdate sent. It shows the control plane whether it has
     missed that update.
@@ -312,6 +314,10 @@ class Holdings(_message.Message):
     def usage(self) -> Global___PoolUsage:
         """The state of the block pool."""
 
+    @_builtins.property
+    def step_age(self) -> _duration_pb2.Duration:
+        """For how long the engine has had work and begun no step. Absent while it is idle."""
+
     def __init__(
         self,
         *,
@@ -319,10 +325,11 @@ class Holdings(_message.Message):
         load_progress: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         usage: Global___PoolUsage | None = ...,
         cache_sequence: _builtins.int = ...,
+        step_age: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["step_age", b"step_age", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_sequence", b"cache_sequence", "lease_ids", b"lease_ids", "load_progress", b"load_progress", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_sequence", b"cache_sequence", "lease_ids", b"lease_ids", "load_progress", b"load_progress", "step_age", b"step_age", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
