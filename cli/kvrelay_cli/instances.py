@@ -196,6 +196,8 @@ def _has_new_leader(client: Client) -> bool:
 
 def _headline(instance: Instance) -> tuple[output.Cell, ...]:
     role = word(Role.DESCRIPTOR, instance.role)
+    if instance.resting and instance.state == types_pb2.INSTANCE_STATE_READY:
+        return instance.id, role, output.styled("resting")
     return instance.id, role, output.state(InstanceState.DESCRIPTOR, instance.state)
 
 

@@ -25,6 +25,7 @@ _STATE_STYLES = {
     "inconclusive": "yellow",
     "draining": "yellow",
     "recomputed": "yellow",
+    "resting": "red",
     "silent": "red",
     "evicted": "red",
     "failed": "red",

@@ -20,6 +20,7 @@ from kvrelay_sidecar.config import (
     DEFAULT_DRAIN_TIMEOUT,
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_NODE_PORT,
+    DEFAULT_WRITE_TIMEOUT,
     SidecarConfig,
 )
 
@@ -122,6 +123,26 @@ def sidecar(
     max_body_bytes: Annotated[
         int, option("max-body-bytes", "The largest request body.", "N", min=1)
     ] = DEFAULT_MAX_BODY_BYTES,
+    max_held_bytes: Annotated[
+        int | None,
+        option(
+            "max-held-bytes",
+            "The most that the bodies of all requests in progress may come to. "
+            "Default: 512 MiB, or 8 times --max-body-bytes if that is more.",
+            "N",
+            min=1,
+        ),
+    ] = None,
+    write_timeout: Annotated[
+        float,
+        option(
+            "write-timeout",
+            "Disconnect a client that reads nothing of its answer for this long.",
+            "SECONDS",
+            min=0.1,
+            max=86_400,
+        ),
+    ] = DEFAULT_WRITE_TIMEOUT,
     insecure: options.Insecure = False,
     log_format: options.Logs = LogFormat.TEXT,
 ) -> None:
@@ -137,6 +158,8 @@ def sidecar(
         _check_engine_url(engine_url)
         if start_lock:
             raise SetupError("--start-lock needs an engine that the sidecar starts: remove it")
+    if max_held_bytes and max_held_bytes < max_body_bytes:
+        raise SetupError(f"--max-held-bytes must be at least --max-body-bytes, {max_body_bytes}")
     clients = Address.parse(listen)
     any_port = Address(clients.host, 0)
     config = SidecarConfig(
@@ -161,6 +184,8 @@ def sidecar(
         ),
         drain_timeout=drain_timeout,
         max_body_bytes=max_body_bytes,
+        max_held_bytes=max_held_bytes,
+        write_timeout=write_timeout,
         insecure=insecure,
         credentials=ClusterCredentials.from_env(),
     )

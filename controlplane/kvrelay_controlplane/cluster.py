@@ -29,11 +29,13 @@ from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.membership import Membership
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.requests.handover import Handover
+from kvrelay_controlplane.requests.quarantines import Quarantines
 from kvrelay_controlplane.requests.trials import Trials
 from kvrelay_controlplane.transfers.reports import Reports
 from kvrelay_controlplane.transfers.tracker import Tracker
@@ -71,17 +73,20 @@ class Cluster:
         self._ledger = ledger = Ledger(on_change=candidates.note_change)
         self._registry = registry = Registry(context, ledger, candidates)
         self._caches = caches = Caches(context, registry, index)
-        self._planner = planner = Planner(context, ledger, candidates, index, links, speeds)
-        self._tracker = tracker = Tracker(context, registry, ledger, links, planner)
+        rests = Rests(context, registry)
+        self._planner = planner = Planner(context, ledger, candidates, index, links, speeds, rests)
+        self._tracker = tracker = Tracker(context, registry, ledger, links, rests, planner)
         self._reports = reports = Reports(context, ledger, tracker, speeds)
         self._trials = trials = Trials(context, registry)
-        self._admission = admission = Admission(context, registry, ledger, planner, tracker, trials)
+        self._quarantines = Quarantines(context, registry)
+        admission = Admission(context, registry, ledger, planner, tracker, trials, rests)
+        self._admission = admission
         self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
         self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
         warming = Warming(context, registry, candidates)
         experts = ExpertPools(context, registry.is_busy)
         self._members = Membership(
-            context, registry, admission, tracker, links, caches, speeds, warming, experts,
+            context, registry, admission, tracker, links, rests, caches, speeds, warming, experts,
             handover, dict(decisions or {}),
         )  # fmt: skip
         self.view = View(
@@ -106,6 +111,7 @@ class Cluster:
         self._members.check(register)
         self._begin(now)
         instance = self._members.join(register)
+        self._quarantines.tell(instance)
         for report in register.reports:
             self._take_report(instance, report)
         self._handover.adopt()
@@ -136,6 +142,8 @@ class Cluster:
                     reconsider |= queue.size < waiting
                 case "trial_answer":
                     self._trials.answered(instance_id, message.trial_answer)
+                case "quarantine":
+                    self._quarantines.add(message.quarantine)
                 case "heartbeat":
                     instance.take_heartbeat(message.heartbeat.active_legs)
                     self._context.send(instance_id, _HEARTBEAT)

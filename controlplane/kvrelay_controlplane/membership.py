@@ -15,6 +15,7 @@ from kvrelay_controlplane.controllers.warming import Warming
 from kvrelay_controlplane.fleet.instance import ROLES, Decision, Instance
 from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.requests.handover import Handover
@@ -69,6 +70,7 @@ class Membership:
     _admission: Admission
     _tracker: Tracker
     _links: Links
+    _rests: Rests
     _caches: Caches
     _speeds: Speeds
     _warming: Warming
@@ -99,6 +101,7 @@ class Membership:
         if earlier := self._registry.get(name):
             self._context.deadlines.clear(earlier)
             self._caches.forget(earlier)
+            self._rests.forget(name)
         returning = earlier and earlier.sidecar_incarnation == register.sidecar_incarnation
         decision, protocol = self._decision_for(name), agree_on_protocol(register)
         instance = self._registry.add(register, decision, protocol)
@@ -208,6 +211,7 @@ class Membership:
                 failure = Failure(reason=types.FAILURE_REASON_PREFILL_LOST, detail=detail)
                 self._tracker.fail_attempt(transfer, failure)
         self._links.forget(instance_id)
+        self._rests.forget(instance_id)
         self._speeds.forget(instance_id)
 
     def _interrupt_transfers(self, instance_id: str) -> None:

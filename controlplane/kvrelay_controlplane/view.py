@@ -63,6 +63,10 @@ class View:
         return len(self._links.down())
 
     @property
+    def resting_instances(self) -> int:
+        return sum(bool(instance.rest) for instance in self._registry)
+
+    @property
     def cached_keys(self) -> int:
         return len(self._index)
 

@@ -66,7 +66,7 @@ class PrefixKeys(msgspec.Struct, frozen=True):
 
     @classmethod
     def from_params(cls, params: object) -> Self | None:
-        return _take(params, "kvrelay_prefix", cls)
+        return take_param(params, "kvrelay_prefix", cls)
 
 
 class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -82,10 +82,10 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def from_params(cls, params: object) -> Self | None:
-        return _take(params, "kvrelay", cls)
+        return take_param(params, "kvrelay", cls)
 
 
-def _take(params: object, name: str, kind: type[T]) -> T | None:
+def take_param(params: object, name: str, kind: type[T]) -> T | None:
     """`params[name]` as a `kind`, or None for anything else, however malformed."""
     if not isinstance(params, dict) or name not in params:
         return None

@@ -25,22 +25,27 @@ class Timings:
     heartbeat_interval: float = 1.0
     silence_timeout: float = 4.0
     lease_duration: float = 5.0
+    step_timeout: float = 60.0
+    restart_timeout: float = 60.0
 
     @classmethod
-    def for_silence(cls, timeout: float) -> Self:
-        """Derive the timings from the silence timeout.
+    def for_silence(cls, timeout: float, **others: float) -> Self:
+        """Derive the heartbeat's interval and the lease's duration from the silence timeout.
 
         Four heartbeats fit in the timeout. A lease lasts one heartbeat longer, so the control plane
         acts on a silent instance before any lease lapses.
         """
-        return cls(timeout / 4, timeout, timeout * 5 / 4)
+        return cls(timeout / 4, timeout, timeout * 5 / 4, **others)
 
     @classmethod
     def from_proto(cls, timing: Timing) -> Self:
+        default = cls()  # A released control plane sends only the first three.
         return cls(
             seconds(timing.heartbeat_interval),
             seconds(timing.silence_timeout),
             seconds(timing.lease_duration),
+            seconds(timing.step_timeout) or default.step_timeout,
+            seconds(timing.restart_timeout) or default.restart_timeout,
         )
 
     def to_proto(self) -> Timing:
@@ -48,4 +53,6 @@ class Timings:
             heartbeat_interval=duration(self.heartbeat_interval),
             silence_timeout=duration(self.silence_timeout),
             lease_duration=duration(self.lease_duration),
+            step_timeout=duration(self.step_timeout),
+            restart_timeout=duration(self.restart_timeout),
         )

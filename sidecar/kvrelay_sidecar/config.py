@@ -10,6 +10,7 @@ from kvrelay_core.engine_config import Transport
 from kvrelay_core.experts_config import ExpertsConfig
 
 DEFAULT_MAX_BODY_BYTES = 64 << 20
+DEFAULT_WRITE_TIMEOUT = 60.0
 DEFAULT_DRAIN_TIMEOUT = 300.0
 DEFAULT_NODE_PORT = 7073
 
@@ -37,5 +38,11 @@ class SidecarConfig:
     experts: ExpertsConfig | None = None
     drain_timeout: float = DEFAULT_DRAIN_TIMEOUT
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
+    max_held_bytes: int | None = None
+    write_timeout: float = DEFAULT_WRITE_TIMEOUT
     insecure: bool = False
     credentials: ClusterCredentials = field(default_factory=ClusterCredentials)
+
+    @property
+    def room_for_bodies(self) -> int:
+        return self.max_held_bytes or 8 * max(self.max_body_bytes, DEFAULT_MAX_BODY_BYTES)

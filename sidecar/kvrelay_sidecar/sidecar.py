@@ -31,7 +31,7 @@ from kvrelay_sidecar.background_tasks import BackgroundTasks
 from kvrelay_sidecar.cluster.directory import READY, STARTING, Directory
 from kvrelay_sidecar.cluster.leg_client import LegClient
 from kvrelay_sidecar.cluster.membership import Membership
-from kvrelay_sidecar.cluster.peer_server import PeerServer
+from kvrelay_sidecar.cluster.peer_server import LEG_ALLOWANCE_BYTES, PeerServer
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.drain import Drain
 from kvrelay_sidecar.engine.client import EngineClient
@@ -44,7 +44,9 @@ from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, Coordinator, superv
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.membership import GatewayMembership
 from kvrelay_sidecar.gateway.server import Gateway
+from kvrelay_sidecar.http.body_reader import BodyReader
 from kvrelay_sidecar.http.client import Connections
+from kvrelay_sidecar.http.dead_peers import set_write_timeout
 from kvrelay_sidecar.keys import client_keys, engine_keys, peer_token
 from kvrelay_sidecar.nodes.follower import Follower
 from kvrelay_sidecar.nodes.head import Head
@@ -119,6 +121,7 @@ async def _started_instance(
     async with AsyncExitStack() as stack:
         client_socket = stack.enter_context(listen("the gateway", config.listen))
         peer_socket = stack.enter_context(listen("the peer listener", config.peer_listen))
+        set_write_timeout(client_socket, config.write_timeout)
         identity = _identity(config, client_socket, peer_socket)
         tracer = stack.enter_context(tracing("kvrelay-sidecar", identity.instance_id))
         private_dir = Path(stack.enter_context(TemporaryDirectory(prefix="kvrelay-")))
@@ -134,10 +137,10 @@ async def _started_instance(
         leg_client = LegClient(directory, server.instances, engine, peers, peer_token(config))
         control = ControlLink(config.control, config.credentials)
         context = GatewayContext(control, directory, server.instances[0], leg_client, metrics)
-        gateway = Gateway(context, tracer, client_keys(config), config.max_body_bytes)
-        peer_server = PeerServer(
-            server.instances, engine, peer_token(config), config.max_body_bytes
-        )
+        bodies = BodyReader(config.max_body_bytes, config.room_for_bodies)
+        gateway = Gateway(context, tracer, client_keys(config), bodies)
+        legs = BodyReader(config.max_body_bytes + LEG_ALLOWANCE_BYTES, config.room_for_bodies)
+        peer_server = PeerServer(server.instances, engine, peer_token(config), legs)
         _bind_gauges(context, engine, gateway)
 
         connector_address = await stack.enter_async_context(
@@ -238,6 +241,7 @@ def _engine_client(
 def _bind_gauges(context: GatewayContext, engine: EngineClient, gateway: Gateway) -> None:
     metrics = context.metrics
     metrics.active_requests.set_function(lambda: gateway.active_requests)
+    metrics.held_bytes.set_function(lambda: gateway.bodies.held_bytes)
     metrics.active_legs.set_function(lambda: engine.active_legs)
     metrics.engine_ready.set_function(lambda: context.instance.status.state == READY)
     metrics.control_plane_connected.set_function(lambda: context.control.joined)

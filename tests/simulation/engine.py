@@ -16,6 +16,7 @@ from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settle
 from kvrelay_connector.state.prompt import Prompt
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_core.engine_config import Ticket
+from kvrelay_sidecar.api.calls import InstanceLost
 from tests.connector.dense import dense_map
 from tests.simulation.loop import require
 from tests.simulation.wire import read
@@ -42,6 +43,8 @@ class Job:
     loading: bool = False
     delivered: int = 0
     aborted: bool = False
+    harm: object = None
+    """Called when the engine begins to compute the job, if that does it harm."""
 
     def tag(self, index, layer):
         return self.prompt.digest, index, layer
@@ -84,7 +87,7 @@ class Engine:
             transports=["tcp"],
             topology=topology_of([self.cache.description]),
         )
-        self.alive = True
+        self.alive, self.hung = True, False
         self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
         self.transfers = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
         self.exports = Exports(self.description.incarnation, self.cache)
@@ -122,7 +125,7 @@ class Engine:
     def crash(self):
         self.alive = False
         for job in list(self.jobs.values()):
-            job.on_end(False)
+            job.on_end(InstanceLost("its engine died"))
 
     def start_fetches(self):
         for fetch in self.pulls.start_fetches():
@@ -148,7 +151,11 @@ class Engine:
             self._plan(batch)
             for layer in range(LAYERS):
                 yield self.loop.random.uniform(0.02, 0.2) if batch else 0.1
-                if not self.alive:
+                for job in batch:
+                    harm, job.harm = job.harm, None
+                    if harm and self.alive and not self.hung:
+                        harm()
+                if self.hung or not self.alive:
                     return
                 for job, end in batch.items():
                     for index in range(job.computed // BLOCK, blocks_for(end)):
@@ -256,7 +263,7 @@ class Engine:
         if not job.outputs:
             self.transfers.request_finished(job.id)
             self._drop(job)
-            job.on_end(True)
+            job.on_end(200)
 
     def _drop(self, job):
         self.pool.unpin(job.blocks)

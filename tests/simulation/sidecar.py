@@ -9,7 +9,7 @@ from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1.connector_pb2 import Report
 from kvrelay_core.timing import Timings, duration
-from kvrelay_sidecar.cluster.directory import READY, STARTING, Directory
+from kvrelay_sidecar.cluster.directory import READY, SILENT, STARTING, Directory
 from kvrelay_sidecar.engine.relay_state import RelayState
 from tests.simulation.cache import Cache
 from tests.simulation.engine import Engine
@@ -31,19 +31,21 @@ class Sidecar:
 
     shutting_down = False
 
-    def __init__(self, world, name, role):
+    def __init__(self, world, name, role, context):
+        self.context, self.failing_until, self._silent = context, 0.0, False
         self.world, self.loop, self.id, self.role = world, world.loop, name, role
         self.host = Host(self.loop)
         self.control = ControlState()
         self.directory = Directory(pb.Peer(id=name, role=role), self.loop.random.random)
         self.requests = {}
+        self.directory.on_engine_lost = self._engine_lost
         self.stream = self.engine = self._lost_at = None
         self._relay = RelayState()
         self.start_engine()
         self.loop.spawn(self.host, self._keep_joined())
 
     def start_engine(self):
-        self.cache = Cache(self._report)
+        self.cache, self._silent = Cache(self._report), False
         self.engine = Engine(self.world, self.host, self.id, self._report)
         self._status_changed()
 
@@ -55,12 +57,29 @@ class Sidecar:
             self._status_changed()
             self.loop.after(self.loop.random.uniform(0.1, 3), self.host, self.start_engine)
 
+    def hang_engine(self, noticed_after):
+        """The engine takes no more steps, while its connector's heartbeats go on."""
+
+        def if_still_there(action):
+            if self.engine is engine:
+                action()
+
+        def fall_silent():
+            self._silent = True
+            self._status_changed()
+
+        if (engine := self.engine) and not engine.hung:
+            engine.hung = True
+            restart = noticed_after + self.world.control.policy.restart_timeout
+            self.loop.after(noticed_after, self.host, if_still_there, fall_silent)
+            self.loop.after(restart, self.host, if_still_there, self.crash_engine)
+
     def status(self):
+        models = [pb.Model(name="m", card_json=f'{{"max_model_len":{self.context}}}')]
         if not self.engine:
-            return pb.InstanceStatus(state=STARTING, models=[pb.Model(name="m")])
-        return pb.InstanceStatus(
-            state=READY, engine=self.engine.description, models=[pb.Model(name="m")]
-        )
+            return pb.InstanceStatus(state=STARTING, models=models)
+        state = SILENT if self._silent else READY
+        return pb.InstanceStatus(state=state, engine=self.engine.description, models=models)
 
     def send(self, message):
         if self.stream:
@@ -99,6 +118,10 @@ class Sidecar:
         self.directory.observe_own(self.host.now, 0, self.status())
         for request in list(self.requests.values()):
             request.control_lost()
+
+    def _engine_lost(self, instance, cause):
+        for request in list(self.requests.values()):
+            request.engine_lost(instance, cause)
 
     def _keep_joined(self):
         control = self.control

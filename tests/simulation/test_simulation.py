@@ -7,6 +7,9 @@ from kvrelay_connector.state.exports import Reading
 from kvrelay_connector.state.loads import Loads
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.transfers.tracker import Tracker
+from kvrelay_sidecar.cluster.directory import Directory
+from kvrelay_sidecar.gateway.budget import Budget
 from kvrelay_sidecar.gateway.failover import Failover
 from kvrelay_sidecar.gateway.placement import Placement
 from tests.simulation.loop import Violation
@@ -34,7 +37,8 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     endings = ("completed", "recomputed", "failed", "cancelled", "retried")
     failovers = ("restarted", "continued", "given up")
     others = ("cached_on_decode", "rebalanced", "handed over", "lease lapsed", "load lapsed")
-    for outcome in (*endings, *failovers, *others):
+    contained = ("suspected", "tried another", "rested", "stalled")
+    for outcome in (*endings, *failovers, *others, *contained):
         assert totals[outcome] >= 10, totals
 
 
@@ -60,8 +64,8 @@ def match_without_an_order(self, request_id, cached_tokens, match=Loads.match):
     return tokens
 
 
-def finish_without_telling_the_control_plane(self, *, answered, finish=Placement.finish):
-    return finish(self, answered=answered)[:-1]
+def finish_without_telling_the_control_plane(self, finish=Placement.finish, **outcome):
+    return finish(self, **outcome)[:-1]
 
 
 def replace_a_source_without_stopping_it(self, now, leg, run_source=Placement._run_source):
@@ -87,7 +91,15 @@ def wait_on_for_a_lost_control_plane(self, control_lost=Placement.control_lost):
             "4: a source leg outlived",
         ),
         (Placement, "control_lost", wait_on_for_a_lost_control_plane, "9: a request waited"),
-        (Failover, "to_avoid", lambda _: [], "3: a request went back to an instance"),
+        (
+            Failover,
+            "to_avoid",
+            lambda self: self._unfit([]),
+            "3: a request went back to an instance",
+        ),
+        (Budget, "charge", lambda *_: None, "8: a request's harm spread"),
+        (Tracker, "_puts_off", lambda *_: False, "8: a request's harm spread"),
+        (Directory, "too_short", lambda *_: [], "8: a leg went where it cannot fit"),
     ],
     ids=[
         "no lease check after the read",
@@ -98,6 +110,9 @@ def wait_on_for_a_lost_control_plane(self, control_lost=Placement.control_lost):
         "leaving a replaced source leg running",
         "waiting for a pairing from a lost control plane",
         "forgetting which instances failed",
+        "not counting lost engines",
+        "recovering before the gateway has counted",
+        "ignoring the engines' context lengths",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, caught_as):

@@ -15,10 +15,11 @@ from tests.controlplane.scenario import tokens_cached
 from tests.simulation.cache import FAMILIES, KEYS, prefix_of
 from tests.simulation.control import Control
 from tests.simulation.engine import LAYERS, POOL
-from tests.simulation.gateway import Request
+from tests.simulation.gateway import OUTPUT_TOKENS, Request
 from tests.simulation.loop import Loop, require
 from tests.simulation.sidecar import Sidecar
 
+CLIENTS = 12
 CHAOS_SECONDS = 12
 # Every request may spend every attempt's deadlines in turn. Past this, something hangs.
 HANG_SECONDS = 400
@@ -29,7 +30,9 @@ RESYNC_SECONDS = 40
 
 P, D, BOTH = types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH
 OVERLAPS = [types.OVERLAP_LAYER, types.OVERLAP_LAYER, types.OVERLAP_CHUNK, types.OVERLAP_NONE]
-FAULTS = ["engine", "engine", "stream", "freeze", "control", "control", "pause"]
+FAULTS = ["engine", "engine", "stream", "freeze", "control", "control", "pause", "hang", "fail"]
+POISONS = ["crash", "crash", "hang", "heavy"]
+SHORT_CONTEXT, CONTEXT = 12, 32
 SHAPES = [[P, D], [P, P, D], [P, D, D], [P, P, D, D], [BOTH, BOTH], [P, BOTH, D], [P, D, D, D]]
 
 
@@ -39,7 +42,7 @@ class World:
     def __init__(self, seed, show=None):
         self.loop = loop = Loop(seed, show)
         self._ids = itertools.count()
-        self.chaos = True
+        self.chaos, self.is_orderly = True, False
         self.loss = loop.random.choice([0, 0.01, 0.05])
         self.relay_loss = loop.random.choice([0.3, 1])
         self.outcomes = Counter()
@@ -52,6 +55,10 @@ class World:
             queue_timeout=10,
             stall_timeout=3,
             max_queued=6,
+            step_timeout=6,
+            restart_timeout=6,
+            instance_failure_threshold=2,
+            instance_probe_interval=2,
             rebalance=loop.chance(0.5),
             rebalance_interval=1,
         )
@@ -59,17 +66,24 @@ class World:
         self.control = Control(self, policy, decisions={"i1": Decision(role=shape[1])})
         self.sidecars, self._roles = {}, {}
         for n, role in enumerate(shape):
-            self.sidecars[f"i{n}"] = Sidecar(self, f"i{n}", role)
-        for _ in range(12):
-            loop.spawn(None, self._client(), loop.random.uniform(1, CHAOS_SECONDS - 1))
-        for _ in range(loop.random.randrange(4)):
+            context = SHORT_CONTEXT if n == len(shape) - 1 and loop.chance(0.2) else CONTEXT
+            self.sidecars[f"i{n}"] = Sidecar(self, f"i{n}", role, context)
+        poison = loop.random.choice(POISONS) if loop.chance(0.25) else ""
+        for n in range(CLIENTS):
+            client = self._client(poison if n == 0 else "")
+            loop.spawn(None, client, loop.random.uniform(1, CHAOS_SECONDS - 1))
+        # News of a lost engine must get through for a request's budget to hold.
+        self.is_orderly = bool(poison) and loop.chance(0.7)
+        if self.is_orderly:
+            self.loss = 0
+        for _ in range(0 if self.is_orderly else loop.random.randrange(4)):
             loop.after(loop.random.uniform(1, CHAOS_SECONDS), None, self._fault)
 
     def new_id(self):
         return f"x{next(self._ids)}"
 
     def delay(self):
-        slow = self.chaos and self.loop.chance(0.02)
+        slow = self.chaos and not self.is_orderly and self.loop.chance(0.02)
         return self.loop.random.uniform(0, 1.5 if slow else 0.02)
 
     def run(self):
@@ -92,7 +106,25 @@ class World:
         else:
             require(transfer.failure.reason, "7: a transfer fell short and gives no reason")
 
+    def harmed(self, request, poison, instance):
+        self.loop.note("poison:", poison, instance)
+        sidecar, policy = self.sidecars[instance], self.control.policy
+        most = 1 if poison == "heavy" else policy.max_lost_engines
+        require(not self.is_orderly or len(request.victims) <= most, "8: a request's harm spread")
+        if poison == "crash":
+            sidecar.crash_engine()
+        else:
+            sidecar.hang_engine(policy.step_timeout if poison == "hang" else policy.silence_timeout)
+
+    def check_fit(self, request, instance, failed):
+        """The instance's context must hold the request, if its gateway knows of one that would."""
+        needed = request.prompt.tokens + OUTPUT_TOKENS
+        fit = {name for name in request.ready if self.sidecars[name].context >= needed}
+        if instance in request.known and fit - {*failed}:
+            require(self.sidecars[instance].context >= needed, "8: a leg went where it cannot fit")
+
     def changed(self, instance):
+        self.outcomes["rested"] += instance.resting
         was, self._roles[instance.id] = self._roles.get(instance.id), instance.role
         if decision := self.control.decisions.get(instance.id):
             require(instance.role == decision.role, "an operator's role was overridden")
@@ -106,17 +138,20 @@ class World:
             restored = not sidecar.control.joined and instance.role == sidecar.directory.own.role
             require(restored or left & {was, BOTH}, "rebalancing took a role's last instance")
 
-    def _client(self):
+    def _client(self, poison):
         loop = self.loop
         gateway = loop.random.choice(list(self.sidecars.values()))
         name = self.new_id()
         tokens = loop.random.randint(1, 24)
         prefix = prefix_of(loop.random.randrange(FAMILIES), tokens)
-        request = Request(gateway, Prompt(tokens, name.encode()), prefix, streams=loop.chance(0.5))
+        request = Request(gateway, Prompt(tokens, name.encode()), prefix, loop.chance(0.5), poison)
         loop.after(0, gateway.host, request.begin)
         if loop.chance(0.2):
             yield loop.random.uniform(0, 2)
             loop.after(0, gateway.host, request.end, False)
+        elif loop.chance(0.3):
+            yield loop.random.uniform(0, 2)
+            loop.after(0, gateway.host, request.stall)
 
     def _fault(self):
         loop = self.loop
@@ -125,6 +160,10 @@ class World:
         loop.note("fault:", fault, sidecar.id)
         if fault == "engine":
             sidecar.crash_engine()
+        elif fault == "hang":
+            sidecar.hang_engine(self.control.policy.step_timeout)
+        elif fault == "fail":
+            sidecar.failing_until = loop.now + loop.random.uniform(2, 10)
         elif fault == "stream" and sidecar.stream:
             sidecar.stream.close()
         elif fault == "control":
@@ -146,12 +185,14 @@ class World:
             require(engine.pool.references.total() == held + pinned, "4: a block leaked")
             for lease in engine.transfers.leases._by_id.values():
                 ended = self._ended.get(lease.ticket.transfer_id, self.loop.now)
-                late = lease.pins and self.loop.now - ended > RELEASE_SECONDS
+                late = lease.pins and self.loop.now - ended > RELEASE_SECONDS and not engine.hung
                 require(not late, "4: pins outlived their transfer")
 
     def _at_rest(self):
         cluster, sidecars = self.control.cluster, self.sidecars.values()
-        if not cluster or any(s.requests or not s.engine for s in sidecars):
+        if not cluster or any(s.requests or not s.engine or s.engine.hung for s in sidecars):
+            return False
+        if self.outcomes["answered"] + self.outcomes["refused or left"] < CLIENTS:
             return False
         if any(s.host.frozen_until > self.loop.now - 1 for s in sidecars):
             return False  # A request may be waiting to be accepted there.

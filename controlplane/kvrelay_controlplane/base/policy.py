@@ -88,6 +88,24 @@ class Policy:
     min_decode: Annotated[
         int, Spec("The fewest decode instances to keep per model.", (1, 100_000))
     ] = 1
+    max_lost_engines: Annotated[
+        int, Spec("A request fails once it has lost this many engines.", (1, 16))
+    ] = 2
+    quarantine_time: Annotated[
+        float, Spec("How long such a request is then refused.", (0, _DAY))
+    ] = 300.0
+    instance_failure_threshold: Annotated[
+        int, Spec("Failed requests in a row that make an instance rest.", (1, 1_000_000))
+    ] = 3
+    instance_probe_interval: Annotated[
+        float, Spec("How long such an instance rests between probes.", (0.1, _DAY))
+    ] = 10.0
+    step_timeout: Annotated[
+        float, Spec("An engine counts as hung once a step has taken this long.", (0.2, _DAY))
+    ] = 60.0
+    restart_timeout: Annotated[
+        float, Spec("An engine is restarted once hung or silent for this long.", (0.2, _DAY))
+    ] = 60.0
 
     def __post_init__(self) -> None:
         for field in FIELDS.values():
@@ -101,7 +119,11 @@ class Policy:
 
     @property
     def timings(self) -> Timings:
-        return Timings.for_silence(self.silence_timeout)
+        return Timings.for_silence(
+            self.silence_timeout,
+            step_timeout=self.step_timeout,
+            restart_timeout=self.restart_timeout,
+        )
 
     def settings(self) -> Settings:
         return Settings(
@@ -109,6 +131,8 @@ class Policy:
             queue_timeout=duration(self.queue_timeout),
             stall_timeout=duration(self.stall_timeout),
             max_attempts=self.max_attempts,
+            max_lost_engines=self.max_lost_engines,
+            quarantine_time=duration(self.quarantine_time),
         )
 
     def changed(self, changes: PolicyChanges) -> Self:

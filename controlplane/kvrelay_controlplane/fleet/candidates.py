@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import partial
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay_controlplane.fleet.instance import Instance
+from kvrelay_controlplane.fleet.instance import Instance, Rest
 from kvrelay_controlplane.fleet.ledger import Account
 from kvrelay_controlplane.fleet.prefix_index import Hits, PrefixIndex, positions
 from kvrelay_controlplane.fleet.profiles import EngineProfile
@@ -166,7 +166,8 @@ class CandidateSets:
     def update(self, instance: Instance, account: Account) -> None:
         """Put an instance in the sets where it now belongs, and in no others."""
         self.remove(instance.id)
-        if instance.state != types.INSTANCE_STATE_READY or instance.profile is None:
+        ready = instance.state == types.INSTANCE_STATE_READY and instance.rest is not Rest.RESTING
+        if not ready or instance.profile is None:
             return
         entries = self._entries[instance.id] = []
         names = dict.fromkeys(model.name for model in instance.models)

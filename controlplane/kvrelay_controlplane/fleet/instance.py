@@ -1,7 +1,7 @@
 """One instance: what its sidecar says, what operators have decided, and the state that follows."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Annotated
 
 import msgspec
@@ -26,6 +26,14 @@ class Hold(StrEnum):
     NONE = "none"
     DRAIN = "drain"
     EVICT = "evict"
+
+
+class Rest(IntEnum):
+    """Whether a ready instance is spared work because it keeps failing: see `rests.py`."""
+
+    NONE = 0
+    RESTING = 1
+    PROBE_DUE = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +86,7 @@ class Instance:
         self.state = types.INSTANCE_STATE_STARTING
         """The state that the cluster was last told, which `Registry.publish` brings up to date."""
         self.rebalanced_to = types.ROLE_UNSPECIFIED
+        self.rest = Rest.NONE
 
         # Copied from the status, since each request needs them and protobuf is slow to read.
         self.model = self.incarnation = ""
@@ -135,6 +144,9 @@ class Instance:
 
     def set_silent(self, silent: bool) -> None:
         self.silent = silent
+
+    def set_rest(self, rest: Rest) -> None:
+        self.rest = rest
 
     def set_state(self, state: types.InstanceState.ValueType) -> None:
         self.state = state
@@ -203,6 +215,7 @@ class Instance:
             engine=self.engine,
             role_source=self._role_source(),
             max_model_len=self._max_model_len(),
+            resting=bool(self.rest),
         )
 
     def _max_model_len(self) -> int:
@@ -229,6 +242,8 @@ class Instance:
             return self.status.detail[:MAX_DETAIL]
         if self.decision.hold is Hold.DRAIN:
             return "an operator drained it"
+        if self.rest:
+            return "resting: its engine gives server errors for requests that others can answer"
         if self.status.state == types.INSTANCE_STATE_READY and not (self.engine or self.is_ffn):
             return "its connector has not described a block pool"
         return ""

@@ -27,6 +27,8 @@ class Claim:
     """The prompt tokens that the instance has yet to compute for this leg."""
     promise: Promise | None = None
     """Makes the prompt count as cached on the instance for as long as the claim lasts."""
+    suspect: bool = False
+    """Whether an engine has been lost while it worked on the leg's request."""
 
 
 @dataclass(slots=True)
@@ -44,6 +46,8 @@ class Account:
     """The sum over `claims`."""
     streams: int = 0
     """How many of `claims` answer a client."""
+    suspects: int = 0
+    """How many of `claims` are suspect."""
 
     def blocks_for(self, tokens: int) -> int:
         """Capped at the whole pool, since `tokens` may be an overestimate that would never fit.
@@ -98,6 +102,11 @@ class Ledger:
         self._on_change(instance_id)
         return claim
 
+    def suspect(self, claim: Claim) -> None:
+        if not claim.suspect and (account := self._holding(claim)):
+            claim.suspect = True
+            account.suspects += 1
+
     def resize(self, claim: Claim, end_token: int) -> None:
         """Replace the gateway's estimate with an engine's count of tokens."""
         if end_token != claim.end_token and (account := self._holding(claim)):
@@ -121,6 +130,7 @@ class Ledger:
             account.blocks -= claim.blocks
             account.pending_tokens -= claim.pending_tokens
             account.streams -= claim.answers
+            account.suspects -= claim.suspect
             if claim.promise:
                 claim.promise.withdraw()
             self.gained_room[claim.instance_id] = None

@@ -119,8 +119,12 @@ class Registry:
             self._published[instance.id] = encoded
             if not instance.is_ffn:
                 self._tell_peers(change)
-            self._context.emit(InstanceChanged(instance.to_proto(self._ledger[instance.id])))
+            self.announce(instance)
             self._review_first_rank(instance)
+
+    def announce(self, instance: Instance) -> None:
+        """Tell the log and the admin API's watchers that the instance has changed."""
+        self._context.emit(InstanceChanged(instance.to_proto(self._ledger[instance.id])))
 
     def update_candidate(self, instance: Instance) -> None:
         """Bring the instance's entries in the candidate sets up to date, unless it has left."""

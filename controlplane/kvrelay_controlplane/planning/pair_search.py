@@ -35,6 +35,8 @@ class PairSearch:
     ) -> list[Candidate]:
         """The most promising instances that have room for the prompt, cheapest first."""
         tokens, draw = self.request.prompt_tokens, self.request.order * _HASH_MULTIPLIER
+        if self.request.suspect:
+            return self.candidates(phase, _apart(sets, tokens, avoid))
         members: list[SetMember] = []
         for group in sets:
             members += group.shortlist(tokens, self.hits, avoid, draw)
@@ -85,3 +87,14 @@ class PairSearch:
         With that threshold the operator has said that computing fewer stalls no stream noticeably.
         """
         return self.request.prompt_tokens - sink.cached >= self.policy.min_remote_tokens
+
+
+def _apart(sets: list[CandidateSet], tokens: int, avoid: Collection[str]) -> list[SetMember]:
+    """The members with room that have the fewest suspect requests.
+
+    When an engine crashes, any one of its requests may be the cause. If they were retried together,
+    they would all lose a second engine, and fail with the one that is to blame.
+    """
+    roomy = [member for group in sets for member in group.with_room(tokens, avoid)]
+    fewest = min((member.account.suspects for member in roomy), default=0)
+    return [member for member in roomy if member.account.suspects == fewest]

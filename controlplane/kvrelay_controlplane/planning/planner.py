@@ -18,6 +18,7 @@ from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
+from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.plan import Candidate, Leg, Plan, Unplaced
@@ -39,6 +40,7 @@ class Planner:
     _index: PrefixIndex
     _links: Links
     _speeds: Speeds
+    _rests: Rests
     _strategies: dict[int, Strategy] = field(default_factory=load_strategies, init=False)
     """All are loaded at start-up, so that a broken one shows before an operator picks it."""
     _strategy: Strategy = field(init=False)
@@ -131,6 +133,9 @@ class Planner:
         promise = self._index.promise(bit, request.keys) if bit else None
         leg.claim = self._ledger.claim(instance_id, leg.end_token, answers=answers, promise=promise)
         self._candidates.note_turn(DECODE if answers else PREFILL, instance_id)
+        self._rests.note_leg(leg.instance)
+        if request.suspect:
+            self._ledger.suspect(leg.claim)
         if computes:
             self._ledger.set_pending(leg.claim, max(0, leg.end_token - candidate.cached))
 

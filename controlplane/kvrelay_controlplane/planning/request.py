@@ -30,7 +30,7 @@ class Trial:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """One prompt that a gateway has asked about. Only `Admission` writes one."""
+    """One prompt that a gateway has asked about. `Admission` writes all of it but `suspect`."""
 
     id: str
     gateway: str
@@ -55,6 +55,10 @@ class Request:
     transfers: list[str] = field(default_factory=list)
     """The ids of its transfers in chain order, including those that are over."""
     trial: Trial | None = None
+    lost_engines: int | None = None
+    """How many engines it had lost when its gateway asked, or None if that does not count them."""
+    suspect: bool = False
+    """Whether it may have stopped an engine. The `Tracker` also sets this, when a source fails."""
 
     @property
     def trace_id(self) -> str:

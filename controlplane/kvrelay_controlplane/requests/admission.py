@@ -14,6 +14,7 @@ from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.prefix_index import MAX_PIECES
 from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.planning.plan import Leg, Plan, Unplaced
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.planning.request import Request
@@ -45,6 +46,7 @@ class Admission:
     _planner: Planner
     _tracker: Tracker
     _trials: Trials
+    _rests: Rests
     queue: RequestQueue = field(default_factory=RequestQueue, init=False)
     _orders: Iterator[int] = field(default_factory=itertools.count, init=False)
     _requests: dict[str, dict[str, Request]] = field(default_factory=dict, init=False)
@@ -79,6 +81,7 @@ class Admission:
             keys=prefix.keys[:pieces],
             end_tokens=prefix.end_tokens[:pieces],
         )
+        _take_losses(request, ask)
         if ask.trial_id:
             self._answer_trial(request, ask.trial_id)
         elif self.queue.head(request.model) or not self._answer(request):
@@ -97,6 +100,10 @@ class Admission:
         if request is None:
             return
         self._forget(request)
+        if finished.answered and request.claim:
+            self._rests.succeeded(request.claim.instance_id)
+            for instance_id in finished.failed:
+                self._rests.failed(instance_id)
         for transfer in self._tracker.transfers_of(request):
             if not finished.answered or transfer.state is State.ORPHANED:
                 detail = "its client left, or the decode engine rejected it"
@@ -167,6 +174,8 @@ class Admission:
     def _answer(self, request: Request) -> bool:
         """Admit the request or refuse it. Returns False if it must wait for room instead."""
         plan = self._planner.plan(request)
+        if plan is Unplaced.NO_INSTANCE and self._rests.wake(request.model, request.avoid):
+            plan = self._planner.plan(request)
         if isinstance(plan, Plan):
             self._admit(request, plan)
         elif plan is Unplaced.NO_INSTANCE:
@@ -202,6 +211,7 @@ class Admission:
             answers.send_pairing(self._context, request, decode, transfer)
             return True
         request.avoid.update(ask.avoid)
+        _take_losses(request, ask)
         self._context.deadlines.clear(request)
         self._ledger.drop(request.claim)
         return transfer is not None and self._fail_over(request, transfer, ask)
@@ -280,3 +290,8 @@ class Admission:
         if _REASON.fullmatch(reason) and len(self._local_reasons) < MAX_LOCAL_REASONS:
             self._local_reasons.add(reason)
         return reason if reason in self._local_reasons else LocalReason.OTHER
+
+
+def _take_losses(request: Request, ask: cluster.PairRequest) -> None:
+    if ask.HasField("lost_engines"):
+        request.lost_engines, request.suspect = ask.lost_engines, ask.lost_engines > 0

@@ -58,7 +58,10 @@ class Reports:
         if not transfer or transfer.request.gateway != gateway or transfer.lease.leg_finished:
             return
         lease, status = transfer.lease, finished.status
-        lease.finish_leg()
+        lease.finish_leg(status)
+        if lease.put_off:
+            self._tracker.fail_attempt(transfer, lease.put_off)
+            return
         if lease.is_fully_announced:
             self._update_pending(lease)
             return  # The pins outlive the leg. If the engine is gone too, the pull will say so.

@@ -1,6 +1,7 @@
 """Takes each transfer from its plan to its record, and decides what follows a failure."""
 
 import itertools
+from http import HTTPStatus
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
@@ -12,6 +13,7 @@ from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL, Phase
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.planning.plan import Leg, Plan
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.planning.request import Request
@@ -31,12 +33,19 @@ class Tracker:
     """
 
     def __init__(
-        self, context: Context, registry: Registry, ledger: Ledger, links: Links, planner: Planner
+        self,
+        context: Context,
+        registry: Registry,
+        ledger: Ledger,
+        links: Links,
+        rests: Rests,
+        planner: Planner,
     ) -> None:
         self._context = context
         self._registry = registry
         self._ledger = ledger
         self._links = links
+        self._rests = rests
         self._planner = planner
         self._orders = itertools.count(1)
         self.live: dict[str, Transfer] = {}
@@ -103,12 +112,15 @@ class Tracker:
 
     def fail_attempt(self, transfer: Transfer, failure: Failure, *, retry: bool = True) -> None:
         """Go on with another source if that could help, and else as `on_failure` says."""
+        transfer.request.suspect |= transfer.lease.may_have_crashed(failure)
         if transfer.state is State.ORPHANED:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
         elif transfer.attempt.has_delivered:
             self.close(transfer)
         elif failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
             self.give_up(transfer, failure)
+        elif self._puts_off(transfer, failure):
+            pass
         elif retry and (plan := self._replacement(transfer, PREFILL)):
             source, sink = plan.legs
             self._end_attempt(transfer, failure)
@@ -155,6 +167,32 @@ class Tracker:
         self._begin_attempt(transfer, transfer.lease, Load(sink.instance.id), sink)
         return sink
 
+    def _puts_off(self, transfer: Transfer, failure: Failure) -> bool:
+        """Whether to wait, because this source may be the last engine that the request may lose.
+
+        A broken link is often the first sign of a crash, and a recovery would hand the prompt to
+        one more engine at once. The gateway counts lost engines, and soon knows which it was. It
+        then either ends the request, or reports the end of the source's leg.
+        """
+        lease, lost, policy = transfer.lease, transfer.request.lost_engines, self._context.policy
+        if lost is None or lease.leg_finished or not lease.may_have_crashed(failure):
+            return False
+        lost += sum(
+            earlier.lease.may_have_crashed(earlier.failure) for earlier in transfer.attempts
+        )
+        if lost + 1 < policy.max_lost_engines:
+            return False
+
+        def time_out() -> None:
+            lease.finish_leg(0)
+            self.fail_attempt(transfer, failure)
+
+        if not lease.put_off:
+            lease.put_off_until_leg_ends(failure)
+            due = self._context.now + policy.step_timeout + policy.silence_timeout
+            self._context.deadlines.set(lease, due, time_out)
+        return True
+
     def _replacement(self, transfer: Transfer, phase: Phase) -> Plan | None:
         """A plan in which an instance that has not been tried takes this phase's end."""
         if len(transfer.attempts) >= self._context.policy.max_attempts:
@@ -197,6 +235,10 @@ class Tracker:
         trial = transfer.request.trial
         if state == types.TRANSFER_STATE_COMPLETED and transfer.attempt.arrivals and not trial:
             self._links.carried(transfer.attempt.link)
+            self._rests.succeeded(transfer.lease.source.id)
+            for attempt in transfer.attempts[:-1]:
+                if attempt.lease.leg_status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                    self._rests.failed(attempt.lease.source.id)
         self._release(transfer.lease)
         if fail_request or not gateway_knows:
             ended = self._context.message(transfer.request.gateway).transfer_ended

@@ -84,6 +84,14 @@ ORPHAN_GRACE = 0.5
 """How many seconds a transfer stays ORPHANED. It is short, since the source's pins must be freed
 within one second of the sink's crash."""
 _MAX_BYTES = 2**63
+_OK = 200
+_LIKE_A_CRASH = (
+    types.FAILURE_REASON_PREFILL_LOST,
+    types.FAILURE_REASON_PREFILL_FAILED,
+    types.FAILURE_REASON_LINK_FAILED,
+    types.FAILURE_REASON_STALLED,
+)
+"""The failures that a source's crash or hang can show itself as."""
 _CHECK_CONNECTOR = "check that its engine runs the kvrelay connector"
 
 
@@ -199,6 +207,10 @@ class Lease:
         """The source is taken to have computed the prompt up to here. The rest is pending work."""
         self.leg_finished = False
         """Whether the gateway has reported the end of its HTTP request to the source."""
+        self.leg_status = 0
+        """The HTTP status in that report, or 0 if there is none."""
+        self.put_off: Failure | None = None
+        """A failure that is acted on only when that report comes: see `Tracker._puts_off`."""
 
     def announce(self, announcement: ChunkAnnounced) -> bool:
         """Keep a chunk and return True, unless it is a repeat or does not fit the prompt.
@@ -219,8 +231,15 @@ class Lease:
         self.is_fully_announced = self.announced >= self.end_token
         return True
 
-    def finish_leg(self) -> None:
-        self.leg_finished = True
+    def may_have_crashed(self, failure: Failure | None) -> bool:
+        """Whether `failure` could mean that the source crashed or hung over this prompt."""
+        return bool(failure and failure.reason in _LIKE_A_CRASH) and self.leg_status != _OK
+
+    def put_off_until_leg_ends(self, failure: Failure) -> None:
+        self.put_off = failure
+
+    def finish_leg(self, status: int) -> None:
+        self.leg_finished, self.leg_status = True, status
         if self.is_fully_announced:
             self.computed = self.end_token
 

@@ -115,6 +115,7 @@ class Instance(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     ROLE_SOURCE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    RESTING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The instance's name, which stays the same across restarts."""
     role: _types_pb2.Role.ValueType
@@ -122,7 +123,7 @@ class Instance(_message.Message):
     state: _types_pb2.InstanceState.ValueType
     """Whether the instance takes new work."""
     detail: _builtins.str
-    """A human-readable reason why the instance is not ready."""
+    """A human-readable reason why the instance is not ready, or why it rests."""
     model: _builtins.str
     """The model that it serves."""
     url: _builtins.str
@@ -139,6 +140,10 @@ class Instance(_message.Message):
     """Who gave the instance its role."""
     max_model_len: _builtins.int
     """The most tokens that a prompt and its output may have together. 0 if unknown."""
+    resting: _builtins.bool
+    """Whether the instance gets only a probe now and then, although its state is READY, because it
+    keeps failing requests that other instances can answer.
+    """
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
         """The engine's description. Absent while the engine is starting."""
@@ -159,10 +164,11 @@ class Instance(_message.Message):
         engine: _types_pb2.Engine | None = ...,
         role_source: Global___RoleSource.ValueType = ...,
         max_model_len: _builtins.int = ...,
+        resting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "max_model_len", b"max_model_len", "model", b"model", "pinned_blocks", b"pinned_blocks", "role", b"role", "role_source", b"role_source", "state", b"state", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "max_model_len", b"max_model_len", "model", b"model", "pinned_blocks", b"pinned_blocks", "resting", b"resting", "role", b"role", "role_source", b"role_source", "state", b"state", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -403,6 +409,12 @@ class Policy(_message.Message):
     REBALANCE_INTERVAL_FIELD_NUMBER: _builtins.int
     MIN_PREFILL_FIELD_NUMBER: _builtins.int
     MIN_DECODE_FIELD_NUMBER: _builtins.int
+    MAX_LOST_ENGINES_FIELD_NUMBER: _builtins.int
+    QUARANTINE_TIME_FIELD_NUMBER: _builtins.int
+    INSTANCE_FAILURE_THRESHOLD_FIELD_NUMBER: _builtins.int
+    INSTANCE_PROBE_INTERVAL_FIELD_NUMBER: _builtins.int
+    STEP_TIMEOUT_FIELD_NUMBER: _builtins.int
+    RESTART_TIMEOUT_FIELD_NUMBER: _builtins.int
     overlap: _types_pb2.Overlap.ValueType
     """How early pulls start."""
     min_remote_tokens: _builtins.int
@@ -431,6 +443,10 @@ class Policy(_message.Message):
     """The fewest prefill instances per model that rebalancing leaves or recommends."""
     min_decode: _builtins.int
     """The fewest decode instances per model that rebalancing leaves or recommends."""
+    max_lost_engines: _builtins.int
+    """How many engines one request may lose, over all of its legs and continuations, before it fails."""
+    instance_failure_threshold: _builtins.int
+    """An instance rests once it has failed this many requests in a row that others then answered."""
     @_builtins.property
     def queue_timeout(self) -> _duration_pb2.Duration:
         """How long a request may wait for admission, and then for each engine to schedule it."""
@@ -453,6 +469,22 @@ class Policy(_message.Message):
     def rebalance_interval(self) -> _duration_pb2.Duration:
         """How long an imbalance must last before roles change, and again after each change."""
 
+    @_builtins.property
+    def quarantine_time(self) -> _duration_pb2.Duration:
+        """How long such a request is then refused if a client sends it again. With 0, it is not."""
+
+    @_builtins.property
+    def instance_probe_interval(self) -> _duration_pb2.Duration:
+        """How long such an instance rests before one request is sent to probe it."""
+
+    @_builtins.property
+    def step_timeout(self) -> _duration_pb2.Duration:
+        """How long an engine's step may take before the engine counts as hung, and its work moves."""
+
+    @_builtins.property
+    def restart_timeout(self) -> _duration_pb2.Duration:
+        """How long an engine may be hung or silent before its sidecar restarts it."""
+
     def __init__(
         self,
         *,
@@ -474,10 +506,16 @@ class Policy(_message.Message):
         rebalance_interval: _duration_pb2.Duration | None = ...,
         min_prefill: _builtins.int = ...,
         min_decode: _builtins.int = ...,
+        max_lost_engines: _builtins.int = ...,
+        quarantine_time: _duration_pb2.Duration | None = ...,
+        instance_failure_threshold: _builtins.int = ...,
+        instance_probe_interval: _duration_pb2.Duration | None = ...,
+        step_timeout: _duration_pb2.Duration | None = ...,
+        restart_timeout: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["link_probe_interval", b"link_probe_interval", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["instance_probe_interval", b"instance_probe_interval", "link_probe_interval", b"link_probe_interval", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "history_size", b"history_size", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "on_failure", b"on_failure", "overlap", b"overlap", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "strategy", b"strategy", "trace_layers", b"trace_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "history_size", b"history_size", "instance_failure_threshold", b"instance_failure_threshold", "instance_probe_interval", b"instance_probe_interval", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "on_failure", b"on_failure", "overlap", b"overlap", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "strategy", b"strategy", "trace_layers", b"trace_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,63 +28,65 @@ from kvrelay.v1 import experts_pb2 as kvrelay_dot_v1_dot_experts__pb2
 from kvrelay.v1 import types_pb2 as kvrelay_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/cluster.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1akvrelay/v1/connector.proto\x1a\x18kvrelay/v1/experts.proto\x1a\x16kvrelay/v1/types.proto\"!\n\x10\x41waitTermRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x04\"!\n\x11\x41waitTermResponse\x12\x0c\n\x04term\x18\x01 \x01(\x04\"\x9a\x03\n\x0bJoinRequest\x12(\n\x08register\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.RegisterH\x00\x12*\n\theartbeat\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.HeartbeatH\x00\x12,\n\x06status\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.InstanceStatusH\x00\x12$\n\x06report\x18\x04 \x01(\x0b\x32\x12.kvrelay.v1.ReportH\x00\x12\'\n\x04pair\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.PairRequestH\x00\x12\x37\n\x10prefill_finished\x18\x06 \x01(\x0b\x32\x1b.kvrelay.v1.PrefillFinishedH\x00\x12\x37\n\x10request_finished\x18\x07 \x01(\x0b\x32\x1b.kvrelay.v1.RequestFinishedH\x00\x12/\n\x0ctrial_answer\x18\t \x01(\x0b\x32\x17.kvrelay.v1.TrialAnswerH\x00\x12\r\n\x05\x62\x61tch\x18\x08 \x03(\x0c\x42\x06\n\x04kind\"\xb8\x04\n\x0cJoinResponse\x12(\n\x08settings\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.SettingsH\x00\x12*\n\theartbeat\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.HeartbeatH\x00\x12*\n\tdirectory\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.DirectoryH\x00\x12&\n\x07\x63ommand\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.CommandH\x00\x12&\n\x07pairing\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.PairingH\x00\x12&\n\x07refusal\x18\x06 \x01(\x0b\x32\x13.kvrelay.v1.RefusalH\x00\x12-\n\x0bprefill_leg\x18\x07 \x01(\x0b\x32\x16.kvrelay.v1.PrefillLegH\x00\x12\x33\n\x0etransfer_ended\x18\x08 \x01(\x0b\x32\x19.kvrelay.v1.TransferEndedH\x00\x12+\n\nexpert_map\x18\n \x01(\x0b\x32\x15.kvrelay.v1.ExpertMapH\x00\x12\x33\n\x0e\x66\x66n_assignment\x18\x0b \x01(\x0b\x32\x19.kvrelay.v1.FfnAssignmentH\x00\x12\'\n\x05trial\x18\x0c \x01(\x0b\x32\x16.kvrelay.v1.TrialOrderH\x00\x12(\n\x08\x62\x61tching\x18\x0f \x01(\x0b\x32\x14.kvrelay.v1.BatchingH\x00\x12\r\n\x05\x62\x61tch\x18\t \x03(\x0c\x42\x06\n\x04kind\"5\n\x08\x42\x61tching\x12)\n\x06linger\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa7\x03\n\x08Register\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x1b\n\x13sidecar_incarnation\x18\x03 \x01(\t\x12\x1e\n\x04role\x18\x04 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x0b\n\x03url\x18\x05 \x01(\t\x12\x10\n\x08peer_url\x18\x06 \x01(\t\x12*\n\x06status\x18\x07 \x01(\x0b\x32\x1a.kvrelay.v1.InstanceStatus\x12,\n\x08requests\x18\x08 \x03(\x0b\x32\x1a.kvrelay.v1.RunningRequest\x12\x15\n\rreads_batches\x18\t \x01(\x08\x12\x1f\n\x17newest_protocol_version\x18\n \x01(\r\x12\x0c\n\x04term\x18\x0b \x01(\x04\x12#\n\x07reports\x18\x0c \x03(\x0b\x32\x12.kvrelay.v1.Report\x12#\n\tlast_role\x18\r \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x11\n\tkept_open\x18\x0e \x01(\x08\x12\x13\n\x0bruns_trials\x18\x0f \x01(\x08\" \n\tHeartbeat\x12\x13\n\x0b\x61\x63tive_legs\x18\x01 \x01(\r\"\xf6\x01\n\x0eInstanceStatus\x12(\n\x05state\x18\x01 \x01(\x0e\x32\x19.kvrelay.v1.InstanceState\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\"\n\x06\x65ngine\x18\x03 \x01(\x0b\x32\x12.kvrelay.v1.Engine\x12!\n\x06models\x18\x04 \x03(\x0b\x32\x11.kvrelay.v1.Model\x12\x12\n\nengine_pid\x18\x05 \x01(\r\x12+\n\x0b\x65xpert_need\x18\x06 \x01(\x0b\x32\x16.kvrelay.v1.ExpertNeed\x12\"\n\x03\x66\x66n\x18\x07 \x01(\x0b\x32\x15.kvrelay.v1.FfnStatus\"(\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tcard_json\x18\x02 \x01(\t\"\xa8\x01\n\x0eRunningRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x13\n\x0btransfer_id\x18\x05 \x01(\t\x12\x0f\n\x07prefill\x18\x06 \x01(\t\x12&\n\x04open\x18\x07 \x01(\x0b\x32\x18.kvrelay.v1.OpenTransfer\"\xc3\x01\n\x0cOpenTransfer\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x12\n\nread_token\x18\x02 \x01(\t\x12&\n\x03\x61ge\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x10prefill_finished\x18\x04 \x01(\x0b\x32\x1b.kvrelay.v1.PrefillFinished\x12\x19\n\x11\x63lient_request_id\x18\x05 \x01(\t\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\"\xd0\x01\n\x08Settings\x12\"\n\x06timing\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Timing\x12\x30\n\rqueue_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x30\n\rstall_timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0cmax_attempts\x18\x04 \x01(\r\x12\x0c\n\x04term\x18\x05 \x01(\x04\x12\x18\n\x10protocol_version\x18\x06 \x01(\r\"\xdf\x01\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08peer_url\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.kvrelay.v1.InstanceState\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12!\n\x06models\x18\x06 \x03(\x0b\x32\x11.kvrelay.v1.Model\x12\x14\n\x07\x64p_rank\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rexpert_outage\x18\x08 \x01(\tB\n\n\x08_dp_rank\"O\n\tDirectory\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x1f\n\x05peers\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Peer\x12\x0f\n\x07removed\x18\x03 \x03(\t\"\xe4\x01\n\x0bPairRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x19\n\x11\x63lient_request_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x10\n\x08priority\x18\x05 \x01(\x03\x12\x14\n\x0clocal_reason\x18\x06 \x01(\t\x12\r\n\x05\x61void\x18\x07 \x03(\t\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\x12\"\n\x06prefix\x18\t \x01(\x0b\x32\x12.kvrelay.v1.Prefix\x12\x10\n\x08trial_id\x18\n \x01(\t\"*\n\x06Prefix\x12\x0c\n\x04keys\x18\x01 \x03(\x06\x12\x12\n\nend_tokens\x18\x02 \x03(\r\"x\n\x07Pairing\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\t\x12)\n\x07prefill\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PrefillLegH\x00\x12\x16\n\x0clocal_reason\x18\x04 \x01(\tH\x00\x42\x06\n\x04mode\"l\n\nPrefillLeg\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\x12\x0f\n\x07prefill\x18\x03 \x01(\t\x12\x10\n\x08lease_id\x18\x04 \x01(\t\x12\x12\n\nread_token\x18\x05 \x01(\t\"\x88\x01\n\x07Refusal\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12)\n\x06reason\x18\x02 \x01(\x0e\x32\x19.kvrelay.v1.RefusalReason\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12.\n\x0bretry_after\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"X\n\x0fPrefillFinished\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"7\n\x0fRequestFinished\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x10\n\x08\x61nswered\x18\x02 \x01(\x08\"y\n\nTrialOrder\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\t\x12\x14\n\x0crequest_json\x18\x04 \x01(\x0c\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"O\n\x0bTrialAnswer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\r\x12\x13\n\x0b\x61nswer_json\x18\x03 \x01(\x0c\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\xb4\x01\n\rTransferEnded\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\x12(\n\x05state\x18\x03 \x01(\x0e\x32\x19.kvrelay.v1.TransferState\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.Failure\x12\x14\n\x0c\x66\x61il_request\x18\x05 \x01(\x08\x12\x14\n\x0cstop_prefill\x18\x06 \x01(\x08*\x90\x01\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12 \n\x1cREFUSAL_REASON_UNKNOWN_MODEL\x10\x01\x12\x1e\n\x1aREFUSAL_REASON_UNAVAILABLE\x10\x02\x12\x1d\n\x19REFUSAL_REASON_OVERLOADED\x10\x03\x32\x99\x01\n\x0e\x43lusterService\x12=\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse(\x01\x30\x01\x12H\n\tAwaitTerm\x12\x1c.kvrelay.v1.AwaitTermRequest\x1a\x1d.kvrelay.v1.AwaitTermResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/cluster.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1akvrelay/v1/connector.proto\x1a\x18kvrelay/v1/experts.proto\x1a\x16kvrelay/v1/types.proto\"!\n\x10\x41waitTermRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x04\"!\n\x11\x41waitTermResponse\x12\x0c\n\x04term\x18\x01 \x01(\x04\"\xc8\x03\n\x0bJoinRequest\x12(\n\x08register\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.RegisterH\x00\x12*\n\theartbeat\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.HeartbeatH\x00\x12,\n\x06status\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.InstanceStatusH\x00\x12$\n\x06report\x18\x04 \x01(\x0b\x32\x12.kvrelay.v1.ReportH\x00\x12\'\n\x04pair\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.PairRequestH\x00\x12\x37\n\x10prefill_finished\x18\x06 \x01(\x0b\x32\x1b.kvrelay.v1.PrefillFinishedH\x00\x12\x37\n\x10request_finished\x18\x07 \x01(\x0b\x32\x1b.kvrelay.v1.RequestFinishedH\x00\x12/\n\x0ctrial_answer\x18\t \x01(\x0b\x32\x17.kvrelay.v1.TrialAnswerH\x00\x12,\n\nquarantine\x18\n \x01(\x0b\x32\x16.kvrelay.v1.QuarantineH\x00\x12\r\n\x05\x62\x61tch\x18\x08 \x03(\x0c\x42\x06\n\x04kind\"\xe6\x04\n\x0cJoinResponse\x12(\n\x08settings\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.SettingsH\x00\x12*\n\theartbeat\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.HeartbeatH\x00\x12*\n\tdirectory\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.DirectoryH\x00\x12&\n\x07\x63ommand\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.CommandH\x00\x12&\n\x07pairing\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.PairingH\x00\x12&\n\x07refusal\x18\x06 \x01(\x0b\x32\x13.kvrelay.v1.RefusalH\x00\x12-\n\x0bprefill_leg\x18\x07 \x01(\x0b\x32\x16.kvrelay.v1.PrefillLegH\x00\x12\x33\n\x0etransfer_ended\x18\x08 \x01(\x0b\x32\x19.kvrelay.v1.TransferEndedH\x00\x12+\n\nexpert_map\x18\n \x01(\x0b\x32\x15.kvrelay.v1.ExpertMapH\x00\x12\x33\n\x0e\x66\x66n_assignment\x18\x0b \x01(\x0b\x32\x19.kvrelay.v1.FfnAssignmentH\x00\x12\'\n\x05trial\x18\x0c \x01(\x0b\x32\x16.kvrelay.v1.TrialOrderH\x00\x12,\n\nquarantine\x18\r \x01(\x0b\x32\x16.kvrelay.v1.QuarantineH\x00\x12(\n\x08\x62\x61tching\x18\x0f \x01(\x0b\x32\x14.kvrelay.v1.BatchingH\x00\x12\r\n\x05\x62\x61tch\x18\t \x03(\x0c\x42\x06\n\x04kind\"5\n\x08\x42\x61tching\x12)\n\x06linger\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa7\x03\n\x08Register\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x1b\n\x13sidecar_incarnation\x18\x03 \x01(\t\x12\x1e\n\x04role\x18\x04 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x0b\n\x03url\x18\x05 \x01(\t\x12\x10\n\x08peer_url\x18\x06 \x01(\t\x12*\n\x06status\x18\x07 \x01(\x0b\x32\x1a.kvrelay.v1.InstanceStatus\x12,\n\x08requests\x18\x08 \x03(\x0b\x32\x1a.kvrelay.v1.RunningRequest\x12\x15\n\rreads_batches\x18\t \x01(\x08\x12\x1f\n\x17newest_protocol_version\x18\n \x01(\r\x12\x0c\n\x04term\x18\x0b \x01(\x04\x12#\n\x07reports\x18\x0c \x03(\x0b\x32\x12.kvrelay.v1.Report\x12#\n\tlast_role\x18\r \x01(\x0e\x32\x10.kvrelay.v1.Role\x12\x11\n\tkept_open\x18\x0e \x01(\x08\x12\x13\n\x0bruns_trials\x18\x0f \x01(\x08\" \n\tHeartbeat\x12\x13\n\x0b\x61\x63tive_legs\x18\x01 \x01(\r\"\xf6\x01\n\x0eInstanceStatus\x12(\n\x05state\x18\x01 \x01(\x0e\x32\x19.kvrelay.v1.InstanceState\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\"\n\x06\x65ngine\x18\x03 \x01(\x0b\x32\x12.kvrelay.v1.Engine\x12!\n\x06models\x18\x04 \x03(\x0b\x32\x11.kvrelay.v1.Model\x12\x12\n\nengine_pid\x18\x05 \x01(\r\x12+\n\x0b\x65xpert_need\x18\x06 \x01(\x0b\x32\x16.kvrelay.v1.ExpertNeed\x12\"\n\x03\x66\x66n\x18\x07 \x01(\x0b\x32\x15.kvrelay.v1.FfnStatus\"(\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tcard_json\x18\x02 \x01(\t\"\xa8\x01\n\x0eRunningRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x13\n\x0btransfer_id\x18\x05 \x01(\t\x12\x0f\n\x07prefill\x18\x06 \x01(\t\x12&\n\x04open\x18\x07 \x01(\x0b\x32\x18.kvrelay.v1.OpenTransfer\"\xc3\x01\n\x0cOpenTransfer\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x12\n\nread_token\x18\x02 \x01(\t\x12&\n\x03\x61ge\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x10prefill_finished\x18\x04 \x01(\x0b\x32\x1b.kvrelay.v1.PrefillFinished\x12\x19\n\x11\x63lient_request_id\x18\x05 \x01(\t\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\"\x9e\x02\n\x08Settings\x12\"\n\x06timing\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.Timing\x12\x30\n\rqueue_timeout\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x30\n\rstall_timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0cmax_attempts\x18\x04 \x01(\r\x12\x0c\n\x04term\x18\x05 \x01(\x04\x12\x18\n\x10protocol_version\x18\x06 \x01(\r\x12\x18\n\x10max_lost_engines\x18\x07 \x01(\r\x12\x32\n\x0fquarantine_time\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\"Y\n\nQuarantine\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12,\n\tremaining\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\"\xdf\x01\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08peer_url\x18\x02 \x01(\t\x12\x1e\n\x04role\x18\x03 \x01(\x0e\x32\x10.kvrelay.v1.Role\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.kvrelay.v1.InstanceState\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12!\n\x06models\x18\x06 \x03(\x0b\x32\x11.kvrelay.v1.Model\x12\x14\n\x07\x64p_rank\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rexpert_outage\x18\x08 \x01(\tB\n\n\x08_dp_rank\"O\n\tDirectory\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x1f\n\x05peers\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Peer\x12\x0f\n\x07removed\x18\x03 \x03(\t\"\x90\x02\n\x0bPairRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x19\n\x11\x63lient_request_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x10\n\x08priority\x18\x05 \x01(\x03\x12\x14\n\x0clocal_reason\x18\x06 \x01(\t\x12\r\n\x05\x61void\x18\x07 \x03(\t\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\x12\"\n\x06prefix\x18\t \x01(\x0b\x32\x12.kvrelay.v1.Prefix\x12\x10\n\x08trial_id\x18\n \x01(\t\x12\x19\n\x0clost_engines\x18\x0b \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_lost_engines\"*\n\x06Prefix\x12\x0c\n\x04keys\x18\x01 \x03(\x06\x12\x12\n\nend_tokens\x18\x02 \x03(\r\"x\n\x07Pairing\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\t\x12)\n\x07prefill\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PrefillLegH\x00\x12\x16\n\x0clocal_reason\x18\x04 \x01(\tH\x00\x42\x06\n\x04mode\"l\n\nPrefillLeg\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\x12\x0f\n\x07prefill\x18\x03 \x01(\t\x12\x10\n\x08lease_id\x18\x04 \x01(\t\x12\x12\n\nread_token\x18\x05 \x01(\t\"\x88\x01\n\x07Refusal\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12)\n\x06reason\x18\x02 \x01(\x0e\x32\x19.kvrelay.v1.RefusalReason\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12.\n\x0bretry_after\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"X\n\x0fPrefillFinished\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"G\n\x0fRequestFinished\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x10\n\x08\x61nswered\x18\x02 \x01(\x08\x12\x0e\n\x06\x66\x61iled\x18\x03 \x03(\t\"y\n\nTrialOrder\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\t\x12\x14\n\x0crequest_json\x18\x04 \x01(\x0c\x12*\n\x07timeout\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"O\n\x0bTrialAnswer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\r\x12\x13\n\x0b\x61nswer_json\x18\x03 \x01(\x0c\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\xb4\x01\n\rTransferEnded\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btransfer_id\x18\x02 \x01(\t\x12(\n\x05state\x18\x03 \x01(\x0e\x32\x19.kvrelay.v1.TransferState\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.Failure\x12\x14\n\x0c\x66\x61il_request\x18\x05 \x01(\x08\x12\x14\n\x0cstop_prefill\x18\x06 \x01(\x08*\x90\x01\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12 \n\x1cREFUSAL_REASON_UNKNOWN_MODEL\x10\x01\x12\x1e\n\x1aREFUSAL_REASON_UNAVAILABLE\x10\x02\x12\x1d\n\x19REFUSAL_REASON_OVERLOADED\x10\x03\x32\x99\x01\n\x0e\x43lusterService\x12=\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse(\x01\x30\x01\x12H\n\tAwaitTerm\x12\x1c.kvrelay.v1.AwaitTermRequest\x1a\x1d.kvrelay.v1.AwaitTermResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.cluster_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REFUSALREASON']._serialized_start=4078
-  _globals['_REFUSALREASON']._serialized_end=4222
+  _globals['_REFUSALREASON']._serialized_start=4399
+  _globals['_REFUSALREASON']._serialized_end=4543
   _globals['_AWAITTERMREQUEST']._serialized_start=150
   _globals['_AWAITTERMREQUEST']._serialized_end=183
   _globals['_AWAITTERMRESPONSE']._serialized_start=185
   _globals['_AWAITTERMRESPONSE']._serialized_end=218
   _globals['_JOINREQUEST']._serialized_start=221
-  _globals['_JOINREQUEST']._serialized_end=631
-  _globals['_JOINRESPONSE']._serialized_start=634
-  _globals['_JOINRESPONSE']._serialized_end=1202
-  _globals['_BATCHING']._serialized_start=1204
-  _globals['_BATCHING']._serialized_end=1257
-  _globals['_REGISTER']._serialized_start=1260
-  _globals['_REGISTER']._serialized_end=1683
-  _globals['_HEARTBEAT']._serialized_start=1685
-  _globals['_HEARTBEAT']._serialized_end=1717
-  _globals['_INSTANCESTATUS']._serialized_start=1720
-  _globals['_INSTANCESTATUS']._serialized_end=1966
-  _globals['_MODEL']._serialized_start=1968
-  _globals['_MODEL']._serialized_end=2008
-  _globals['_RUNNINGREQUEST']._serialized_start=2011
-  _globals['_RUNNINGREQUEST']._serialized_end=2179
-  _globals['_OPENTRANSFER']._serialized_start=2182
-  _globals['_OPENTRANSFER']._serialized_end=2377
-  _globals['_SETTINGS']._serialized_start=2380
-  _globals['_SETTINGS']._serialized_end=2588
-  _globals['_PEER']._serialized_start=2591
-  _globals['_PEER']._serialized_end=2814
-  _globals['_DIRECTORY']._serialized_start=2816
-  _globals['_DIRECTORY']._serialized_end=2895
-  _globals['_PAIRREQUEST']._serialized_start=2898
-  _globals['_PAIRREQUEST']._serialized_end=3126
-  _globals['_PREFIX']._serialized_start=3128
-  _globals['_PREFIX']._serialized_end=3170
-  _globals['_PAIRING']._serialized_start=3172
-  _globals['_PAIRING']._serialized_end=3292
-  _globals['_PREFILLLEG']._serialized_start=3294
-  _globals['_PREFILLLEG']._serialized_end=3402
-  _globals['_REFUSAL']._serialized_start=3405
-  _globals['_REFUSAL']._serialized_end=3541
-  _globals['_PREFILLFINISHED']._serialized_start=3543
-  _globals['_PREFILLFINISHED']._serialized_end=3631
-  _globals['_REQUESTFINISHED']._serialized_start=3633
-  _globals['_REQUESTFINISHED']._serialized_end=3688
-  _globals['_TRIALORDER']._serialized_start=3690
-  _globals['_TRIALORDER']._serialized_end=3811
-  _globals['_TRIALANSWER']._serialized_start=3813
-  _globals['_TRIALANSWER']._serialized_end=3892
-  _globals['_TRANSFERENDED']._serialized_start=3895
-  _globals['_TRANSFERENDED']._serialized_end=4075
-  _globals['_CLUSTERSERVICE']._serialized_start=4225
-  _globals['_CLUSTERSERVICE']._serialized_end=4378
+  _globals['_JOINREQUEST']._serialized_end=677
+  _globals['_JOINRESPONSE']._serialized_start=680
+  _globals['_JOINRESPONSE']._serialized_end=1294
+  _globals['_BATCHING']._serialized_start=1296
+  _globals['_BATCHING']._serialized_end=1349
+  _globals['_REGISTER']._serialized_start=1352
+  _globals['_REGISTER']._serialized_end=1775
+  _globals['_HEARTBEAT']._serialized_start=1777
+  _globals['_HEARTBEAT']._serialized_end=1809
+  _globals['_INSTANCESTATUS']._serialized_start=1812
+  _globals['_INSTANCESTATUS']._serialized_end=2058
+  _globals['_MODEL']._serialized_start=2060
+  _globals['_MODEL']._serialized_end=2100
+  _globals['_RUNNINGREQUEST']._serialized_start=2103
+  _globals['_RUNNINGREQUEST']._serialized_end=2271
+  _globals['_OPENTRANSFER']._serialized_start=2274
+  _globals['_OPENTRANSFER']._serialized_end=2469
+  _globals['_SETTINGS']._serialized_start=2472
+  _globals['_SETTINGS']._serialized_end=2758
+  _globals['_QUARANTINE']._serialized_start=2760
+  _globals['_QUARANTINE']._serialized_end=2849
+  _globals['_PEER']._serialized_start=2852
+  _globals['_PEER']._serialized_end=3075
+  _globals['_DIRECTORY']._serialized_start=3077
+  _globals['_DIRECTORY']._serialized_end=3156
+  _globals['_PAIRREQUEST']._serialized_start=3159
+  _globals['_PAIRREQUEST']._serialized_end=3431
+  _globals['_PREFIX']._serialized_start=3433
+  _globals['_PREFIX']._serialized_end=3475
+  _globals['_PAIRING']._serialized_start=3477
+  _globals['_PAIRING']._serialized_end=3597
+  _globals['_PREFILLLEG']._serialized_start=3599
+  _globals['_PREFILLLEG']._serialized_end=3707
+  _globals['_REFUSAL']._serialized_start=3710
+  _globals['_REFUSAL']._serialized_end=3846
+  _globals['_PREFILLFINISHED']._serialized_start=3848
+  _globals['_PREFILLFINISHED']._serialized_end=3936
+  _globals['_REQUESTFINISHED']._serialized_start=3938
+  _globals['_REQUESTFINISHED']._serialized_end=4009
+  _globals['_TRIALORDER']._serialized_start=4011
+  _globals['_TRIALORDER']._serialized_end=4132
+  _globals['_TRIALANSWER']._serialized_start=4134
+  _globals['_TRIALANSWER']._serialized_end=4213
+  _globals['_TRANSFERENDED']._serialized_start=4216
+  _globals['_TRANSFERENDED']._serialized_end=4396
+  _globals['_CLUSTERSERVICE']._serialized_start=4546
+  _globals['_CLUSTERSERVICE']._serialized_end=4699
 # @@protoc_insertion_point(module_scope)

@@ -116,6 +116,7 @@ class JoinRequest(_message.Message):
     PREFILL_FINISHED_FIELD_NUMBER: _builtins.int
     REQUEST_FINISHED_FIELD_NUMBER: _builtins.int
     TRIAL_ANSWER_FIELD_NUMBER: _builtins.int
+    QUARANTINE_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
@@ -150,6 +151,10 @@ class JoinRequest(_message.Message):
         """The gateway answers a TrialOrder."""
 
     @_builtins.property
+    def quarantine(self) -> Global___Quarantine:
+        """The gateway asks that all gateways refuse a request for a while."""
+
+    @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Set in place of `kind`: up to 16,384 encoded JoinRequests, to be handled in order. None of them
         may be a batch itself. A sidecar sends batches only after it has received Batching.
@@ -166,13 +171,14 @@ class JoinRequest(_message.Message):
         prefill_finished: Global___PrefillFinished | None = ...,
         request_finished: Global___RequestFinished | None = ...,
         trial_answer: Global___TrialAnswer | None = ...,
+        quarantine: Global___Quarantine | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "quarantine", b"quarantine", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "quarantine", b"quarantine", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "heartbeat", "status", "report", "pair", "prefill_finished", "request_finished", "trial_answer"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "heartbeat", "status", "report", "pair", "prefill_finished", "request_finished", "trial_answer", "quarantine"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -195,6 +201,7 @@ class JoinResponse(_message.Message):
     EXPERT_MAP_FIELD_NUMBER: _builtins.int
     FFN_ASSIGNMENT_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
+    QUARANTINE_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -244,6 +251,10 @@ class JoinResponse(_message.Message):
         """Tells a gateway to serve a request for an operator. Sent only if Register.runs_trials is set."""
 
     @_builtins.property
+    def quarantine(self) -> Global___Quarantine:
+        """Tells a gateway to refuse a request. Sent at once, and to each gateway that joins meanwhile."""
+
+    @_builtins.property
     def batching(self) -> Global___Batching:
         """Sent before Settings and whenever it changes, if Register.reads_batches is set."""
 
@@ -267,14 +278,15 @@ class JoinResponse(_message.Message):
         expert_map: _experts_pb2.ExpertMap | None = ...,
         ffn_assignment: _experts_pb2.FfnAssignment | None = ...,
         trial: Global___TrialOrder | None = ...,
+        quarantine: Global___Quarantine | None = ...,
         batching: Global___Batching | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "trial", "batching"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "trial", "quarantine", "batching"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -613,12 +625,16 @@ class Settings(_message.Message):
     MAX_ATTEMPTS_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    MAX_LOST_ENGINES_FIELD_NUMBER: _builtins.int
+    QUARANTINE_TIME_FIELD_NUMBER: _builtins.int
     max_attempts: _builtins.int
     """The most instances that a gateway tries for one request."""
     term: _builtins.int
     """The term of this stream."""
     protocol_version: _builtins.int
     """The newest protocol version that both ends speak. 0 stands for 1."""
+    max_lost_engines: _builtins.int
+    """How many engines one request may lose before it fails. 0 stands for 2."""
     @_builtins.property
     def timing(self) -> _types_pb2.Timing:
         """The cluster's timings."""
@@ -631,6 +647,10 @@ class Settings(_message.Message):
     def stall_timeout(self) -> _duration_pb2.Duration:
         """How long a gateway keeps waiting for a silent instance when no other can take the request over."""
 
+    @_builtins.property
+    def quarantine_time(self) -> _duration_pb2.Duration:
+        """How long such a request is then refused. If absent, 300 s."""
+
     def __init__(
         self,
         *,
@@ -640,14 +660,48 @@ class Settings(_message.Message):
         max_attempts: _builtins.int = ...,
         term: _builtins.int = ...,
         protocol_version: _builtins.int = ...,
+        max_lost_engines: _builtins.int = ...,
+        quarantine_time: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "timing", b"timing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_attempts", b"max_attempts", "protocol_version", b"protocol_version", "queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "term", b"term", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "protocol_version", b"protocol_version", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "term", b"term", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Settings: _TypeAlias = Settings  # noqa: Y015
+
+@_typing.final
+class Quarantine(_message.Message):
+    """A request that is suspected of stopping engines, and that gateways refuse if it is sent again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """The SHA-256 digest of the request's body."""
+    cause: _builtins.str
+    """What the request is suspected of, as gateways tell its client. It never holds prompt text."""
+    @_builtins.property
+    def remaining(self) -> _duration_pb2.Duration:
+        """For how much longer it is refused."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        remaining: _duration_pb2.Duration | None = ...,
+        cause: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["remaining", b"remaining"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "digest", b"digest", "remaining", b"remaining"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Quarantine: _TypeAlias = Quarantine  # noqa: Y015
 
 @_typing.final
 class Peer(_message.Message):
@@ -760,6 +814,7 @@ class PairRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
     TRIAL_ID_FIELD_NUMBER: _builtins.int
+    LOST_ENGINES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A random id, which the gateway chooses."""
     client_request_id: _builtins.str
@@ -782,9 +837,15 @@ class PairRequest(_message.Message):
     """The id of the TrialOrder, if the request is a trial. The request then runs on the instances
     that the operator named, or not at all.
     """
+    lost_engines: _builtins.int
+    """How many engines have been lost while they worked on this request. Requests that have lost one
+    are kept apart from each other. Absent if the gateway does not count.
+    """
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids of the instances that have already failed to answer this request."""
+        """The ids of the instances that must get no leg of this request, because they have failed it
+        already, or its prompt and output would not fit their context.
+        """
 
     @_builtins.property
     def prefix(self) -> Global___Prefix:
@@ -803,12 +864,15 @@ class PairRequest(_message.Message):
         traceparent: _builtins.str = ...,
         prefix: Global___Prefix | None = ...,
         trial_id: _builtins.str = ...,
+        lost_engines: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "model", b"model", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__lost_engines: _TypeAlias = _typing.Literal["lost_engines"]  # noqa: Y015
+    _WhichOneofArgType__lost_engines: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lost_engines) -> _WhichOneofReturnType__lost_engines | None: ...
 
 Global___PairRequest: _TypeAlias = PairRequest  # noqa: Y015
 
@@ -1002,21 +1066,29 @@ class RequestFinished(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     answered: _builtins.bool
     """Whether the decode engine answered in full. If so, the engine has already sent LoadFinished,
     which may arrive after this message, so the transfer waits for that report.
     """
+    @_builtins.property
+    def failed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the instances that gave a server error for this request, which another instance then
+        answered. That shows the fault to be theirs.
+        """
+
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         answered: _builtins.bool = ...,
+        failed: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "failed", b"failed", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -327,6 +327,8 @@ class Timing(_message.Message):
     HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
     SILENCE_TIMEOUT_FIELD_NUMBER: _builtins.int
     LEASE_DURATION_FIELD_NUMBER: _builtins.int
+    STEP_TIMEOUT_FIELD_NUMBER: _builtins.int
+    RESTART_TIMEOUT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
         """How often sidecars and connectors send a heartbeat."""
@@ -339,16 +341,26 @@ class Timing(_message.Message):
     def lease_duration(self) -> _duration_pb2.Duration:
         """How long a lease or a load lasts without a renewal."""
 
+    @_builtins.property
+    def step_timeout(self) -> _duration_pb2.Duration:
+        """How long an engine's step may take before the engine counts as hung. If absent, 60 s."""
+
+    @_builtins.property
+    def restart_timeout(self) -> _duration_pb2.Duration:
+        """How long an engine may be hung or silent before its sidecar restarts it. If absent, 60 s."""
+
     def __init__(
         self,
         *,
         heartbeat_interval: _duration_pb2.Duration | None = ...,
         silence_timeout: _duration_pb2.Duration | None = ...,
         lease_duration: _duration_pb2.Duration | None = ...,
+        step_timeout: _duration_pb2.Duration | None = ...,
+        restart_timeout: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "silence_timeout", b"silence_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "silence_timeout", b"silence_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,6 +16,17 @@ MAX_DEPTH = 128
 MAX_LIST_ITEMS = 1 << 24
 MAX_NODES = 1 << 20
 """The limit on objects, lists and keys together, which cost a parser far more than list items."""
+HEAVY_VALUES = 100_000
+"""A body is *heavy* with more list items than this, apart from a prompt's token ids, or with more
+objects, lists and keys. vLLM validates each value in Python, and serves nobody else meanwhile."""
+MAX_LENIENT_BYTES = 1 << 20
+"""The limit on a body that only Python's own parser can read, which stops all other threads."""
+_MAX_DECODED_BYTES = 64 << 10
+_UNDECODED = object()
+"""Stands for a long list or object in a heavy body, which could take seconds to decode."""
+
+ANY_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+"""Matches a prompt of token ids, or a list of such prompts."""
 
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 """With these a client could choose which peer an engine connects to, so they are dropped."""
@@ -31,29 +42,36 @@ class Body(msgspec.Struct, frozen=True):
     """A JSON object whose top-level fields stay as the bytes that the client wrote."""
 
     fields: Mapping[str, Raw]
+    is_heavy: bool = False
 
     @classmethod
     def parse(cls, data: bytes) -> Self | None:
         """The body without its transfer parameters, or None if vLLM could not read it either."""
-        _check_limits(data)
+        data = _as_utf8(data)
+        items, nodes = _count_values(data)
         fields = _fields(data)
         if fields is None:
             return None
         for name in _TRANSFER_FIELDS:
             fields.pop(name, None)
+        if items > HEAVY_VALUES and ANY_TOKEN_IDS.match(fields.get("prompt", b"")):
+            items -= bytes(fields["prompt"]).count(b",")
         extras = _fields(bytes(fields["vllm_xargs"])) if "vllm_xargs" in fields else None
         if extras and not extras.keys().isdisjoint(_TRANSFER_FIELDS):
             fields["vllm_xargs"] = Raw(cls(extras).edited(drop=_TRANSFER_FIELDS).encode())
-        return cls(fields)
+        return cls(fields, max(items, nodes) > HEAVY_VALUES)
 
     def get(self, name: str) -> Any:
         """A field's decoded value, or None if it is absent."""
         if name not in self.fields:
             return None
+        raw = self.fields[name]
+        if self.is_heavy and len(raw) > _MAX_DECODED_BYTES and _COMPOUND.match(raw):
+            return _UNDECODED
         try:
-            return msgspec.json.decode(self.fields[name])
+            return msgspec.json.decode(raw)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return _lenient(bytes(self.fields[name]))
+            return _lenient(bytes(raw))
 
     def integer(self, name: str) -> int | None:
         """A field's value as vLLM would coerce it, or None if it is absent or no integer."""
@@ -80,7 +98,11 @@ class Body(msgspec.Struct, frozen=True):
             del fields[name]
         for name, value in values.items():
             fields[name] = _raw(value)
-        return type(self)(fields)
+        return type(self)(fields, self.is_heavy)
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.fields.values()))
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self.fields)
@@ -100,10 +122,13 @@ def _fields(data: bytes) -> dict[str, Raw] | None:
         return _FIELDS.decode(data)
     except msgspec.ValidationError:
         return None
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        # vLLM's parser also accepts NaN, lone surrogates and UTF-16. We must be able to read any
-        # body that vLLM can, or it could carry transfer parameters past us.
-        value = _lenient(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if len(data) > MAX_LENIENT_BYTES:
+            rule = f"A body of over {MAX_LENIENT_BYTES} bytes must be strict JSON, with no NaN"
+            raise ApiError(400, f"{rule}, Infinity or half a surrogate pair: {error}.") from None
+    # vLLM's parser also accepts NaN and lone surrogates. We must be able to read any body that we
+    # pass on, or it could carry transfer parameters past us.
+    value = _lenient(data)
     if not isinstance(value, dict):
         return None
     return {
@@ -119,21 +144,27 @@ def _lenient(data: bytes) -> Any:
         return None
 
 
-def _check_limits(data: bytes) -> None:
-    """Refuse a body that is too deep or too large before any parser recurses or allocates.
+def _as_utf8(data: bytes) -> bytes:
+    """Like vLLM's parser, accept a byte order mark, UTF-16 and UTF-32."""
+    if (encoding := json.detect_encoding(data)) == "utf-8":
+        return data
+    return data.decode(encoding, errors="replace").encode()
+
+
+def _count_values(data: bytes) -> tuple[int, int]:
+    """Count a body's list items and its nodes, and refuse it before any parser recurses too deep
+    or allocates too much. Both counts are 0 for a body that is too short to matter.
 
     The body is scanned a window at a time, looking only at the punctuation outside strings.
     """
-    if len(data) < MAX_NODES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return
-    if (encoding := json.detect_encoding(data)) != "utf-8":
-        data = data.decode(encoding, errors="replace").encode()
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    in_string = False
+    if len(data) < 2 * HEAVY_VALUES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return 0, 0
+    in_string, escape = False, b""
     depth = items = nodes = 0
-    for start in range(0, len(unescaped), _WINDOW_BYTES):
-        window = unescaped[start : start + _WINDOW_BYTES].translate(None, _NOT_STRUCTURE)
-        pieces = window.split(b'"')
+    for start in range(0, len(data), _WINDOW_BYTES):
+        window = (escape + data[start : start + _WINDOW_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" * window.endswith(b"\\")
+        pieces = window.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
         structure = b"".join(pieces[in_string::2])
         in_string ^= len(pieces) % 2 == 0
         steps = array("b", structure.translate(_DEPTH_STEPS, b",:"))
@@ -146,6 +177,7 @@ def _check_limits(data: bytes) -> None:
             raise ApiError(400, f"The request has more than {MAX_LIST_ITEMS} list items.")
         if nodes > MAX_NODES:
             raise ApiError(400, f"The request has more than {MAX_NODES} objects, lists and keys.")
+    return items, nodes
 
 
 def type_of(value: object) -> Any:

@@ -17,6 +17,8 @@ TRANSFER_ID = "x-kvrelay-transfer-id"
 PARSES_REASONING = "x-kvrelay-parses-reasoning"
 FAILURE = "x-kvrelay-failure"
 """Marks a response as written by a sidecar, so that it is never mistaken for its engine's."""
+UNDELIVERED = "x-kvrelay-undelivered"
+"""Goes with FAILURE if the call never reached the engine."""
 
 _NOT_FORWARDED = frozenset(
     {
@@ -28,13 +30,17 @@ _NOT_FORWARDED = frozenset(
 
 
 class InstanceLost(Exception):
-    """An instance cannot answer, through no fault of the request.
+    """An instance cannot answer. The request may be the cause, so it counts as a lost engine.
 
     The message must never quote the prompt.
     """
 
 
-class Unreachable(InstanceLost):
+class Unavailable(InstanceLost):
+    """The request cannot be the cause: it never reached the engine, or an operator evicted that."""
+
+
+class Unreachable(Unavailable):
     """The instance's host does not acknowledge our packets, though other hosts may reach it."""
 
 

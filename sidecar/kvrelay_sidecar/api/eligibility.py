@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Raw
 
 from kvrelay_core.reasons import LocalReason
-from kvrelay_sidecar.api.body import Body, type_of
+from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body, type_of
+from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.prompt import (
     MAX_PROMPTS,
     are_alike,
@@ -23,8 +24,10 @@ MAX_SHARED_BYTES = 256 << 10
 """The most that a request with a list of prompts may have in its other fields, since every leg gets
 a copy of those."""
 
-_SURELY_TOO_LONG = 2
-"""Estimates are rough, so a prompt counts as too long only at this multiple of the limit."""
+_ROUGHNESS = 2
+"""The estimate of a text's tokens may be off by this factor, either way."""
+_OPEN_ENDED_TOKENS = 4096
+"""The room that is sought for an output whose length the request leaves to the engine."""
 
 _ReasonIfAny = LocalReason | Literal[""]
 
@@ -35,26 +38,34 @@ class Demand(msgspec.Struct, frozen=True):
     prompt_tokens: int
     """An estimate, since gateways do not tokenize."""
     local_reason: _ReasonIfAny
+    most_prompt_tokens: int = 0
+    """The longest that the prompt is likely to be, which an engine's context must hold."""
+    output_tokens: int = 0
+    """The context of the engine that answers must also hold this many."""
 
 
-def demand(route: Route, body: Body, max_model_len: int | None) -> Demand:
+def demand(route: Route, body: Body, max_model_len: int | None, earlier_tokens: int = 0) -> Demand:
     """Estimate the prompt's length, and find any reason to run it on one engine.
 
     The estimate is capped at `max_model_len`. A larger one could wait in the queue for more room
-    than any block pool has.
+    than any block pool has. `earlier_tokens` are the output of a stream that is to be replayed.
     """
     tokens, reason = estimate_prompt_tokens(body), local_reason(route, body)
+    most = tokens * (1 if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")) else _ROUGHNESS)
+    tokens, output = tokens + earlier_tokens, output_limit(route, body) or _OPEN_ENDED_TOKENS
     if max_model_len is None:
         return Demand(tokens, reason)
     one_prompt = reason not in (LocalReason.PROMPT_LIST, LocalReason.BATCH_ROUTE)
-    if tokens > _SURELY_TOO_LONG * max_model_len and one_prompt and not truncates(body):
+    if tokens > _ROUGHNESS * max_model_len and one_prompt and not truncates(body):
         # The engine will refuse this prompt before allocating any blocks, so claim almost none.
-        return Demand(1, LocalReason.TOO_LONG)
-    return Demand(min(tokens, max_model_len), reason)
+        return Demand(1, LocalReason.TOO_LONG, most)
+    return Demand(min(tokens, max_model_len), reason, most, output)
 
 
 def local_reason(route: Route, body: Body) -> _ReasonIfAny:
     """Why the request must run on one engine, or "" if it can be split."""
+    if body.is_heavy:
+        return LocalReason.HEAVY_BODY
     if route is CHAT_BATCH:
         return LocalReason.BATCH_ROUTE
     if body.get("use_beam_search"):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from kvrelay_core.replay import MARK
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, Route
 
 DONE = b"data: [DONE]\n\n"
@@ -26,13 +27,16 @@ _OPENING = re.compile(
     rb"(?::|event: (?:message_start|response\.created|response\.in_progress)\n"
     rb'|data: .*"delta":\{"role":"[^"]*","content":""\})'
 )
-_ENGINE_DEAD = b"EngineCore encountered an issue"
+_ENGINE_DEAD = (b"EngineCore encountered an issue", b"The server had an error while processing")
+"""What the API server says once its engine has died, in vLLM 0.32 and in 0.36."""
 _UNCONVERTED = b"for ChatCompletionStreamResponse"
 """`/v1/messages` fails to convert a dead engine's error event, and reports that failure instead."""
 _ABORTED = b'"finish_reason":"abort"'
 """How an engine that has been told to shut down ends its running requests."""
 _ERROR_STARTS = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
 _LATER_ERROR = re.compile(rb"\n\n(?:%s)" % b"|".join(map(re.escape, _ERROR_STARTS)))
+_ERROR_MARK = re.compile(rb"^%serror (\d+)$" % MARK, re.MULTILINE)
+_ERROR_CODE = re.compile(rb'"code":\s*(\d{3})\b')
 
 
 class EventBuffer:
@@ -86,6 +90,26 @@ def has_error(events: bytes) -> bool:
     return is_error(events) or _LATER_ERROR.search(events) is not None
 
 
+def marked_error(events: bytes) -> int:
+    """The status with which kvrelay's middleware says that a live engine fails, or else 0."""
+    found = _ERROR_MARK.search(events) if MARK in events else None
+    return int(found[1]) if found else 0
+
+
+def refusal_status(first: bytes) -> int:
+    """The status of an error that ends a stream before its first token, or 0 if there is none.
+
+    vLLM checks some of a request only after it has answered 200.
+    """
+    if not has_error(first):
+        return 0
+    event = next(event for event in split_events(first) if not _OPENING.match(event))
+    if not is_error(event):
+        return 0
+    code = _ERROR_CODE.search(event)
+    return marked_error(first) or (int(code[1]) if code else 500)
+
+
 def only_open(events: bytes) -> bool:
     """Whether these events only open the stream, or keep it alive, and carry no token."""
     return all(_OPENING.match(event) for event in split_events(events))
@@ -98,12 +122,12 @@ def ends_stream(events: bytes) -> bool:
 
 def before_engine_died(route: Route, events: bytes) -> bytes | None:
     """The events before the one that says the engine has died, or None if none says so."""
-    if not (_ENGINE_DEAD in events or _UNCONVERTED in events or says_aborted(route, events)):
+    if not (has_error(events) or says_aborted(route, events)):
         return None
     length = 0
     for event in split_events(events):
         if says_aborted(route, event) or (
-            is_error(event) and (_ENGINE_DEAD in event or _UNCONVERTED in event)
+            is_error(event) and (_names_death(event) or _UNCONVERTED in event)
         ):
             return events[:length]
         length += len(event)
@@ -112,7 +136,11 @@ def before_engine_died(route: Route, events: bytes) -> bytes | None:
 
 def says_engine_died(status: int, body: bytes) -> bool:
     """Whether a response that is not a stream says that the engine is gone."""
-    return status >= 500 and _ENGINE_DEAD in body
+    return status >= 500 and _names_death(body)
+
+
+def _names_death(error: bytes) -> bool:
+    return any(words in error for words in _ENGINE_DEAD)
 
 
 def says_aborted(route: Route, output: bytes) -> bool:

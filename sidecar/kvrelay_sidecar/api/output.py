@@ -31,7 +31,7 @@ def output_limit(route: Route, body: Body) -> int | None:
     return 16 if limit is None and route is COMPLETIONS else limit
 
 
-def prefill_body(route: Route, body: Body, max_model_len: int | None) -> Body:
+def prefill_body(route: Route, body: Body) -> Body:
     """A request for the same prompt and one unconstrained token."""
     leg = body.edited(drop=_OUTPUT_FIELDS)
     if route is RESPONSES:
@@ -43,10 +43,6 @@ def prefill_body(route: Route, body: Body, max_model_len: int | None) -> Body:
     if _forces_tool(body.get("tool_choice")):
         # With null, the prompt still shows the tools, but no grammar or parser is needed.
         leg = leg.edited(tool_choice=None)
-    if body.integer("truncate_prompt_tokens") == -1 and max_model_len:
-        # -1 means "leave room for the output", so use the client's output limit, not this leg's.
-        room = max_model_len - max(output_limit(route, body) or 0, 1)
-        leg = leg.edited(truncate_prompt_tokens=room)
     return leg
 
 

@@ -18,9 +18,9 @@ import msgspec
 
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_core.reasons import LocalReason
-from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 from kvrelay_sidecar.api.eligibility import Demand
-from kvrelay_sidecar.api.prompt import ANY_TOKEN_IDS, BYTES_PER_TOKEN, truncates
+from kvrelay_sidecar.api.prompt import BYTES_PER_TOKEN, truncates
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES, Route
 
 _MIN_PIECE_TOKENS = 64

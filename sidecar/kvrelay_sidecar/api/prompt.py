@@ -6,7 +6,7 @@ from itertools import takewhile
 import msgspec
 from msgspec import Raw
 
-from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 
 MAX_PROMPTS = 1024
 """vLLM's default limit on a list of prompts."""
@@ -14,8 +14,6 @@ BYTES_PER_TOKEN = 4
 
 _PROMPT_FIELDS = ("prompt", "messages", "input", "instructions", "system", "tools", "documents")
 _TOKEN_IDS = re.compile(rb"\[\s*\d")
-ANY_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
-"""Matches a prompt of token ids, or a list of such prompts."""
 _LIST = re.compile(rb"\[")
 _TEXT = re.compile(rb'"[^"]')
 _MEDIA = re.compile(

@@ -61,9 +61,9 @@ class Inexact(Exception):
 
 
 def _obstacle(route: Route, body: Body) -> str:
-    """What in the request makes its stream impossible to continue, or "" if nothing does."""
+    """What in the request makes its stream impossible to resume, or "" if nothing does."""
     if route not in (COMPLETIONS, CHAT):
-        return "its route"
+        return "its route, on an engine without kvrelay's middleware"
     if body.get("stream") is not True:
         return "stream"
     if body.get("n") not in (None, 1):

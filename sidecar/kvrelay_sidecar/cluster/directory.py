@@ -36,6 +36,9 @@ class _Card(msgspec.Struct):
 
 
 class _ModelFacts(msgspec.Struct):
+    contexts: dict[str, int] = {}
+    """By instance, its max_model_len, if it has said."""
+    shortest_context: int = 0
     longest_context: int = 0
     data_parallel: bool = False
 
@@ -57,6 +60,8 @@ class Directory:
 
     def __init__(self, own: Peer, tie_break: Callable[[], float]) -> None:
         """`tie_break` gives random numbers, which spread requests over equally good instances."""
+        self.on_engine_lost: Callable[[str, str], None] = lambda *_: None
+        """Is told the instance and the cause, whenever an engine dies or falls silent."""
         self._tie_break = tie_break
         self.own_id = own.id
         self._own_ids = {own.id}
@@ -184,6 +189,25 @@ class Directory:
             return failed
         return [*failed, *sorted(self._unreachable.difference(failed))]
 
+    def too_short(
+        self, model: str, prompt_tokens: int, output_tokens: int, avoid: Collection[str] = ()
+    ) -> list[str]:
+        """The instances whose context would not hold a request's leg. Engines differ in that during
+        a rollout. If no ready instance is long enough, those with the longest context will do."""
+        facts, total = self._model_facts(model), prompt_tokens + output_tokens
+        if facts.shortest_context >= min(total, facts.longest_context):
+            return []
+        contexts = facts.contexts.items()
+        usable = (
+            n for name, n in contexts if name not in avoid and self._peers[name].state == READY
+        )
+        longest = max(usable, default=0)
+
+        def needs(name: str) -> int:
+            return prompt_tokens + 1 if self._peers[name].role == Role.ROLE_PREFILL else total
+
+        return [name for name, context in contexts if context < min(needs(name), longest)]
+
     def has_spare(self, model: str, avoid: Collection[str]) -> bool:
         """Whether another instance is ready, and within reach."""
         other = self.choose(model, {*avoid, *self._unreachable})
@@ -253,10 +277,11 @@ class Directory:
         return model or next((served.name for served in self.own.models), "")
 
     def models(self) -> list[Model]:
-        by_name: dict[str, Model] = {}
-        for peer in self.peers():
-            for model in peer.models:
-                by_name.setdefault(model.name, model)
+        """Each model's card comes from the same instance on every sidecar: one whose context is
+        the longest, since that is the longest request that the cluster can serve."""
+        by_name = {model.name: model for peer in self.peers() for model in peer.models}
+        for peer in sorted(self.peers(), key=lambda peer: (max_model_len(peer) or 0, peer.id)):
+            by_name.update((model.name, model) for model in peer.models)
         return list(by_name.values())
 
     def longest_context(self, model: str) -> int | None:
@@ -270,8 +295,11 @@ class Directory:
                 limit = max_model_len(peer) or 0
                 for served in peer.models:
                     facts = self._facts.setdefault(served.name, _ModelFacts())
-                    facts.longest_context = max(facts.longest_context, limit)
                     facts.data_parallel |= peer.HasField("dp_rank")
+                    if limit:
+                        facts.contexts[peer.id] = limit
+                        facts.shortest_context = min(facts.shortest_context or limit, limit)
+                        facts.longest_context = max(facts.longest_context, limit)
         return self._facts.get(self.resolve(model)) or _ModelFacts()
 
     def _none_is_loading(self) -> bool:
@@ -288,8 +316,12 @@ class Directory:
             self._own_came_up_at = now
 
     def _put(self, peer: Peer) -> None:
-        self._peers[peer.id] = peer
+        before, self._peers[peer.id] = self._peers.get(peer.id), peer
         self._facts = None
+        if before and before.incarnation not in ("", peer.incarnation):
+            self.on_engine_lost(peer.id, "its engine is gone")
+        elif before and peer.state == SILENT != before.state:
+            self.on_engine_lost(peer.id, "it has fallen silent")
         for watcher in list(self._watchers.get(peer.id, ())):
             watcher(peer)
 

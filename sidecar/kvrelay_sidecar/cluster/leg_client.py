@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Peer
 from kvrelay_core.credentials import Token
 from kvrelay_sidecar.api import calls
-from kvrelay_sidecar.api.calls import Call, InstanceLost, Unreachable
+from kvrelay_sidecar.api.calls import Call, InstanceLost, Unavailable, Unreachable
 from kvrelay_sidecar.cluster.directory import Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.status import Instance, is_up
@@ -45,13 +45,13 @@ class LegClient:
         `silence_timeout`."""
         peer = self._directory.get(instance_id)
         if peer is None:
-            raise InstanceLost("it has left the cluster")
+            raise Unavailable("it has left the cluster")
         if peer.HasField("dp_rank"):
             call = replace(call, dp_rank=peer.dp_rank)
         if not self._directory.is_own(instance_id):
             return self._send_remote(peer, call, gives_up or self._is_too_long)
         if not is_up(self._ranks, peer.dp_rank):
-            raise InstanceLost("its engine is down")
+            raise Unavailable("its engine is down")
         return self._own.send(call)
 
     async def probe_peers(self) -> NoReturn:
@@ -101,6 +101,7 @@ class LegClient:
         reply.on_exit = partial(self._call_ended, peer.id)
         if cause := reply.raw_headers.get(calls.FAILURE):
             with reply:
-                raise InstanceLost(cause)
+                undelivered = calls.UNDELIVERED in reply.raw_headers
+                raise Unavailable(cause) if undelivered else InstanceLost(cause)
         reply.parses_reasoning = calls.PARSES_REASONING in reply.raw_headers
         return reply

@@ -8,18 +8,18 @@ from aiohttp.typedefs import Handler
 
 from kvrelay_core.credentials import Token
 from kvrelay_sidecar.api import calls
-from kvrelay_sidecar.api.calls import Call, InstanceLost, Leg, end_to_end
+from kvrelay_sidecar.api.calls import Call, InstanceLost, Leg, Unavailable, end_to_end
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import ENGINE_ROUTES
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.status import Instance, is_up
-from kvrelay_sidecar.http.body_reader import read_body
+from kvrelay_sidecar.http.body_reader import BodyReader
 from kvrelay_sidecar.http.dead_peers import DeadPeerDetector
 
 log = logging.getLogger(__name__)
 
 _LEGS: dict[str, Leg] = {"prefill": "prefill", "decode": "decode"}
-_LEG_ALLOWANCE_BYTES = 16 << 20
+LEG_ALLOWANCE_BYTES = 16 << 20
 """Room for what a leg adds to its client's body: a ticket and, when a stream resumes, tokens."""
 _DEAD_GATEWAY_SECONDS = 60.0
 """This is longer than a gateway with no other choice waits for us, under the default policy."""
@@ -29,12 +29,12 @@ class PeerServer:
     """The HTTP application on the peer listener, which only the cluster's members may call."""
 
     def __init__(
-        self, ranks: Mapping[int, Instance], engine: EngineClient, token: Token, max_body_bytes: int
+        self, ranks: Mapping[int, Instance], engine: EngineClient, token: Token, bodies: BodyReader
     ) -> None:
         self._ranks = ranks
         self._engine = engine
         self._token = token
-        self._max_body_bytes = max_body_bytes + _LEG_ALLOWANCE_BYTES
+        self._bodies = bodies
 
     def application(self) -> web.Application:
         @web.middleware
@@ -64,6 +64,7 @@ class PeerServer:
         try:
             return await self._relay(request)
         finally:
+            self._bodies.release(request)
             detector.stop()
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
@@ -76,7 +77,7 @@ class PeerServer:
                 request.method,
                 request.rel_url.raw_path_qs,
                 end_to_end(request.headers),
-                await read_body(request, self._max_body_bytes),
+                await self._bodies.read(request),
                 _LEGS.get(request.headers.get(calls.LEG, "")),
                 request.headers.get(calls.TRANSFER_ID, ""),
                 dp_rank,
@@ -95,9 +96,11 @@ class PeerServer:
                     await response.write(chunk)
         except ApiError as error:
             return _failure(error.status, error.message)
+        except Unavailable:
+            return _failure(503, "its engine is down")
         except InstanceLost:
             if not response.prepared:
-                return _failure(503, "its engine is down")
+                return _failure(503, "its engine died", delivered=True)
             # Break the connection, or the gateway would take the stream for complete.
             if request.transport:
                 request.transport.close()
@@ -113,5 +116,6 @@ def _dp_rank(request: web.Request) -> int | None:
         return None
 
 
-def _failure(status: int, cause: str) -> web.Response:
-    return web.Response(status=status, headers={calls.FAILURE: cause}, text=cause)
+def _failure(status: int, cause: str, *, delivered: bool = False) -> web.Response:
+    headers = {calls.FAILURE: cause} | ({} if delivered else {calls.UNDELIVERED: "1"})
+    return web.Response(status=status, headers=headers, text=cause)

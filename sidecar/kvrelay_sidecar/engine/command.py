@@ -13,6 +13,7 @@ from pathlib import Path
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
 from kvrelay_core.parallelism import Parallelism
+from kvrelay_core.replay import MIDDLEWARE
 from kvrelay_core.telemetry import otlp_traces_endpoint, otlp_traces_protocol
 
 _SET_BY_SIDECAR = ("--host", "--port", "--uds", "--kv-transfer-config")
@@ -47,7 +48,7 @@ def parallelism(command: Sequence[str]) -> Parallelism | None:
 
 
 def plan_launch(command: Sequence[str], socket_path: Path, connector: ConnectorConfig) -> Launch:
-    """Add the flags that put the engine on a private socket and load kvrelay's connector."""
+    """Add the flags that put the engine on a private socket and load kvrelay's parts into it."""
     for flag in _SET_BY_SIDECAR:
         if flag_values(command, flag) is not None:
             raise SetupError(f"the sidecar sets the engine's {flag} itself: remove it")
@@ -58,6 +59,8 @@ def plan_launch(command: Sequence[str], socket_path: Path, connector: ConnectorC
         argv.append("--headless")  # So every node's command is the same, but for --node-rank.
     argv += ["--kv-transfer-config", connector.kv_transfer_config()]
     env = dict(os.environ)
+    if env.get("VLLM_USE_RUST_FRONTEND", "0") == "0":  # Only the Python API server can load it.
+        argv += ["--middleware", MIDDLEWARE]  # vLLM adds it to any that the operator has given.
     if flag_values(command, "--disable-access-log-for-endpoints") is None:
         argv += ["--disable-access-log-for-endpoints", "/health,/v1/models"]
     if otlp_traces_endpoint() and flag_values(command, "--otlp-traces-endpoint") is None:

@@ -8,6 +8,7 @@ import grpc
 
 from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse, Command, PoolUsage, Report
 from kvrelay_core.frames import Outbox, unpack
+from kvrelay_core.timing import seconds
 from kvrelay_sidecar.engine.relay_state import Effect, RelayState
 from kvrelay_sidecar.engine.status import Instance
 
@@ -84,7 +85,7 @@ class ConnectorRelay:
             now = time.monotonic()
             for request in unpack(frame):
                 if (report := request.report).HasField("holdings"):
-                    instance.connector_heard()
+                    instance.connector_heard(seconds(report.holdings.step_age))
                 self._perform(state.report(now, report, instance.timings, is_up=instance.is_up))
 
     def _perform(self, effects: list[Effect]) -> None:

@@ -71,6 +71,16 @@ class Server(ConnectorServiceServicer):
         for instance in self.instances.values():
             instance.engine_exited(ending)
 
+    async def wait_until_stuck(self, patience: float) -> str:
+        """Wait until a rank has not worked for `patience` times the policy's `restart_timeout`."""
+        first = self.instances[0]
+        while True:
+            await first.sleep(first.timings.heartbeat_interval)
+            limit = patience * first.timings.restart_timeout
+            for instance in self.instances.values():
+                if instance.seconds_stuck() >= limit:
+                    return f"was stuck for {limit:g} s ({instance.status.detail})"
+
     async def Attach(  # type: ignore[override]
         self,
         request_iterator: AsyncIterator[AttachRequest],

@@ -13,6 +13,8 @@ from kvrelay_core.timing import Timings
 
 log = logging.getLogger(__name__)
 
+_WORKING = (InstanceState.INSTANCE_STATE_READY, InstanceState.INSTANCE_STATE_DRAINING)
+
 
 class Instance:
     """Derives the status of one data-parallel rank from its process, connector and API server."""
@@ -32,6 +34,10 @@ class Instance:
         self._pid = 0
         self._models: Sequence[Model] = ()
         self._problem = "waiting for the engine"
+        self._step_seconds = 0.0
+        """How long the engine's current step had taken, as of its connector's last heartbeat."""
+        self._worked: float | None = None
+        """When this run of the engine was last seen to work, or None if it has yet to come up."""
         self._connector_heard = self._server_heard = self._reviewed = time.monotonic()
         self.status = self._derive()
 
@@ -40,8 +46,12 @@ class Instance:
         """Whether this incarnation of the engine has come up, even if it is silent now."""
         return self.status.HasField("engine")
 
+    def seconds_stuck(self) -> float:
+        """For how long an engine that had come up has been hung, silent or not serving."""
+        return 0.0 if self._worked is None else self._reviewed - self._worked
+
     def engine_started(self, pid: int) -> None:
-        self._pid = pid
+        self._pid, self._worked = pid, None
         self.not_serving("the engine is loading")
 
     def engine_exited(self, ending: str) -> None:
@@ -50,7 +60,7 @@ class Instance:
         self.not_serving(f"the engine {ending}")
 
     def connector_attached(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self._step_seconds = engine, 0.0
         self._connector_heard = time.monotonic()
         self.not_serving("the engine is starting its API server")
         self._wake_sleepers()
@@ -67,8 +77,8 @@ class Instance:
             self.engine = None
             self.not_serving("the engine's connector has gone")
 
-    def connector_heard(self) -> None:
-        self._connector_heard = time.monotonic()
+    def connector_heard(self, step_seconds: float) -> None:
+        self._connector_heard, self._step_seconds = time.monotonic(), step_seconds
         self.review()
 
     def serving(self, models: Sequence[Model] | None) -> None:
@@ -103,6 +113,8 @@ class Instance:
         if self._reviewed - previous > self.timings.silence_timeout * 3 / 4:
             self._restart_silence()  # This process was paused, so the engine is not to blame.
         status = self._derive()
+        if status.state in _WORKING:
+            self._worked = self._reviewed
         self._amend(status)
         if status == self.status:
             return
@@ -131,6 +143,11 @@ class Instance:
         if self.seconds_until_silent() <= 0:
             status.state = InstanceState.INSTANCE_STATE_SILENT
             status.detail = "the engine has stopped answering"
+        elif self._step_seconds >= self.timings.step_timeout:
+            status.state = InstanceState.INSTANCE_STATE_SILENT
+            status.detail = (
+                f"the engine hangs: a step has taken over {self.timings.step_timeout:g} s"
+            )
         elif self.draining:
             status.state = InstanceState.INSTANCE_STATE_DRAINING
             status.detail = "the sidecar is shutting down"

@@ -1,4 +1,4 @@
-"""Starts the engine, and restarts it whenever it exits."""
+"""Starts the engine, and restarts it whenever it exits or is stuck."""
 
 import asyncio
 import logging
@@ -22,6 +22,7 @@ ENGINE_SOCKET = "engine.sock"
 _FIRST_DELAY = 0.5
 _MAX_DELAY = 30.0
 _STABLE_SECONDS = 120.0
+_MAX_PATIENCE = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,15 +33,17 @@ class EngineExit:
     """The rest of a sentence that begins with "the engine"."""
     log_tail: str | None = None
     """The last lines logged by the process that exited, or None if a sidecar stopped the engine."""
+    stuck: bool = False
 
 
 class EngineObserver(Protocol):
-    """Is told when the engine starts and exits, and knows whether it has ever been ready."""
+    """Is told when the engine starts and exits, and knows whether it works."""
 
     @property
     def has_been_ready(self) -> bool: ...
     def started(self, pid: int) -> None: ...
     def exited(self, ending: str) -> None: ...
+    async def wait_until_stuck(self, patience: float) -> str: ...
 
 
 class Coordinator(Protocol):
@@ -71,15 +74,18 @@ async def supervise(
 
     An engine that exits before it has ever been ready raises SetupError, since a restart would fail
     in the same way.
+
+    A stuck engine may only have been compiling kernels, and would start on that again. So each
+    restart of a stuck engine doubles the wait before the next.
     """
-    delay = _FIRST_DELAY
+    delay, patience = _FIRST_DELAY, 1
     with _engine_log(log_path) as engine_log:
         while True:
             await coordinator.wait_to_start()
             (private_dir / ENGINE_SOCKET).unlink(missing_ok=True)
             started = time.monotonic()
             ending = await _run_once(
-                EngineProcess(launch, engine_log, private_dir), observer, coordinator
+                EngineProcess(launch, engine_log, private_dir), observer, coordinator, patience
             )
             await coordinator.stopped(ending)
             if ending.log_tail is not None and not observer.has_been_ready:
@@ -88,6 +94,7 @@ async def supervise(
                 )
             if time.monotonic() - started > _STABLE_SECONDS:
                 delay = _FIRST_DELAY
+            patience = min(2 * patience, _MAX_PATIENCE) if ending.stuck else 1
             log.error("the engine %s: restarting it in %g s", ending.how, delay)
             await asyncio.sleep(delay)
             metrics.engine_restarts.inc()
@@ -95,12 +102,17 @@ async def supervise(
 
 
 async def _run_once(
-    process: EngineProcess, observer: EngineObserver, coordinator: Coordinator
+    process: EngineProcess, observer: EngineObserver, coordinator: Coordinator, patience: float
 ) -> EngineExit:
+    async def stuck() -> EngineExit:
+        return EngineExit(await observer.wait_until_stuck(patience), stuck=True)
+
     try:
         log.info("started the engine, pid %d", process.pid)
         observer.started(process.pid)
-        ending: str | EngineExit = await first_of(coordinator.wait_for_stop(), process.wait())
+        ending: str | EngineExit = await first_of(
+            coordinator.wait_for_stop(), process.wait(), stuck()
+        )
         observer.exited(ending.how if isinstance(ending, EngineExit) else ending)
     finally:
         await process.stop()

@@ -5,20 +5,25 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 import msgspec
+from msgspec.structs import replace
 
+from kvrelay_core.reasons import LocalReason
 from kvrelay_core.telemetry import bind_log_ids
-from kvrelay_sidecar.api import events
+from kvrelay_sidecar.api import eligibility, events
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
+from kvrelay_sidecar.api.continuation import Continuation
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.api.resumption import Resumption
-from kvrelay_sidecar.api.routes import CHAT, DETOKENIZE
-from kvrelay_sidecar.api.transcript import Inexact, Transcript
+from kvrelay_sidecar.api.prefixes import prefix_keys
+from kvrelay_sidecar.api.routes import DETOKENIZE, RESPONSES
+from kvrelay_sidecar.api.transcript import Inexact
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.failover import Failover, Verdict
-from kvrelay_sidecar.gateway.job import Job, ResponseWriter
+from kvrelay_sidecar.gateway.job import Job, Prompt, ResponseWriter
+from kvrelay_sidecar.gateway.large_bodies import work_on
 from kvrelay_sidecar.gateway.legs import Legs
 from kvrelay_sidecar.gateway.placement import Assignment
+from kvrelay_sidecar.gateway.stored import new_response_id
 from kvrelay_sidecar.gateway.stream import read_events
 from kvrelay_sidecar.gateway.unpaired import ask_any
 from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog, Interrupter
@@ -31,88 +36,141 @@ class _StreamBroke(Exception):
     """The instance was lost after the client had tokens from it."""
 
 
+class _TryAnother(Exception):
+    """The engine gave an error before any token, and another may do better."""
+
+
 class _Detokenized(msgspec.Struct):
     prompt: str
 
 
 class Exchange:
-    """Serves one prompt. If its instance is lost, it starts again or continues on another."""
+    """Serves one prompt. If its instance fails, it starts again or continues on another."""
+
+    _continuation: Continuation
+    _failover: Failover
 
     def __init__(self, context: GatewayContext, job: Job, writer: ResponseWriter) -> None:
         self._context = context
         self._job = job
         self._writer = writer
         self._interrupter = Interrupter()
-        self._transcript = Transcript(job.route, job.body)
-        self._failover = Failover(context, job.model, self._transcript)
-        self._resumption: Resumption | None = None
+        self._size = job.body.size
+        self._response_id = ""
 
     async def run(self) -> Answer | None:
         """Return the engine's whole answer, or None once its stream has gone to the writer."""
-        transcript = self._transcript
-        body = transcript.request()
+        job = self._job
+        continuation = await work_on(self._size, lambda: Continuation(job.route, job.body))
+        self._continuation = continuation
+        self._failover = Failover(self._context, job.model, continuation, job.budget)
+        self._failover.is_heavy = job.body.is_heavy
+        body = continuation.first_request()
         try:
             async with self._interrupter:
                 while True:
                     try:
-                        return await self._serve(body)
+                        return await self._serve(await self._study(body))
                     except _StreamBroke:
-                        if transcript.finished:
-                            await self._writer.send(transcript.ending())
+                        if continuation.finished:
+                            await self._writer.send(continuation.transcript.ending(), lambda: None)
                             return None
-                    self._resumption = await Resumption.of(transcript, self._detokenize)
-                    body = self._resumption.request()
+                    body = await continuation.next_request(self._detokenize)
         except Inexact as inexact:
             self._follow(self._failover.cannot_continue(str(inexact)))
             raise
 
-    async def _serve(self, body: Body) -> Answer | None:
-        """Serve one prompt. A resumed stream has a longer prompt, and so a new transfer."""
-        with Legs(self._context, self._job, body, self._interrupter.interrupt) as legs:
+    async def _study(self, body: Body) -> Prompt:
+        route, model, directory = self._job.route, self._job.model, self._context.directory
+        longest, name = directory.longest_context(model), directory.resolve(model)
+        recording = self._continuation.recording
+
+        def study() -> Prompt:
+            demand = eligibility.demand(route, body, longest, len(recording.steps))
+            return Prompt(body, demand, prefix_keys(route, body, name, demand))
+
+        prompt = await work_on(self._size, study)
+        if recording.is_complete:
+            reason = LocalReason.REPLAY_ONLY
+        elif route is RESPONSES and directory.is_data_parallel(model):
+            # On this route vLLM 0.32 picks a rank by itself, whatever the header says.
+            reason = prompt.demand.local_reason or LocalReason.DATA_PARALLEL_RESPONSE
+        else:
+            return prompt
+        return replace(prompt, demand=replace(prompt.demand, local_reason=reason))
+
+    async def _serve(self, prompt: Prompt) -> Answer | None:
+        """Serve one prompt. A continued stream has a longer prompt, and so a new transfer."""
+        failover = self._failover
+        if not self._job.trial_id:  # A trial runs where its operator said, or not at all.
+            failover.demand = prompt.demand
+        with Legs(self._context, self._job, prompt, self._interrupter.interrupt) as legs:
             while True:
-                assignment = await legs.assign(self._failover.to_avoid())
+                assignment = await legs.assign(failover.to_avoid())
                 try:
                     return await self._answer(legs, assignment)
+                except _TryAnother:
+                    self._follow(Verdict("restarted"))
                 except InstanceLost as lost:
                     log.warning("lost decode instance %s: %s", assignment.decode, lost)
-                    self._follow(self._failover.instance_lost(assignment.decode, str(lost)))
+                    self._follow(failover.instance_lost(assignment.decode, lost))
                     if legs.answered:
                         raise _StreamBroke from None
 
     async def _answer(self, legs: Legs, assignment: Assignment) -> Answer | None:
-        decode = assignment.decode
+        decode, failover = assignment.decode, self._failover
         self._writer.assigned(assignment)
         bind_log_ids(transfer_id=assignment.transfer_id)
-        watchdog = InstanceWatchdog(self._context, decode, lambda: self._failover.can_leave(decode))
+        if self._job.route is RESPONSES and not failover.streaming:
+            self._response_id = new_response_id(decode)
+        watchdog = InstanceWatchdog(self._context, decode, lambda: failover.can_leave(decode))
         async with watchdog:
-            with await legs.send_answering_leg(assignment, watchdog.gives_up) as reply:
+            sent = legs.send_answering_leg(assignment, self._response_id, watchdog.gives_up)
+            with await sent as reply:
                 if reply.is_stream:
-                    await self._pass_stream(legs, reply, watchdog)
+                    await self._pass_stream(legs, decode, reply, watchdog)
                     return None
                 answer = await reply.whole()
         aborted = answer.status == 200 and events.says_aborted(self._job.route, answer.body)
         if aborted or events.says_engine_died(answer.status, answer.body):
             raise InstanceLost("its engine died")
-        if self._failover.streaming:
-            raise ApiError(502, f"Instance {decode} refused to continue ({answer.status}).")
-        legs.answered = answer.status == 200
+        self._begin_answer(legs, decode, answer.status)
         return answer
 
-    async def _pass_stream(self, legs: Legs, reply: Reply, watchdog: InstanceWatchdog) -> None:
-        self._writer.accepted(reply.headers)
-        if reply.parses_reasoning and self._job.route is CHAT:
-            self._transcript.obstacle = self._transcript.obstacle or "a reasoning parser"
-        stream = read_events(self._job.route, reply, watchdog, hold_opening=True)
+    async def _pass_stream(
+        self, legs: Legs, decode: str, reply: Reply, watchdog: InstanceWatchdog
+    ) -> None:
+        continuation, writer = self._continuation, self._writer
+        writer.accepted(reply.headers)
+        if reply.parses_reasoning:
+            continuation.note_reasoning_parser()
+        stream, begun = read_events(self._job.route, reply, watchdog, hold_opening=True), False
         async with aclosing(stream):
             async for arrived in stream:
-                self._failover.streaming = legs.answered = True
-                if self._resumption is None:
-                    await self._writer.send(self._transcript.record(arrived))
+                if not begun:
+                    self._begin_answer(legs, decode, events.refusal_status(arrived) or 200)
+                    self._failover.streaming = begun = True
+                # vLLM does not wait for a reader. So behind a client that has stalled, we would
+                # not see the engine finish, and must give up the request's room at once.
+                if not continuation.is_resumed:
+                    await writer.send(continuation.record(arrived), legs.finish)
                     continue
-                for event in events.split_events(arrived):
-                    await self._writer.send(await self._resumption.rewrite(event))
-                    if self._resumption.over:
-                        return
+                async for event in continuation.rewrite(arrived):
+                    await writer.send(event, legs.finish)
+                if continuation.is_over:
+                    return
+
+    def _begin_answer(self, legs: Legs, decode: str, status: int) -> None:
+        """An engine has given its first token or an error. Raise unless the client is to get it."""
+        failover = self._failover
+        if status == 200:
+            legs.answered = True
+            legs.blamed, failover.blamed = failover.blamed, []
+        elif not self._job.trial_id and failover.engine_refused(decode, status):
+            log.warning("instance %s answered %d, so another is tried", decode, status)
+            raise _TryAnother
+        elif failover.streaming:
+            raise ApiError(502, f"Instance {decode} refused to continue ({status}).")
 
     def _follow(self, verdict: Verdict) -> None:
         """Record a failover, and raise the error if it ends the request."""

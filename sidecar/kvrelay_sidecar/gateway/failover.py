@@ -4,28 +4,37 @@ Nothing here does I/O. `watchdog.py` runs the timers, and `exchange.py` sends th
 """
 
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from typing import Literal, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from kvrelay.v1.cluster_pb2 import Peer
 from kvrelay_core.timing import seconds
+from kvrelay_sidecar.api.calls import InstanceLost, Unavailable
+from kvrelay_sidecar.api.eligibility import Demand
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.cluster.directory import EVICTED, SILENT
+from kvrelay_sidecar.gateway.budget import Budget, Suspected
 from kvrelay_sidecar.gateway.view import ClusterView
+
+_ANY_LENGTH = 1 << 32
+_SERVER_ERRORS = (HTTPStatus.INTERNAL_SERVER_ERROR, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 class Progress(Protocol):
-    """How far a stream has come, as of the last `catch_up`. `Transcript` is the real one."""
+    """How far a stream has come, as of the last `catch_up`. `Continuation` is the real one."""
 
-    finished: bool
-    obstacle: str
-
+    @property
+    def finished(self) -> bool: ...
+    @property
+    def obstacle(self) -> str: ...
     def catch_up(self) -> None: ...
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """What follows the loss of an instance: the request ends with `error`, or else goes on."""
+    """What follows the failure of an instance: the request ends with `error`, or else goes on."""
 
     kind: Literal["restarted", "continued", "inexact", "exhausted"] | None
     """The label in the failovers metric, or None if this does not count as a failover."""
@@ -33,41 +42,73 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 class Failover:
-    """Counts the instances that have failed one request, across all resumptions of its stream."""
+    """Counts the instances that have failed one prompt, across all resumptions of its stream."""
 
-    def __init__(self, view: ClusterView, model: str, progress: Progress) -> None:
+    def __init__(self, view: ClusterView, model: str, progress: Progress, budget: Budget) -> None:
         self.failed: list[str] = []
+        self.blamed: list[str] = []
+        """Those of `failed` that are at fault if another instance can answer."""
         self.streaming = False
         """Whether the client has had tokens, so that another instance has to continue from them."""
+        self.demand = Demand(0, "")
+        """That of the current prompt, which grows when a stream is resumed."""
+        self.is_heavy = False
+        """Whether the body could be what keeps an API server from answering: see `Body`."""
         self._view = view
         self._model = model
         self._progress = progress
+        self._budget = budget
 
     def to_avoid(self) -> Sequence[str]:
-        return self._view.directory.to_avoid(self._model, self.failed)
+        return self._view.directory.to_avoid(self._model, self._unfit(self.failed))
 
     def can_leave(self, instance_id: str) -> bool:
-        """Whether the client would still get its whole answer without this instance."""
+        """Whether to leave a silent instance: the client would still get its whole answer."""
         self._progress.catch_up()
-        if self.streaming and self._progress.obstacle:
+        if self.is_heavy or (self.streaming and self._progress.obstacle):
             return False
-        spare = self._view.directory.has_spare(self._model, [*self.failed, instance_id])
-        attempts_left = len(self.failed) + 1 < self._view.control.settings.max_attempts
-        return self._progress.finished or (attempts_left and spare)
+        return self._progress.finished or (self._budget.left > 1 and self._can_retry(instance_id))
 
-    def instance_lost(self, instance_id: str, cause: str) -> Verdict:
+    def engine_refused(self, instance_id: str, status: int) -> bool:
+        """An engine has answered with an error, before any token. Returns whether to try another.
+
+        A server error may be the engine's own fault. A 400 may be that of its short context, since
+        the prompt's length is only an estimate.
+        """
+        directory = self._view.directory
+        if status == HTTPStatus.BAD_REQUEST:
+            if instance_id not in directory.too_short(self._model, _ANY_LENGTH, 0, self.failed):
+                return False
+            self.demand = replace(self.demand, most_prompt_tokens=_ANY_LENGTH)
+        elif status not in _SERVER_ERRORS:
+            return False
+        if self.is_heavy or not self._can_retry(instance_id):
+            return False
+        self.failed.append(instance_id)
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR:  # With a 503, vLLM says that it is full.
+            self.blamed.append(instance_id)
+        return True
+
+    def instance_lost(self, instance_id: str, lost: InstanceLost) -> Verdict:
         peer = self._view.directory.get(instance_id)
         if peer and peer.expert_outage and not self.can_leave(instance_id):
             message = f"Instance {instance_id}: {peer.expert_outage}."
             return Verdict(None, ApiError(503, message, retry_after=1))
+        if self.is_heavy and peer and peer.state == SILENT:
+            cause = f"its many values may be what keeps instance {instance_id} from answering"
+            return Verdict("exhausted", Suspected(cause))
+        if not (isinstance(lost, Unavailable) or (peer and peer.expert_outage)):
+            self._budget.charge(instance_id, str(lost))
         self._view.directory.suspect(instance_id)
         self.failed.append(instance_id)
         self._progress.catch_up()
+        if not self._progress.finished and (error := self._budget.error()):
+            return Verdict("exhausted", error)
         if self.streaming and self._progress.obstacle:
             return self.cannot_continue(self._progress.obstacle)
         exhausted = len(self.failed) >= self._view.control.settings.max_attempts
         if exhausted and not self._progress.finished:
-            message = f"Instance {instance_id} failed to answer: {cause}."
+            message = f"Instance {instance_id} failed to answer: {lost}."
             return Verdict("exhausted", ApiError(502, message))
         return Verdict("continued" if self.streaming else "restarted")
 
@@ -78,13 +119,24 @@ class Failover:
         )
         return Verdict("inexact", ApiError(502, message))
 
+    def _can_retry(self, instance_id: str) -> bool:
+        attempts_left = len(self.failed) + 1 < self._view.control.settings.max_attempts
+        unfit = self._unfit([*self.failed, instance_id])
+        return attempts_left and self._view.directory.has_spare(self._model, unfit)
+
+    def _unfit(self, failed: list[str]) -> list[str]:
+        demand = self.demand
+        return failed + self._view.directory.too_short(
+            self._model, demand.most_prompt_tokens, demand.output_tokens, failed
+        )
+
 
 class Deadline(msgspec.Struct, frozen=True):
     """Give the instance up after `delay` seconds. This replaces any earlier deadline."""
 
     delay: float | None
     """None withdraws the earlier deadline and sets no other."""
-    cause: str = ""
+    error: InstanceLost = InstanceLost()
 
 
 class InstanceWatch:
@@ -112,12 +164,12 @@ class InstanceWatch:
             return None
         if peer.state == SILENT:
             if self._can_move():
-                return self._lose("it has fallen silent")
+                return self._lose(InstanceLost("it has fallen silent"))
             return None if self._stalling else self._stall()
         if peer.state == EVICTED and self._seen.state != EVICTED:
-            return self._lose("it was evicted")
+            return self._lose(Unavailable("it was evicted"))
         if self._seen.incarnation not in ("", peer.incarnation):
-            return self._lose("its engine is gone")
+            return self._lose(InstanceLost("its engine is gone"))
         self._seen, self._stalling = peer, False
         return Deadline(None)
 
@@ -139,8 +191,8 @@ class InstanceWatch:
     def _stall(self) -> Deadline:
         self._stalling = True
         timeout = seconds(self._view.control.settings.stall_timeout)
-        return Deadline(timeout, f"it said nothing for {timeout:g} s")
+        return Deadline(timeout, InstanceLost(f"it said nothing for {timeout:g} s"))
 
-    def _lose(self, cause: str) -> Deadline:
+    def _lose(self, error: InstanceLost) -> Deadline:
         self._seen, self._stalling = None, False
-        return Deadline(0.0, cause)
+        return Deadline(0.0, error)

@@ -1,7 +1,7 @@
 """What each of the clients' routes does with a request that has been admitted and read."""
 
-import asyncio
 import secrets
+import sys
 from contextlib import suppress
 
 import msgspec
@@ -13,29 +13,36 @@ from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost, end_to_end
 from kvrelay_sidecar.api.eligibility import separable_prompts
 from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
+from kvrelay_sidecar.gateway.budget import Budget, Suspected
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Job, bounded_name
+from kvrelay_sidecar.gateway.large_bodies import work_on
 from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.gateway.prompt_list import PromptList
+from kvrelay_sidecar.gateway.quarantine import quarantine, refuse_if_quarantined
 from kvrelay_sidecar.gateway.responder import Responder
-from kvrelay_sidecar.gateway.stored import find_holder, tag_response
+from kvrelay_sidecar.gateway.stored import find_holder, new_response_id, with_id
 from kvrelay_sidecar.gateway.unpaired import ask, ask_any, pass_to
 
-_PARSE_IN_THREAD_BYTES = 1 << 20
 _MAX_ATTRIBUTE = 1 << 63
 _COUNTS_FIELDS = b"'input': '<dict of "
 """Marks a validation error of vLLM's that says how many fields the request has."""
 
 
 async def generate(context: GatewayContext, responder: Responder, data: bytes) -> Answer | None:
+    await refuse_if_quarantined(context, data)
     body = await _parse(data)
     if body is None:
         responder.assigned(Assignment("", local_reason=LocalReason.INVALID_REQUEST))
         return await ask_any(context, _as_sent(responder, data), None)
-    job = _job(responder, body)
-    answer = await _run(context, job, responder)
-    if answer and answer.status == 400 and _COUNTS_FIELDS in answer.body and responder.assignment:
+    try:
+        answer = await _run(context, _job(context, responder, body), responder)
+    except Suspected as suspected:
+        await quarantine(context, data, suspected.cause)
+        raise
+    counted = answer and answer.status == 400 and _COUNTS_FIELDS in answer.body
+    if counted and responder.assignment and not body.is_heavy:
         # That count includes the fields that we added, so ask again without them.
         with suppress(InstanceLost):
             call = _as_sent(responder, body.encode())
@@ -54,7 +61,10 @@ async def tokenize(context: GatewayContext, responder: Responder, data: bytes) -
     body = await _parse(data)
     if body is None:
         return await ask_any(context, _as_sent(responder, data), None)
-    return await ask_any(context, _as_sent(responder, body.encode()), body.text("model"))
+    call, model = _as_sent(responder, body.encode()), body.text("model")
+    # An engine refuses to tokenize more than its context holds, and its answer names that limit.
+    shorter = context.directory.too_short(model, sys.maxsize, 0)
+    return await ask_any(context, call, model, shorter, once=body.is_heavy)
 
 
 async def describe(context: GatewayContext, responder: Responder, _: bytes) -> Answer:
@@ -69,20 +79,20 @@ async def list_models(context: GatewayContext, _: Responder, __: bytes) -> Answe
 
 
 async def _run(context: GatewayContext, job: Job, responder: Responder) -> Answer | None:
-    if job.route is COMPLETIONS and (prompts := separable_prompts(job.body)):
+    if job.route is COMPLETIONS and (
+        prompts := await work_on(job.body.size, lambda: separable_prompts(job.body))
+    ):
         return await PromptList(context, job, prompts, responder).run()
     previous = job.body.text("previous_response_id") if job.route is RESPONSES else ""
     if previous and (holder := await find_holder(context, previous)):
         responder.assigned(Assignment(holder, local_reason=LocalReason.CHAINED_RESPONSE))
-        call = job.call("decode", tag_response(job.body, holder))
+        call = job.call("decode", with_id(job.body, new_response_id(holder)))
         return await pass_to(context, holder, call, responder)
     return await Exchange(context, job, responder).run()
 
 
 async def _parse(data: bytes) -> Body | None:
-    if len(data) > _PARSE_IN_THREAD_BYTES:
-        return await asyncio.to_thread(Body.parse, data)
-    return Body.parse(data)
+    return await work_on(len(data), lambda: Body.parse(data))
 
 
 def _headers(responder: Responder) -> CIMultiDict[str]:
@@ -96,14 +106,15 @@ def _as_sent(responder: Responder, data: bytes) -> Call:
     return Call(request.method, request.rel_url.raw_path_qs, _headers(responder), data)
 
 
-def _job(responder: Responder, body: Body) -> Job:
+def _job(context: GatewayContext, responder: Responder, body: Body) -> Job:
     headers = _headers(responder)
     # As in vLLM, the header outranks the field. All legs get the same id, so failover keeps it.
     request_id = headers.get("x-request-id") or body.text("request_id")
     if not request_id:
         request_id = headers["x-request-id"] = secrets.token_hex(8)
     model = bounded_name(body.text("model"))
-    job = Job(responder.route, body, model, headers, bounded_name(request_id), responder.trace)
+    name, budget = bounded_name(request_id), Budget(context)
+    job = Job(responder.route, body, model, headers, name, responder.trace, budget)
     if request_id.isascii() and request_id.isprintable():
         responder.request_id = job.client_request_id
     if job.trace.span.is_recording():

@@ -1,14 +1,18 @@
 """A client's request as the gateway works on it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
 import msgspec
 from multidict import CIMultiDict
 
+from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import Call, Leg
+from kvrelay_sidecar.api.eligibility import Demand
 from kvrelay_sidecar.api.routes import Route
+from kvrelay_sidecar.gateway.budget import Budget
 from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.telemetry.spans import Trace
 
@@ -26,6 +30,7 @@ class Job(msgspec.Struct, frozen=True):
     """The headers that every leg passes to its engine."""
     client_request_id: str
     trace: Trace
+    budget: Budget
     trial_id: str = ""
     """Set only by the control plane's order, never from anything that a client sends."""
 
@@ -41,6 +46,14 @@ class Job(msgspec.Struct, frozen=True):
         return Call("POST", self.route.path, self.headers, body.encode(), leg, transfer_id)
 
 
+class Prompt(msgspec.Struct, frozen=True):
+    """The body that a job's legs are made from, with what has been worked out about it."""
+
+    body: Body
+    demand: Demand
+    prefix: PrefixKeys | None
+
+
 class ResponseWriter(Protocol):
     """Takes a request's output: for its client, or to merge it with other prompts' output."""
 
@@ -50,8 +63,11 @@ class ResponseWriter(Protocol):
     def accepted(self, headers: CIMultiDict[str]) -> None:
         """An engine has begun a stream with these headers. Another may yet take its place."""
 
-    async def send(self, events: bytes) -> None:
-        """Pass on whole events. They count as sent even if the wait for the reader is cancelled."""
+    async def send(self, events: bytes, on_stall: Callable[[], None]) -> None:
+        """Pass on whole events. They count as sent even if the wait for the reader is cancelled.
+
+        `on_stall` is called if that wait is a long one.
+        """
 
 
 def bounded_name(name: str) -> str:

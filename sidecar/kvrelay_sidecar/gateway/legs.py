@@ -9,19 +9,15 @@ from typing import Self
 
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay_core.engine_config import Ticket
-from kvrelay_core.reasons import LocalReason
-from kvrelay_sidecar.api import eligibility
+from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import Body
-from kvrelay_sidecar.api.calls import InstanceLost
+from kvrelay_sidecar.api.calls import InstanceLost, Unavailable
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.output import prefill_body
-from kvrelay_sidecar.api.prefixes import prefix_keys
-from kvrelay_sidecar.api.routes import RESPONSES
-from kvrelay_sidecar.cluster.directory import max_model_len
 from kvrelay_sidecar.gateway.context import GatewayContext
-from kvrelay_sidecar.gateway.job import Job
+from kvrelay_sidecar.gateway.job import Job, Prompt
 from kvrelay_sidecar.gateway.placement import Assignment, Effect, Placement, StopLeg
-from kvrelay_sidecar.gateway.stored import tag_response
+from kvrelay_sidecar.gateway.stored import with_id
 from kvrelay_sidecar.http.client import Reply
 from kvrelay_sidecar.http.dead_peers import GivesUp
 
@@ -35,37 +31,32 @@ class Legs:
     """
 
     def __init__(
-        self, context: GatewayContext, job: Job, body: Body, fail: Callable[[ApiError], None]
+        self, context: GatewayContext, job: Job, prompt: Prompt, fail: Callable[[ApiError], None]
     ) -> None:
         """`fail` must raise its error in the request's task, whatever that is waiting for."""
         self.answered = False
         """Whether the answering leg has produced a token, which means that its load is over."""
+        self.blamed: Sequence[str] = ()
+        """The instances that gave a server error before that."""
         self._context = context
         self._job = job
-        self._body = body
+        self._body, self._prefix = prompt.body, prompt.prefix
         self._fail = fail
         self._id = secrets.token_hex(16)
-        directory = context.directory
-        demand = eligibility.demand(job.route, body, directory.longest_context(job.model))
-        self._prefix = prefix_keys(job.route, body, directory.resolve(job.model), demand)
-        local_reason: str = demand.local_reason
-        if not local_reason and job.route is RESPONSES and directory.is_data_parallel(job.model):
-            # On this route vLLM 0.32 picks a rank by itself, whatever the header says.
-            local_reason = LocalReason.DATA_PARALLEL_RESPONSE
         request = pb.PairRequest(
             request_id=self._id,
             client_request_id=job.client_request_id,
             model=job.model,
-            prompt_tokens=demand.prompt_tokens,
+            prompt_tokens=prompt.demand.prompt_tokens,
             priority=job.priority,
-            local_reason=local_reason,
+            local_reason=prompt.demand.local_reason,
             traceparent=job.trace.traceparent,
             trial_id=job.trial_id,
         )
         if self._prefix:
             request.prefix.keys.extend(self._prefix.keys)
             request.prefix.end_tokens.extend(self._prefix.end_tokens)
-        self._placement = Placement(context, request)
+        self._placement = Placement(context, request, job.budget)
         self._loop = asyncio.get_running_loop()
         self._assignment: asyncio.Future[Assignment]
         self._source_tasks: dict[str, asyncio.Task[None]] = {}
@@ -75,8 +66,12 @@ class Legs:
         return self
 
     def __exit__(self, *_: object) -> None:
-        del self._context.requests[self._id]
-        self._perform(self._placement.finish(answered=self.answered))
+        self.finish()
+
+    def finish(self) -> None:
+        """Stop the source legs, and have the control plane free the request's room."""
+        if self._context.requests.pop(self._id, None):
+            self._perform(self._placement.finish(answered=self.answered, blamed=self.blamed))
 
     async def assign(self, avoid: Sequence[str]) -> Assignment:
         """Find the instance that answers. Any source legs have been started on return."""
@@ -88,17 +83,22 @@ class Legs:
         finally:
             timer.cancel()
 
-    def send_answering_leg(self, assignment: Assignment, gives_up: GivesUp) -> Awaitable[Reply]:
+    def send_answering_leg(
+        self, assignment: Assignment, response_id: str, gives_up: GivesUp
+    ) -> Awaitable[Reply]:
         transfer_id = assignment.transfer_id
         ticket = Ticket("decode", transfer_id) if transfer_id else None
         body = self._for_connector(self._body, ticket)
-        if self._job.route is RESPONSES:
-            body = tag_response(body, assignment.decode)
+        if response_id:
+            body = with_id(body, response_id)
         call = self._job.call("decode", body, transfer_id)
         return self._context.leg_client.send(assignment.decode, call, gives_up)
 
     def receive(self, message: pb.JoinResponse) -> None:
         self._perform(self._placement.receive(time.monotonic(), message))
+
+    def engine_lost(self, instance_id: str, cause: str) -> None:
+        self._perform(self._placement.engine_lost(time.monotonic(), instance_id, cause))
 
     def control_lost(self) -> None:
         self._perform(self._placement.control_lost())
@@ -131,26 +131,27 @@ class Legs:
                 self._assignment.set_result(effect)
 
     async def _run_source_leg(self, leg: pb.PrefillLeg) -> None:
-        truncates = "truncate_prompt_tokens" in self._body.fields
-        decode = self._context.directory.get(self._placement.decode) if truncates else None
-        limit = max_model_len(decode) if decode else None
         ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
-        body = self._for_connector(prefill_body(self._job.route, self._body, limit), ticket)
+        body = self._for_connector(prefill_body(self._job.route, self._body), ticket)
         call = self._job.call("prefill", body, leg.transfer_id)
         finished = pb.PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
+        died = False
         try:
             with await self._context.leg_client.send(leg.prefill, call) as reply:
-                finished.status = (await reply.whole()).status
+                answer = await reply.whole()
+            if events.says_engine_died(answer.status, answer.body):
+                raise InstanceLost("its engine died")
+            finished.status = answer.status
         except InstanceLost as lost:
-            finished.detail = str(lost)
+            finished.detail, died = str(lost), not isinstance(lost, Unavailable)
             ids = {"trace_id": self._job.trace.trace_id, "transfer_id": leg.transfer_id}
             log.warning("lost prefill instance %s: %s", leg.prefill, lost, extra=ids)
-        self._perform(self._placement.source_finished(finished))
+        self._perform(self._placement.source_finished(finished, lost=died))
 
     def _for_connector(self, body: Body, ticket: Ticket | None) -> Body:
         """Add the ticket and the prefix keys, which the engine's connector reads.
 
-        Any transfer parameters already in `body` are the gateway's: a resumed chat's token ids.
+        Any transfer parameters already in `body` are the gateway's, for continuing a stream.
         """
         params = body.get("kv_transfer_params") or {}
         for part in (ticket, self._prefix):

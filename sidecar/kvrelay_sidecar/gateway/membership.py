@@ -26,7 +26,9 @@ class GatewayMembership(Membership):
     ) -> None:
         super().__init__(identity, 0, context.control, context.directory, server, engine)
         self._requests = context.requests
+        self._quarantined = context.quarantined
         self._trials = Trials(context, tracer)
+        context.directory.on_engine_lost = self._engine_lost
 
     def registration(self) -> Register:
         register = super().registration()
@@ -42,6 +44,8 @@ class GatewayMembership(Membership):
                 return
             case "trial":
                 self._trials.start(message.trial)
+            case "quarantine":
+                self._quarantined.add(time.monotonic(), message.quarantine)
             case "directory":
                 now, wait = time.monotonic(), self.control.timings.silence_timeout
                 self._directory.apply(now, message.directory, rejoin_seconds=wait)
@@ -55,3 +59,7 @@ class GatewayMembership(Membership):
         self._trials.cancel_all()
         for request in self._requests.values():
             request.control_lost()
+
+    def _engine_lost(self, instance_id: str, cause: str) -> None:
+        for request in self._requests.values():
+            request.engine_lost(instance_id, cause)

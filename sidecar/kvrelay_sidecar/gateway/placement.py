@@ -14,11 +14,12 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from kvrelay.v1 import cluster_pb2 as pb
-from kvrelay.v1.types_pb2 import FAILURE_REASON_OPERATOR, FailureReason
+from kvrelay.v1.types_pb2 import FAILURE_REASON_DECODE_LOST, FAILURE_REASON_OPERATOR, FailureReason
 from kvrelay_core.names import word
 from kvrelay_core.reasons import LocalReason
 from kvrelay_core.timing import duration, seconds
 from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.gateway.budget import Budget
 from kvrelay_sidecar.gateway.view import ClusterView
 
 SOURCE_GRACE_SECONDS = 0.02
@@ -66,7 +67,7 @@ class Placement:
     means that the assigned instance has failed.
     """
 
-    def __init__(self, view: ClusterView, request: pb.PairRequest) -> None:
+    def __init__(self, view: ClusterView, request: pb.PairRequest, budget: Budget) -> None:
         self.decode = ""
         """The instance that answers. It is empty until the latest `ask` has been answered."""
         self.asking = False
@@ -75,6 +76,10 @@ class Placement:
         """Whether the request waits for a pairing, or for its transfer to end."""
         self._view = view
         self._request = request
+        self._budget = budget
+        self._failed_at: dict[str, float] = {}
+        """By instance, when a source leg there was stopped because its attempt had failed.
+        News that its engine has died or hung can come later than that."""
         self._sources: dict[str, _Source] = {}
         """By lease id, in the plan's order. At most one is live for each transfer."""
 
@@ -87,6 +92,7 @@ class Placement:
     def ask(self, avoid: Sequence[str]) -> list[Effect]:
         self.decode = ""
         self._request.avoid[:] = avoid
+        self._request.lost_engines = len(self._budget.lost)
         if not self._view.control.joined:
             return [*self._stop(self._sources.values()), self._answer(self._choose_alone())]
         self.asking = self.awaits_control = True
@@ -101,17 +107,41 @@ class Placement:
                 return self._paired(now, message.pairing)
             case "refusal" if self.asking:
                 return [*self._keep_only(()), self._answer(self._refused(message.refusal))]
-            case "prefill_leg" if self._live_source(message.prefill_leg.transfer_id):
+            case "prefill_leg" if source := self._live_source(message.prefill_leg.transfer_id):
+                self._note_failure(now, source)
                 return self._run_source(now, message.prefill_leg)
             case "transfer_ended":
-                return self._transfer_ended(message.transfer_ended)
+                return self._transfer_ended(now, message.transfer_ended)
         return []
 
-    def source_finished(self, finished: pb.PrefillFinished) -> list[Effect]:
-        """A source leg has ended without being stopped."""
+    def source_finished(self, finished: pb.PrefillFinished, *, lost: bool) -> list[Effect]:
+        """A source leg has ended without being stopped, and perhaps because its engine is `lost`.
+
+        The report lets the control plane go on to another engine. So it is withheld from a request
+        that may lose no more.
+        """
         if source := self._sources.get(finished.lease_id):
             source.in_flight, source.finished = False, finished
+            if lost:
+                self._budget.charge(source.leg.prefill, finished.detail)
+                if source.live and (error := self._budget.error()):
+                    return [error]
         return [pb.JoinRequest(prefill_finished=finished)]
+
+    def engine_lost(self, now: float, instance_id: str, cause: str) -> list[Effect]:
+        """Any engine has died or fallen silent. It counts if it was computing this prompt."""
+        for source in self._sources.values():
+            if source.in_flight and (leg := source.leg).prefill == instance_id:
+                finished = pb.PrefillFinished(
+                    transfer_id=leg.transfer_id, lease_id=leg.lease_id, detail=cause
+                )
+                return [*self._stop([source]), *self.source_finished(finished, lost=True)]
+        timings = self._view.control.timings
+        longest = timings.step_timeout + timings.silence_timeout
+        if now - self._failed_at.get(instance_id, -math.inf) > longest:
+            return []
+        self._budget.charge(instance_id, cause)
+        return [error] if (error := self._budget.error()) else []
 
     def control_lost(self) -> list[Effect]:
         """Stop the source legs that no new leader will adopt, and stop waiting for a pairing."""
@@ -121,10 +151,12 @@ class Placement:
         effects = self._stop(s for s in sources if not keeps or s.adoptable_since is None)
         return [*effects, self._answer(self._choose_alone())] if self.asking else effects
 
-    def finish(self, *, answered: bool) -> list[Effect]:
+    def finish(self, *, answered: bool, blamed: Sequence[str] = ()) -> list[Effect]:
         self.asking = self.awaits_control = False
         effects = self._stop(self._sources.values(), SOURCE_GRACE_SECONDS if answered else 0.0)
         finished = pb.RequestFinished(request_id=self._request.request_id, answered=answered)
+        if answered and blamed:
+            finished.failed.extend(blamed)
         return [*effects, pb.JoinRequest(request_finished=finished)]
 
     def running(self, now: float) -> pb.RunningRequest | None:
@@ -194,10 +226,12 @@ class Placement:
             return Assignment(peer.id, local_reason=LocalReason.UNKNOWN_MODEL)
         return ApiError(503, refusal.detail, retry_after=retry_after)
 
-    def _transfer_ended(self, ended: pb.TransferEnded) -> list[Effect]:
+    def _transfer_ended(self, now: float, ended: pb.TransferEnded) -> list[Effect]:
         if not (source := self._live_source(ended.transfer_id)):
             return []
         source.live = False
+        if ended.HasField("failure") and ended.failure.reason != FAILURE_REASON_DECODE_LOST:
+            self._note_failure(now, source)
         self.awaits_control = self.asking or any(s.live for s in self._sources.values())
         effects = self._stop([source]) if ended.stop_prefill else []
         if ended.fail_request:
@@ -206,6 +240,10 @@ class Placement:
             message = f"KV transfer {ended.transfer_id} did not complete: {cause}."
             effects.append(ApiError(503 if reason == FAILURE_REASON_OPERATOR else 502, message))
         return effects
+
+    def _note_failure(self, now: float, source: _Source) -> None:
+        if source.in_flight:
+            self._failed_at[source.leg.prefill] = now
 
     def _live_source(self, transfer_id: str) -> _Source | None:
         for source in self._sources.values():

@@ -1,7 +1,7 @@
 """Serves a list of prompts as one request for each, so that each has its own transfer."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec import Raw
@@ -80,7 +80,7 @@ class PromptList:
         self._unaccepted.discard(index)
         self._responder.accepted(headers)
 
-    async def send(self, index: int, arrived: bytes) -> None:
+    async def send(self, index: int, arrived: bytes, on_stall: Callable[[], None]) -> None:
         self._held += self._merge.add(index, arrived)
         if self._merge.failed:
             raise _Stopped(None)
@@ -89,7 +89,7 @@ class PromptList:
         self._streaming |= not self._unaccepted or len(self._held) > _MAX_HELD_BYTES
         if self._streaming and self._held:
             ready, self._held = bytes(self._held), bytearray()
-            await self._responder.send(ready)
+            await self._responder.send(ready, on_stall)
 
     async def _serve(self, index: int) -> Answer | None:
         async with self._slots:
@@ -113,5 +113,5 @@ class _PromptWriter:
     def accepted(self, headers: CIMultiDict[str]) -> None:
         self.whole.accepted(self.index, headers)
 
-    async def send(self, events: bytes) -> None:
-        await self.whole.send(self.index, events)
+    async def send(self, events: bytes, on_stall: Callable[[], None]) -> None:
+        await self.whole.send(self.index, events, on_stall)

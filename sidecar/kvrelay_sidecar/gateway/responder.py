@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import cast
 
 from aiohttp import web
@@ -18,6 +19,7 @@ from kvrelay_sidecar.telemetry.spans import Trace
 
 CLIENT_LEFT = 499
 """The status in metrics and spans for a request whose client hung up, as in nginx."""
+STALL_SECONDS = 1.0
 
 
 class Responder:
@@ -45,14 +47,14 @@ class Responder:
         if not self._stream.prepared:
             self._stream.headers.update(headers)
 
-    async def send(self, events: bytes) -> None:
+    async def send(self, events: bytes, on_stall: Callable[[], None] = lambda: None) -> None:
         if not self._stream.prepared:
             self._begin(self._stream)
             await self._stream.prepare(self.request)
         if ends_stream(events):
             # Some clients hang up on the last event, without waiting for the body's end.
             self._status = 200
-        await self._write(events)
+        await self._write(events, on_stall)
 
     async def finish(self, answer: Answer | None) -> web.StreamResponse:
         """End the response with a whole answer, or with None if its stream has been sent."""
@@ -72,7 +74,7 @@ class Responder:
         if not self._stream.prepared:
             return await self.finish(error.answer(self.route))
         self._status = error.status
-        await self._write(error.events(self.route))
+        await self._write(error.events(self.route), lambda: None)
         return self._stream
 
     def account(self) -> None:
@@ -102,8 +104,11 @@ class Responder:
             return "none"
         return "disaggregated" if self.assignment.transfer_id else "local"
 
-    async def _write(self, events: bytes) -> None:
-        """Queue the events, then wait for a slow reader in a way that is safe to cancel."""
+    async def _write(self, events: bytes, on_stall: Callable[[], None]) -> None:
+        """Queue the events, then wait for a slow reader in a way that is safe to cancel.
+
+        The listener's write timeout ends the wait for a client that reads nothing.
+        """
         writer = cast(StreamWriter, self.request.writer)
         await writer.write(events, drain=False)
         if not self.request.protocol.writing_paused:
@@ -113,7 +118,11 @@ class Responder:
             self._flush = asyncio.create_task(writer.drain())
             # Retrieve the error of a client that leaves while nobody awaits this task.
             self._flush.add_done_callback(lambda flush: flush.cancelled() or flush.exception())
-        await asyncio.shield(self._flush)
+        timer = asyncio.get_running_loop().call_later(STALL_SECONDS, on_stall)
+        try:
+            await asyncio.shield(self._flush)
+        finally:
+            timer.cancel()
 
     def _begin(self, response: web.StreamResponse) -> None:
         waited = time.monotonic() - self._arrived

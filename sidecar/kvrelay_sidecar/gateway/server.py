@@ -21,7 +21,7 @@ from kvrelay_sidecar.cluster.directory import DRAINING, READY
 from kvrelay_sidecar.gateway import handlers
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.responder import CLIENT_LEFT, Responder
-from kvrelay_sidecar.http import body_reader
+from kvrelay_sidecar.http.body_reader import BodyReader
 from kvrelay_sidecar.telemetry.spans import start_trace
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Gateway:
     _context: GatewayContext
     _tracer: Tracer
     _api_keys: Sequence[Token]
-    _max_body_bytes: int
+    bodies: BodyReader
     active_requests: int = field(default=0, init=False)
 
     def application(self) -> web.Application:
@@ -75,6 +75,7 @@ class Gateway:
             return web.Response(status=CLIENT_LEFT)
         finally:
             self.active_requests -= 1
+            self.bodies.release(request)
             responder.account()
             trace.span.end()
 
@@ -82,7 +83,7 @@ class Gateway:
         try:
             data = b""
             if responder.route.method == "POST":
-                data = await body_reader.read_body(responder.request, self._max_body_bytes)
+                data = await self.bodies.read(responder.request)
             answer = await _HANDLERS[responder.route](self._context, responder, data)
         except ApiError as error:
             return await responder.fail(error)
@@ -102,7 +103,7 @@ class Gateway:
 
     async def _on_expect(self, request: web.Request) -> None:
         """Answer `Expect: 100-continue`, unless the request is about to be refused unread."""
-        fits = (request.content_length or 0) <= self._max_body_bytes
+        fits = not self.bodies.refusal(request.content_length or 0)
         wanted = request.method == "POST" and fits and self._admits(request)
         if wanted and request.version == HttpVersion11 and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -1,6 +1,7 @@
 """Finds the instance that holds a stored response.
 
 A response's id ends in a tag of its instance, so any gateway can find it and none keeps a table.
+A stream that is continued keeps its id, so the tag is only where the search begins.
 """
 
 import asyncio
@@ -19,22 +20,18 @@ _TAGGED = re.compile(r"resp_[0-9a-f]{16}([0-9a-f]{16})")
 _MAX_ID_LENGTH = 1024
 
 
-def tag_response(body: Body, instance_id: str) -> Body:
-    """Give the response an id that names this instance, unless the client chose the id."""
-    if "request_id" in body.fields:
-        return body
-    return body.edited(request_id=f"resp_{secrets.token_hex(8)}{_tag(instance_id)}")
+def new_response_id(instance_id: str) -> str:
+    return f"resp_{secrets.token_hex(8)}{_tag(instance_id)}"
+
+
+def with_id(body: Body, response_id: str) -> Body:
+    """Give the response this id, unless the client chose one."""
+    return body if "request_id" in body.fields else body.edited(request_id=response_id)
 
 
 async def find_holder(context: GatewayContext, response_id: str) -> str | None:
-    instance_ids = [peer.id for peer in context.directory.peers() if peer.state != STARTING]
-    if tagged := _TAGGED.fullmatch(response_id):
-        for instance_id in instance_ids:
-            if _tag(instance_id) == tagged[1]:
-                return instance_id
     if len(response_id) > _MAX_ID_LENGTH:
         return None
-    # A response whose id the client chose could be on any instance, so ask them all.
     call = Call("GET", f"/v1/responses/{quote(response_id, safe='', errors='replace')}")
 
     async def holds(instance_id: str) -> bool:
@@ -44,8 +41,13 @@ async def find_holder(context: GatewayContext, response_id: str) -> str | None:
         except (InstanceLost, TimeoutError):
             return False
 
+    instance_ids = [peer.id for peer in context.directory.peers() if peer.state != STARTING]
+    tagged = _TAGGED.fullmatch(response_id)
+    named = next((name for name in instance_ids if tagged and _tag(name) == tagged[1]), None)
+    if named and await holds(named):
+        return named
     found = await asyncio.gather(*map(holds, instance_ids))
-    return instance_ids[found.index(True)] if any(found) else None
+    return instance_ids[found.index(True)] if any(found) else named
 
 
 def _tag(instance_id: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.calls import InstanceLost
+from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import STORED, Route
 from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog
 from kvrelay_sidecar.http.client import Reply
@@ -23,11 +24,13 @@ async def read_events(
     buffer = events.EventBuffer()
     held = b""
     ended = failed = False
+    error_status = 0  # Set if the engine has said that it lives, and is about to give an error.
     try:
         while chunk := await reply.read():
             watchdog.progress()
             arrived = buffer.feed(chunk)
-            before_death = events.before_engine_died(route, arrived)
+            error_status = error_status or events.marked_error(arrived)
+            before_death = None if error_status else events.before_engine_died(route, arrived)
             arrived = arrived if before_death is None else before_death
             if hold_opening and events.only_open(arrived):
                 held += arrived
@@ -39,7 +42,11 @@ async def read_events(
             if before_death is not None:
                 raise InstanceLost("its engine died")
     except InstanceLost:
-        if not ended:
+        if not (ended or error_status):
             raise
-    if not (ended or failed or route in STORED):
+    if ended or failed or route in STORED:
+        return
+    if not error_status:
         raise InstanceLost("its stream ended early")
+    # On /v1/responses, vLLM only drops the connection.
+    yield held + ApiError(error_status, "The engine failed the request: see its log.").events(route)

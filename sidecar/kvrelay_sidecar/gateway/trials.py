@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Callable
 
 from multidict import CIMultiDict
 from opentelemetry.trace import SpanKind, Tracer
@@ -13,6 +14,7 @@ from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.routes import COMPLETIONS
+from kvrelay_sidecar.gateway.budget import Budget
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import Job
@@ -73,7 +75,10 @@ class Trials:
                 "x-request-id": request_id,
             }
         )
-        job = Job(COMPLETIONS, body, order.model, headers, request_id, trace, trial_id=order.id)
+        budget = Budget(self._context)
+        job = Job(
+            COMPLETIONS, body, order.model, headers, request_id, trace, budget, trial_id=order.id
+        )
         answer = await Exchange(self._context, job, _OnlyOn(order.decode)).run()
         if answer is None or len(answer.body) > MAX_ANSWER_BYTES:
             raise ApiError(400, f"The answer is a stream, or longer than {MAX_ANSWER_BYTES} bytes.")
@@ -93,5 +98,5 @@ class _OnlyOn:
     def accepted(self, headers: CIMultiDict[str]) -> None:
         pass
 
-    async def send(self, events: bytes) -> None:
+    async def send(self, events: bytes, on_stall: Callable[[], None]) -> None:
         pass

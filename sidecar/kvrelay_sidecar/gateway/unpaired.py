@@ -4,7 +4,7 @@ from collections.abc import Collection
 from contextlib import aclosing
 
 from kvrelay_sidecar.api import events
-from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
+from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost, Unavailable
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.responder import Responder
@@ -13,9 +13,17 @@ from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog
 
 
 async def ask_any(
-    context: GatewayContext, call: Call, model: str | None, avoid: Collection[str] = ()
+    context: GatewayContext,
+    call: Call,
+    model: str | None,
+    avoid: Collection[str] = (),
+    *,
+    once: bool = False,
 ) -> Answer:
-    """Ask an instance that has the model. If `model` is None or unknown, ask any instance."""
+    """Ask an instance that has the model. If `model` is None or unknown, ask any instance.
+
+    With `once`, no other is asked if that instance is lost, since the call may be the cause.
+    """
     directory = context.directory
     failed = list(avoid)
     for _ in range(context.control.settings.max_attempts):
@@ -27,7 +35,9 @@ async def ask_any(
             break
         try:
             return await ask(context, peer.id, call)
-        except InstanceLost:
+        except InstanceLost as lost:
+            if once and not isinstance(lost, Unavailable):
+                raise ApiError(502, f"Instance {peer.id} failed to answer: {lost}.") from None
             failed.append(peer.id)
     raise ApiError(503, "No instance can take the request.", retry_after=1)
 

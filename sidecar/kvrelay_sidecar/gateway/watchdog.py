@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from kvrelay.v1.cluster_pb2 import Peer
-from kvrelay_sidecar.api.calls import InstanceLost
+from kvrelay_sidecar.api.calls import Unavailable
 from kvrelay_sidecar.gateway.failover import Deadline, InstanceWatch
 from kvrelay_sidecar.gateway.view import ClusterView
 
@@ -52,7 +52,7 @@ class InstanceWatchdog(Interrupter):
     async def __aenter__(self) -> None:
         peer = self._directory.get(self._instance_id)
         if peer is None:
-            raise InstanceLost("it has left the cluster")
+            raise Unavailable("it has left the cluster")
         await super().__aenter__()
         self._directory.watch(self._instance_id, self._changed)
         if deadline := self._watch.begin(peer):
@@ -71,4 +71,4 @@ class InstanceWatchdog(Interrupter):
             self._set(deadline)
 
     def _set(self, deadline: Deadline) -> None:
-        self.interrupt(InstanceLost(deadline.cause), deadline.delay)
+        self.interrupt(deadline.error, deadline.delay)

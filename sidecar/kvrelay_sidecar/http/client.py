@@ -18,7 +18,15 @@ import httptools
 from multidict import CIMultiDict
 from yarl import URL
 
-from kvrelay_sidecar.api.calls import DP_RANK, Answer, Call, InstanceLost, Unreachable, end_to_end
+from kvrelay_sidecar.api.calls import (
+    DP_RANK,
+    Answer,
+    Call,
+    InstanceLost,
+    Unavailable,
+    Unreachable,
+    end_to_end,
+)
 from kvrelay_sidecar.http.dead_peers import DeadPeerDetector, GivesUp
 
 _SWEEP_SECONDS = 1.5
@@ -87,10 +95,15 @@ class Connections:
             try:
                 return await connection.request(head, call.body, gives_up)
             except InstanceLost as lost:
-                # The server may have closed an idle connection just as we reused it.
                 if connection.status or isinstance(lost, Unreachable):
                     raise
-        connection = await self._connect(server)
+                # The server may have closed an idle connection just as we reused it.
+                try:
+                    connection = await self._connect(server)
+                except Unavailable:
+                    raise lost from None  # It has died, and perhaps of this call.
+        else:
+            connection = await self._connect(server)
         return await connection.request(head, call.body, gives_up)
 
     async def close(self) -> None:
@@ -111,7 +124,7 @@ class Connections:
             unanswered = isinstance(error, TimeoutError) or (
                 isinstance(error, OSError) and error.errno in _NO_ROUTE
             )
-            error_type = Unreachable if unanswered else InstanceLost
+            error_type = Unreachable if unanswered else Unavailable
             raise error_type(f"cannot connect: {str(error) or 'timed out'}") from error
         return connection
 
@@ -130,7 +143,7 @@ class _Server:
         try:
             url = URL(base_url)
         except ValueError as error:
-            raise InstanceLost(f"its address is not a URL: {error}") from error
+            raise Unavailable(f"its address is not a URL: {error}") from error
         headers = {"host": url.host_port_subcomponent or ""}
         if url.user:
             login = b64encode(f"{url.user}:{url.password or ''}".encode()).decode()

@@ -4,7 +4,8 @@ The control plane cannot detect this, since it may still reach both ends of a pa
 can a deadline on the answer, since a healthy engine may send nothing for minutes. But a reachable
 host acknowledges data and keep-alive probes, however busy its processes are.
 
-TCP_USER_TIMEOUT would be simpler, but it also ends a connection whose reader has only paused.
+TCP_USER_TIMEOUT would be simpler, but it also ends a connection whose reader has only paused. That
+is what a listener for clients wants, so `set_write_timeout` uses it.
 """
 
 import asyncio
@@ -70,3 +71,10 @@ def _silence(sock: socket.socket) -> float:
     retransmits, probes, *heard_ms_ago = _TCP_INFO.unpack(info)
     # One unanswered probe is normal, since its answer may be on the way.
     return min(heard_ms_ago) / 1000 if retransmits or probes > 1 else 0.0
+
+
+def set_write_timeout(listening: socket.socket, seconds: float) -> None:
+    """Have the kernel close any connection of this listener whose client takes nothing of what it
+    is sent for that long. A client that reads slowly, or that is sent nothing, is left alone."""
+    if sys.platform == "linux":
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(seconds * 1000))

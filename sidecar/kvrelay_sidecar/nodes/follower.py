@@ -64,6 +64,10 @@ class Follower(ExpertServiceServicer):
     def exited(self, ending: str) -> None:
         """`stopped` tells the head, once the engine's log is whole."""
 
+    async def wait_until_stuck(self, patience: float) -> str:
+        """Only the head can tell, and it then stops every node."""
+        return await asyncio.Future()
+
     async def wait_to_start(self) -> None:
         logged = ""
         while True:

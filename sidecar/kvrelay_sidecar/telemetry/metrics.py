@@ -15,14 +15,18 @@ class Metrics(MetricSet):
             "local_requests", "Requests sent to one engine.", "reason"
         )
         self.failovers = self.counter(
-            "failovers", "Losses of a decode instance, by what the gateway did next.", "kind"
+            "failovers", "Failures of a decode instance, by what the gateway did next.", "kind"
         )
-        self.engine_restarts = self.counter("engine_restarts", "Restarts of a crashed engine.")
+        self.engine_restarts = self.counter(
+            "engine_restarts", "Restarts of a crashed or hung engine."
+        )
+        self.quarantines = self.counter("quarantines", "Requests suspected of stopping engines.")
         meaning = "From a request's arrival to the first byte of its answer."
         self.first_byte = self.histogram(
             "time_to_first_byte_seconds", meaning, _SECONDS, "route", "mode"
         )
         self.active_requests = self.gauge("active_requests", "Clients' requests in progress.")
+        self.held_bytes = self.gauge("held_bytes", "The bodies of those requests.")
         self.active_legs = self.gauge("active_legs", "Legs that the engine is serving.")
         self.engine_ready = self.gauge("engine_ready", "1 while the engine takes work.")
         self.control_plane_connected = self.gauge(

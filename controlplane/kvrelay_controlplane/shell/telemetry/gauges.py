@@ -63,6 +63,7 @@ class ClusterGauges(Collector):
         yield GaugeMetricFamily("kvrelay_live_transfers", "Not yet over.", view.live_transfers)
         yield GaugeMetricFamily("kvrelay_queued_requests", "Not admitted.", view.queued_requests)
         yield GaugeMetricFamily("kvrelay_blocked_links", "Out of use.", view.links_down)
+        yield GaugeMetricFamily("kvrelay_resting_instances", "Failing.", view.resting_instances)
         yield GaugeMetricFamily("kvrelay_cached_keys", "In the prefix index.", view.cached_keys)
         yield CounterMetricFamily("kvrelay_resyncs", "Whole caches asked for.", view.resyncs)
         yield CounterMetricFamily("kvrelay_role_changes", "By rebalancing.", view.role_changes)

@@ -59,7 +59,7 @@ def _log_event(effect: Effect) -> None:
         case InstanceChanged(instance):
             silent = instance.state == types.INSTANCE_STATE_SILENT
             log.log(
-                logging.WARNING if silent else logging.INFO,
+                logging.WARNING if silent or instance.resting else logging.INFO,
                 "instance %s (%s) is %s%s",
                 instance.id,
                 word(types.Role.DESCRIPTOR, instance.role),
