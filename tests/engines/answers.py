@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tests.engines.models import TINY_VOCABULARY
+from tests.engines.tokenizer import WORDS
 
 # Batching and chunking reorder float32 sums, which moves log-probabilities by about 1e-5.
 TOLERANCE = 1e-3
@@ -15,6 +16,12 @@ STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 def token_ids(count, seed):
     rng = random.Random(f"{seed}/{count}")
     return [rng.randrange(100, TINY_VOCABULARY) for _ in range(count)]
+
+
+def words(count):
+    """A text of that many tokens."""
+    rng = random.Random(count)
+    return "".join(f" {rng.choice(WORDS)}" for _ in range(count))
 
 
 def greedy(prompt, max_tokens=8, **fields):

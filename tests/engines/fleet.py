@@ -20,7 +20,7 @@ from kvrelay_core.credentials import ADMIN_TOKEN, TLS_FILES
 from kvrelay_core.names import dp_instance_id
 from kvrelay_core.parallelism import Parallelism
 from tests.engines.models import ENGINE_ENV
-from tests.engines.processes import Process, eventually, family, free_port
+from tests.engines.processes import Process, eventually, family, free_port, send
 from tests.kv_proxy import KvProxy
 
 START_SECONDS = 480
@@ -120,6 +120,11 @@ class Instance(Process):
         record = self.record
         self._fleet.ended_lives.add(record.engine.incarnation)
         os.kill(record.engine_pid, signal.SIGKILL)
+
+    def kill_engine_core(self):
+        """All but the API server, which then ends its requests with vLLM's own error."""
+        self._fleet.ended_lives.add(self.record.engine.incarnation)
+        send(self.engine_processes[1:], signal.SIGKILL)
 
     def stop(self, signum):
         self._fleet.ended_lives.add(self.record.engine.incarnation)
@@ -266,6 +271,16 @@ class Fleet:
         finally:
             for name in names:
                 self.admin.resume(name)
+
+    @contextlib.contextmanager
+    def losing_engines(self):
+        """Engines may end in this block. It yields a set, which afterwards has their instances."""
+        self.wait_ready()
+        before, lost = self._lives, set()
+        self._lives = {}
+        yield lost
+        self.wait_ready()
+        lost.update(name for name, life in before.items() if life != self._lives[name])
 
     @contextlib.contextmanager
     def kv_rule(self, rule):

@@ -84,8 +84,12 @@ class FakeControl(ClusterServiceServicer):
             setattr(self.peers[name], field, value)
         self.broadcast(directory=Directory(peers=[self.peers[name]]))
 
-    def set_silence(self, seconds):
-        self._settings.timing.CopyFrom(Timings.for_silence(seconds).to_proto())
+    def configure(self, **settings):
+        self._settings.MergeFrom(Settings(**settings))
+        self.broadcast(settings=self._settings)
+
+    def set_silence(self, seconds, **timings):
+        self._settings.timing.CopyFrom(Timings.for_silence(seconds, **timings).to_proto())
         self.broadcast(settings=self._settings)
 
     def leg(self, request_id, prefill, transfer_id=None):
@@ -161,6 +165,8 @@ class FakeControl(ClusterServiceServicer):
                         self.tell(name, **self.greeting)
                 case "status":
                     self._set_status(name, message.status)
+                case "quarantine":
+                    self.broadcast(quarantine=message.quarantine)
                 case "heartbeat":
                     self.tell(name, heartbeat=Heartbeat())
                 case "pair" if answer := self.answer(message.pair):

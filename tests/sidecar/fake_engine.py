@@ -1,14 +1,16 @@
 """An engine with vLLM's wire formats, which a test can hold up or break at any event.
 
-Run as a program, it takes the flags that a sidecar gives `vllm serve`.
+Run as a program, it takes the flags that a sidecar gives `vllm serve`, and SIGUSR1 hangs it.
 """
 
 import argparse
 import asyncio
+import functools
 import itertools
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import AttachRequest, Holdings, PoolUsage, Report
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay_core.credentials import Token
+from kvrelay_core.timing import duration
 from tests.sidecar import fake_model
 
 MODEL = "story"
@@ -62,6 +65,7 @@ class FakeConnector:
         self._on_command = on_command or self.commands.append
         self.beating = True
         self.pinned_blocks = 0
+        self.step_seconds = 0
         self._interval = interval
         self._outbox = asyncio.Queue()
         engine = types.Engine(
@@ -99,7 +103,7 @@ class FakeConnector:
     def _send_heartbeat(self):
         if self.beating:
             usage = PoolUsage(free_blocks=1000, pinned_blocks=self.pinned_blocks)
-            self.report(holdings=Holdings(usage=usage))
+            self.report(holdings=Holdings(usage=usage, step_age=duration(self.step_seconds)))
         if not self.task.done():
             asyncio.get_running_loop().call_later(self._interval, self._send_heartbeat)
 
@@ -119,8 +123,9 @@ class Seen:
 
 
 class FakeEngine:
-    def __init__(self, model=MODEL):
+    def __init__(self, model=MODEL, max_model_len=fake_model.MAX_MODEL_LEN):
         self.model = model
+        self.max_model_len = max_model_len
         self.story = fake_model.STORY
         self.seen = []
         self.stored = {}
@@ -135,6 +140,7 @@ class FakeEngine:
         self.app = web.Application(client_max_size=1 << 30)
         for path in ("completions", "chat/completions", "responses", "messages"):
             self.app.router.add_post(f"/v1/{path}", self._generate)
+        self.app.router.add_post("/tokenize", self._tokenize)
         self.app.router.add_get("/v1/responses/{id}", self._stored)
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_post("/detokenize", self._detokenize)
@@ -148,8 +154,12 @@ class FakeEngine:
         return web.json_response({"route": request.path, "model": self.model})
 
     async def _models(self, _):
-        card = {"id": self.model, "max_model_len": fake_model.MAX_MODEL_LEN}
+        card = {"id": self.model, "max_model_len": self.max_model_len}
         return web.json_response({"object": "list", "data": [card]})
+
+    async def _tokenize(self, request):
+        hangs = (self.fault, self.break_after) == ("hang", 0)
+        return await (self._generate if hangs else self._name_route)(request)
 
     async def _detokenize(self, request):
         return web.json_response(
@@ -183,7 +193,7 @@ class FakeEngine:
             return error(404, f"The model `{body['model']}` does not exist.")
         if not body.keys() & {"prompt", "messages", "input"}:
             return error(400, f"1 validation error: {{'input': '<dict of {len(body)} items>'}}")
-        if any(len(prompt) > fake_model.MAX_MODEL_LEN for prompt in self._prompts(body)):
+        if any(len(prompt) > self.max_model_len for prompt in self._prompts(body)):
             return error(400, "The prompt is too long.")
         if (previous := body.get("previous_response_id")) and previous not in self.stored:
             return error(404, "no such response")
@@ -323,6 +333,8 @@ async def main():
     await web.UnixSite(runner, arguments.uds).start()
     sidecar = arguments.kv_transfer_config["kv_connector_extra_config"]["sidecar"]
     connector = FakeConnector(sidecar, Token(os.environ.get("KVRELAY_CLUSTER_TOKEN", "")))
+    hang = functools.partial(setattr, connector, "step_seconds", 3600)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, hang)
     await asyncio.wait([connector.task])
     await asyncio.Event().wait()
 

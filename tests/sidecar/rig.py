@@ -16,6 +16,7 @@ from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.sidecar import Sidecar, started
 from tests.sidecar.fake_control import FakeControl
 from tests.sidecar.fake_engine import MODEL, FakeConnector, FakeEngine
+from tests.sidecar.fake_model import MAX_MODEL_LEN
 
 ANY_PORT = Address("127.0.0.1", 0)
 COMPLETIONS = "/v1/completions"
@@ -120,9 +121,9 @@ class Rig:
         await self.all_ready()
         return nodes
 
-    async def add(self, name, model=MODEL, attach=True, **options):
+    async def add(self, name, model=MODEL, attach=True, max_model_len=MAX_MODEL_LEN, **options):
         stack = await self._stack.enter_async_context(AsyncExitStack())
-        engine = FakeEngine(model)
+        engine = FakeEngine(model, max_model_len)
         runner = web.AppRunner(engine.app, handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -158,6 +159,13 @@ class Rig:
             )
 
         await until(lambda: all(map(sees_all, self.nodes.values())))
+
+    async def configure(self, **settings):
+        def has_them(node):
+            return all(getattr(node.context.control.settings, n) == v for n, v in settings.items())
+
+        self.control.configure(**settings)
+        await until(lambda: all(map(has_them, self.nodes.values())))
 
     async def lose_control(self):
         await self.control.stop()

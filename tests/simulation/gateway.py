@@ -30,7 +30,9 @@ class Leg:
             prompt = Prompt(prompt.tokens, b"another chat template")
         cached = loop.random.randrange(0, prompt.tokens, BLOCK) if loop.chance(0.3) else 0
         self.job = Job(self.world.new_id(), prompt, ticket, outputs, self._respond, cached)
-        self.job.harm = request.harm(instance)
+        if harm := request.harm(instance):
+            # A sink that needs no pull computes beside its source, before any count can stop it.
+            self.job.harm, self.job.cached = harm, 0
         if request.sidecar.directory.get(instance):
             loop.after(self.world.delay(), self._peer.host, self._arrive, request.prefix)
         else:

@@ -14,7 +14,7 @@ from kvrelay_core.names import word
 from tests.controlplane.scenario import tokens_cached
 from tests.simulation.cache import FAMILIES, KEYS, prefix_of
 from tests.simulation.control import Control
-from tests.simulation.engine import LAYERS, POOL
+from tests.simulation.engine import BLOCK, LAYERS, POOL
 from tests.simulation.gateway import OUTPUT_TOKENS, Request
 from tests.simulation.loop import Loop, require
 from tests.simulation.sidecar import Sidecar
@@ -142,7 +142,7 @@ class World:
         loop = self.loop
         gateway = loop.random.choice(list(self.sidecars.values()))
         name = self.new_id()
-        tokens = loop.random.randint(1, 24)
+        tokens = loop.random.randint(BLOCK + 1 if poison else 1, 24)
         prefix = prefix_of(loop.random.randrange(FAMILIES), tokens)
         request = Request(gateway, Prompt(tokens, name.encode()), prefix, loop.chance(0.5), poison)
         loop.after(0, gateway.host, request.begin)

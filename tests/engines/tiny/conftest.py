@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.engines import miswiring
+from tests.engines import miswiring, sabotage
 from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import tiny_args, tiny_model
 
@@ -19,11 +19,11 @@ def plain(tmp_path_factory):
 @pytest.fixture(scope="package")
 def running_fleet(tmp_path_factory, plain):
     with contextlib.closing(Fleet(tmp_path_factory.mktemp("fleet"), spare=True)) as fleet:
-        for name in ("prefill-0", "prefill-1", "decode-0"):
-            fleet.serve(name, tiny_model(), tiny_args())
-        # This one is like the others, except while a test has it `miswired`.
-        args, env = [*tiny_args(), *miswiring.ENGINE_ARGS], miswiring.engine_env(fleet.folder)
-        fleet.serve("decode-1", tiny_model(), args, env=env)
+        for name in ("prefill-0", "prefill-1", "decode-0", "decode-1"):
+            env = sabotage.engine_env(fleet.folder, name)
+            if name == "decode-1":  # It is like the others, except while a test has it `miswired`.
+                env |= miswiring.engine_env(fleet.folder)
+            fleet.serve(name, tiny_model(), [*tiny_args(), *sabotage.ENGINE_ARGS], env=env)
         fleet.wait_ready()
         plain.wait_ready()
         yield fleet

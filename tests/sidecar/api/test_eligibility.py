@@ -56,7 +56,7 @@ def test_local_reasons(route, fields, reason):
         (
             COMPLETIONS,
             {"truncate_prompt_tokens": -1},
-            {"truncate_prompt_tokens": 84, "max_tokens": 1},
+            {"truncate_prompt_tokens": -1, "max_tokens": 1},
         ),
         (RESPONSES, {"text": {}, "store": True}, {"max_output_tokens": 1, "store": False}),
         (
@@ -67,7 +67,7 @@ def test_local_reasons(route, fields, reason):
     ],
 )
 def test_the_prefill_leg_keeps_only_what_shapes_the_prompt(route, fields, leg):
-    assert json.loads(prefill_body(route, body(fields), 100).encode()) == leg
+    assert json.loads(prefill_body(route, body(fields)).encode()) == leg
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,8 @@ def test_media_is_not_counted_as_text(part):
     ],
 )
 def test_no_demand_is_above_the_models_limit(route, fields, tokens, reason):
-    assert eligibility.demand(route, body(fields), 100) == eligibility.Demand(tokens, reason)
+    demand = eligibility.demand(route, body(fields), 100)
+    assert (demand.prompt_tokens, demand.local_reason) == (tokens, reason)
 
 
 def test_a_list_with_large_other_fields_stays_whole():

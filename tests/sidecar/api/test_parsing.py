@@ -62,7 +62,7 @@ def test_fields_of_any_type_are_left_for_the_engine_to_judge(route, fields):
     eligibility.separable_prompts(body)
     assert estimate_prompt_tokens(body) > 0
     assert json.loads(Transcript(route, body).request().encode()).keys() >= fields.keys()
-    leg = json.loads(prefill_body(route, body, 100).encode())
+    leg = json.loads(prefill_body(route, body).encode())
     assert 1 in (leg.get("max_tokens"), leg.get("max_output_tokens"))
 
 
@@ -84,6 +84,43 @@ def test_nesting_is_limited_and_brackets_in_text_are_not_nesting():
 def test_lists_are_limited(item, count, cause):
     with pytest.raises(ApiError, match=cause):
         Body.parse(b'{"a":[' + item * count + b"1]}")
+
+
+@pytest.mark.parametrize("escape", ["\\", '"'])
+def test_an_escape_may_straddle_two_windows_of_the_scan(escape):
+    for padding in range(limits._WINDOW_BYTES - 12, limits._WINDOW_BYTES - 4):
+        data = json.dumps({"a": "x" * padding + escape * 2, "b": "[" * 200}).encode()
+        assert Body.parse(data)
+
+
+@pytest.mark.parametrize(
+    "name, item, heavy",
+    [("tools", 0, True), ("messages", {}, True), ("prompt", "a", True), ("prompt", 7, False)],
+)
+def test_a_body_with_many_values_is_heavy_and_they_are_never_decoded(name, item, heavy):
+    body = Body.parse(
+        json.dumps({name: [item] * (limits.HEAVY_VALUES + 2), "stop": ["a"]}).encode()
+    )
+    assert body.is_heavy == body.edited(n=1).is_heavy == heavy
+    assert isinstance(body.get(name), list) != heavy and body.get("stop") == ["a"]
+    assert (eligibility.local_reason(CHAT, body) == "heavy_body") == heavy
+
+
+@pytest.mark.parametrize("value", ["NaN", '"\\ud800"', "nonsense"])
+def test_only_a_small_body_may_be_less_than_strict_json(value):
+    def body(size):
+        return f'{{"a": {value}, "b": "{"x" * size}"}}'.encode()
+
+    assert bool(Body.parse(body(1000))) == (value != "nonsense")
+    with pytest.raises(ApiError, match="must be strict JSON"):
+        Body.parse(body(limits.MAX_LENIENT_BYTES))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_large_body_may_have_a_byte_order_mark(encoding):
+    fields = {"prompt": "é" * limits.MAX_LENIENT_BYTES}
+    body = Body.parse(json.dumps(fields, ensure_ascii=False).encode(encoding))
+    assert json.loads(body.encode()) == fields
 
 
 def test_a_stream_split_at_every_byte_reaches_the_client_whole():

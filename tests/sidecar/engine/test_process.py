@@ -65,6 +65,18 @@ async def test_no_process_outlives_the_sidecar(rig, launch, ending, code):
     await until(lambda: not any(map(is_alive, family)) and not private_dir.exists())
 
 
+@pytest.mark.parametrize("fate", [signal.SIGUSR1, signal.SIGSTOP], ids=["hung", "silent"])
+async def test_a_stuck_engine_is_restarted_with_more_patience_each_time(rig, launch, fate):
+    sidecar = await launch(*ENGINE)
+    engine = await ready_engine(rig)
+    rig.control.set_silence(2, restart_timeout=0.3)
+    for waited in (b"0.3", b"0.6"):
+        engine.send_signal(fate)
+        await sidecar.stderr.readuntil(b"the engine was stuck for %s s" % waited)
+        stuck, engine = engine, await ready_engine(rig, other_than=engine.pid)
+        assert not is_alive(stuck)
+
+
 async def test_a_crashed_engine_is_cleared_away_and_restarted(rig, launch):
     await launch(*ENGINE)
     engine = await ready_engine(rig)

@@ -102,6 +102,7 @@ async def test_the_wait_for_a_silent_instance_ends_at_the_stall_timeout(rig):
 
 async def test_attempts_are_bounded(rig):
     nodes = await rig.start("d1", "d2", "d3", "d4")
+    await rig.configure(max_lost_engines=16)
     for node in nodes:
         node.engine.fail("dead")
     result = await nodes[0].post(PROMPT)
@@ -111,7 +112,7 @@ async def test_attempts_are_bounded(rig):
 
 async def test_an_error_of_the_request_is_not_retried(rig):
     d1, d2 = await rig.start("d1", "d2")
-    d1.engine.fail(500)
+    d1.engine.fail(400)
     assert (await d2.post(PROMPT)).json["error"]["message"] == "as the test asked"
     assert not d2.engine.seen
 
@@ -128,6 +129,7 @@ async def test_a_sidecar_whose_engine_is_gone_routes_to_the_others(rig):
 @pytest.mark.parametrize("path, body", [(COMPLETIONS, PROMPT), (CHAT, MESSAGES)])
 async def test_a_stream_continues_through_two_failures(rig, path, body):
     p, d1, d2, d3 = await rig.start("p", "d1", "d2", "d3")
+    await rig.configure(max_lost_engines=3)
     body = body | {"stream": True, "max_tokens": 40, "logprobs": 1, "stop": "the end"}
     body["stream_options"] = {"include_usage": True}
     plain = await p.post(body, path, base=d1.engine_url, headers=SAME_ID)
@@ -192,9 +194,9 @@ async def test_a_stream_continues_while_its_client_is_not_reading(rig, monkeypat
     sends = []
     send = Responder.send
 
-    async def note_send(responder, events):
+    async def note_send(responder, *arguments):
         sends.append(responder.request.protocol)
-        await send(responder, events)
+        await send(responder, *arguments)
 
     monkeypatch.setattr(Responder, "send", note_send)
     plain = d1.engine.events
@@ -222,8 +224,9 @@ async def test_a_stream_that_ends_early_without_breaking_is_continued(rig):
 async def test_a_stream_may_end_with_an_error_event(rig):
     d1, d2 = await rig.start("d1", "d2")
     failure = event({"type": "error"}, "error")
-    d1.engine.events = lambda *_: [failure]
-    assert (await d2.post(MESSAGES | {"stream": True}, "/v1/messages")).body == failure
+    token = event({"delta": "One"}, "delta")
+    d1.engine.events = lambda *_: [token, failure]
+    assert (await d2.post(MESSAGES | {"stream": True}, "/v1/messages")).body == token + failure
     assert not d2.engine.seen
 
 

@@ -123,7 +123,7 @@ async def test_a_lost_prefill_leg_is_reported_and_the_answer_still_comes(rig):
     d.engine.fail("hang")
     answer = d.begin(PROMPT)
     (finished,) = await until(lambda: rig.control.got("prefill_finished"))
-    assert (finished.status, finished.detail) == (0, "its engine is down")
+    assert (finished.status, finished.detail) == (0, "its engine died")
     d.engine.resume.set()
     assert (await answer).text == OPENING
 

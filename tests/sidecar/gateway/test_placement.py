@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.v1 import cluster_pb2 as pb
+from kvrelay_core.timing import Timings
 from kvrelay_sidecar.cluster.directory import READY, Directory
+from kvrelay_sidecar.gateway.budget import Budget, Suspected
 from kvrelay_sidecar.gateway.placement import SOURCE_GRACE_SECONDS, Assignment, Placement, StopLeg
 
 FIRST = pb.PrefillLeg(transfer_id="t", prefill="p", lease_id="first")
@@ -17,7 +19,9 @@ def pairing(decode, leg):
 
 @pytest.fixture
 def control():
-    return SimpleNamespace(joined=True, expects_successor=False)
+    return SimpleNamespace(
+        joined=True, expects_successor=False, settings=pb.Settings(), timings=Timings()
+    )
 
 
 @pytest.fixture
@@ -25,7 +29,7 @@ def placement(control):
     """A request that was paired at time 0."""
     own = pb.Peer(id="own", state=READY, models=[pb.Model(name="m")])
     view = SimpleNamespace(control=control, directory=Directory(own, float), shutting_down=False)
-    placement = Placement(view, pb.PairRequest(request_id="r"))
+    placement = Placement(view, pb.PairRequest(request_id="r"), Budget(view))
     placement.ask([])
     assert placement.receive(0, pairing("d", FIRST)) == [FIRST, Assignment("d", "t")]
     return placement
@@ -66,3 +70,28 @@ def test_a_request_that_waits_for_a_lost_control_plane_runs_alone(placement, con
     control.joined, control.expects_successor = False, True
     alone = Assignment("own", local_reason="no_control_plane")
     assert placement.control_lost() == [StopLeg("first"), alone]
+
+
+SECOND = pb.PrefillLeg(transfer_id="t", prefill="q", lease_id="second")
+
+
+def test_a_lost_source_is_stopped_and_reported(placement):
+    assert placement.engine_lost(1, "bystander", "it died") == []
+    finished = pb.PrefillFinished(transfer_id="t", lease_id="first", detail="it died")
+    expected = [StopLeg("first"), pb.JoinRequest(prefill_finished=finished)]
+    assert placement.engine_lost(1, "p", "it died") == expected
+    assert placement.ask([])[0].pair.lost_engines == 1
+
+
+@pytest.mark.parametrize("heard_at, counts", [(2, True), (100, False)])
+def test_a_source_that_was_replaced_before_its_death_was_known(placement, heard_at, counts):
+    placement.receive(1, pb.JoinResponse(prefill_leg=SECOND))
+    assert placement.engine_lost(heard_at, "p", "it died") == []
+    _, outcome = placement.engine_lost(heard_at, "q", "it died")
+    assert type(outcome) is (Suspected if counts else pb.JoinRequest)
+
+
+def test_a_source_that_dies_after_its_leg_does_not_count(placement):
+    placement.source_finished(pb.PrefillFinished(lease_id="first", status=200), lost=False)
+    assert placement.engine_lost(1, "p", "it died") == []
+    assert placement.ask([])[0].pair.lost_engines == 0
