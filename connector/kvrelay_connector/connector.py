@@ -201,7 +201,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         # Only the engine's thread may unpin blocks, and nothing can wake it once it is idle.
-        return self._scheduler.transfers.busy
+        return self._scheduler.keeps_engine_awake()
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.transfers.should_wait_for_blocks

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from tests.connector.clock import Clock
 from tests.connector.workers import Worker
 from tests.engines.models import ENGINE_ENV
 from tests.kv_proxy import KvProxy
@@ -53,3 +54,11 @@ def start(engine_env):
 def engine(start, request):
     """The same, once for each way of scheduling."""
     return lambda *args, **options: start(*args, asynchronous=request.param, **options)
+
+
+@pytest.fixture
+def clock(engine_env, monkeypatch):
+    """Stops time for the schedulers of stepped engines, until the test adds to `clock.now`."""
+    clock = Clock()
+    monkeypatch.setattr("kvrelay_connector.adapter.scheduler.time", clock)
+    return clock

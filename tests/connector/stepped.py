@@ -80,9 +80,10 @@ def make_config(*, speculation=None, asynchronous=False, caching=True, block=BLO
 class Link(SidecarLink):
     """The real link's handling of commands, with the test in place of the stream to a sidecar."""
 
-    def __init__(self, _target, _token, engine, _holdings, cached_keys, tell_workers):
+    def __init__(self, _target, _token, engine, holdings, cached_keys, tell_workers):
         self.attached, self.timings = True, Timings(lease_duration=600)
         self.engine, self.cached_keys, self.reports = engine, cached_keys, []
+        self.heartbeat = holdings
         self._inbox, self._tell_workers = deque(), tell_workers
 
     def command(self, command):

@@ -9,16 +9,19 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.connector_pb2 import Holdings
 from kvrelay_connector.adapter.checkpoints import Checkpoints
 from kvrelay_connector.adapter.prefixes import Prefixes
 from kvrelay_connector.adapter.requests import end_token_of, prompt_of, stop_early
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.messages import Instruction, Result, Settled
+from kvrelay_connector.state.step_clock import StepClock
 from kvrelay_connector.transport.command_sender import CommandSender
 from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import Ticket
+from kvrelay_core.timing import duration
 
 
 def start_loads_while_full(config: SchedulerConfig) -> None:
@@ -49,7 +52,7 @@ class _EnginePool:
 
 
 class ConnectorScheduler:
-    """The connector's side in vLLM's scheduler. All its methods run on the engine's thread."""
+    """The connector's side in vLLM's scheduler. Its public methods run on the engine's thread."""
 
     def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
         self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
@@ -60,13 +63,15 @@ class ConnectorScheduler:
         self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
         self._legs: dict[str, tuple[Request, int]] = {}
         """Each unfinished request that has a ticket, with its transfer's end, by request id."""
+        self._step_clock = StepClock()
         credentials = ClusterCredentials.from_env()
         cached_keys = self._prefixes.cached_keys if pool.enable_caching else None
         self._command_sender = CommandSender(engine, credentials)
-        holdings, deliver = self.transfers.holdings, self._command_sender.deliver
+        holdings, deliver = self._holdings, self._command_sender.deliver
         self._link = SidecarLink(sidecar, credentials.token, engine, holdings, cached_keys, deliver)
 
     def add(self, request: Request) -> None:
+        self._step_clock.request_added(time.monotonic())
         self._prefixes.add(request)
         ticket = Ticket.from_params(request.kv_transfer_params)
         if ticket is None:
@@ -105,6 +110,7 @@ class ConnectorScheduler:
     def prepare_step(self, step: SchedulerOutput) -> None:
         """Apply the commands and deadlines that are due, and announce what this step computes."""
         now = time.monotonic()
+        self._step_clock.step_begun(now)
         self._handle_commands()
         if self._link.attached:
             self.transfers.expire(now)
@@ -134,9 +140,27 @@ class ConnectorScheduler:
                 self._checkpoints.settle(result)
         self._link.send(self.transfers.take_reports())
 
+    def keeps_engine_awake(self) -> bool:
+        """Whether an engine without requests must go on stepping.
+
+        vLLM asks only when it has no request to run or to clean up, and it always asks before it
+        sleeps. So the answer False is also how the connector learns that the engine is idle.
+        """
+        busy = self.transfers.busy
+        if not busy:
+            self._step_clock.went_idle()
+        return busy
+
     def close(self) -> None:
         self._link.close()
         self._command_sender.close()
+
+    def _holdings(self) -> Holdings:
+        """The content of a heartbeat. The sidecar link's thread calls this, also during a step."""
+        holdings = self.transfers.holdings()
+        if (age := self._step_clock.age(time.monotonic())) is not None:
+            holdings.step_age.CopyFrom(duration(age))
+        return holdings
 
     def _handle_commands(self) -> None:
         self.transfers.timings = self._link.timings
