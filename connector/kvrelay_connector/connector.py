@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast
 
 # This import comes first, so that a vLLM that lacks the others is refused with a clear message.
 from kvrelay_connector.adapter.vllm_versions import (
@@ -25,7 +25,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvrelay_connector.adapter.compatibility import check_supported
+from kvrelay_connector.adapter.compatibility import check_supported, refuse_replacement
 from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
 from kvrelay_connector.adapter.scheduler import ConnectorScheduler, start_loads_while_full
 from kvrelay_connector.adapter.startup import RankHandshake, describe_engine, start_worker
@@ -264,6 +264,12 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     @log_exceptions()
     def _take_results(self) -> list[Result] | None:
         return self._worker.puller.take_results()
+
+
+def __getattr__(name: str) -> NoReturn:
+    """vLLM looks up the connector's class here by name, before it loads any weights."""
+    refuse_replacement(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 refuse_if_lacking(changed_hooks(KvRelayConnector, base.KVConnectorBase_V1, base.SupportsHMA))

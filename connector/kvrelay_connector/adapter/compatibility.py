@@ -8,6 +8,8 @@ from vllm.v1.kv_cache_interface import KVQuantMode
 from kvrelay_connector.adapter.vllm_versions import CacheGroup
 from kvrelay_core.errors import SetupError
 
+_OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector")
+
 
 def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
     """Raise SetupError, naming each feature of this engine that a transfer would get wrong."""
@@ -33,9 +35,27 @@ def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
         "multi-module MTP": config.num_prefill_lookahead_tokens > 1,
         # Waking up maps other memory under the addresses that peers read.
         "sleep mode": config.model_config.enable_sleep_mode,
+        # A sink has no routing for the tokens that it pulled.
+        "--enable-return-routed-experts": config.aux_output_config.enabled,
+        # vLLM would check only the requests of its own connectors, and skip ours in silence.
+        "enable_kv_checksum (use kvrelay's own checksum policy)": getattr(
+            transfer, "enable_kv_checksum", False
+        ),
         'a kv_load_failure_policy other than "recompute"': (
             transfer is not None and transfer.kv_load_failure_policy != "recompute"
         ),
     }
     if found := [feature for feature, present in unsupported.items() if present]:
         raise SetupError(f"kvrelay does not support {' or '.join(found)}")
+
+
+def refuse_replacement(class_name: str) -> None:
+    """Raise SetupError if vLLM looks for this class in kvrelay's module because of offloading.
+
+    For `--kv-offloading-size`, vLLM overwrites the connector's name and keeps its module.
+    """
+    if class_name in _OFFLOADING_CONNECTORS:
+        raise SetupError(
+            "kvrelay does not support --kv-offloading-size, "
+            f"with which vLLM replaces its connector by {class_name}"
+        )

@@ -20,9 +20,10 @@ CONNECTOR = {
     "vllm.config:SchedulerConfig": "max_num_seqs",
     "vllm.config:SpeculativeConfig": "draft_model_config method",
     "vllm.config:VllmConfig": """
-        cache_config compilation_config device_config kv_transfer_config max_in_flight_tokens
-        model_config num_lookahead_tokens num_prefill_lookahead_tokens parallel_config
-        scheduler_config speculative_config""",
+        aux_output_config cache_config compilation_config device_config kv_transfer_config
+        max_in_flight_tokens model_config num_lookahead_tokens num_prefill_lookahead_tokens
+        parallel_config scheduler_config speculative_config""",
+    "vllm.config.aux_output:AuxOutputConfig": "enabled",
     "vllm.config.kv_transfer:KVCacheAccess": "IN_PROCESS REGISTERS",
     "vllm.config.model_arch:ModelArchitectureConfig": "total_num_kv_heads",
     "vllm.distributed.kv_transfer.kv_connector.v1.base": """

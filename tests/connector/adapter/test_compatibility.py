@@ -36,6 +36,8 @@ def first_layer(name, value):
         ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
         ("model_config.enable_sleep_mode", True, "sleep mode"),
         ("model_config.hf_text_config.index_topk", 2048, "sparse or compressed attention"),
+        ("aux_output_config.enable_return_routed_experts", True, "--enable-return-routed-experts"),
+        ("kv_transfer_config.enable_kv_checksum", True, "enable_kv_checksum"),
         ("kv_transfer_config.kv_load_failure_policy", "fail", "kv_load_failure_policy"),
     ],
 )
@@ -55,6 +57,24 @@ def test_a_setting_that_would_be_served_wrongly_is_refused_by_name(start, path, 
 def test_a_cache_that_would_be_served_wrongly_is_refused_by_name(start, family, speculation, named):
     with pytest.raises(SetupError, match=f"kvrelay does not support {named}"):
         start(family, speculation=speculation)
+
+
+@pytest.mark.parametrize(
+    ("backend", "simple"), [("native", "0"), ("native", "1"), ("lmcache", "0")]
+)
+def test_kv_offloading_is_refused_by_name_when_vllm_looks_for_the_connector(
+    engine_env, monkeypatch, backend, simple
+):
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    from tests.connector.stepped import make_config
+
+    monkeypatch.setenv("VLLM_USE_SIMPLE_KV_OFFLOAD", simple)
+    config = make_config()
+    config.cache_config.kv_offloading_size, config.cache_config.kv_offloading_backend = 1, backend
+    config._post_init_kv_transfer_config()
+    with pytest.raises(SetupError, match="kvrelay does not support --kv-offloading-size"):
+        KVConnectorFactory.get_connector_class(config.kv_transfer_config)
 
 
 def test_multi_module_mtp_is_refused_by_name(start, monkeypatch):
