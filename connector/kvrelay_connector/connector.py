@@ -31,7 +31,7 @@ from kvrelay_connector.adapter.scheduler import ConnectorScheduler, start_loads_
 from kvrelay_connector.adapter.startup import RankHandshake, describe_engine, start_worker
 from kvrelay_connector.adapter.untested import changed_hooks
 from kvrelay_connector.layout.groups import Groups
-from kvrelay_connector.state.messages import Instruction, Progress, Result, Settled
+from kvrelay_connector.state.messages import Copied, Instruction, Progress, Result, Settled
 from kvrelay_connector.transport.registry import TRANSPORTS
 from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.credentials import ClusterCredentials
@@ -100,7 +100,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         TRANSPORTS[self._config.transport].check(self._config, ClusterCredentials.from_env())
         self._close: Callable[[], None] = lambda: None
         self._unreported: list[Result] = []
-        self._settled: list[Settled] = []
+        self._settled: list[Settled | Copied] = []
         if role is base.KVConnectorRole.SCHEDULER:
             warn_of_forced_embeddings(vllm_config)
             start_loads_while_full(vllm_config.scheduler_config)
@@ -163,7 +163,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     @log_exceptions(otherwise=False)
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.transfers.loads.expects(request.request_id)
+        return self._scheduler.may_load(request)
 
     @log_exceptions(otherwise=(0, False))
     def get_num_new_matched_tokens(
@@ -179,12 +179,12 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         if num_external_tokens:
             self._scheduler.reserve(request, blocks.get_block_ids())
         else:
-            self._scheduler.transfers.loads.forgo(request.request_id)
+            self._scheduler.scheduled(request)
 
     @log_exceptions(otherwise=StepInstructions([]))
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepInstructions:
         self._scheduler.prepare_step(scheduler_output)
-        return StepInstructions(self._scheduler.plan_step())
+        return StepInstructions(self._scheduler.plan_step(scheduler_output))
 
     @log_exceptions()
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -239,7 +239,8 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         # once a load has settled or the step has ended. So results accumulate until then, while
         # each settled load is named by just one call.
         results = self._take_results() or []
-        settled = self._settled = [result for result in results if isinstance(result, Settled)]
+        pulled = [result for result in results if isinstance(result, Settled)]
+        settled = self._settled = [*pulled, *self._worker.copier.take_results()]
         self._unreported += [
             result
             for result in results

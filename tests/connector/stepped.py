@@ -64,12 +64,14 @@ def _config(speculation):
         ).create_engine_config()
 
 
-def make_config(*, speculation=None, asynchronous=False, caching=True, block=BLOCK, pool=64):
+def make_config(
+    *, speculation=None, asynchronous=False, caching=True, block=BLOCK, pool=64, max_len=None
+):
     config = copy.deepcopy(_config(speculation))
     scheduling, cache = config.scheduler_config, config.cache_config
     scheduling.async_scheduling = asynchronous
     scheduling.max_num_batched_tokens = scheduling.max_num_scheduled_tokens = 2 * BLOCK
-    config.model_config.max_model_len = min(pool * block, 16 * BLOCK)
+    config.model_config.max_model_len = max_len or min(pool * block, 16 * BLOCK)
     cache.block_size, cache.enable_prefix_caching = block, caching
     cache.num_gpu_blocks = cache.num_gpu_blocks_override = pool + 1
     cache.mamba_block_size = block if caching else config.model_config.max_model_len

@@ -13,6 +13,7 @@ from kvrelay.v1.connector_pb2 import Holdings
 from kvrelay_connector.adapter.checkpoints import Checkpoints
 from kvrelay_connector.adapter.prefixes import Prefixes
 from kvrelay_connector.adapter.requests import end_token_of, prompt_of, stop_early
+from kvrelay_connector.adapter.samples import Samples
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.messages import Instruction, Result, Settled
@@ -61,6 +62,7 @@ class ConnectorScheduler:
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
         self._prefixes = Prefixes(pool, groups)
         self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
+        self._samples = Samples(pool, groups)
         self._legs: dict[str, tuple[Request, int]] = {}
         """Each unfinished request that has a ticket, with its transfer's end, by request id."""
         self._step_clock = StepClock()
@@ -82,29 +84,44 @@ class ConnectorScheduler:
             stop_early(request)
         self._legs[request.request_id] = request, end_token
         self.transfers.timings = self._link.timings
-        self.transfers.admit(time.monotonic(), request.request_id, ticket, prompt, end_token)
+        now = time.monotonic()
+        if ticket.leg == "decode":
+            self._samples.add(now, request.request_id, ticket.transfer_id, prompt)
+        # A sample that arrives after its transfer has ended gets a copy, and opens no second load.
+        if not self._samples.can_copy(request.request_id):
+            self.transfers.admit(now, request.request_id, ticket, prompt, end_token)
+
+    def may_load(self, request: Request) -> bool:
+        request_id = request.request_id
+        return self.transfers.loads.expects(request_id) or self._samples.can_copy(request_id)
 
     def match(self, request: Request, cached_tokens: int) -> int | None:
         if self.transfers.loads.expects(request.request_id):
             # An order that came during the last step lets its load begin in this one.
             self._handle_commands()
-        return self.transfers.match(request.request_id, cached_tokens)
+        tokens = self.transfers.match(request.request_id, cached_tokens)
+        return self._samples.match(request.request_id, cached_tokens) if tokens == 0 else tokens
 
     def reserve(self, request: Request, tables: Tables) -> None:
-        _, end_token = self._legs[request.request_id]
-        checkpoint = self._checkpoints.reserve(request, end_token)
-        self.transfers.loads.reserve(request.request_id, tables, checkpoint)
+        if self._samples.can_copy(request.request_id):
+            self._samples.copy_into(request.request_id, tables)
+        else:
+            self._begin_pull(request, tables)
         self._prefixes.allocated(tables)
-        if checkpoint:
-            self._prefixes.allocated(run.block_ids for run in checkpoint.blocks)
         # vLLM would tell the client that the pulled tokens were cached, though someone computed
         # them for this very request. Correcting that here corrects it on every route.
         if stats := request.prefill_stats:
             stats.num_cached_tokens = stats.num_local_cached_tokens
 
+    def scheduled(self, request: Request) -> None:
+        """The engine computes the request from here on, and loads nothing more for it."""
+        self.transfers.loads.forgo(request.request_id)
+        self._samples.scheduled(request.request_id)
+
     def finish(self, request: Request) -> None:
         if self._legs.pop(request.request_id, None) is not None:
             self.transfers.request_finished(request.request_id)
+            self._samples.request_finished(request.request_id)
             self._link.send(self.transfers.take_reports())
 
     def prepare_step(self, step: SchedulerOutput) -> None:
@@ -128,16 +145,21 @@ class ConnectorScheduler:
                 self._announce(request_id, tables, step)
         self._prefixes.observe(step)
 
-    def plan_step(self) -> list[Instruction]:
-        instructions = self.transfers.plan_step()
+    def plan_step(self, step: SchedulerOutput) -> list[Instruction]:
+        patience = self.transfers.timings.lease_duration
+        copies = self._samples.plan_step(time.monotonic(), step, patience)
+        self._prefixes.allocated(run.block_ids for copy in copies for run in copy.copies)
+        instructions = [*self.transfers.plan_step(), *copies]
         self._link.send(self.transfers.take_reports())
         return instructions
 
     def record(self, results: Iterable[Result]) -> None:
         for result in results:
-            self.transfers.loads.record(result)
+            kept_tokens = self.transfers.loads.record(result)
             if isinstance(result, Settled):
                 self._checkpoints.settle(result)
+            if kept_tokens is not None:
+                self._samples.settle(time.monotonic(), result.transfer_id, kept_tokens)
         self._link.send(self.transfers.take_reports())
 
     def keeps_engine_awake(self) -> bool:
@@ -146,7 +168,7 @@ class ConnectorScheduler:
         vLLM asks only when it has no request to run or to clean up, and it always asks before it
         sleeps. So the answer False is also how the connector learns that the engine is idle.
         """
-        busy = self.transfers.busy
+        busy = self.transfers.busy or self._samples.holding
         if not busy:
             self._step_clock.went_idle()
         return busy
@@ -161,6 +183,14 @@ class ConnectorScheduler:
         if (age := self._step_clock.age(time.monotonic())) is not None:
             holdings.step_age.CopyFrom(duration(age))
         return holdings
+
+    def _begin_pull(self, request: Request, tables: Tables) -> None:
+        _, end_token = self._legs[request.request_id]
+        checkpoint = self._checkpoints.reserve(request, end_token)
+        self.transfers.loads.reserve(request.request_id, tables, checkpoint)
+        self._samples.pull_into(request.request_id, tables)
+        if checkpoint:
+            self._prefixes.allocated(run.block_ids for run in checkpoint.blocks)
 
     def _handle_commands(self) -> None:
         self.transfers.timings = self._link.timings

@@ -62,7 +62,7 @@ class Loads:
         self._ranks = ranks
         self._effects = effects
         self._open: dict[str, _Load] = {}
-        # The samples of an `n > 1` request share a load. One pulls, and the rest hit its cache.
+        # The samples of an `n > 1` request share a load. One pulls, and the rest wait for it.
         self._by_request: dict[str, _Load] = {}
 
     def __bool__(self) -> bool:
@@ -177,7 +177,9 @@ class Loads:
 
     # From the workers.
 
-    def record(self, result: Result) -> None:
+    def record(self, result: Result) -> int | None:
+        """Take in one rank's result. If that ends its load, return the token up to which the load's
+        blocks now have the prompt, or 0 if nothing that was pulled can be used."""
         load = self._open[result.transfer_id]
         match result:
             case Progress():
@@ -194,7 +196,10 @@ class Loads:
             case Settled():
                 load.settled_tokens.append(result.arrived_tokens)
                 if len(load.settled_tokens) == self._ranks:
-                    self._finish(load, self._kept_tokens(load), load.end_token)
+                    kept = self._kept_tokens(load)
+                    self._finish(load, kept, load.end_token)
+                    return kept if kept > load.cached_tokens else 0
+        return None
 
     def _kept_tokens(self, load: _Load) -> int:
         """How much of a settled load the engine can use."""

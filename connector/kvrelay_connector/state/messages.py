@@ -64,6 +64,18 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
+class Copy:
+    """Before this step's forward pass, copy blocks that a transfer has filled to other blocks."""
+
+    transfer_id: str
+    request_id: str | None
+    """The request that waits for the copy, or None if the copy only saves recurrent states."""
+    originals: Sequence[BlockRun]
+    copies: Sequence[BlockRun]
+    """The same groups and positions as in `originals`, with other block ids."""
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     """A pull is alive: bytes have arrived, or its source has computed a layer."""
 
@@ -82,7 +94,15 @@ class Settled:
     """Whether everything up to the transfer's end arrived, and the checkpoint with it."""
 
 
-Instruction = Grant | Revoke | Begin | Order | Stop
+@dataclass(frozen=True, slots=True)
+class Copied:
+    """One rank has made a request's copy. If it has failed to, the copy's blocks are missing."""
+
+    request_id: str
+    missing_block_ids: list[int]
+
+
+Instruction = Grant | Revoke | Begin | Order | Stop | Copy
 """From the connector's scheduler to every worker."""
 
 Result = Progress | ChunkArrived | PullFailed | Settled

@@ -14,13 +14,14 @@ from kvrelay_connector.memory.staging import StagedMemory
 from kvrelay_connector.memory.tensors import KvCache
 from kvrelay_connector.state.errors import ReadError
 from kvrelay_connector.state.exports import Exports
-from kvrelay_connector.state.messages import Begin, Grant, Instruction, Revoke
+from kvrelay_connector.state.messages import Begin, Copy, Grant, Instruction, Revoke
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
 from kvrelay_connector.transport.reader import KvReader
 from kvrelay_connector.transport.registry import NIXL, TCP
 from kvrelay_connector.transport.server import KvServer
+from kvrelay_connector.worker.copier import Copier
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_connector.worker.puller import Puller
 from kvrelay_connector.worker.source import KvSource
@@ -35,7 +36,8 @@ _WARM_SECONDS = 4.0
 
 class ConnectorWorker:
     """One rank's end of all transfers. As a source it publishes layers and serves reads, and as a
-    sink it pulls. The engine's thread drives it through `apply`, `publisher` and `puller`."""
+    sink it pulls. The engine's thread drives it through `apply`, `publisher`, `puller` and
+    `copier`."""
 
     def __init__(
         self,
@@ -57,6 +59,7 @@ class ConnectorWorker:
         )
         self.publisher = Publisher(Exports(incarnation, cache.map), len(cache.map), memory)
         self.puller = Puller(Pulls(cache.map, tp_rank), self._reader)
+        self.copier = Copier(cache)
         self._source = KvSource(cache.map, memory, self.publisher)
         self._server = KvServer(listener, credentials, self._answer)
 
@@ -65,10 +68,12 @@ class ConnectorWorker:
             try:
                 if isinstance(instruction, Grant | Revoke):
                     self.publisher.apply(instruction)
-                    continue
-                if isinstance(instruction, Begin):
-                    self._memory.note_reserved()
-                self.puller.apply(instruction)
+                elif isinstance(instruction, Copy):
+                    self.copier.apply(instruction)
+                else:
+                    if isinstance(instruction, Begin):
+                        self._memory.note_reserved()
+                    self.puller.apply(instruction)
             except Exception:
                 # Go on: the next may be a revocation, without which reused blocks stay readable.
                 logger.exception("kvrelay could not apply a %s", type(instruction).__name__)

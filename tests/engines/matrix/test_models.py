@@ -11,6 +11,7 @@ from tests.engines.answers import greedy
 from tests.engines.builds import CPU_BUILD
 from tests.engines.checks import decode_counters
 from tests.engines.fleet import Engine
+from tests.engines.matrix.samples import sample
 from tests.engines.models import (
     BLOCK,
     ENGINE_ENV,
@@ -30,6 +31,12 @@ LENGTHS = [*range(5 * BLOCK - 1, 5 * BLOCK + 3), 1000]
 LAYER_BLOCK_BYTES = BLOCK * 2 * 2 * 32 * 4  # Keys and values, heads, head size, float32.
 # With windows or states, prefill stops a token early, and anything over 16 tokens is pulled.
 CANNOT_REWIND = {"spared": 1, "block": 16}
+
+
+def assert_choices_compute_only_the_last_token(engines):
+    """The prefix cache has no window or state for the end of this prompt, so it is copied."""
+    choices, computed = sample(engines, 5 * BLOCK + 40, top_k=1)
+    assert computed == len(choices)
 
 
 def test_mla(tmp_path):
@@ -53,6 +60,7 @@ def test_sliding_window(tmp_path):
         for role in ("prefill", "decode"):
             engines.assert_pulls_only_the_rest(role)
         engines.assert_survives_cut(kept=0)
+        assert_choices_compute_only_the_last_token(engines)
 
 
 @pytest.mark.every_release
@@ -70,6 +78,7 @@ def test_recurrent_hybrid(tmp_path):
         # Past a block boundary, the checkpoint is a second state.
         [transfer] = engines.assert_equal([8 * BLOCK + 2])
         assert transfer.bytes_pulled == TINY_LAYERS // 2 * (9 * LAYER_BLOCK_BYTES + 2 * state)
+        assert_choices_compute_only_the_last_token(engines)
 
 
 def test_mla_and_recurrent_cases_need_torch_rope_since_the_cpu_kernel_is_wrong():
