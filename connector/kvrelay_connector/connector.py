@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast
 
 # This import comes first, so that a vLLM that lacks the others is refused with a clear message.
 from kvrelay_connector.adapter.vllm_versions import (
@@ -25,13 +25,13 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvrelay_connector.adapter.compatibility import check_supported
+from kvrelay_connector.adapter.compatibility import check_supported, refuse_replacement
 from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
 from kvrelay_connector.adapter.scheduler import ConnectorScheduler, start_loads_while_full
 from kvrelay_connector.adapter.startup import RankHandshake, describe_engine, start_worker
 from kvrelay_connector.adapter.untested import changed_hooks
 from kvrelay_connector.layout.groups import Groups
-from kvrelay_connector.state.messages import Instruction, Progress, Result, Settled
+from kvrelay_connector.state.messages import Copied, Instruction, Progress, Result, Settled
 from kvrelay_connector.transport.registry import TRANSPORTS
 from kvrelay_connector.worker.connector_worker import ConnectorWorker
 from kvrelay_core.credentials import ClusterCredentials
@@ -100,7 +100,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         TRANSPORTS[self._config.transport].check(self._config, ClusterCredentials.from_env())
         self._close: Callable[[], None] = lambda: None
         self._unreported: list[Result] = []
-        self._settled: list[Settled] = []
+        self._settled: list[Settled | Copied] = []
         if role is base.KVConnectorRole.SCHEDULER:
             warn_of_forced_embeddings(vllm_config)
             start_loads_while_full(vllm_config.scheduler_config)
@@ -163,7 +163,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     @log_exceptions(otherwise=False)
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.transfers.loads.expects(request.request_id)
+        return self._scheduler.may_load(request)
 
     @log_exceptions(otherwise=(0, False))
     def get_num_new_matched_tokens(
@@ -179,12 +179,12 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         if num_external_tokens:
             self._scheduler.reserve(request, blocks.get_block_ids())
         else:
-            self._scheduler.transfers.loads.forgo(request.request_id)
+            self._scheduler.scheduled(request)
 
     @log_exceptions(otherwise=StepInstructions([]))
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepInstructions:
         self._scheduler.prepare_step(scheduler_output)
-        return StepInstructions(self._scheduler.plan_step())
+        return StepInstructions(self._scheduler.plan_step(scheduler_output))
 
     @log_exceptions()
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -201,7 +201,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         # Only the engine's thread may unpin blocks, and nothing can wake it once it is idle.
-        return self._scheduler.transfers.busy
+        return self._scheduler.keeps_engine_awake()
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.transfers.should_wait_for_blocks
@@ -239,7 +239,8 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         # once a load has settled or the step has ended. So results accumulate until then, while
         # each settled load is named by just one call.
         results = self._take_results() or []
-        settled = self._settled = [result for result in results if isinstance(result, Settled)]
+        pulled = [result for result in results if isinstance(result, Settled)]
+        settled = self._settled = [*pulled, *self._worker.copier.take_results()]
         self._unreported += [
             result
             for result in results
@@ -264,6 +265,12 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     @log_exceptions()
     def _take_results(self) -> list[Result] | None:
         return self._worker.puller.take_results()
+
+
+def __getattr__(name: str) -> NoReturn:
+    """vLLM looks up the connector's class here by name, before it loads any weights."""
+    refuse_replacement(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 refuse_if_lacking(changed_hooks(KvRelayConnector, base.KVConnectorBase_V1, base.SupportsHMA))
