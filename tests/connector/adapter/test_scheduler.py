@@ -176,12 +176,14 @@ def test_a_prefix_is_reported_for_as_long_as_it_is_cached(engine, family):
     prefix = PrefixKeys([11, 22], [2 * BLOCK, 4 * BLOCK], 4 * BLOCK + 5)
     p.add("first", 4 * BLOCK + 5, params=prefix.to_params())
     run(p, 5)
-    assert set(p.link.cached_keys.take_update().stored) == {11, 22}
+    # A recurrent model saves no state after two blocks, so a prompt could not resume there.
+    keys = {22} if family == "recurrent" else {11, 22}
+    assert set(p.link.cached_keys.take_update().stored) == keys
 
     for token in range(100, 108):
         p.add(f"later {token}", [token] * 4 * BLOCK)
         run(p, 4)
-    assert set(p.link.cached_keys.take_update().evicted) == {11, 22}
+    assert set(p.link.cached_keys.take_update().evicted) == keys
 
 
 def test_an_order_that_comes_between_steps_begins_its_load_in_the_next(engine):
