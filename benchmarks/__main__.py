@@ -27,6 +27,7 @@ BENCHMARKS = [
     "transport",
     "staging",
     "gateway",
+    "large_bodies",
     "control_plane",
     "released",
     "prefix_hits",

@@ -26,6 +26,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvrelay_connector.adapter.compatibility import check_supported, refuse_replacement
+from kvrelay_connector.adapter.grammars import Grammars
 from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
 from kvrelay_connector.adapter.scheduler import ConnectorScheduler, start_loads_while_full
 from kvrelay_connector.adapter.startup import RankHandshake, describe_engine, start_worker
@@ -98,6 +99,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self._groups = Groups(group.shape for group in groups)
         self._config = ConnectorConfig.parse(self._kv_transfer_config.kv_connector_extra_config)
         TRANSPORTS[self._config.transport].check(self._config, ClusterCredentials.from_env())
+        self._grammars = Grammars(vllm_config)
         self._close: Callable[[], None] = lambda: None
         self._unreported: list[Result] = []
         self._settled: list[Settled | Copied] = []
@@ -169,6 +171,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        self._grammars.catch_up(request)
         tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 

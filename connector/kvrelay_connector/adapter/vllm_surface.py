@@ -19,10 +19,11 @@ CONNECTOR = {
         prefill_context_parallel_size tensor_parallel_size use_ray use_ubatching""",
     "vllm.config:SchedulerConfig": "max_num_seqs",
     "vllm.config:SpeculativeConfig": "draft_model_config method",
+    "vllm.config:StructuredOutputsConfig": "reasoning_parser",
     "vllm.config:VllmConfig": """
         aux_output_config cache_config compilation_config device_config kv_transfer_config
         max_in_flight_tokens model_config num_lookahead_tokens num_prefill_lookahead_tokens
-        parallel_config scheduler_config speculative_config""",
+        parallel_config scheduler_config speculative_config structured_outputs_config""",
     "vllm.config.aux_output:AuxOutputConfig": "enabled",
     "vllm.config.kv_transfer:KVCacheAccess": "IN_PROCESS REGISTERS",
     "vllm.config.model_arch:ModelArchitectureConfig": "total_num_kv_heads",
@@ -35,12 +36,23 @@ CONNECTOR = {
         failed_recving finished_recving""",
     "vllm.distributed.parallel_state": "get_pp_group get_tp_group",
     "vllm.distributed.parallel_state:GroupCoordinator": "broadcast_object rank_in_group world_size",
+    "vllm.engine.protocol:EngineClient": "generate renderer vllm_config",
+    "vllm.entrypoints.generate.base.serving:GenerateBaseServing": "engine_client",
+    "vllm.entrypoints.serve": "create_error_response",
+    "vllm.logprobs": "Logprob",
     "vllm.lora.request:LoRARequest": "lora_int_id lora_path",
     "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "get_attn_backend",
     "vllm.model_executor.layers.mamba.mamba_utils": "get_conv_state_layout",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
     "vllm.multimodal.inputs:PlaceholderRange": "length offset",
-    "vllm.sampling_params:SamplingParams": "prompt_logprobs",
+    "vllm.outputs:CompletionOutput": "finish_reason logprobs stop_reason token_ids",
+    "vllm.outputs:RequestOutput": """
+        finished lora_request metrics num_cache_creation_tokens num_cached_tokens outputs""",
+    "vllm.renderers:BaseRenderer": "tokenizer",
+    "vllm.sampling_params:RequestOutputKind": "DELTA",
+    "vllm.sampling_params:SamplingParams": """
+        bad_words detokenize extra_args frequency_penalty max_tokens min_tokens n output_kind
+        presence_penalty prompt_logprobs repetition_detection seed stop watermarking""",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.core.block_pool:BlockPool": """
         blocks cache_full_blocks enable_caching free_blocks get_cached_block get_new_blocks
@@ -59,6 +71,9 @@ CONNECTOR = {
     "vllm.v1.core.single_type_kv_cache_manager:MambaManager.Params": """
         num_prefill_checkpoint_blocks num_speculative_blocks""",
     "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager.Params": "sliding_window",
+    "vllm.v1.engine.detokenizer:IncrementalDetokenizer": """
+        from_new_request get_next_output_text num_output_tokens update""",
+    "vllm.v1.engine.exceptions": "EngineDeadError",
     "vllm.v1.kv_cache_interface": "MLAAttentionSpec",
     "vllm.v1.kv_cache_interface:AttentionSpec": """
         kv_quant_mode max_tp_shards num_head_slots num_heads state_content_bytes""",
@@ -77,5 +92,7 @@ CONNECTOR = {
     "vllm.v1.request:Request": """
         _all_token_ids block_hashes cache_salt kv_transfer_params lora_request max_tokens
         mm_features num_computed_tokens num_prompt_tokens prefill_stats prompt_embeds
-        prompt_token_ids request_id sampling_params update_block_hashes""",
+        prompt_token_ids request_id sampling_params update_block_hashes all_token_ids
+        use_structured_output""",
+    "vllm.v1.structured_output:StructuredOutputManager": "accept_tokens",
 }
