@@ -211,7 +211,7 @@ class Connection(asyncio.Protocol):
         self._rendezvous = rendezvous
         self._connector = connector
         self._parser = httptools.HttpRequestParser(self)
-        self._body = b""
+        self._body = bytearray()
 
     def connection_made(self, transport):
         self._transport = transport
@@ -223,7 +223,7 @@ class Connection(asyncio.Protocol):
         self._body += data
 
     def on_message_complete(self):
-        body, self._body = self._body, b""
+        body, self._body = self._body, bytearray()
         if body:
             self._complete(msgspec.json.decode(body, type=Completion))
         else:

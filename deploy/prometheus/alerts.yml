@@ -102,6 +102,19 @@ groups:
         annotations:
           summary: A KV link keeps failing and is out of use. See `kvrelay status`.
 
+      - alert: KvrelayInstanceResting
+        expr: kvrelay_resting_instances > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: An engine looks healthy but fails its requests. See `kvrelay instances list`.
+
+      - alert: KvrelayRequestQuarantined
+        expr: increase(kvrelay_sidecar_quarantines_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A request is suspected of stopping engines. See the log of {{ $labels.instance }}.
+
       - alert: KvrelayOverloaded
         expr: rate(kvrelay_refusals_total{reason="overloaded"}[5m]) > 0
         for: 10m

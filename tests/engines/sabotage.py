@@ -1,7 +1,7 @@
 """Gives a real engine the faults that a test asks for, which real bugs cannot be relied on for.
 
 A prompt that begins with `CRASH`, `HANG` or `SLOW` does that to the step that schedules it. While
-an instance is `failing`, its API server answers 500 to every request to generate, but stays healthy.
+an instance is `failing`, its API server answers 500 to every POST, but stays healthy.
 
 An engine that is started with `ENGINE_ARGS` and `engine_env` imports this module.
 """

@@ -10,6 +10,7 @@ import msgspec
 
 from kvrelay.v1.cluster_pb2 import Model
 from kvrelay_core.engine_config import ConnectorConfig
+from kvrelay_core.replay import MIDDLEWARE
 from kvrelay_sidecar.api.calls import InstanceLost
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.status import Instance
@@ -36,7 +37,7 @@ class Monitor:
         if connector_config:
             self._no_connector += (
                 f". Start it with --kv-transfer-config '{connector_config.kv_transfer_config()}', "
-                "and with the cluster's token if there is one"
+                f"--middleware {MIDDLEWARE}, and the cluster's token if there is one"
             )
         self._models_read = 0.0
 

@@ -101,12 +101,14 @@ class Soak:
             assert self.restarts() >= before + victims
 
         before = self.restarts()
-        with self.fleet.losing_engines() as lost:
-            with Traffic(self.one, threads=4, first=self.totals["requests"]) as traffic:
-                traffic.wait_for_more(BETWEEN_FAULTS // 3)
-                victims = fault(traffic)
-                eventually(restarted, timeout=120, interval=1)
-                traffic.wait_for_more(BETWEEN_FAULTS // 2)
+        with (
+            self.fleet.losing_engines() as lost,
+            Traffic(self.one, threads=4, first=self.totals["requests"]) as traffic,
+        ):
+            traffic.wait_for_more(BETWEEN_FAULTS // 3)
+            victims = fault(traffic)
+            eventually(restarted, timeout=120, interval=1)
+            traffic.wait_for_more(BETWEEN_FAULTS // 2)
         self.fleet.assert_clean()
         assert len(lost) == victims, fault.__name__
         self.totals["requests"] += len(traffic.results)
