@@ -35,6 +35,10 @@ LARGE_BODIES = {
         COMPLETIONS,
         lambda: _filled('{"prompt":"', "a word 🙂\\n ", '"}', SIZE * 3 // 4),
     ),
+    "a message of 60 MB of quotes": (
+        CHAT,
+        lambda: _filled(f'{{{_PROMPT},"messages":[{{"role":"user","content":"', '\\"', '"}]}'),
+    ),
     "a 60 MB image": (
         CHAT,
         lambda: _filled(

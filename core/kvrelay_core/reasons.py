@@ -1,6 +1,16 @@
-"""Why a request runs on one engine, with no transfer."""
+"""Why a request runs on one engine, and which reasons for a failed attempt may mean a crash."""
 
 from enum import StrEnum
+
+from kvrelay.v1 import types_pb2 as types
+
+LIKE_A_CRASH = (
+    types.FAILURE_REASON_PREFILL_LOST,
+    types.FAILURE_REASON_PREFILL_FAILED,
+    types.FAILURE_REASON_LINK_FAILED,
+    types.FAILURE_REASON_STALLED,
+)
+"""An attempt fails for one of these if its source crashes or hangs, whichever is noticed first."""
 
 
 class LocalReason(StrEnum):

@@ -79,19 +79,13 @@ from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.fleet.links import Link
 from kvrelay_controlplane.planning.plan import Leg
 from kvrelay_controlplane.planning.request import Request
+from kvrelay_core.reasons import LIKE_A_CRASH
 
 ORPHAN_GRACE = 0.5
 """How many seconds a transfer stays ORPHANED. It is short, since the source's pins must be freed
 within one second of the sink's crash."""
 _MAX_BYTES = 2**63
 _OK = 200
-_LIKE_A_CRASH = (
-    types.FAILURE_REASON_PREFILL_LOST,
-    types.FAILURE_REASON_PREFILL_FAILED,
-    types.FAILURE_REASON_LINK_FAILED,
-    types.FAILURE_REASON_STALLED,
-)
-"""The failures that a source's crash or hang can show itself as."""
 _CHECK_CONNECTOR = "check that its engine runs the kvrelay connector"
 
 
@@ -233,7 +227,7 @@ class Lease:
 
     def may_have_crashed(self, failure: Failure | None) -> bool:
         """Whether `failure` could mean that the source crashed or hung over this prompt."""
-        return bool(failure and failure.reason in _LIKE_A_CRASH) and self.leg_status != _OK
+        return bool(failure and failure.reason in LIKE_A_CRASH) and self.leg_status != _OK
 
     def put_off_until_leg_ends(self, failure: Failure) -> None:
         self.put_off = failure

@@ -25,7 +25,7 @@ _MAX_DECODED_BYTES = 64 << 10
 _UNDECODED = object()
 """Stands for a long list or object in a heavy body, which could take seconds to decode."""
 
-ANY_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+ANY_TOKEN_IDS = re.compile(rb"[\[\s]{1,256}+\d")
 """Matches a prompt of token ids, or a list of such prompts."""
 
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
@@ -54,8 +54,8 @@ class Body(msgspec.Struct, frozen=True):
             return None
         for name in _TRANSFER_FIELDS:
             fields.pop(name, None)
-        if items > HEAVY_VALUES and ANY_TOKEN_IDS.match(fields.get("prompt", b"")):
-            items -= bytes(fields["prompt"]).count(b",")
+        if items > HEAVY_VALUES:
+            items -= _count_token_ids(bytes(fields.get("prompt", b"")))
         extras = _fields(bytes(fields["vllm_xargs"])) if "vllm_xargs" in fields else None
         if extras and not extras.keys().isdisjoint(_TRANSFER_FIELDS):
             fields["vllm_xargs"] = Raw(cls(extras).edited(drop=_TRANSFER_FIELDS).encode())
@@ -149,6 +149,11 @@ def _as_utf8(data: bytes) -> bytes:
     if (encoding := json.detect_encoding(data)) == "utf-8":
         return data
     return data.decode(encoding, errors="replace").encode()
+
+
+def _count_token_ids(prompt: bytes) -> int:
+    """The commas of a prompt that holds nothing but token ids, or else 0."""
+    return 0 if prompt.translate(None, b"0123456789,[] \t\r\n") else prompt.count(b",")
 
 
 def _count_values(data: bytes) -> tuple[int, int]:

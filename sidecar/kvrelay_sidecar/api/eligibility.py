@@ -26,8 +26,6 @@ a copy of those."""
 
 _ROUGHNESS = 2
 """The estimate of a text's tokens may be off by this factor, either way."""
-_OPEN_ENDED_TOKENS = 4096
-"""The room that is sought for an output whose length the request leaves to the engine."""
 
 _ReasonIfAny = LocalReason | Literal[""]
 
@@ -40,8 +38,8 @@ class Demand(msgspec.Struct, frozen=True):
     local_reason: _ReasonIfAny
     most_prompt_tokens: int = 0
     """The longest that the prompt is likely to be, which an engine's context must hold."""
-    output_tokens: int = 0
-    """The context of the engine that answers must also hold this many."""
+    output_tokens: int | None = 0
+    """The engine that answers must also hold this many. None if the request sets no limit."""
 
 
 def demand(route: Route, body: Body, max_model_len: int | None, earlier_tokens: int = 0) -> Demand:
@@ -52,7 +50,7 @@ def demand(route: Route, body: Body, max_model_len: int | None, earlier_tokens: 
     """
     tokens, reason = estimate_prompt_tokens(body), local_reason(route, body)
     most = tokens * (1 if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")) else _ROUGHNESS)
-    tokens, output = tokens + earlier_tokens, output_limit(route, body) or _OPEN_ENDED_TOKENS
+    tokens, output = tokens + earlier_tokens, output_limit(route, body)
     if max_model_len is None:
         return Demand(tokens, reason)
     one_prompt = reason not in (LocalReason.PROMPT_LIST, LocalReason.BATCH_ROUTE)

@@ -13,17 +13,18 @@ MAX_PROMPTS = 1024
 BYTES_PER_TOKEN = 4
 
 _PROMPT_FIELDS = ("prompt", "messages", "input", "instructions", "system", "tools", "documents")
-_TOKEN_IDS = re.compile(rb"\[\s*\d")
+_TOKEN_IDS = re.compile(rb"\[\s{0,256}+\d")
 _LIST = re.compile(rb"\[")
 _TEXT = re.compile(rb'"[^"]')
 _MEDIA = re.compile(
     rb'"(?:(?:image|audio|video)_(?:url|embeds|pil)|input_audio|prompt_embeds)"\s*:'
     rb'|"type"\s*:\s*"(?:image|input_image|input_file|document)"'
 )
-_MEDIA_PAYLOAD = re.compile(
-    rb'"(?:url|data|file_data|(?:image|audio|video|prompt)_(?:url|embeds))"\s*:\s*'
-    rb'(?:"[^"]*"|\{(?:[^{}"]|"[^"]*")*+\})'
+_PAYLOAD_KEY = re.compile(
+    rb'"(?:url|data|file_data|(?:image|audio|video|prompt)_(?:url|embeds))"\s*:\s*(?=["{])'
 )
+_PAYLOAD = re.compile(rb'"[^"]*+"|\{(?:[^{}"]++|"[^"]*+"){0,256}+\}')
+_WINDOW_BYTES, _OVERLAP_BYTES = 1 << 20, 256
 _LIST_HEAD = msgspec.defstruct(
     "ListHead", [(f"item{n}", Raw, Raw()) for n in range(MAX_PROMPTS + 1)], array_like=True
 )
@@ -31,10 +32,7 @@ _LIST_HEAD = msgspec.defstruct(
 
 
 def has_media(body: Body) -> bool:
-    fields = body.fields
-    return bool(
-        _MEDIA.search(fields.get("messages", b"")) or _MEDIA.search(fields.get("input", b""))
-    )
+    return any(_search(_MEDIA, body.fields.get(name, b"")) for name in ("messages", "input"))
 
 
 def prompts(body: Body) -> list[Raw]:
@@ -73,8 +71,21 @@ def truncates(body: Body) -> bool:
 def _media_bytes(body: Body) -> int:
     if not has_media(body):
         return 0
-    return sum(
-        payload.end() - payload.start()
-        for name in ("messages", "input")
-        for payload in _MEDIA_PAYLOAD.finditer(body.fields.get(name, b""))
-    )
+    size = 0
+    for raw in (body.fields.get(name, b"") for name in ("messages", "input")):
+        position = 0
+        while key := _search(_PAYLOAD_KEY, raw, position):
+            payload = _PAYLOAD.match(raw, key.end())
+            position = (payload or key).end()
+            size += position - key.start()
+    return size
+
+
+def _search(
+    pattern: re.Pattern[bytes], data: Raw | bytes, start: int = 0
+) -> re.Match[bytes] | None:
+    """Find a short match a window at a time, since no other thread can run during a search."""
+    for position in range(start, len(data), _WINDOW_BYTES):
+        if found := pattern.search(data, position, position + _WINDOW_BYTES + _OVERLAP_BYTES):
+            return found
+    return None

@@ -25,6 +25,9 @@ DRAINED = InstanceState.INSTANCE_STATE_DRAINED
 SILENT = InstanceState.INSTANCE_STATE_SILENT
 EVICTED = InstanceState.INSTANCE_STATE_EVICTED
 
+_OPEN_ENDED_TOKENS = 4096
+"""The room that is sought for an output whose length the request leaves to the engine."""
+
 Watcher = Callable[[Peer], None]
 
 STARTUP_WAIT_SECONDS = 600.0
@@ -190,23 +193,27 @@ class Directory:
         return [*failed, *sorted(self._unreachable.difference(failed))]
 
     def too_short(
-        self, model: str, prompt_tokens: int, output_tokens: int, avoid: Collection[str] = ()
+        self, model: str, prompt_tokens: int, output_tokens: int | None, avoid: Collection[str] = ()
     ) -> list[str]:
         """The instances whose context would not hold a request's leg. Engines differ in that during
         a rollout. If no ready instance is long enough, those with the longest context will do."""
-        facts, total = self._model_facts(model), prompt_tokens + output_tokens
+        facts = self._model_facts(model)
+        total = prompt_tokens + (_OPEN_ENDED_TOKENS if output_tokens is None else output_tokens)
         if facts.shortest_context >= min(total, facts.longest_context):
             return []
-        contexts = facts.contexts.items()
-        usable = (
-            n for name, n in contexts if name not in avoid and self._peers[name].state == READY
-        )
-        longest = max(usable, default=0)
-
-        def needs(name: str) -> int:
-            return prompt_tokens + 1 if self._peers[name].role == Role.ROLE_PREFILL else total
-
-        return [name for name, context in contexts if context < min(needs(name), longest)]
+        contexts, peers = facts.contexts, self._peers
+        ready = {name for name in contexts if name not in avoid and peers[name].state == READY}
+        prefills = {name for name in contexts if peers[name].role == Role.ROLE_PREFILL}
+        longest = max((contexts[name] for name in ready), default=0)
+        longest_decode = max((contexts[name] for name in ready - prefills), default=0)
+        if output_tokens is None and prompt_tokens < longest_decode:
+            # An answer that only might be longer is not worth having a prefill instance write it.
+            total = min(total, longest_decode)
+        return [
+            name
+            for name, context in contexts.items()
+            if context < min(prompt_tokens + 1 if name in prefills else total, longest)
+        ]
 
     def has_spare(self, model: str, avoid: Collection[str]) -> bool:
         """Whether another instance is ready, and within reach."""
@@ -318,10 +325,11 @@ class Directory:
     def _put(self, peer: Peer) -> None:
         before, self._peers[peer.id] = self._peers.get(peer.id), peer
         self._facts = None
-        if before and before.incarnation not in ("", peer.incarnation):
-            self.on_engine_lost(peer.id, "its engine is gone")
-        elif before and peer.state == SILENT != before.state:
-            self.on_engine_lost(peer.id, "it has fallen silent")
+        if before and before.state != EVICTED:
+            if before.incarnation not in ("", peer.incarnation):
+                self.on_engine_lost(peer.id, "its engine is gone")
+            elif peer.state == SILENT != before.state:
+                self.on_engine_lost(peer.id, "it has fallen silent")
         for watcher in list(self._watchers.get(peer.id, ())):
             watcher(peer)
 

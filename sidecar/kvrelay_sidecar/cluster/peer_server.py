@@ -10,7 +10,7 @@ from kvrelay_core.credentials import Token
 from kvrelay_sidecar.api import calls
 from kvrelay_sidecar.api.calls import Call, InstanceLost, Leg, Unavailable, end_to_end
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.api.routes import ENGINE_ROUTES
+from kvrelay_sidecar.api.routes import ENGINE_ROUTES, Route
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.status import Instance, is_up
 from kvrelay_sidecar.http.body_reader import BodyReader
@@ -95,6 +95,9 @@ class PeerServer:
                 while chunk := await reply.read():
                     await response.write(chunk)
         except ApiError as error:
+            if error.retry_after:  # We have no room for the body now, which its client must hear.
+                full = error.answer(Route(request.method, request.path))
+                return web.Response(status=full.status, headers=full.headers, body=full.body)
             return _failure(error.status, error.message)
         except Unavailable:
             return _failure(503, "its engine is down")

@@ -5,6 +5,7 @@ through the whole fleet. It differs from a bystander only in that it loses engin
 a request fails once it has lost the policy's `max_lost_engines`, and its body is quarantined.
 """
 
+from kvrelay_core.names import sidecar_id
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.gateway.view import ClusterView
 
@@ -24,7 +25,7 @@ class Budget:
 
     def __init__(self, view: ClusterView) -> None:
         self.lost: dict[str, str] = {}
-        """By instance, how its engine was lost."""
+        """By sidecar, how its engine was lost. All data-parallel ranks of an engine go together."""
         self._view = view
 
     @property
@@ -32,7 +33,7 @@ class Budget:
         return (self._view.control.settings.max_lost_engines or _DEFAULT_LIMIT) - len(self.lost)
 
     def charge(self, instance_id: str, cause: str) -> None:
-        self.lost.setdefault(instance_id, cause)
+        self.lost.setdefault(sidecar_id(instance_id), cause)
 
     def error(self) -> Suspected | None:
         """The request's error, if it may not go on to another engine."""

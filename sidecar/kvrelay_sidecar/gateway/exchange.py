@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import msgspec
 from msgspec.structs import replace
@@ -37,7 +37,7 @@ class _StreamBroke(Exception):
 
 
 class _TryAnother(Exception):
-    """The engine gave an error before any token, and another may do better."""
+    """The instance failed before its first token, and another may do better."""
 
 
 class _Detokenized(msgspec.Struct):
@@ -104,18 +104,23 @@ class Exchange:
         failover = self._failover
         if not self._job.trial_id:  # A trial runs where its operator said, or not at all.
             failover.demand = prompt.demand
-        with Legs(self._context, self._job, prompt, self._interrupter.interrupt) as legs:
-            while True:
-                assignment = await legs.assign(failover.to_avoid())
-                try:
-                    return await self._answer(legs, assignment)
-                except _TryAnother:
-                    self._follow(Verdict("restarted"))
-                except InstanceLost as lost:
-                    log.warning("lost decode instance %s: %s", assignment.decode, lost)
-                    self._follow(failover.instance_lost(assignment.decode, lost))
-                    if legs.answered:
-                        raise _StreamBroke from None
+        while True:
+            with Legs(self._context, self._job, prompt, self._interrupter.interrupt) as legs:
+                # The control plane avoids whatever it was ever told to for one request id. So once
+                # an instance that was too short is the best that is left, we need new legs.
+                avoided: set[str] = set()
+                while avoided.issubset(avoid := failover.to_avoid()):
+                    avoided.update(avoid)
+                    with suppress(_TryAnother):
+                        return await self._try(legs, await legs.assign(avoid))
+
+    async def _try(self, legs: Legs, assignment: Assignment) -> Answer | None:
+        try:
+            return await self._answer(legs, assignment)
+        except InstanceLost as lost:
+            log.warning("lost decode instance %s: %s", assignment.decode, lost)
+            self._follow(self._failover.instance_lost(assignment.decode, lost))
+            raise (_StreamBroke if legs.answered else _TryAnother) from None
 
     async def _answer(self, legs: Legs, assignment: Assignment) -> Answer | None:
         decode, failover = assignment.decode, self._failover
@@ -168,6 +173,7 @@ class Exchange:
             legs.blamed, failover.blamed = failover.blamed, []
         elif not self._job.trial_id and failover.engine_refused(decode, status):
             log.warning("instance %s answered %d, so another is tried", decode, status)
+            self._follow(Verdict("restarted"))
             raise _TryAnother
         elif failover.streaming:
             raise ApiError(502, f"Instance {decode} refused to continue ({status}).")

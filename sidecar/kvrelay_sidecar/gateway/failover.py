@@ -20,7 +20,7 @@ from kvrelay_sidecar.gateway.budget import Budget, Suspected
 from kvrelay_sidecar.gateway.view import ClusterView
 
 _ANY_LENGTH = 1 << 32
-_SERVER_ERRORS = (HTTPStatus.INTERNAL_SERVER_ERROR, HTTPStatus.SERVICE_UNAVAILABLE)
+_FULL = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 class Progress(Protocol):
@@ -72,20 +72,20 @@ class Failover:
     def engine_refused(self, instance_id: str, status: int) -> bool:
         """An engine has answered with an error, before any token. Returns whether to try another.
 
-        A server error may be the engine's own fault. A 400 may be that of its short context, since
-        the prompt's length is only an estimate.
+        It may be full, and a 500 may be its own fault. A 400 may be that of its short context,
+        since the prompt's length is only an estimate.
         """
         directory = self._view.directory
         if status == HTTPStatus.BAD_REQUEST:
             if instance_id not in directory.too_short(self._model, _ANY_LENGTH, 0, self.failed):
                 return False
             self.demand = replace(self.demand, most_prompt_tokens=_ANY_LENGTH)
-        elif status not in _SERVER_ERRORS:
+        elif status not in (HTTPStatus.INTERNAL_SERVER_ERROR, *_FULL):
             return False
-        if self.is_heavy or not self._can_retry(instance_id):
+        if (self.is_heavy and status not in _FULL) or not self._can_retry(instance_id):
             return False
         self.failed.append(instance_id)
-        if status == HTTPStatus.INTERNAL_SERVER_ERROR:  # With a 503, vLLM says that it is full.
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR:
             self.blamed.append(instance_id)
         return True
 

@@ -8,7 +8,7 @@ import msgspec
 from multidict import CIMultiDict
 
 from kvrelay_core.reasons import LocalReason
-from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.body import HEAVY_VALUES, Body
 from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost, end_to_end
 from kvrelay_sidecar.api.eligibility import separable_prompts
 from kvrelay_sidecar.api.output import output_limit
@@ -35,7 +35,7 @@ async def generate(context: GatewayContext, responder: Responder, data: bytes) -
     body = await _parse(data)
     if body is None:
         responder.assigned(Assignment("", local_reason=LocalReason.INVALID_REQUEST))
-        return await ask_any(context, _as_sent(responder, data), None)
+        return await _refuse_as_vllm(context, responder, data)
     try:
         answer = await _run(context, _job(context, responder, body), responder)
     except Suspected as suspected:
@@ -60,7 +60,7 @@ async def stored_response(context: GatewayContext, responder: Responder, _: byte
 async def tokenize(context: GatewayContext, responder: Responder, data: bytes) -> Answer:
     body = await _parse(data)
     if body is None:
-        return await ask_any(context, _as_sent(responder, data), None)
+        return await _refuse_as_vllm(context, responder, data)
     call, model = _as_sent(responder, body.encode()), body.text("model")
     # An engine refuses to tokenize more than its context holds, and its answer names that limit.
     shorter = context.directory.too_short(model, sys.maxsize, 0)
@@ -89,6 +89,11 @@ async def _run(context: GatewayContext, job: Job, responder: Responder) -> Answe
         call = job.call("decode", with_id(job.body, new_response_id(holder)))
         return await pass_to(context, holder, call, responder)
     return await Exchange(context, job, responder).run()
+
+
+async def _refuse_as_vllm(context: GatewayContext, responder: Responder, data: bytes) -> Answer:
+    """Have an engine word the error for a body that is no JSON object, and may be heavy too."""
+    return await ask_any(context, _as_sent(responder, data), None, once=len(data) > HEAVY_VALUES)
 
 
 async def _parse(data: bytes) -> Body | None:

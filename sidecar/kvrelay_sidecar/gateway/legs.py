@@ -98,7 +98,8 @@ class Legs:
         self._perform(self._placement.receive(time.monotonic(), message))
 
     def engine_lost(self, instance_id: str, cause: str) -> None:
-        self._perform(self._placement.engine_lost(time.monotonic(), instance_id, cause))
+        if not self.answered:  # Otherwise an engine has computed this prompt, and lives.
+            self._perform(self._placement.engine_lost(time.monotonic(), instance_id, cause))
 
     def control_lost(self) -> None:
         self._perform(self._placement.control_lost())
@@ -125,10 +126,10 @@ class Legs:
                 self._loop.call_later(effect.delay, self._source_tasks.pop(effect.lease_id).cancel)
             elif type(effect) is StopLeg:
                 self._source_tasks.pop(effect.lease_id).cancel()
-            elif type(effect) is ApiError:
-                self._fail(effect)
             elif type(effect) is Assignment and not self._assignment.done():
                 self._assignment.set_result(effect)
+            elif isinstance(effect, ApiError):
+                self._fail(effect)
 
     async def _run_source_leg(self, leg: pb.PrefillLeg) -> None:
         ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
@@ -146,7 +147,7 @@ class Legs:
             finished.detail, died = str(lost), not isinstance(lost, Unavailable)
             ids = {"trace_id": self._job.trace.trace_id, "transfer_id": leg.transfer_id}
             log.warning("lost prefill instance %s: %s", leg.prefill, lost, extra=ids)
-        self._perform(self._placement.source_finished(finished, lost=died))
+        self._perform(self._placement.source_finished(finished, lost=died and not self.answered))
 
     def _for_connector(self, body: Body, ticket: Ticket | None) -> Body:
         """Add the ticket and the prefix keys, which the engine's connector reads.

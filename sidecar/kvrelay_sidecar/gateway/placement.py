@@ -14,9 +14,9 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from kvrelay.v1 import cluster_pb2 as pb
-from kvrelay.v1.types_pb2 import FAILURE_REASON_DECODE_LOST, FAILURE_REASON_OPERATOR, FailureReason
+from kvrelay.v1.types_pb2 import FAILURE_REASON_OPERATOR, FailureReason
 from kvrelay_core.names import word
-from kvrelay_core.reasons import LocalReason
+from kvrelay_core.reasons import LIKE_A_CRASH, LocalReason
 from kvrelay_core.timing import duration, seconds
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.gateway.budget import Budget
@@ -230,7 +230,7 @@ class Placement:
         if not (source := self._live_source(ended.transfer_id)):
             return []
         source.live = False
-        if ended.HasField("failure") and ended.failure.reason != FAILURE_REASON_DECODE_LOST:
+        if ended.failure.reason in LIKE_A_CRASH:
             self._note_failure(now, source)
         self.awaits_control = self.asking or any(s.live for s in self._sources.values())
         effects = self._stop([source]) if ended.stop_prefill else []

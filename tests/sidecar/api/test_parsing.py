@@ -106,6 +106,10 @@ def test_a_body_with_many_values_is_heavy_and_they_are_never_decoded(name, item,
     assert (eligibility.local_reason(CHAT, body) == "heavy_body") == heavy
 
 
+def test_only_a_prompt_of_nothing_but_token_ids_is_light():
+    assert Body.parse(json.dumps({"prompt": [0, *"a" * 2 * limits.HEAVY_VALUES]}).encode()).is_heavy
+
+
 @pytest.mark.parametrize("value", ["NaN", '"\\ud800"', "nonsense"])
 def test_only_a_small_body_may_be_less_than_strict_json(value):
     def body(size):

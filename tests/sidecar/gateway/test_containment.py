@@ -3,13 +3,15 @@
 import asyncio
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.v1.cluster_pb2 import Pairing
+from kvrelay.v1.cluster_pb2 import Pairing, Settings
 from kvrelay_core.timing import duration
 from kvrelay_sidecar.api.body import HEAVY_VALUES
 from kvrelay_sidecar.cluster.directory import EVICTED, SILENT
+from kvrelay_sidecar.gateway.budget import Budget
 from tests.sidecar.fake_engine import DEAD, DONE, event
 from tests.sidecar.rig import CHAT, MESSAGES, OPENING, PROMPT, STREAM, payloads, until
 
@@ -74,6 +76,52 @@ async def test_a_prefill_and_a_continuation_draw_on_one_budget(rig):
     rig.control.change("d1", incarnation="new")
     assert "p (its engine died), d1" in payloads((await answer).body)[-1]["error"]["message"]
     assert not d2.engine.seen
+
+
+async def second_source(rig, answer_on, p1, p2):
+    """Begin a request whose transfer moves from p1 to p2, while both are still computing."""
+    for node in (p1, p2):
+        node.engine.fail("hang")
+    answer = answer_on.begin(STREAM)
+    await until(lambda: p1.engine.running)
+    leg = rig.control.leg(rig.control.got("pair")[0].request_id, "p2", "transfer-1")
+    rig.control.tell("d", prefill_leg=leg)
+    await until(lambda: p2.engine.running)
+    return answer
+
+
+async def test_two_sources_that_die_end_the_request(rig):
+    p1, p2, d = await rig.start("p1", "p2", "d")
+    d.engine.fail("hang")
+    answer = await second_source(rig, d, p1, p2)
+    for name in ("p1", "p2"):
+        rig.control.change(name, incarnation="new")
+    assert "p1 (its engine is gone), p2" in (await answer).json["error"]["message"]
+    assert (await d.post(STREAM)).status == 422
+    assert not rig.control.got("prefill_finished")
+
+
+@pytest.mark.parametrize("innocent", ["they were evicted", "it has a token"])
+async def test_unless_the_request_cannot_be_the_cause(rig, innocent):
+    p1, p2, d = await rig.start("p1", "p2", "d")
+    d.engine.fail("hang", after=3 if innocent == "it has a token" else 0)
+    answer = await second_source(rig, d, p1, p2)
+    if innocent == "it has a token":
+        await until(lambda: all(legs.answered for legs in d.context.requests.values()))
+    for name in ("p1", "p2"):
+        if innocent == "they were evicted":
+            rig.control.change(name, state=EVICTED)
+        rig.control.change(name, incarnation="new")
+    await until(lambda: d.context.directory.get("p2").incarnation == "new")
+    d.engine.resume.set()
+    assert (await answer).text == OPENING
+
+
+def test_the_ranks_of_one_engine_are_one_loss():
+    budget = Budget(SimpleNamespace(control=SimpleNamespace(settings=Settings())))
+    for rank in ("d", "d/dp1"):
+        budget.charge(rank, "it died")
+    assert budget.error() is None
 
 
 async def test_an_engine_that_was_down_or_is_evicted_does_not_count(rig):
@@ -157,6 +205,18 @@ async def test_a_source_needs_room_only_for_the_prompt(rig):
     for tokens, avoid in ((999, []), (1000, ["p"])):
         await d.post({"prompt": [65] * tokens, "max_tokens": 50})
         assert rig.control.got("pair")[-1].avoid == avoid
+
+
+async def test_a_shorter_engine_will_do_once_the_longest_has_failed(rig):
+    (long,) = await rig.start("d2")
+    await rig.add("d1", max_model_len=4000)
+    await rig.add("p", max_model_len=8192)
+    await rig.all_ready()
+    long.engine.fail("dead")
+    assert (await long.post(MESSAGES, CHAT)).status == 200
+    first, second = rig.control.got("pair")
+    assert (first.avoid, second.avoid) == (["d1"], ["d2"])
+    assert first.request_id != second.request_id
 
 
 async def test_a_hung_engine_is_left_but_a_slow_one_is_not(rig):
@@ -246,3 +306,18 @@ async def test_bodies_in_flight_have_a_limit_that_leaves_room_for_small_ones(rig
     assert [result.status for result in await asyncio.gather(*held)] == [200] * 3
     await until(lambda: d.metric("held_bytes") == 0)
     assert (await d.post(large)).status == 200
+
+
+async def test_a_peer_without_room_says_so(rig):
+    (d1,) = await rig.start("d1", max_body_bytes=1000, max_held_bytes=1000)
+    p = await rig.add("p")
+    await rig.all_ready()
+    d1.engine.fail("hang")
+    held = p.begin(PROMPT | {"user": "x" * 600})
+    await until(lambda: d1.engine.running)
+    rig.control.answer = lambda ask: Pairing(request_id=ask.request_id, decode="d1")
+    await rig.configure(max_attempts=1)
+    refused = await p.post(PROMPT | {"user": "y" * 600})
+    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+    d1.engine.resume.set()
+    assert (await held).status == 200
