@@ -61,7 +61,15 @@ class FailOnDemand:
 def _install():
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    execute = WorkerWrapperBase.execute_model
+    from kvrelay_connector.worker.publisher import Publisher
+
+    execute, layer_computed = WorkerWrapperBase.execute_model, Publisher.layer_computed
+    sleeps = []
+
+    def layer_with_faults(publisher, layer):
+        while sleeps:
+            time.sleep(sleeps.pop())
+        layer_computed(publisher, layer)
 
     def execute_with_faults(worker, step, *args, **kwargs):
         for request in step.scheduled_new_reqs:
@@ -69,10 +77,11 @@ def _install():
             if start == CRASH:
                 raise RuntimeError("as the test asked")
             if start in (HANG, SLOW):
-                time.sleep(SLOW_SECONDS if start == SLOW else 3600)
+                sleeps[:] = [SLOW_SECONDS if start == SLOW else 3600]
         return execute(worker, step, *args, **kwargs)
 
     WorkerWrapperBase.execute_model = execute_with_faults
+    Publisher.layer_computed = layer_with_faults
 
 
 if _SWITCH in os.environ:

@@ -1,5 +1,6 @@
 """Reading a stream of any route in a form that two runs can be compared in."""
 
+import itertools
 import json
 import re
 
@@ -55,5 +56,5 @@ def _without_pieces(value, pieces):
 
 def assert_same_stream(ours, theirs):
     ours, theirs = folded(ours), folded(theirs)
-    assert "".join(text for _, text in ours) == "".join(text for _, text in theirs)
-    assert [frame for frame, _ in ours] == [frame for frame, _ in theirs]
+    for one, other in itertools.zip_longest(ours, theirs):
+        assert one == other, f"{one}\nis not\n{other}"

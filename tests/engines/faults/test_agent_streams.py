@@ -22,7 +22,7 @@ NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CHAT_TOOLS = {"tools": [{"type": "function", "function": FUNCTION}]}
 CHAT_CALL = CHAT_TOOLS | {"tool_choice": {"type": "function", "function": {"name": "write"}}}
 MESSAGES_CALL = {
-    "tools": [{"name": "write", "input_schema": FUNCTION["parameters"]}],
+    "tools": [{"name": "write", "input_schema": FUNCTION["parameters"], "strict": True}],
     "tool_choice": {"type": "tool", "name": "write"},
 }
 RESPONSES_CALL = {
@@ -86,7 +86,8 @@ def check_transfers(fleet, headers):
 def test_it_continues_exactly(fleet, plain, case):
     path, body = request(case, "moved")
     expected = read_stream(plain.http, path, body)[1]
-    assert any(CASES[case][2] in frame and len(text) > 50 for frame, text in folded(expected))
+    parts = folded(expected)
+    assert any(CASES[case][2] in frame and len(text) > 50 for frame, text in parts), parts
     assert_same_stream(moved_twice(fleet, path, body), expected)
 
 
