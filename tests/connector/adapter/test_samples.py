@@ -129,7 +129,12 @@ def test_a_single_sample_is_neither_held_nor_copied(engine, clock, family):
 @pytest.mark.parametrize(("family", "shared"), [("full", 6), ("window", 2), ("recurrent", 6)])
 def test_a_copy_leaves_out_what_the_prefix_cache_shares(engine, clock, family, shared):
     """The window that ends with the sixth block was never pulled, so no sample resumes there."""
-    p, d = engine(family), engine(family, edit=one_at_a_time)
+
+    def load_while_full(config):
+        one_at_a_time(config)
+        config.scheduler_config.max_num_inflight_kv_loads = 3
+
+    p, d = engine(family), engine(family, edit=load_while_full)
     prompt = fresh(7 * BLOCK)
     warm(d, prompt[: 2 * BLOCK])
     d.add("in the way", BLOCK, max_tokens=5 * BLOCK)

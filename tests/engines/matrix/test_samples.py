@@ -19,7 +19,8 @@ def test_no_choice_computes_the_prompt_again(tmp_path, family, decode, spared):
     args = [*tiny_args(chunk=4096), *TORCH_ROPE, "--no-enable-prefix-caching"]
     with pair(tmp_path, tiny_model(family), args, decode=decode, shape={"spared": spared}) as both:
         for length in (400, 5 * BLOCK, 5 * BLOCK + 1):
-            choices, computed = sample(both, length, seed=length)
+            # Without the penalty, the tiny Gemma repeats one token and all choices are alike.
+            choices, computed = sample(both, length, seed=length, repetition_penalty=100)
             assert len({tuple(choice.tokens) for choice in choices}) == CHOICES
             # vLLM counts the last token as computed only if it was no part of the transfer.
             assert computed == CHOICES * spared
