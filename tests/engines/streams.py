@@ -4,9 +4,14 @@ import itertools
 import json
 import re
 
+from tests.engines.builds import CPU_BUILD
+
 _PIECES = ("text", "content", "reasoning", "arguments", "thinking", "partial_json", "delta")
 _MINTED = re.compile(r'("(?:id|item_id|call_id|signature)": )("[^"]*")')
 _VARYING = {"created", "created_at", "completed_at", "sequence_number", "system_fingerprint"}
+if CPU_BUILD:
+    # vLLM 0.32 counts a token that ends in half a character only if it is grouped with another.
+    _VARYING.add("reasoning_tokens")
 _CACHE_COUNTS = {"prompt_tokens_details", "input_tokens_details", "cached_tokens_per_turn"}
 
 
