@@ -58,6 +58,7 @@ def test_bodies_of_ten_times_the_largest_size_are_refused_on_the_way(gateway):
     assert metrics(gateway.http)["kvrelay_sidecar_requests_total:413"] == 1
 
 
+@pytest.mark.matrix
 def test_ten_times_as_many_bytes_as_there_is_room_for(gateway):
     bodies = [(path, make()) for path, make in LARGE_BODIES.values()]
     flood = []

@@ -4,7 +4,8 @@ import json
 import re
 from array import array
 from collections.abc import Collection, Mapping
-from itertools import accumulate
+from itertools import accumulate, compress
+from operator import countOf, not_
 from typing import Any, Self
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec import Raw
 from kvrelay_sidecar.api.errors import ApiError
 
 MAX_DEPTH = 128
+MAX_FIELDS = 1 << 16
 MAX_LIST_ITEMS = 1 << 24
 MAX_NODES = 1 << 20
 """The limit on objects, lists and keys together, which cost a parser far more than list items."""
@@ -21,6 +23,7 @@ HEAVY_VALUES = 100_000
 objects, lists and keys. vLLM validates each value in Python, and serves nobody else meanwhile."""
 MAX_LENIENT_BYTES = 1 << 20
 """The limit on a body that only Python's own parser can read, which stops all other threads."""
+MAX_XARGS_BYTES = 1 << 20
 _MAX_DECODED_BYTES = 64 << 10
 _UNDECODED = object()
 """Stands for a long list or object in a heavy body, which could take seconds to decode."""
@@ -35,7 +38,7 @@ _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _COMPOUND = re.compile(rb"[\[{]")
 _WINDOW_BYTES = 1 << 18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DEPTH_STEPS = bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00")
 
 
 class Body(msgspec.Struct, frozen=True):
@@ -56,6 +59,8 @@ class Body(msgspec.Struct, frozen=True):
             fields.pop(name, None)
         if items > HEAVY_VALUES:
             items -= _count_token_ids(bytes(fields.get("prompt", b"")))
+        if len(fields.get("vllm_xargs", b"")) > MAX_XARGS_BYTES:
+            raise ApiError(400, f"vllm_xargs is longer than {MAX_XARGS_BYTES} bytes.")
         extras = _fields(bytes(fields["vllm_xargs"])) if "vllm_xargs" in fields else None
         if extras and not extras.keys().isdisjoint(_TRANSFER_FIELDS):
             fields["vllm_xargs"] = Raw(cls(extras).edited(drop=_TRANSFER_FIELDS).encode())
@@ -165,19 +170,22 @@ def _count_values(data: bytes) -> tuple[int, int]:
     if len(data) < 2 * HEAVY_VALUES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return 0, 0
     in_string, escape = False, b""
-    depth = items = nodes = 0
+    depth = fields = items = nodes = 0
     for start in range(0, len(data), _WINDOW_BYTES):
         window = (escape + data[start : start + _WINDOW_BYTES]).replace(b"\\\\", b"")
         escape = b"\\" * window.endswith(b"\\")
         pieces = window.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
         structure = b"".join(pieces[in_string::2])
         in_string ^= len(pieces) % 2 == 0
-        steps = array("b", structure.translate(_DEPTH_STEPS, b",:"))
+        steps = array("b", structure.translate(_DEPTH_STEPS, b","))
         if max(accumulate(steps, initial=depth)) > MAX_DEPTH:
             raise ApiError(400, f"The request is nested more than {MAX_DEPTH} levels deep.")
+        fields += countOf(compress(accumulate(steps, initial=depth), map(not_, steps)), 1)
         depth += sum(steps)
         items += structure.count(b",")
         nodes += steps.count(1) + structure.count(b":")
+        if fields > MAX_FIELDS:
+            raise ApiError(400, f"The request has more than {MAX_FIELDS} top-level fields.")
         if items > MAX_LIST_ITEMS:
             raise ApiError(400, f"The request has more than {MAX_LIST_ITEMS} list items.")
         if nodes > MAX_NODES:

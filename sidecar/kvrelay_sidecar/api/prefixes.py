@@ -20,7 +20,7 @@ from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 from kvrelay_sidecar.api.eligibility import Demand
-from kvrelay_sidecar.api.prompt import BYTES_PER_TOKEN, truncates
+from kvrelay_sidecar.api.prompt import BYTES_PER_TOKEN, media_bytes, truncates
 from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES, Route
 
 _MIN_PIECE_TOKENS = 64
@@ -30,6 +30,8 @@ _FIXED_CUTS = (
     *(count * _MIN_PIECE_TOKENS << doublings for doublings in range(11) for count in range(8, 16)),
 )
 """Token positions at which every prompt is cut: eight for each doubling of the length."""
+_MAX_TEXT_BYTES = 16 << 20
+"""Decoding more than this would hold up other requests. No model's context is so long."""
 _TAIL_CUTS = 8
 _MAX_FRAGMENTS = 1 << 16
 _KEYED_REASONS = ("", LocalReason.MULTIMODAL, LocalReason.BACKGROUND_RESPONSE)
@@ -55,7 +57,8 @@ def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixK
     """
     if demand.prompt_tokens < _MIN_PIECE_TOKENS or demand.local_reason not in _KEYED_REASONS:
         return None
-    if truncates(body):
+    too_long = body.size > _MAX_TEXT_BYTES and body.size - media_bytes(body) > _MAX_TEXT_BYTES
+    if too_long or truncates(body):
         return None
     try:
         if route is not COMPLETIONS:

@@ -58,7 +58,7 @@ def estimate_prompt_tokens(body: Body) -> int:
         estimate = bytes(prompt).count(b",") + 1
     else:
         size = sum(len(body.fields.get(name, b"")) for name in _PROMPT_FIELDS)
-        estimate = (size - _media_bytes(body)) // BYTES_PER_TOKEN + 1
+        estimate = (size - media_bytes(body)) // BYTES_PER_TOKEN + 1
     limit = body.integer("truncate_prompt_tokens") or 0
     return min(estimate, limit) if limit > 0 else estimate
 
@@ -68,7 +68,7 @@ def truncates(body: Body) -> bool:
     return body.integer("truncate_prompt_tokens") is not None or body.text("truncation") == "auto"
 
 
-def _media_bytes(body: Body) -> int:
+def media_bytes(body: Body) -> int:
     if not has_media(body):
         return 0
     size = 0

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from kvrelay.v1 import cluster_pb2 as pb
@@ -16,6 +16,7 @@ from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.job import Job, Prompt
+from kvrelay_sidecar.gateway.large_bodies import work_on
 from kvrelay_sidecar.gateway.placement import Assignment, Effect, Placement, StopLeg
 from kvrelay_sidecar.gateway.stored import with_id
 from kvrelay_sidecar.http.client import Reply
@@ -41,6 +42,7 @@ class Legs:
         self._context = context
         self._job = job
         self._body, self._prefix = prompt.body, prompt.prefix
+        self._size = prompt.body.size
         self._fail = fail
         self._id = secrets.token_hex(16)
         request = pb.PairRequest(
@@ -83,16 +85,16 @@ class Legs:
         finally:
             timer.cancel()
 
-    def send_answering_leg(
+    async def send_answering_leg(
         self, assignment: Assignment, response_id: str, gives_up: GivesUp
-    ) -> Awaitable[Reply]:
+    ) -> Reply:
         transfer_id = assignment.transfer_id
         ticket = Ticket("decode", transfer_id) if transfer_id else None
         body = self._for_connector(self._body, ticket)
         if response_id:
             body = with_id(body, response_id)
-        call = self._job.call("decode", body, transfer_id)
-        return self._context.leg_client.send(assignment.decode, call, gives_up)
+        call = await work_on(self._size, lambda: self._job.call("decode", body, transfer_id))
+        return await self._context.leg_client.send(assignment.decode, call, gives_up)
 
     def receive(self, message: pb.JoinResponse) -> None:
         self._perform(self._placement.receive(time.monotonic(), message))
@@ -134,7 +136,7 @@ class Legs:
     async def _run_source_leg(self, leg: pb.PrefillLeg) -> None:
         ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
         body = self._for_connector(prefill_body(self._job.route, self._body), ticket)
-        call = self._job.call("prefill", body, leg.transfer_id)
+        call = await work_on(self._size, lambda: self._job.call("prefill", body, leg.transfer_id))
         finished = pb.PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
         died = False
         try:

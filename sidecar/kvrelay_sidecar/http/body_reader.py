@@ -78,7 +78,9 @@ class BodyReader:
                     # Each chunk extends the deadline, to at most MAX_PAUSE_SECONDS ahead.
                     extended = (deadline.when() or 0) + len(chunk) / MIN_BYTES_PER_SECOND
                     deadline.reschedule(min(extended, loop.time() + MAX_PAUSE_SECONDS))
-            return b"".join(chunks)
+            if size <= _SMALL_BYTES:
+                return b"".join(chunks)
+            return await asyncio.to_thread(b"".join, chunks.copy())
         finally:
             chunks.clear()  # An error's traceback would keep them until the next collection.
 

@@ -86,6 +86,14 @@ def test_lists_are_limited(item, count, cause):
         Body.parse(b'{"a":[' + item * count + b"1]}")
 
 
+def test_so_are_the_fields_that_the_gateway_reads_one_by_one():
+    many = dict.fromkeys(map(str, range(2 * limits.MAX_FIELDS)), 0)
+    assert Body.parse(json.dumps({"logit_bias": many}).encode())
+    for fields, cause in ((many, "top-level fields"), ({"vllm_xargs": many}, "vllm_xargs")):
+        with pytest.raises(ApiError, match=cause):
+            Body.parse(json.dumps(fields).encode())
+
+
 @pytest.mark.parametrize("escape", ["\\", '"'])
 def test_an_escape_may_straddle_two_windows_of_the_scan(escape):
     for padding in range(limits._WINDOW_BYTES - 12, limits._WINDOW_BYTES - 4):
