@@ -9,8 +9,12 @@ LIKE_A_CRASH = (
     types.FAILURE_REASON_PREFILL_FAILED,
     types.FAILURE_REASON_LINK_FAILED,
     types.FAILURE_REASON_STALLED,
+    types.FAILURE_REASON_LEASE_LAPSED,
+    types.FAILURE_REASON_CHECKSUM_MISMATCH,
+    types.FAILURE_REASON_PROMPT_MISMATCH,
 )
-"""An attempt fails for one of these if its source crashes or hangs, whichever is noticed first."""
+"""An attempt can fail for one of these before anyone has noticed that its source crashed or hung.
+The last two have other causes, but come while the source may still be computing the prompt."""
 
 
 class LocalReason(StrEnum):

@@ -111,10 +111,11 @@ def test_a_prompt_on_its_last_engine_is_not_handed_on_at_a_broken_link(then):
         assert "d: abandon t1" in s.wait(2)
 
 
-def test_the_first_failure_is_recovered_from_at_once_and_the_second_waits():
+@pytest.mark.parametrize("reason", ["link_failed", "prompt_mismatch"])
+def test_the_first_failure_is_recovered_from_at_once_and_the_second_waits(reason):
     s = Scenario("g", "p1", "p2", "p3", "d")
     first = s.pulling(lost_engines=0)
-    s.say("d", m.pull_failed(first))
+    s.say("d", m.pull_failed(first, reason))
     second = s.legs["r1"]
     assert second.prefill != first.prefill
     s.leave(second.prefill)
