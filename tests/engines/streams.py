@@ -33,7 +33,7 @@ def folded(events):
     """The events, with neighbours joined where they differ only in their piece of text, since vLLM
     groups tokens by chance. Ids are numbered, which keeps what refers to what."""
     ids, joined = {}, []
-    for event in events:
+    for event in itertools.chain.from_iterable(map(_ending_apart, events)):
         pieces = []
         frame = json.dumps(_without_pieces(event, pieces))
         frame = _MINTED.sub(lambda m: m[1] + str(ids.setdefault(m[2], len(ids))), frame)
@@ -42,6 +42,18 @@ def folded(events):
         else:
             joined.append([frame, "".join(pieces)])
     return joined
+
+
+def _ending_apart(event):
+    """A chat's finish reason comes with its last group of tokens, however many those are."""
+    (choice,) = event.get("choices") or [{}]
+    if not choice.get("finish_reason"):
+        return [event]
+    rest = choice | {"finish_reason": None}
+    ending = {"ending": [choice["finish_reason"], rest.pop("stop_reason", None)]}
+    pieces = []
+    _without_pieces(choice["delta"], pieces)
+    return [event | {"choices": [rest]}, ending] if any(pieces) else [ending]
 
 
 def _without_pieces(value, pieces):

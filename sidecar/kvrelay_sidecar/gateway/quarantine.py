@@ -1,5 +1,6 @@
 """Refuses a client's retry of a request that is suspected of stopping engines."""
 
+import asyncio
 import hashlib
 import logging
 import math
@@ -14,6 +15,7 @@ from kvrelay_sidecar.gateway.large_bodies import work_on
 log = logging.getLogger(__name__)
 
 _DEFAULT_TIME = duration(300)
+_SPREAD_SECONDS = 0.25
 
 
 async def refuse_if_quarantined(context: GatewayContext, data: bytes) -> None:
@@ -26,7 +28,10 @@ async def refuse_if_quarantined(context: GatewayContext, data: bytes) -> None:
 
 
 async def quarantine(context: GatewayContext, data: bytes, cause: str) -> None:
-    """Have this gateway refuse the body at once, and the others as soon as they are told."""
+    """Have this gateway refuse the body at once, and give the others time to hear of it.
+
+    A load balancer may retry on another gateway the moment that it gets the error.
+    """
     log.error("a request is quarantined, because %s", cause)
     context.metrics.quarantines.inc()
     settings = context.control.settings
@@ -34,6 +39,7 @@ async def quarantine(context: GatewayContext, data: bytes, cause: str) -> None:
     entry = Quarantine(digest=await _digest(data), remaining=remaining, cause=cause)
     context.quarantined.add(time.monotonic(), entry)
     context.control.send(JoinRequest(quarantine=entry))
+    await asyncio.sleep(_SPREAD_SECONDS)
 
 
 async def _digest(data: bytes) -> bytes:

@@ -37,7 +37,6 @@ async def test_a_request_that_kills_engines_gets_two_and_is_then_refused(rig, bo
     assert "may crash or hang" in (message := first.json["error"]["message"])
     assert "d1 (" in message and "d2 (" in message
 
-    await until(lambda: not any(n.context.quarantined.is_empty(0) for n in nodes))
     for node in nodes:
         again = await node.post(body)
         assert (again.status, again.headers["retry-after"]) == (422, "300")
