@@ -137,7 +137,8 @@ FAMILIES["shared-experts"] = (
 )
 FAMILIES["mtp"] = (
     "deepseek_v3",
-    FAMILIES["shared-experts"][1] | {"initializer_range": 0.1, "num_nextn_predict_layers": 1},
+    FAMILIES["shared-experts"][1]
+    | {"initializer_range": 0.1, "num_nextn_predict_layers": 1, "topk_method": "noaux_tc"},
 )
 FAMILIES["gated-delta"] = (
     "qwen3_next",

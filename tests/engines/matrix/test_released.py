@@ -41,7 +41,7 @@ def cluster(request, tmp_path_factory):
 def test_each_pulls_from_the_other(cluster, prefill, decode):
     fleet, plain, shape = cluster
     view = copy.copy(fleet)
-    view.instances = {"prefill-0": fleet[prefill], "decode-0": fleet[decode]}
+    view.instances, view._lives = {"prefill-0": fleet[prefill], "decode-0": fleet[decode]}, {}
     with fleet.drained(*NAMES - {prefill, decode}):
         view.wait_ready()
         pair = Pair(view, plain, shape)

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 from triton.runtime import interpreter
+from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.worker.gpu import buffer_utils
 
 
@@ -14,6 +15,8 @@ def install():
     language = {"tl": interpreter.tl, "core": interpreter.tl.core}
     interpreter._patch_lang(SimpleNamespace(__globals__=language))
     interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
+    # This module has taken these names from triton.language before the patch.
+    fused_recurrent.exp, fused_recurrent.log = interpreter.tl.exp, interpreter.tl.log
 
     torch.cuda.get_device_capability = lambda *_: (9, 0)  # It only chooses tile sizes.
     torch.Tensor.is_xpu = True  # Some launchers assert `is_cuda or is_xpu`.
