@@ -33,7 +33,8 @@ def test_mtp_accepts_the_drafts_that_plain_vllm_accepts(tmp_path):
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
     args = [*tiny_args(blocks=256), "--speculative-config", speculation]
     with pair(tmp_path, tiny_model("mtp"), args) as engines:
-        for length in (2 * BLOCK, 2 * BLOCK + 1, 600):
+        lengths = (2 * BLOCK, 2 * BLOCK + 1, 600)
+        for length in lengths:
             [transfer] = engines.check([greedy(fresh_prompt(length), 24)])
             blocks = -(-length // BLOCK)
             assert transfer.bytes_pulled == blocks * BLOCK * (TINY_LAYERS + 1) * LATENT_BYTES
@@ -41,7 +42,9 @@ def test_mtp_accepts_the_drafts_that_plain_vllm_accepts(tmp_path):
         # Wrong KV in the draft layer would leave the text right, and change only these counts.
         def speculated_alike():
             ours, plain = decode_counters(engines.fleet), metrics(engines.plain.http)
-            assert (ours[ACCEPTED], ours[DRAFTED]) == (plain[ACCEPTED], plain[DRAFTED])
+            assert ours[ACCEPTED] == plain[ACCEPTED]
+            # vLLM pads the step on a pulled prompt's last token with two drafts that always fail.
+            assert ours[DRAFTED] == plain[DRAFTED] + 2 * len(lengths)
             assert 0 < ours[ACCEPTED] < ours[DRAFTED]
 
         eventually(speculated_alike, timeout=20)

@@ -12,6 +12,10 @@ from kvrelay_connector.transport.connection import Connection, ProtocolError, en
 from kvrelay_connector.worker.publisher import Publisher
 from kvrelay_core.timing import seconds
 
+_MAX_WAIT_SECONDS = 60
+_SILENCE_TIMEOUTS_PER_STEP = 15
+"""By default, a step may take this many times the silence timeout before it counts as hung."""
+
 
 class KvSource:
     """Tells the sink when each layer is computed, sends its bytes unless the sink reads them
@@ -27,7 +31,7 @@ class KvSource:
             waiting = Waiting(layers_computed=self._publisher.layers_computed)
             connection.send(SourceFrame(waiting=waiting))
 
-        timeout = min(max(seconds(read.silence_timeout), 0.1), 60)
+        timeout = min(max(seconds(read.silence_timeout), 0.1), _MAX_WAIT_SECONDS)
         reading = self._open(read, timeout, keep_alive)
         crc = 0
         unsent = {it.layer: (n, it) for n, it in enumerate(self._cache.locate(reading.selection))}
@@ -56,8 +60,8 @@ class KvSource:
 
     def _open(self, read: Read, timeout: float, keep_alive: OnWait) -> Reading:
         """Wait for the read's grant. A chunk is announced before its step reaches this worker, so a
-        read can arrive first."""
-        deadline = time.monotonic() + timeout
+        read can arrive first. With asynchronous scheduling, it can be a whole step early."""
+        deadline = time.monotonic() + min(timeout * _SILENCE_TIMEOUTS_PER_STEP, _MAX_WAIT_SECONDS)
         while (reading := self._publisher.open(read, timeout / 4)) is None:
             if time.monotonic() > deadline:
                 raise ReadError(FAILURE_REASON_LEASE_LAPSED, "no lease covers that chunk")

@@ -140,6 +140,14 @@ def test_a_prefill_slower_than_the_silence_timeout_lives_and_shows_progress(p, d
     assert d.next(ChunkArrived).timeline.end_token == 8
 
 
+@pytest.mark.slow
+def test_a_read_may_come_a_long_step_before_its_grant(p, d):
+    d.apply([begin(), p.order(FIRST, silence_timeout=1)])
+    time.sleep(2)
+    p.compute(FIRST)
+    assert d.next(ChunkArrived).timeline.end_token == 8
+
+
 def test_a_name_that_has_only_an_ipv6_address_is_reached(worker, monkeypatch):
     p, d, look_up = worker(host="::1"), worker(), socket.getaddrinfo
     monkeypatch.setattr("socket.getaddrinfo", lambda _, *rest, **kw: look_up("::1", *rest, **kw))
