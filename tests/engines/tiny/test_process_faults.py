@@ -134,7 +134,11 @@ def test_decode_killed_mid_stream(fleet, plain):
 @pytest.mark.matrix
 def test_another_instances_sidecar_killed(fleet, plain):
     body = greedy(token_ids(1000, "sidecar killed"))
-    with fleet.drained("decode-0"), holding(fleet, TINY_CHUNK) as hold:
+    with (
+        fleet.policy(max_lost_engines=3),  # The request loses both of its engines.
+        fleet.drained("decode-0"),
+        holding(fleet, TINY_CHUNK) as hold,
+    ):
         asking = background(ask, fleet["decode-0"].http, body)
         held = hold.caught()
         fleet.admin.resume("decode-0")
