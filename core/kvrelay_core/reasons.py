@@ -14,7 +14,7 @@ LIKE_A_CRASH = (
     types.FAILURE_REASON_PROMPT_MISMATCH,
 )
 """An attempt can fail for one of these before anyone has noticed that its source crashed or hung.
-The last two have other causes, but come while the source may still be computing the prompt."""
+A mismatch has another cause, but the source may still be computing the prompt when it is found."""
 
 
 class LocalReason(StrEnum):

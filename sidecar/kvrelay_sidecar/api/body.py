@@ -180,6 +180,7 @@ def _count_values(data: bytes) -> tuple[int, int]:
         steps = array("b", structure.translate(_DEPTH_STEPS, b","))
         if max(accumulate(steps, initial=depth)) > MAX_DEPTH:
             raise ApiError(400, f"The request is nested more than {MAX_DEPTH} levels deep.")
+        # A colon is a step of zero, and one at depth 1 belongs to a top-level field.
         fields += countOf(compress(accumulate(steps, initial=depth), map(not_, steps)), 1)
         depth += sum(steps)
         items += structure.count(b",")
