@@ -20,6 +20,7 @@ from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.base.effects import Effect
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.drains import Drains
 from kvrelay_controlplane.controllers.experts.pools import ExpertPools
 from kvrelay_controlplane.controllers.rebalancing import Rebalancer
 from kvrelay_controlplane.controllers.warming import Warming
@@ -32,6 +33,7 @@ from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.membership import Membership
+from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.requests.handover import Handover
@@ -74,20 +76,22 @@ class Cluster:
         self._registry = registry = Registry(context, ledger, candidates)
         self._caches = caches = Caches(context, registry, index)
         rests = Rests(context, registry)
-        self._planner = planner = Planner(context, ledger, candidates, index, links, speeds, rests)
+        loans = Loans(registry, ledger, index, links, speeds)
+        planner = Planner(context, ledger, candidates, index, links, speeds, rests, loans)
+        self._planner = planner
         self._tracker = tracker = Tracker(context, registry, ledger, links, rests, planner)
         self._reports = reports = Reports(context, ledger, tracker, speeds)
         self._trials = trials = Trials(context, registry)
         self._quarantines = Quarantines(context, registry)
-        admission = Admission(context, registry, ledger, planner, tracker, trials, rests)
+        admission = Admission(context, registry, ledger, planner, tracker, trials, rests, caches)
         self._admission = admission
         self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
         self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
         warming = Warming(context, registry, candidates)
         experts = ExpertPools(context, registry.is_busy)
         self._members = Membership(
-            context, registry, admission, tracker, links, rests, caches, speeds, warming, experts,
-            handover, dict(decisions or {}),
+            context, registry, admission, tracker, links, rests, caches, speeds, warming,
+            Drains(context, registry, index), experts, handover, dict(decisions or {}),
         )  # fmt: skip
         self.view = View(
             context, registry, ledger, links, tracker, admission, index, caches, rebalancer, experts
@@ -144,6 +148,8 @@ class Cluster:
                     self._trials.answered(instance_id, message.trial_answer)
                 case "quarantine":
                     self._quarantines.add(message.quarantine)
+                case "handed_over":
+                    self._members.handed_over(instance)
                 case "heartbeat":
                     instance.take_heartbeat(message.heartbeat.active_legs)
                     self._context.send(instance_id, _HEARTBEAT)
@@ -172,6 +178,7 @@ class Cluster:
             status = InstanceStatus()
             status.CopyFrom(instance.status)
             status.state, status.detail = types.INSTANCE_STATE_DRAINING, "its stream has ended"
+            del status.engine.features[:]  # Without a stream it can hand nothing over.
             self._members.take_status(instance, status)
         return self._settle()
 
@@ -277,6 +284,10 @@ class Cluster:
         match kind := report.WhichOneof("kind"):
             case "cache":
                 self._caches.update(instance, report.cache)
+            case "leg_counted":
+                self._reports.leg_counted(instance.id, report.leg_counted)
+            case "conversation":
+                pass  # It is meant for the sidecar.
             case "usage":
                 self._take_usage(instance, report.usage)
             case "holdings":

@@ -10,6 +10,7 @@ from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import MAX_NAME, Context
 from kvrelay_controlplane.base.effects import Disconnect
 from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.drains import Drains
 from kvrelay_controlplane.controllers.experts.pools import ExpertPools
 from kvrelay_controlplane.controllers.warming import Warming
 from kvrelay_controlplane.fleet.instance import ROLES, Decision, Instance
@@ -74,6 +75,7 @@ class Membership:
     _caches: Caches
     _speeds: Speeds
     _warming: Warming
+    _drains: Drains
     _experts: ExpertPools
     _handover: Handover
     decisions: dict[str, Decision]
@@ -101,6 +103,7 @@ class Membership:
         if earlier := self._registry.get(name):
             self._context.deadlines.clear(earlier)
             self._caches.forget(earlier)
+            self._drains.forget(earlier)
             self._rests.forget(name)
         returning = earlier and earlier.sidecar_incarnation == register.sidecar_incarnation
         decision, protocol = self._decision_for(name), agree_on_protocol(register)
@@ -137,6 +140,7 @@ class Membership:
         self._lose_engine(instance.id, why)
         self._caches.forget(instance)
         self._warming.forget(instance)
+        self._drains.forget(instance)
         self._experts.forget(instance.id)
 
     def decide(self, instance_id: str, decision: Decision) -> None:
@@ -164,10 +168,15 @@ class Membership:
         `was` is its `working_incarnation` before the change, if the change may have replaced that.
         """
         was = instance.working_incarnation if was is None else was
+        self._drains.follow(instance, on_timeout=lambda: self.handed_over(instance))
         self._registry.publish(instance)
         if was and was != instance.working_incarnation:
             self._lose_engine(instance.id, _WHY_LOST.get(instance.state, "lost its engine"))
         self._follow(instance)
+
+    def handed_over(self, instance: Instance) -> None:
+        self._drains.finish(instance)
+        self.review_drain(instance)
 
     def review_drain(self, instance: Instance) -> None:
         """A draining instance may have become idle, or a drained one busy again."""

@@ -49,7 +49,7 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
         return msgspec.json.encode(config).decode()
 
 
-class PrefixKeys(msgspec.Struct, frozen=True):
+class PrefixKeys(msgspec.Struct, frozen=True, omit_defaults=True):
     """The keys of a prompt's pieces, by which an engine reports the pieces that it has cached.
 
     The gateway sends them in `kv_transfer_params`, even for a request that runs on one engine.
@@ -60,6 +60,8 @@ class PrefixKeys(msgspec.Struct, frozen=True):
     """Where each piece ends, on the scale of `prompt_tokens`."""
     prompt_tokens: Annotated[int, msgspec.Meta(gt=0)]
     """The gateway's estimate of the prompt's length."""
+    tokens_held: int = 0
+    """The longest prefix that any engine is known to hold, on the same scale."""
 
     def to_params(self) -> dict[str, Any]:
         return {"kvrelay_prefix": msgspec.to_builtins(self)}
@@ -76,6 +78,15 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     transfer_id: str
     lease_id: str = ""
     read_token: str = ""
+    cached_only: bool = False
+    """Whether the leg only lends its cache. `PrefillLeg` explains this field and the next two."""
+    alignment: int = 0
+    load_transfer_id: str = ""
+
+    @property
+    def load_id(self) -> str:
+        """The transfer that fills this leg's prefix, or "" if there is none."""
+        return self.transfer_id if self.leg == "decode" else self.load_transfer_id
 
     def to_params(self) -> dict[str, Any]:
         return {"kvrelay": msgspec.to_builtins(self)}

@@ -42,6 +42,7 @@ from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.engine.start_locks import StartLocks
 from kvrelay_sidecar.engine.supervisor import ENGINE_SOCKET, Coordinator, supervise
 from kvrelay_sidecar.gateway.context import GatewayContext
+from kvrelay_sidecar.gateway.handover import Handover
 from kvrelay_sidecar.gateway.membership import GatewayMembership
 from kvrelay_sidecar.gateway.server import Gateway
 from kvrelay_sidecar.http.body_reader import BodyReader
@@ -152,6 +153,9 @@ async def _started_instance(
         coordinator = await _start_coordinator(config, group, server, stack)
         tasks = await stack.enter_async_context(BackgroundTasks())
 
+        # Half of a drain's time is left for the last requests: see `Drain.run`.
+        handover = Handover(context, server, engine, tracer, config.drain_timeout / 2)
+
         def start_rank(dp_rank: int) -> None:
             instance = server.instances[dp_rank]
             monitor = Monitor(instance, engine, connector if config.engine_url else None)
@@ -160,6 +164,7 @@ async def _started_instance(
                 member = Membership(identity, dp_rank, link, directory, server, engine)
             else:
                 member = GatewayMembership(identity, context, server, engine, tracer)
+            member.hand_over = handover.run
             tasks.keep_running(monitor.probe())
             tasks.keep_running(monitor.notice_silence())
             tasks.keep_running(member.control.run(member))

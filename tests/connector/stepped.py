@@ -82,17 +82,19 @@ def make_config(
 class Link(SidecarLink):
     """The real link's handling of commands, with the test in place of the stream to a sidecar."""
 
-    def __init__(self, _target, _token, engine, holdings, cached_keys, tell_workers):
+    def __init__(self, _target, _token, engine, holdings, cached_keys, obey_at_once):
         self.attached, self.timings = True, Timings(lease_duration=600)
         self.engine, self.cached_keys, self.reports = engine, cached_keys, []
         self.heartbeat = holdings
-        self._inbox, self._tell_workers = deque(), tell_workers
+        self._inbox, self._obey_at_once = deque(), obey_at_once
 
     def command(self, command):
         self._dispatch(command)
 
     def send(self, reports):
         self.reports.extend(reports)
+
+    _enqueue = send
 
     def reported(self, kind):
         return [getattr(report, kind) for report in self.reports if report.HasField(kind)]

@@ -135,7 +135,10 @@ class Scenario:
             case "pairing" if body.local_reason:
                 return f"{body.request_id} on {body.decode} alone ({body.local_reason})"
             case "pairing":
-                return f"{body.request_id} on {body.decode}, {self._leg(body.prefill)}"
+                legs = ", ".join(map(self._leg, [*body.earlier_legs, body.prefill]))
+                return f"{body.request_id} on {body.decode}, {legs}"
+            case "hand_over":
+                return "hand over"
             case "prefill_leg":
                 return f"{body.request_id} again, {self._leg(body)}"
             case "refusal":
@@ -168,7 +171,7 @@ class Scenario:
     def _leg(self, leg):
         self.legs[leg.request_id] = leg
         transfer, lease = self._name("t", leg.transfer_id), self._name("l", leg.lease_id)
-        return f"{transfer} from {leg.prefill} under {lease}"
+        return f"{transfer} {'lent by' if leg.cached_only else 'from'} {leg.prefill} under {lease}"
 
     def _name(self, kind, real_id):
         if not real_id.startswith("id"):

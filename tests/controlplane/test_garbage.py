@@ -21,6 +21,8 @@ from tests.controlplane.scenario import Scenario
 
 NAMES = ["g", "p0", "p1", "b0", "d0", "d1"]
 A = m.prefix(1)
+LOANS = ["FEATURE_LOANS"]
+SHORT_WAITS = {"queue_timeout": 8, "stall_timeout": 3, "step_timeout": 1}
 ODD_VALUES = {
     FieldDescriptor.CPPTYPE_STRING: ["", "x" * 5000, "\0\n", *NAMES],
     FieldDescriptor.CPPTYPE_UINT32: [0, 1, 512, 2**32 - 1],
@@ -47,9 +49,17 @@ def something_to_say(s, rng, requests):
     name, request = rng.choice(NAMES), rng.choice(requests)
     choices = [
         ("g", m.ask(request, avoid=[name])),
-        (name, m.status(name, rng.choice(["ready"] * 6 + ["silent", "starting", "draining"]))),
+        (
+            name,
+            m.status(
+                name, rng.choice(["ready"] * 6 + ["silent", "starting", "draining"]), features=LOANS
+            ),
+        ),
         ("g", m.ask(request, prefix={"keys": A.keys, "end_tokens": [2**32 - 1, 0, 5]})),
         (name, m.cache(rng.randrange(9), A, rng.choice([A, None]), complete=rng.random() < 0.3)),
+        ("g", m.ask(request, prefix=A)),
+        ("g", m.ask(request, prefix=A, move={"holder": name})),
+        (name, JoinRequest(handed_over={})),
         (name, JoinRequest()),
         (name, m.register(name)),
     ]
@@ -112,7 +122,9 @@ def test_a_foreign_write_is_noticed(foreign_writes):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_garbage_leaves_nothing_behind(seed, foreign_writes):
-    rng, s = random.Random(seed), Scenario(*NAMES, max_queued=2, queue_timeout=8, stall_timeout=3)
+    rng, s = random.Random(seed), Scenario(max_queued=2, **SHORT_WAITS)
+    for name in NAMES:
+        s.join(name, features=LOANS)
     for step in range(400):
         s.say(*something_to_say(s, rng, [f"r{step // 20 + ahead}" for ahead in range(2)]))
         for transfer in s.cluster._tracker.live.values():
@@ -122,7 +134,7 @@ def test_garbage_leaves_nothing_behind(seed, foreign_writes):
             name = rng.choice(NAMES)
             if rng.random() < 0.5:
                 s.leave(name)
-            s.join(name, life=rng.randint(1, 2))
+            s.join(name, life=rng.randint(1, 2), features=rng.choice([LOANS, []]))
     s.wait(30)
     assert (s.cluster.view.live_transfers, s.cluster.view.queued_requests) == (0, 0)
     s.leave("g")

@@ -160,6 +160,7 @@ class Fleet:
         """Start one. A flag in `flags` overrides the same flag here."""
         command = ["kvrelay_cli", "control", "--listen", listen, "--http", "127.0.0.1:0"]
         command += ["--store", self.store, "--min-remote-tokens", 0]
+        command += ["--handover-age", 0]  # Tests drain to steer requests, and count what moves.
         return Process([*command, *flags], self.folder / f"{name}.log", self.env | (env or {}))
 
     def connect(self, tls):

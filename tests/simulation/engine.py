@@ -74,6 +74,8 @@ class Pool:
     def free(self):
         return len(self.idle)
 
+    empty = free
+
 
 class Engine:
     def __init__(self, world, host, address, send):

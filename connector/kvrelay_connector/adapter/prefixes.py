@@ -31,10 +31,7 @@ class Prefixes:
         self._uncached: dict[str, deque[tuple[int, bytes]]] = {}
         """Each request's keys that are not held yet, with the hashes of their blocks."""
 
-    def add(self, request: Request) -> None:
-        prefix = PrefixKeys.from_params(request.kv_transfer_params)
-        if prefix is None or not self._pool.enable_caching:
-            return
+    def add(self, request: Request, prefix: PrefixKeys) -> None:
         checkpoint = self._groups.checkpoint(request.num_prompt_tokens - 1)
         pieces, last_end = deque[tuple[int, bytes]](), 0
         for key, estimate in zip(prefix.keys, prefix.end_tokens, strict=False):

@@ -32,16 +32,23 @@ def end_token_of(request: Request, *, can_rewind: bool) -> int:
     return request.num_prompt_tokens - stops_early
 
 
-def stop_early(request: Request) -> None:
-    """Take the last token off a source's leg, before it is scheduled.
+def cut_prompt(request: Request, tokens: int, hash_block_size: int) -> None:
+    """Shorten a source's leg to the first `tokens` of its prompt, before it is scheduled.
 
     vLLM has no hook for this. Its own connectors edit the request in the same way.
     """
     assert request.prompt_token_ids is not None
-    del request.prompt_token_ids[-1:], request._all_token_ids[-1:], request.block_hashes[-1:]
-    request.num_prompt_tokens -= 1
+    del request.prompt_token_ids[tokens:], request._all_token_ids[tokens:]
+    # With some drafts, a block's hash covers the token after it.
+    del request.block_hashes[(tokens - 1) // hash_block_size :]
+    request.num_prompt_tokens = tokens
     request.max_tokens = 1  # A second step would advance the state while it is being read.
     request.update_block_hashes()
+
+
+def is_plain_text(request: Request) -> bool:
+    """Whether the prompt is token ids and nothing else, so that it can be cut anywhere."""
+    return _has_only_token_ids(request) and not request.mm_features
 
 
 def _can_stop_early(request: Request) -> bool:

@@ -9,10 +9,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.connector_pb2 import Holdings
+from kvrelay.v1.connector_pb2 import Command, Holdings, Report
 from kvrelay_connector.adapter.checkpoints import Checkpoints
+from kvrelay_connector.adapter.conversations import Conversations
+from kvrelay_connector.adapter.leg_counts import LegCounts
+from kvrelay_connector.adapter.lending import Lending
 from kvrelay_connector.adapter.prefixes import Prefixes
-from kvrelay_connector.adapter.requests import end_token_of, prompt_of, stop_early
+from kvrelay_connector.adapter.requests import cut_prompt, end_token_of, prompt_of
 from kvrelay_connector.adapter.samples import Samples
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
@@ -21,8 +24,8 @@ from kvrelay_connector.state.step_clock import StepClock
 from kvrelay_connector.transport.command_sender import CommandSender
 from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.engine_config import Ticket
-from kvrelay_core.timing import duration
+from kvrelay_core.engine_config import PrefixKeys, Ticket
+from kvrelay_core.timing import duration, seconds
 
 
 def start_loads_while_full(config: SchedulerConfig) -> None:
@@ -51,37 +54,51 @@ class _EnginePool:
     def free(self) -> int:
         return self._pool.get_num_free_blocks()
 
+    def empty(self) -> int:
+        uncached = len(self._pool.blocks) - len(self._pool.cached_block_hash_to_block)
+        return max(0, min(uncached, self.free()))
+
 
 class ConnectorScheduler:
     """The connector's side in vLLM's scheduler. Its public methods run on the engine's thread."""
 
     def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
         self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
+        self.lending = Lending(pool, groups, self.transfers.leases)
+        self._pool = pool
         self._can_rewind = groups.can_rewind
         # Pins keep a prefix in the cache, but not the window or the state that goes with it.
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
         self._prefixes = Prefixes(pool, groups)
         self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
         self._samples = Samples(pool, groups)
+        self._conversations = Conversations(pool, groups, self._prefixes.cached_keys)
+        self._counts = LegCounts(groups.cache_granularity)
         self._legs: dict[str, tuple[Request, int]] = {}
         """Each unfinished request that has a ticket, with its transfer's end, by request id."""
         self._step_clock = StepClock()
         credentials = ClusterCredentials.from_env()
         cached_keys = self._prefixes.cached_keys if pool.enable_caching else None
         self._command_sender = CommandSender(engine, credentials)
-        holdings, deliver = self._holdings, self._command_sender.deliver
-        self._link = SidecarLink(sidecar, credentials.token, engine, holdings, cached_keys, deliver)
+        holdings, obey = self._holdings, self._obey_at_once
+        self._link = SidecarLink(sidecar, credentials.token, engine, holdings, cached_keys, obey)
 
     def add(self, request: Request) -> None:
         self._step_clock.request_added(time.monotonic())
-        self._prefixes.add(request)
+        prefix = PrefixKeys.from_params(request.kv_transfer_params)
         ticket = Ticket.from_params(request.kv_transfer_params)
-        if ticket is None:
-            return
+        if prefix and self._pool.enable_caching:
+            self._prefixes.add(request, prefix)
+            if ticket is None or ticket.leg == "decode":
+                self._conversations.add(request, prefix)
+        if ticket:
+            self._admit(request, ticket)
+        if not (ticket and ticket.cached_only):
+            self._counts.add(request, ticket.lease_id if ticket else "", prefix)
+
+    def _admit(self, request: Request, ticket: Ticket) -> None:
         prompt = prompt_of(request, can_rewind=self._can_rewind)
         end_token = end_token_of(request, can_rewind=self._can_rewind)
-        if ticket.leg == "prefill" and end_token < prompt.tokens:
-            stop_early(request)
         self._legs[request.request_id] = request, end_token
         self.transfers.timings = self._link.timings
         now = time.monotonic()
@@ -90,12 +107,18 @@ class ConnectorScheduler:
         # A sample that arrives after its transfer has ended gets a copy, and opens no second load.
         if not self._samples.can_copy(request.request_id):
             self.transfers.admit(now, request.request_id, ticket, prompt, end_token)
+        if ticket.cached_only:
+            self.lending.add(request, ticket.alignment)
+        elif ticket.leg == "prefill" and end_token < prompt.tokens:
+            cut_prompt(request, end_token, self._pool.hash_block_size)
 
     def may_load(self, request: Request) -> bool:
         request_id = request.request_id
         return self.transfers.loads.expects(request_id) or self._samples.can_copy(request_id)
 
     def match(self, request: Request, cached_tokens: int) -> int | None:
+        if self.lending.holds_back(request.request_id):
+            return None
         if self.transfers.loads.expects(request.request_id):
             # An order that came during the last step lets its load begin in this one.
             self._handle_commands()
@@ -103,6 +126,7 @@ class ConnectorScheduler:
         return self._samples.match(request.request_id, cached_tokens) if tokens == 0 else tokens
 
     def reserve(self, request: Request, tables: Tables) -> None:
+        self._counts.reserved(request.request_id, copies=self._samples.can_copy(request.request_id))
         if self._samples.can_copy(request.request_id):
             self._samples.copy_into(request.request_id, tables)
         else:
@@ -110,7 +134,9 @@ class ConnectorScheduler:
         self._prefixes.allocated(tables)
         # vLLM would tell the client that the pulled tokens were cached, though someone computed
         # them for this very request. Correcting that here corrects it on every route.
-        if stats := request.prefill_stats:
+        if (stats := request.prefill_stats) and not self.transfers.loads.is_loan(
+            request.request_id
+        ):
             stats.num_cached_tokens = stats.num_local_cached_tokens
 
     def scheduled(self, request: Request) -> None:
@@ -119,7 +145,10 @@ class ConnectorScheduler:
         self._samples.scheduled(request.request_id)
 
     def finish(self, request: Request) -> None:
+        self._conversations.finish(time.monotonic(), request)
+        self._counts.forget(request.request_id)
         if self._legs.pop(request.request_id, None) is not None:
+            self.lending.forget(request.request_id)
             self.transfers.request_finished(request.request_id)
             self._samples.request_finished(request.request_id)
             self._link.send(self.transfers.take_reports())
@@ -139,6 +168,9 @@ class ConnectorScheduler:
             for request_id in step.preempted_req_ids or ():
                 self.transfers.leases.cut_short(request_id, "preempted")
 
+        for counted in self._counts.count(step):
+            self.transfers.report(Report(leg_counted=counted))
+        self.lending.prepare_step(step)
         state = step.kv_connector_block_state
         for request_id in self.transfers.leases.growing_requests:
             if state and (tables := state.get_block_ids(request_id)):
@@ -184,8 +216,20 @@ class ConnectorScheduler:
             holdings.step_age.CopyFrom(duration(age))
         return holdings
 
+    def _obey_at_once(self, command: Command) -> Report | None:
+        """Carry out a command that cannot wait for a step. The sidecar link's thread calls this."""
+        match command.WhichOneof("kind"):
+            case "answer_keys":
+                self._conversations.hold_answer(command.answer_keys)
+            case "next_conversation":
+                since = time.monotonic() - seconds(command.next_conversation.max_age)
+                return Report(conversation=self._conversations.take_latest(since))
+            case _:
+                self._command_sender.deliver(command)
+        return None
+
     def _begin_pull(self, request: Request, tables: Tables) -> None:
-        _, end_token = self._legs[request.request_id]
+        end_token = self.transfers.loads.end_token(request.request_id)
         checkpoint = self._checkpoints.reserve(request, end_token)
         self.transfers.loads.reserve(request.request_id, tables, checkpoint)
         self._samples.pull_into(request.request_id, tables)

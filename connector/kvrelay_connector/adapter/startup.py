@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandsha
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvrelay.v1.types_pb2 import BlockGroup, Engine, Rank, RankCache
+from kvrelay.v1.types_pb2 import FEATURE_LOANS, BlockGroup, Engine, Rank, RankCache
 from kvrelay_connector.adapter.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.adapter.layers import runs_once
 from kvrelay_connector.adapter.sharding import layer_specs
@@ -99,4 +99,5 @@ def describe_engine(
         transports=offered(config.transport),
         topology=topology,
         groups=[] if groups.keeps_prefix else demands,
+        features=[FEATURE_LOANS],
     )

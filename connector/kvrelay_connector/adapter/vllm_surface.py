@@ -40,7 +40,7 @@ CONNECTOR = {
     "vllm.entrypoints.generate.base.serving:GenerateBaseServing": "engine_client",
     "vllm.entrypoints.serve": "create_error_response",
     "vllm.logprobs": "Logprob",
-    "vllm.lora.request:LoRARequest": "lora_int_id lora_path",
+    "vllm.lora.request:LoRARequest": "lora_int_id lora_name lora_path",
     "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "get_attn_backend",
     "vllm.model_executor.layers.mamba.mamba_utils": "get_conv_state_layout",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
@@ -55,14 +55,14 @@ CONNECTOR = {
         presence_penalty prompt_logprobs repetition_detection seed stop watermarking""",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.core.block_pool:BlockPool": """
-        blocks cache_full_blocks enable_caching free_blocks get_cached_block get_new_blocks
-        get_num_free_blocks hash_block_size null_block touch""",
+        blocks cache_full_blocks cached_block_hash_to_block enable_caching free_blocks
+        get_cached_block get_new_blocks get_num_free_blocks hash_block_size null_block touch""",
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
     "vllm.v1.core.kv_cache_utils": "BlockHash",
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_id",
     "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids",
     "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
-    "vllm.v1.core.sched.output:NewRequestData": "block_ids",
+    "vllm.v1.core.sched.output:NewRequestData": "block_ids num_computed_tokens req_id",
     "vllm.v1.core.sched.output:SchedulerOutput": """
         finished_req_ids kv_connector_block_state num_scheduled_tokens preempted_req_ids
         scheduled_cached_reqs scheduled_new_reqs total_num_scheduled_tokens""",

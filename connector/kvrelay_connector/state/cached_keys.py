@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from kvrelay.v1.connector_pb2 import CacheUpdate
 
 # Texts that differ can have the same tokens, so the pool's size alone does not bound the keys.
-_KEYS_PER_BLOCK = 16
+_KEYS_PER_BLOCK = 48
 _SPOT_CHECKS = 4
 
 
@@ -46,6 +46,12 @@ class CachedKeys:
         """
         with self._lock:
             return self._tie(key, content)
+
+    def deny(self, key: int) -> None:
+        """Report a key as evicted if it is not held, since the control plane has assumed it is."""
+        with self._lock:
+            if key not in self._blocks:
+                self._changes[key] = False
 
     def review(self, block_ids: Iterable[int]) -> None:
         """Drop the keys of blocks that vLLM has just allocated, if that evicted their content."""

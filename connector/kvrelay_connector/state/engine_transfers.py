@@ -43,7 +43,7 @@ class EngineTransfers:
     def admit(
         self, now: float, request_id: str, ticket: Ticket, prompt: Prompt, end_token: int
     ) -> None:
-        """Open the lease or the load that a leg's ticket names, for the tokens up to `end_token`.
+        """Open the lease and the load that a leg's ticket names, for the tokens up to `end_token`.
 
         The `prompt_tokens` of every report is this `end_token`, and not the prompt's length: the
         control plane compares it with the end of the last chunk.
@@ -51,8 +51,8 @@ class EngineTransfers:
         expires = now + self.timings.lease_duration
         if ticket.leg == "prefill":
             self.leases.open(request_id, ticket, prompt, end_token, expires)
-        else:
-            self.loads.open(request_id, ticket.transfer_id, prompt, end_token, expires)
+        if ticket.load_id:
+            self.loads.open(request_id, ticket.load_id, prompt, end_token, expires)
 
     @property
     def should_wait_for_blocks(self) -> bool:
@@ -106,6 +106,10 @@ class EngineTransfers:
         self._heartbeats_in_step = 0
         return self._effects.take_instructions()
 
+    def report(self, report: Report) -> None:
+        """Send a report in order with those of the leases and loads."""
+        self._effects.reports.append(report)
+
     def take_reports(self) -> list[Report]:
         if self.leases.pinned_blocks != self._reported_pins:
             self._reported_pins = self.leases.pinned_blocks
@@ -127,4 +131,5 @@ class EngineTransfers:
         return Holdings(lease_ids=self.leases.ids(), load_progress=progress, usage=self._usage())
 
     def _usage(self) -> PoolUsage:
-        return PoolUsage(pinned_blocks=self.leases.pinned_blocks, free_blocks=self._pool.free())
+        pinned, free, empty = self.leases.pinned_blocks, self._pool.free(), self._pool.empty()
+        return PoolUsage(pinned_blocks=pinned, free_blocks=free, empty_blocks=empty)

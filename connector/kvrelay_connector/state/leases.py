@@ -27,12 +27,18 @@ class BlockPinner(Protocol):
     def free(self) -> int:
         """How many blocks nothing holds."""
 
+    def empty(self) -> int:
+        """How many of those have nothing cached either."""
+
 
 @dataclass(slots=True)
 class _Lease:
     ticket: Ticket
     prompt: Prompt
+    prompt_end: int
+    """Where a transfer of the whole prompt ends."""
     end_token: int
+    """Where this one ends, which for a loan is earlier."""
     request_id: str
     expires: float
     announced_tokens: int = 0
@@ -77,7 +83,7 @@ class Leases:
         self, request_id: str, ticket: Ticket, prompt: Prompt, end_token: int, expires: float
     ) -> None:
         if ticket.lease_id not in self._by_id:
-            lease = _Lease(ticket, prompt, end_token, request_id, expires)
+            lease = _Lease(ticket, prompt, end_token, end_token, request_id, expires)
             self._by_id[ticket.lease_id] = self._growing[request_id] = lease
 
     def announce(
@@ -110,6 +116,17 @@ class Leases:
                 lease, stop, self._groups.runs(tables, start, stop, end_token), step_tokens
             )
 
+    def lend(self, request_id: str, end_token: int, runs: list[types.BlockRun]) -> None:
+        """Pin and announce, as the lease's only chunk, the blocks that cache its first tokens."""
+        if (lease := self._growing.get(request_id)) is None:
+            return
+        if end_token:
+            lease.end_token = end_token
+            self._add_chunk(lease, end_token, runs, step_tokens=0)
+        else:
+            detail = "its engine has cached no point from which the prompt could be resumed"
+            self._end(lease, types.Failure(reason=types.FAILURE_REASON_NOT_CACHED, detail=detail))
+
     def _add_chunk(
         self, lease: _Lease, stop: int, runs: list[types.BlockRun], step_tokens: int
     ) -> None:
@@ -126,7 +143,8 @@ class Leases:
         announced = ChunkAnnounced(
             transfer_id=ticket.transfer_id,
             lease_id=ticket.lease_id,
-            prompt_tokens=lease.end_token,
+            prompt_tokens=lease.prompt_end,
+            end_token=lease.end_token if lease.end_token < lease.prompt_end else 0,
             prompt_digest=lease.prompt.digest,
             chunk=chunk,
             step_tokens=step_tokens,

@@ -5,6 +5,8 @@ Otherwise two full pools could each be waiting for the other.
 
 Once a load has blocks, only the workers can end it, by settling: until then something may be
 writing to those blocks. A failed attempt leaves the load open, since the next may bring the rest.
+
+A load expects the whole prompt, unless its first order says that the source lends only a prefix.
 """
 
 from collections.abc import Iterable
@@ -32,7 +34,10 @@ class _Load:
 
     transfer_id: str
     prompt: Prompt
+    prompt_end: int
+    """Where a transfer of the whole prompt ends."""
     end_token: int
+    """Where this one ends. It can only fall, and only until the load is reserved."""
     expires: float
     cached_tokens: int = 0
     attempt: int = 0
@@ -88,11 +93,11 @@ class Loads:
         """Open a load, or let one more request share it. A request that names the same transfer
         with another prompt gets no load."""
         if transfer_id not in self._open:
-            self._open[transfer_id] = _Load(transfer_id, prompt, end_token, expires)
+            self._open[transfer_id] = _Load(transfer_id, prompt, end_token, end_token, expires)
             waiting = pb.LoadWaiting(transfer_id=transfer_id, prompt_tokens=end_token)
             self._effects.reports.append(pb.Report(load_waiting=waiting))
         load = self._open[transfer_id]
-        if (load.prompt, load.end_token) == (prompt, end_token):
+        if (load.prompt, load.prompt_end) == (prompt, end_token):
             self._by_request[request_id] = load
 
     def match(self, request_id: str, cached_tokens: int) -> int | None:
@@ -109,6 +114,14 @@ class Loads:
             self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
             return 0
         return missing if load.held_orders else None
+
+    def is_loan(self, request_id: str) -> bool:
+        return (load := self._by_request.get(request_id)) is not None and (
+            load.end_token < load.prompt_end
+        )
+
+    def end_token(self, request_id: str) -> int:
+        return self._by_request[request_id].end_token
 
     def reserve(
         self, request_id: str, tables: Tables, checkpoint: Checkpoint | None = None
@@ -152,6 +165,7 @@ class Loads:
         elif load.reserved:
             self._effects.instructions.append(Order(order, silence_timeout))
         else:
+            load.end_token = min(load.end_token, order.end_token or load.prompt_end)
             load.held_orders.append(Order(order, silence_timeout))
 
     def stop(self, transfer_id: str, failure: types.Failure | None = None) -> None:
@@ -163,7 +177,7 @@ class Loads:
         if load.reserved:
             self._effects.instructions.append(Stop(transfer_id))
         else:
-            self._finish(load, load.cached_tokens, load.end_token)
+            self._finish(load, load.cached_tokens, max(load.cached_tokens, load.end_token))
 
     def renew(self, transfer_ids: Iterable[str], expires: float) -> None:
         for transfer_id in transfer_ids:
@@ -218,7 +232,7 @@ class Loads:
         del self._open[load.transfer_id]
         finished = pb.LoadFinished(
             transfer_id=load.transfer_id,
-            prompt_tokens=load.end_token,
+            prompt_tokens=load.prompt_end,
             tokens_cached=load.cached_tokens,
             tokens_pulled=arrived_tokens - load.cached_tokens,
             tokens_recomputed=needed_tokens - arrived_tokens,

@@ -48,12 +48,12 @@ class SidecarLink(SidecarStream[_Stream]):
         engine: Engine,
         holdings: Callable[[], Holdings],
         cached_keys: CachedKeys | None = None,
-        tell_workers: Callable[[Command], None] = lambda _: None,
+        obey_at_once: Callable[[Command], Report | None] = lambda _: None,
     ) -> None:
         """`cached_keys` is None for an engine without prefix caching.
 
-        `tell_workers` takes the commands that should not wait for the engine's next step. It is
-        called on the link's thread, and must not block.
+        `obey_at_once` takes the commands that should not wait for the engine's next step, and
+        returns any answer. It is called on the link's thread, and must not block.
         """
         self.timings = Timings()
         self.attached = False
@@ -62,7 +62,7 @@ class SidecarLink(SidecarStream[_Stream]):
         self._engine = engine
         self._holdings = holdings
         self._cached_keys = cached_keys
-        self._tell_workers = tell_workers
+        self._obey_at_once = obey_at_once
         self._inbox: deque[Received] = deque()
         self._outbox: Outbox[AttachRequest]
         self._next_heartbeat: asyncio.TimerHandle | None = None
@@ -116,12 +116,13 @@ class SidecarLink(SidecarStream[_Stream]):
                 self._enqueue([Report(cache=self._cached_keys.take_update(complete=True))])
             case "resync":
                 pass
-            case "warm" | "disconnect":
-                self._tell_workers(command)
+            case "warm" | "disconnect" | "answer_keys" | "next_conversation":
+                answer = self._obey_at_once(command)
+                self._enqueue([answer] if answer else [])
             case "pull_order" if _continues_an_attempt(command.pull_order):
                 # The scheduler's copy is authoritative. The workers' copy only starts them early.
                 self._inbox.append(Received(time.monotonic(), command))
-                self._tell_workers(command)
+                self._obey_at_once(command)
             case _:
                 self._inbox.append(Received(time.monotonic(), command))
 

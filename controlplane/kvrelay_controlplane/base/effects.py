@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.cluster_pb2 import JoinResponse, Pairing, Refusal
+from kvrelay.v1.connector_pb2 import LegCounted
 
 
 @dataclass(slots=True)
@@ -101,4 +102,5 @@ Effect = (
     | AttemptFailed
     | LinkChanged
     | TrialFinished
+    | LegCounted
 )

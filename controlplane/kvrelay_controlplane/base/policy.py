@@ -106,6 +106,10 @@ class Policy:
     restart_timeout: Annotated[
         float, Spec("An engine is restarted once hung or silent for this long.", (0.2, _DAY))
     ] = 60.0
+    share_caches: Annotated[bool, Spec("Let engines borrow from each other's caches.")] = True
+    handover_age: Annotated[
+        float, Spec("A drain hands over the conversations of this many seconds.", (0, _DAY))
+    ] = 3600.0
 
     def __post_init__(self) -> None:
         for field in FIELDS.values():
@@ -133,6 +137,7 @@ class Policy:
             max_attempts=self.max_attempts,
             max_lost_engines=self.max_lost_engines,
             quarantine_time=duration(self.quarantine_time),
+            share_caches=self.share_caches,
         )
 
     def changed(self, changes: PolicyChanges) -> Self:

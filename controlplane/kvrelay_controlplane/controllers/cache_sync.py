@@ -4,6 +4,7 @@ A connector numbers its cache updates. When one is missing or out of order, the 
 `Resync`, and answers with a complete list of its keys.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.v1.connector_pb2 import CacheUpdate
@@ -11,6 +12,8 @@ from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
+
+MAX_ANSWER_KEYS = 16
 
 
 @dataclass(slots=True)
@@ -75,6 +78,17 @@ class Caches:
             feed.sequence = sequence
             self._index.evict(bit, update.evicted[:])
             self._index.store(bit, update.stored[:])
+
+    def note_answer(self, instance_id: str, prompt_key: int, keys: Sequence[int]) -> None:
+        """Count an answer as cached on the engine that wrote it, and have that engine follow it.
+
+        The next turn may come before the engine could confirm the keys, so they are stored at once.
+        """
+        instance, bit = self._registry.get(instance_id), self._index.bit(instance_id)
+        if instance and instance.takes_loans and bit:
+            self._index.store(bit, keys := keys[:MAX_ANSWER_KEYS])
+            answer = self._context.command(instance_id).answer_keys
+            answer.prompt_key, answer.keys[:] = prompt_key, keys
 
     def check(self, instance: Instance, last_sent: int) -> None:
         """Compare with the number in a heartbeat, which reveals the loss of the latest update."""

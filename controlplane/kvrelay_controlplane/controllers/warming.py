@@ -23,6 +23,8 @@ class Warming:
         self._candidates = candidates
         self._warmed: dict[str, tuple[str, set[Phase]]] = {}
         """For each instance, its engine's incarnation and the phases that it has been ready for."""
+        self._lenders: set[str] = set()
+        """Those whose engines may have been the source of a loan, whatever their role."""
         self._offsets = itertools.count(step=MAX_WARMED)
         """Rotates which links are warmed where there are too many, so that all get their share."""
 
@@ -31,6 +33,8 @@ class Warming:
             self.forget(instance)
         if instance.state == types.INSTANCE_STATE_READY and instance.incarnation:
             _, phases = self._warmed.setdefault(instance.id, (instance.incarnation, set()))
+            if instance.takes_loans:
+                self._lenders.add(instance.id)
             for phase in Phase:
                 if phase.suits(instance.role) and phase not in phases:
                     phases.add(phase)
@@ -38,7 +42,8 @@ class Warming:
 
     def forget(self, instance: Instance) -> None:
         incarnation, phases = self._warmed.pop(instance.id, ("", set()))
-        if Phase.PREFILL in phases:
+        if Phase.PREFILL in phases or instance.id in self._lenders:
+            self._lenders.discard(instance.id)
             # Tell every instance of the model: any may have pulled under an earlier leader.
             others = (other.id for other in self._registry.serving(instance.model))
             command = Command(disconnect=Disconnect(incarnation=incarnation))

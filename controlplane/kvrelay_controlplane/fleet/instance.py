@@ -16,6 +16,8 @@ from kvrelay_controlplane.fleet.profiles import EngineProfile, EngineProfiles
 
 ROLES = (types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH)
 """The roles that an instance with an engine can have, among which an operator may choose."""
+LOANS_PROTOCOL = 2
+"""The first protocol version in which a sidecar runs chains of legs and handovers."""
 _DRAINING = (types.INSTANCE_STATE_DRAINING, types.INSTANCE_STATE_DRAINED)
 _WORKING = (types.INSTANCE_STATE_READY, *_DRAINING)
 
@@ -77,7 +79,7 @@ class Instance:
         """None until its connector has described a block pool. So is `profile`."""
         self.models: list[Model] = []
         """The base model first, then its other names. They are kept while the engine restarts."""
-        self.pinned_blocks = self.free_blocks = 0
+        self.pinned_blocks = self.free_blocks = self.empty_blocks = 0
         """As the engine last reported them. Unlike its `Account`, they lag behind admissions."""
         self.active_legs: int | None = None
         """The legs that its last heartbeat counted, including any that no leader has planned."""
@@ -87,10 +89,14 @@ class Instance:
         """The state that the cluster was last told, which `Registry.publish` brings up to date."""
         self.rebalanced_to = types.ROLE_UNSPECIFIED
         self.rest = Rest.NONE
+        self.handing_over = False
+        """Whether its sidecar is moving its conversations away: see `controllers/drains.py`."""
 
         # Copied from the status, since each request needs them and protobuf is slow to read.
         self.model = self.incarnation = ""
         self.block_size = 0
+        self.takes_loans = False
+        """Whether its engine can be either end of a loan."""
         self.dp_rank: int | None = None
         self.profile: EngineProfile | None = None
         self.pull_order_fields = b""
@@ -109,6 +115,12 @@ class Instance:
     @property
     def is_draining(self) -> bool:
         return self.state in _DRAINING
+
+    @property
+    def is_told_to_drain(self) -> bool:
+        """By an operator, or by a signal to its sidecar. Unlike `is_draining`, this never lags."""
+        stopping = self.status.state == types.INSTANCE_STATE_DRAINING
+        return stopping or self.decision.hold is Hold.DRAIN
 
     @property
     def working_incarnation(self) -> str:
@@ -138,6 +150,7 @@ class Instance:
 
     def take_usage(self, usage: PoolUsage) -> None:
         self.pinned_blocks, self.free_blocks = usage.pinned_blocks, usage.free_blocks
+        self.empty_blocks = usage.empty_blocks
 
     def take_heartbeat(self, active_legs: int) -> None:
         self.active_legs = active_legs
@@ -148,6 +161,9 @@ class Instance:
     def set_rest(self, rest: Rest) -> None:
         self.rest = rest
 
+    def set_handing_over(self, handing_over: bool) -> None:
+        self.handing_over = handing_over
+
     def set_state(self, state: types.InstanceState.ValueType) -> None:
         self.state = state
 
@@ -157,7 +173,9 @@ class Instance:
             self.model = status.ffn.model or self.model
             return
         if engine.incarnation != self.incarnation:
-            self.pinned_blocks, self.free_blocks = 0, engine.total_blocks
+            self.pinned_blocks = 0
+            self.free_blocks = self.empty_blocks = engine.total_blocks
+        self.takes_loans = types.FEATURE_LOANS in engine.features
         self.models = list(status.models) or self.models
         self.model = self.models[0].name if self.models else ""
         if not (engine.incarnation and engine.block_size and engine.total_blocks):
@@ -181,8 +199,8 @@ class Instance:
             return types.INSTANCE_STATE_EVICTED
         if self.silent or self.status.state == types.INSTANCE_STATE_SILENT:
             return types.INSTANCE_STATE_SILENT
-        if self.decision.hold is Hold.DRAIN or self.status.state == types.INSTANCE_STATE_DRAINING:
-            busy = self.is_busy(account) or self.pinned_blocks
+        if self.is_told_to_drain:
+            busy = self.is_busy(account) or self.pinned_blocks or self.handing_over
             return types.INSTANCE_STATE_DRAINING if busy else types.INSTANCE_STATE_DRAINED
         if self._can_work() and self.status.state == types.INSTANCE_STATE_READY:
             return types.INSTANCE_STATE_READY
@@ -198,6 +216,7 @@ class Instance:
             models=self.models,
             dp_rank=self.dp_rank,
             expert_outage=self.status.expert_need.outage[:MAX_DETAIL],
+            lends=self.takes_loans,
         )
 
     def to_proto(self, account: Account) -> admin.Instance:

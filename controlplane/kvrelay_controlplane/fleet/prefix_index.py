@@ -75,6 +75,8 @@ class PrefixIndex:
         self._open, self._shard_capacity = _SHARDS, capacity // _SHARDS
         self._promised: dict[int, int] = {}
         self._bits: dict[str, int] = {}
+        self._owners: dict[int, str] = {}
+        """The inverse of `_bits`, by each bit's position."""
         self._live = 0
         """The mask of all bits in `_bits`."""
         self._positions = itertools.count()
@@ -88,18 +90,24 @@ class PrefixIndex:
         """This instance's bit in the holder masks, or 0 while its cache is unknown."""
         return self._bits.get(instance_id, 0)
 
+    def holders(self, mask: int, draw: int) -> Iterator[str]:
+        """The instances in a mask from `find`. `draw` varies which of them comes first."""
+        return map(self._owners.__getitem__, positions(mask, draw % mask.bit_length()))
+
     def reset(self, instance_id: str) -> int:
         """Take an instance's cache to be known and empty, and return its new bit."""
         self.forget(instance_id)
         clean = len(self._retired) > _SHARDS
         bit = self._retired.popleft() if clean else 1 << next(self._positions)
         self._bits[instance_id] = bit
+        self._owners[bit.bit_length() - 1] = instance_id
         self._live |= bit
         return bit
 
     def forget(self, instance_id: str) -> None:
         if bit := self._bits.pop(instance_id, 0):
             self._live &= ~bit
+            del self._owners[bit.bit_length() - 1]
             self._retired.append(bit)
             self._wipe(next(self._to_wipe))
 
@@ -135,9 +143,12 @@ class PrefixIndex:
                 made.append(key)
         return Promise(promised, bit, made)
 
-    def find(self, keys: Sequence[int], end_tokens: Sequence[int]) -> Hits:
-        """Only an engine's last matching key counts, since it hashes all the prompt before it."""
-        shards, promised = self._shards, self._promised
+    def find(self, keys: Sequence[int], end_tokens: Sequence[int], *, soon: bool = True) -> Hits:
+        """Only an engine's last matching key counts, since it hashes all the prompt before it.
+
+        With `soon`, promised keys count too.
+        """
+        shards, promised = self._shards, self._promised if soon else {}
         hits, unseen, last = [], self._live, 0
         for piece in range(len(keys) - 1, -1, -1):
             key = keys[piece]

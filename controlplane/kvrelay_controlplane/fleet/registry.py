@@ -48,6 +48,9 @@ class Registry:
         """The instances, in any state, that answer to this name."""
         return self._by_model.get(model, {}).values()
 
+    def serves(self, instance_id: str, model: str) -> bool:
+        return instance_id in self._by_model.get(model, ())
+
     def other_ranks(self, instance_id: str) -> list[Instance]:
         """The further data-parallel ranks of the sidecar with this id."""
         return [i for i in self._by_sidecar.get(instance_id, {}).values() if i.id != instance_id]

@@ -1,7 +1,7 @@
 """The search for one request's instances, which the planner and every strategy share."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from kvrelay_controlplane.base.policy import Policy
@@ -9,6 +9,7 @@ from kvrelay_controlplane.fleet.candidates import CandidateSet, Phase, SetMember
 from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import Hits, tokens_held
 from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.plan import Candidate
 from kvrelay_controlplane.planning.request import Request
 
@@ -29,12 +30,18 @@ class PairSearch:
     speeds: Speeds
     score: Callable[[Request, Phase, Candidate], float]
     """The `Strategy.score` in force."""
+    loans: Loans
+    lenders: list[Candidate] = field(default_factory=list)
+
+    @property
+    def draw(self) -> int:
+        return self.request.order * _HASH_MULTIPLIER
 
     def shortlist(
         self, phase: Phase, sets: list[CandidateSet], avoid: Collection[str]
     ) -> list[Candidate]:
         """The most promising instances that have room for the prompt, cheapest first."""
-        tokens, draw = self.request.prompt_tokens, self.request.order * _HASH_MULTIPLIER
+        tokens, draw = self.request.prompt_tokens, self.draw
         if self.request.suspect:
             return self.candidates(phase, _apart(sets, tokens, avoid))
         members: list[SetMember] = []
@@ -56,6 +63,20 @@ class PairSearch:
             found.append(candidate)
         found.sort(key=_CHEAPEST_FIRST)
         return found
+
+    def borrowing(self, phase: Phase, candidates: list[Candidate]) -> list[Candidate]:
+        """Those that could borrow a longer prefix, each as it would be with its loan."""
+        found = []
+        for candidate in candidates if self.lenders else ():
+            if borrower := self.loans.borrowing(self.request, candidate, self.lenders):
+                borrower.cost = self.score(self.request, phase, borrower)
+                found.append(borrower)
+        return sorted(found, key=_CHEAPEST_FIRST)
+
+    def with_loans(self, phase: Phase, candidates: list[Candidate]) -> list[Candidate]:
+        """The candidates to compute the prompt, both with and without a loan, cheapest first."""
+        borrowers = self.borrowing(phase, candidates)
+        return sorted(candidates + borrowers, key=_CHEAPEST_FIRST) if borrowers else candidates
 
     def cheapest_pair(
         self,

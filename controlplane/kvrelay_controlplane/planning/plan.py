@@ -2,7 +2,15 @@
 
 A *plan* is a chain of *legs*. Each leg is the request as one engine gets it, and the last leg
 answers the client. Between two neighbouring legs there is a transfer: the earlier leg is its
-*source*, and the later one its *sink*. The planner makes plans of one leg or of two.
+*source*, and the later one its *sink*.
+
+One engine computes the prompt: a prefill instance (P), or the instance that answers (D). If a third
+holds more of the prompt than that engine does, the chain may begin with a *loan*, whose source is
+the *lender*. A lender offers what it has cached and computes nothing. So there are four shapes:
+
+    D        P -> D        lender -> D        lender -> P -> D
+
+In the last, the lender is often D itself, which holds the history of the chat that it answers.
 """
 
 from dataclasses import dataclass, field
@@ -14,6 +22,21 @@ from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Account, Claim
 
 
+@dataclass(frozen=True, slots=True)
+class Loan:
+    """A longer prefix that a candidate could pull from another engine's cache."""
+
+    lender: "Candidate"
+    found: int
+    """What the borrower has cached itself. It pulls from there up to `lender.cached`."""
+    seconds: float
+    """The predicted time until it has done so. None of that overlaps with its own computing."""
+
+    @property
+    def tokens(self) -> int:
+        return self.lender.cached - self.found
+
+
 @dataclass(slots=True)
 class Candidate:
     """An instance that is being considered for one leg, with what is predicted of it there."""
@@ -23,7 +46,8 @@ class Candidate:
     turn: int = 0
     """Of candidates with equal costs, the one with the lowest turn wins."""
     cached: int = 0
-    """How many of the prompt's tokens it has cached. 0 if the strategy ignores caches."""
+    """How many of the prompt's tokens it has cached, or would have after its `loan`. 0 if the
+    strategy ignores caches."""
     speed: float = 0.0
     """The prompt tokens that it computes per second."""
     wait: float = 0.0
@@ -32,6 +56,12 @@ class Candidate:
     """Seconds that it would take to compute the part of this prompt that it has not cached."""
     cost: float = 0.0
     """The strategy's score, in the strategy's own unit. Lower is better."""
+    loan: Loan | None = None
+
+    @property
+    def found(self) -> int:
+        """How many of the prompt's tokens it has cached before any loan."""
+        return self.loan.found if self.loan else self.cached
 
 
 @dataclass(slots=True)
@@ -53,6 +83,13 @@ class Leg:
     """Why that transfer is between these two instances, in words for an operator."""
     forecast: Forecast | None = None
 
+    # Only a lender has these.
+    cached_only: bool = False
+    alignment: int = 0
+    """The loan must end at a multiple of this, which is its sink's block size."""
+    saves: float = 0.0
+    """The seconds that its sink would otherwise take to compute the lent tokens."""
+
 
 @dataclass(slots=True)
 class Plan:
@@ -66,7 +103,8 @@ class Plan:
 
     @classmethod
     def local(cls, candidate: Candidate, tokens: int, reason: str) -> Self:
-        return cls((Leg(candidate.instance, candidate, tokens),), reason)
+        """The candidate computes the prompt and answers. `reason` is dropped if it has a loan."""
+        return cls(_computing(candidate, tokens), "" if candidate.loan else reason)
 
     @classmethod
     def pair(
@@ -74,8 +112,23 @@ class Plan:
     ) -> Self:
         """The source computes the whole prompt, and the sink pulls it and answers."""
         p, d = source.instance, sink.instance
-        legs = Leg(p, source, tokens), Leg(d, sink, tokens, p.transport_to(d), choice)
+        legs = *_computing(source, tokens), Leg(d, sink, tokens, p.transport_to(d), choice)
         return cls(legs, "", cost)
+
+
+def _computing(candidate: Candidate, tokens: int) -> tuple[Leg, ...]:
+    """The leg that computes the prompt, after that of its lender if it has one."""
+    leg = Leg(candidate.instance, candidate, tokens)
+    if (loan := candidate.loan) is None:
+        return (leg,)
+    lender = Leg(loan.lender.instance, loan.lender, loan.lender.cached, cached_only=True)
+    lender.alignment, lender.saves = leg.instance.block_size, loan.tokens / candidate.speed
+    leg.transport = lender.instance.transport_to(leg.instance)
+    leg.choice = (
+        f"a loan: {lender.instance.id} (tokens cached {lender.end_token}) and {leg.instance.id} "
+        f"(tokens cached {loan.found}), expected to take {round(1000 * loan.seconds)} ms"
+    )
+    return lender, leg
 
 
 class Unplaced(Enum):

@@ -17,9 +17,10 @@ from kvrelay_controlplane.fleet.candidates import (
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.links import Links
-from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
+from kvrelay_controlplane.fleet.prefix_index import Hits, PrefixIndex
 from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.plan import Candidate, Leg, Plan, Unplaced
 from kvrelay_controlplane.planning.request import Request, Trial
@@ -41,6 +42,7 @@ class Planner:
     _links: Links
     _speeds: Speeds
     _rests: Rests
+    _loans: Loans
     _strategies: dict[int, Strategy] = field(default_factory=load_strategies, init=False)
     """All are loaded at start-up, so that a broken one shows before an operator picks it."""
     _strategy: Strategy = field(init=False)
@@ -60,6 +62,8 @@ class Planner:
         2. Unless something rules a transfer out, have the strategy choose the best pair.
         3. Have the strategy say whether one engine alone beats that pair.
 
+        In the last two, an engine that would compute the prompt also competes with a loan.
+
         A link that is due for a probe takes the best pair's place only after step 3. A costly probe
         would otherwise lose to one engine every time, and its link would never come back.
         """
@@ -72,19 +76,24 @@ class Planner:
         answerers = search.shortlist(DECODE, decodes or prefills, avoid)
         if not answerers:
             return Unplaced.NO_ROOM
+        self._find_lenders(search)
+        if request.holder:
+            borrowers = search.borrowing(DECODE, answerers)
+            return Plan.local(borrowers[0], tokens, "") if borrowers else Unplaced.NO_ROOM
 
+        alone = search.with_loans(DECODE, answerers)
         reason, pair, probe = request.local_reason, None, None
         if not reason and tokens < search.policy.min_remote_tokens:
             reason = LocalReason.SHORT_PROMPT
         if decodes and not reason and (sinks := list(filter(search.is_worth_pulling, answerers))):
             probe = self._probe(search, prefills, sinks[0])
-            sources = search.shortlist(PREFILL, prefills, avoid)
+            sources = search.with_loans(PREFILL, search.shortlist(PREFILL, prefills, avoid))
             pair = strategy.choose_pair(search, sources, sinks, strategy.label) or probe
         if not (pair or reason):
             reason = self._why_no_pair(prefills, decodes, avoid)
         if reason:
-            return Plan.local(strategy.choose_engine(search, answerers), tokens, reason)
-        plan = strategy.prefer_one_engine(search, answerers, pair) or probe or pair
+            return Plan.local(strategy.choose_engine(search, alone), tokens, reason)
+        plan = strategy.prefer_one_engine(search, alone, pair) or probe or pair
         return plan or self._any_pair(search, prefills, decodes) or Unplaced.NO_ROOM
 
     def plan_trial(
@@ -132,7 +141,8 @@ class Planner:
         bit = computes and self._index.bit(instance_id)
         promise = self._index.promise(bit, request.keys) if bit else None
         leg.claim = self._ledger.claim(instance_id, leg.end_token, answers=answers, promise=promise)
-        self._candidates.note_turn(DECODE if answers else PREFILL, instance_id)
+        if not leg.cached_only:
+            self._candidates.note_turn(DECODE if answers else PREFILL, instance_id)
         self._rests.note_leg(leg.instance)
         if request.suspect:
             self._ledger.suspect(leg.claim)
@@ -143,7 +153,22 @@ class Planner:
         strategy, policy = self._strategy, self._context.policy
         looks_up = strategy.uses_prefix_cache
         hits = self._index.find(request.keys, request.end_tokens) if looks_up else []
-        return PairSearch(request, policy, hits, self._links, self._speeds, strategy.score)
+        links, speeds = self._links, self._speeds
+        return PairSearch(request, policy, hits, links, speeds, strategy.score, self._loans)
+
+    def _find_lenders(self, search: PairSearch) -> None:
+        """Note how much of the prompt the cluster holds, and who may lend it.
+
+        A request that has lost an engine borrows nothing, lest it take a lender down too.
+        """
+        request, uses_cache = search.request, self._strategy.uses_prefix_cache
+        held: Hits = []
+        if search.hits or not uses_cache:
+            held = self._index.find(request.keys, request.end_tokens, soon=False)
+        request.tokens_held = held[0][0] if held else 0
+        wanted = request.holder or (held and uses_cache and not request.suspect)
+        if wanted and request.may_borrow and search.policy.share_caches:
+            search.lenders = self._loans.lenders(request, held, search.draw)
 
     def _member(self, instance: Instance) -> SetMember:
         """An entry for an instance that is chosen already, and may be in no candidate set."""

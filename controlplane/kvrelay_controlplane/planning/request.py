@@ -50,6 +50,14 @@ class Request:
     keys: list[int] = field(default_factory=list)
     end_tokens: list[int] = field(default_factory=list)
     """`keys[i]` is the hash of the prompt up to `end_tokens[i]`, for the prefix index."""
+    may_borrow: bool = False
+    """Whether its plan may begin with a loan, which its gateway must be new enough to run."""
+    holder: str = ""
+    """If the request is a `Move`, the draining instance that has all of its prompt cached."""
+    has_client: bool = True
+    """False for a move that only takes a conversation's cache to another engine."""
+    tokens_held: int = 0
+    """The longest prefix of its prompt that any engine held when it was planned."""
     claim: Claim | None = None
     """The claim of the leg that answers. None while the request is queued."""
     transfers: list[str] = field(default_factory=list)

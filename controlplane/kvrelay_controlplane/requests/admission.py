@@ -10,7 +10,8 @@ from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import MAX_NAME, Context
-from kvrelay_controlplane.fleet.instance import Instance
+from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.fleet.instance import LOANS_PROTOCOL, Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.prefix_index import MAX_PIECES
 from kvrelay_controlplane.fleet.registry import Registry
@@ -47,6 +48,7 @@ class Admission:
     _tracker: Tracker
     _trials: Trials
     _rests: Rests
+    _caches: Caches
     queue: RequestQueue = field(default_factory=RequestQueue, init=False)
     _orders: Iterator[int] = field(default_factory=itertools.count, init=False)
     _requests: dict[str, dict[str, Request]] = field(default_factory=dict, init=False)
@@ -80,10 +82,13 @@ class Admission:
             avoid={*ask.avoid[:], *(earlier.avoid if earlier else ())},
             keys=prefix.keys[:pieces],
             end_tokens=prefix.end_tokens[:pieces],
+            may_borrow=gateway.protocol_version >= LOANS_PROTOCOL and not ask.local_reason,
         )
         _take_losses(request, ask)
         if ask.trial_id:
             self._answer_trial(request, ask.trial_id)
+        elif ask.HasField("move"):
+            self._answer_move(request, ask.move)
         elif self.queue.head(request.model) or not self._answer(request):
             self._enqueue(request)
 
@@ -104,6 +109,8 @@ class Admission:
             self._rests.succeeded(request.claim.instance_id)
             for instance_id in finished.failed:
                 self._rests.failed(instance_id)
+            if request.keys and (keys := finished.answer_keys):
+                self._caches.note_answer(request.claim.instance_id, request.keys[-1], keys)
         for transfer in self._tracker.transfers_of(request):
             if not finished.answered or transfer.state is State.ORPHANED:
                 detail = "its client left, or the decode engine rejected it"
@@ -151,6 +158,10 @@ class Admission:
                 traceparent=found.open.traceparent[:MAX_NAME],
                 claim=self._ledger.claim(found.decode, found.prompt_tokens, answers=True),
             )
+            for transfer_id, source in sorted(found.earlier_transfers.items()):
+                loan = cluster.RunningRequest(model=found.model, prompt_tokens=found.prompt_tokens)
+                loan.transfer_id, loan.prefill, loan.decode = transfer_id, source, found.prefill
+                self._tracker.record_lost(loan)
             if found.transfer_id:
                 with_transfers.append((request, found))
         return with_transfers
@@ -182,6 +193,17 @@ class Admission:
             self._refuse(request, *answers.why_unserved(self._registry, request))
         return plan is not Unplaced.NO_ROOM
 
+    def _answer_move(self, request: Request, move: cluster.Move) -> None:
+        """A move takes no room that a queued request waits for, and does not wait itself."""
+        request.holder, request.has_client = move.holder[:MAX_NAME] or "?", move.has_client
+        plan = Unplaced.NO_ROOM if self.queue.head(request.model) else self._planner.plan(request)
+        if isinstance(plan, Plan):
+            self._admit(request, plan)
+        else:
+            detail = f"no other instance can borrow the prompt from {request.holder} now"
+            answers.decline_move(self._context, request, detail)
+            self._forget(request)
+
     def _answer_trial(self, request: Request, trial_id: str) -> None:
         trial = request.trial = self._trials.served_by(request.gateway, trial_id)
         if trial is None:
@@ -208,7 +230,7 @@ class Admission:
         stands = transfer.is_active if transfer else request.local_reason
         instance = self._registry.get(decode)
         if stands and decode not in ask.avoid and instance and instance.working_incarnation:
-            answers.send_pairing(self._context, request, decode, transfer)
+            answers.send_pairing(self._context, request, decode, self._active(request))
             return True
         request.avoid.update(ask.avoid)
         _take_losses(request, ask)
@@ -254,21 +276,28 @@ class Admission:
         for source, sink in itertools.pairwise(plan.legs):
             transfer = self._tracker.open(request, source, sink)
             request.transfers.append(transfer.id)
+            if source.instance is plan.legs[-1].instance:
+                self._tracker.share_room(transfer)
         self._assign_last_leg(request, plan.legs[-1], transfer)
 
     def _assign_last_leg(self, request: Request, leg: Leg, transfer: Transfer | None) -> None:
         """Claim room for the leg that answers, which `transfer` fills, and tell the gateway.
 
-        No engine reports on a prompt without a transfer, so its work counts as pending for as long
-        as it was predicted to take.
+        No engine reports its progress on a prompt that it computes for itself, so that work counts
+        as pending for as long as it was predicted to take.
         """
-        self._planner.claim(request, leg, answers=True, computes=transfer is None)
+        computes = transfer is None or transfer.is_loan
+        self._planner.claim(request, leg, answers=True, computes=computes)
         claim = request.claim = leg.claim
-        if transfer is None:
+        if computes:
             done = self._context.now + leg.candidate.wait + leg.candidate.compute
             self._context.deadlines.set(request, done, lambda: self._ledger.set_pending(claim, 0))
-        pairing = answers.send_pairing(self._context, request, claim.instance_id, transfer)
+        transfers = self._active(request)
+        pairing = answers.send_pairing(self._context, request, claim.instance_id, transfers)
         answers.record(self._context, request, pairing)
+
+    def _active(self, request: Request) -> list[Transfer]:
+        return [transfer for transfer in self._tracker.transfers_of(request) if transfer.is_active]
 
     def _refuse(self, request: Request, reason: answers.Reason, detail: str) -> None:
         answers.send_refusal(self._context, self.queue, request, reason, detail)

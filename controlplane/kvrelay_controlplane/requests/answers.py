@@ -21,13 +21,16 @@ _MIN_RETRY_AFTER, _MAX_RETRY_AFTER = 1.0, 30.0
 
 
 def send_pairing(
-    context: Context, request: Request, decode: str, transfer: Transfer | None
+    context: Context, request: Request, decode: str, transfers: list[Transfer]
 ) -> cluster.Pairing:
-    """`transfer` is the one that fills `decode`."""
+    """`transfers` are in chain order, so the last one fills `decode`."""
     pairing = context.message(request.gateway).pairing
     pairing.request_id, pairing.decode = request.id, decode
-    if transfer:
-        fill_prefill_leg(pairing.prefill, transfer)
+    pairing.tokens_held = request.tokens_held
+    if transfers:
+        fill_prefill_leg(pairing.prefill, transfers[-1])
+        for earlier in transfers[:-1]:
+            fill_prefill_leg(pairing.earlier_legs.add(), earlier)
     else:
         pairing.local_reason = request.local_reason
     return pairing
@@ -45,6 +48,13 @@ def send_refusal(
         refusal.retry_after.CopyFrom(duration(wait))
     context.send(request.gateway, cluster.JoinResponse(refusal=refusal))
     record(context, request, refusal)
+
+
+def decline_move(context: Context, request: Request, detail: str) -> None:
+    """No client is turned away, since the prompt stays where it is. So no refusal is counted."""
+    refusal = context.message(request.gateway).refusal
+    refusal.request_id, refusal.detail = request.id, detail
+    refusal.reason = cluster.REFUSAL_REASON_OVERLOADED
 
 
 def why_unserved(registry: Registry, request: Request) -> tuple[Reason, str]:

@@ -32,13 +32,16 @@ def linger_for(streams: int, timings: Timings) -> float:
     return min(linger, timings.heartbeat_interval / 4)
 
 
+_BOOKKEEPING = ("renewal", "resync", "warm", "answer_keys")
+
+
 def is_urgent(message: JoinResponse) -> bool:
     """Whether a request or a pin waits for this message, so that it must not linger."""
     match message.WhichOneof("kind"):
         case "heartbeat" | "directory":
             return False
         case "command":
-            return message.command.WhichOneof("kind") not in ("renewal", "resync", "warm")
+            return message.command.WhichOneof("kind") not in _BOOKKEEPING
         case "transfer_ended":
             ended = message.transfer_ended
             completed = ended.state == TRANSFER_STATE_COMPLETED

@@ -14,6 +14,10 @@ def fill_prefill_leg(leg: PrefillLeg, transfer: Transfer) -> None:
     lease = transfer.lease
     leg.request_id, leg.transfer_id = transfer.request.id, transfer.id
     leg.prefill, leg.lease_id, leg.read_token = lease.source.id, lease.id, lease.read_token
+    if transfer.is_loan:
+        leg.cached_only, leg.alignment = True, lease.alignment
+    elif transfer.previous_id and lease is transfer.attempts[0].lease:
+        leg.load_transfer_id = transfer.previous_id
 
 
 def fill_pull_order(order: PullOrder, transfer: Transfer, chunks: list[Chunk]) -> None:
@@ -24,6 +28,8 @@ def fill_pull_order(order: PullOrder, transfer: Transfer, chunks: list[Chunk]) -
     order.prompt_digest, order.transport = lease.digest, attempt.transport
     order.overlap, order.checksum = attempt.overlap, attempt.checksum
     order.chunks.extend(chunks)
+    if transfer.is_loan:
+        order.end_token = lease.end_token
 
 
 def fill_transfer_ended(

@@ -42,12 +42,31 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
         request_id=request.client_request_id,
         duration_ms=(now - transfer.began) * 1000,
         queued_ms=transfer.queued * 1000,
+        cached_only=transfer.is_loan,
+        end_token=transfer.end_token,
+        previous_id=transfer.previous_id,
+        prefill_tokens=transfer.lease.tokens,
+        decode_tokens=_sink_counts(transfer) if load.finished else None,
     )
     start = record.start_time
     start.seconds, start.nanos = divmod(round(transfer.start_time * 1e9), 10**9)
     for attempt in transfer.attempts:
         describe_attempt(transfer, attempt, record.attempts.add, timelines=timelines)
     return record
+
+
+def _sink_counts(transfer: Transfer) -> types.TokenCounts:
+    """The record is closed before the sink's leg is scheduled, so these come from its load."""
+    request, load, length = transfer.request, transfer.load, transfer.prompt_tokens
+    start = min(load.tokens_cached + load.tokens_pulled, length)
+    held = min(request.tokens_held * length // (request.prompt_tokens or 1), length - 1)
+    held -= held % (transfer.lease.source.block_size or 1)
+    return types.TokenCounts(
+        found=load.tokens_cached,
+        pulled=load.tokens_pulled,
+        computed=length - start,
+        wasted=max(0, held - start),
+    )
 
 
 def describe_attempt(
@@ -89,6 +108,7 @@ def describe_lost(running: RunningRequest, start_time: float) -> admin.Transfer:
         prefill=prefill,
         decode=decode,
         prompt_tokens=running.prompt_tokens,
+        end_token=running.prompt_tokens,
         attempts=[admin.Attempt(number=1, prefill=prefill, decode=decode, failure=failure)],
         failure=failure,
     )

@@ -78,6 +78,11 @@ class Reports:
         else:
             self._tracker.fail_attempt(transfer, failure)
 
+    def leg_counted(self, sender: str, counted: connector.LegCounted) -> None:
+        self._context.emit(counted)
+        if transfer := self._leased(sender, counted.lease_id):
+            transfer.lease.count(counted.tokens)
+
     def holdings(self, sender: str, holdings: connector.Holdings, *, lenient: bool) -> None:
         """Renew the leases and loads in a heartbeat that are wanted, and cancel the others.
 
@@ -118,6 +123,8 @@ class Reports:
             if failure.reason == types.FAILURE_REASON_REQUEST_ENDED:
                 # Only the source's leg has ended. The client's request goes on.
                 failure.reason = types.FAILURE_REASON_PREFILL_FAILED
+            elif failure.reason == types.FAILURE_REASON_NOT_CACHED and transfer.is_loan:
+                transfer.miss()
             self._tracker.fail_attempt(transfer, failure)
 
     def _load_waiting(self, sender: str, waiting: connector.LoadWaiting) -> None:

@@ -69,6 +69,10 @@ class Tracker:
         self._begin_attempt(transfer, self._grant(transfer, source), Load(sink.instance.id), sink)
         return transfer
 
+    def share_room(self, loan: Transfer) -> None:
+        """The lender also answers the request. It lends the very blocks that the answer claims."""
+        self._ledger.resize(loan.lease.claim, 0)
+
     def adopt(self, request: Request, plan: Plan, running: RunningRequest) -> None:
         """Open a transfer under the ids that an earlier leader gave it."""
         (source, sink), earlier = plan.legs, running.open
@@ -88,12 +92,17 @@ class Tracker:
             self._note_new_state(transfer)
         elif progress:
             self._start_timeout(transfer)
+        if transfer.is_loan and progress:
+            for later in self.transfers_of(transfer.request):
+                if later.previous_id == transfer.id and later.state is State.PAIRED:
+                    self._start_timeout(later)
 
     def learn_length(self, transfer: Transfer, prompt_tokens: int) -> None:
         """An engine has counted the prompt, of which admission had only an estimate."""
-        if prompt_tokens and prompt_tokens != transfer.prompt_tokens:
+        if prompt_tokens and (prompt_tokens != transfer.prompt_tokens or transfer.is_loan):
             transfer.set_length(prompt_tokens)
-            self._ledger.resize(transfer.lease.claim, transfer.end_token)
+            if transfer.lease.claim.end_token:
+                self._ledger.resize(transfer.lease.claim, transfer.end_token)
             if transfer.request.claim:
                 self._ledger.resize(transfer.request.claim, prompt_tokens)
 
@@ -117,7 +126,7 @@ class Tracker:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
         elif transfer.attempt.has_delivered:
             self.close(transfer)
-        elif failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
+        elif transfer.is_loan or failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
             self.give_up(transfer, failure)
         elif self._puts_off(transfer, failure):
             pass
@@ -125,6 +134,7 @@ class Tracker:
             source, sink = plan.legs
             self._end_attempt(transfer, failure)
             self._release(transfer.lease)
+            self._cancel_loan_before(transfer)
             self._begin_attempt(transfer, self._grant(transfer, source), transfer.load, sink)
             to_gateway = self._context.message(transfer.request.gateway)
             messages.fill_prefill_leg(to_gateway.prefill_leg, transfer)
@@ -140,12 +150,15 @@ class Tracker:
         """
         if transfer.state is State.ORPHANED:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
+        elif transfer.is_active and not transfer.request.has_client:
+            self.end(transfer, types.TRANSFER_STATE_FAILED, failure, fail_request=True)
         elif transfer.is_active:
             self._end_attempt(transfer, failure)
             self._context.abandon(transfer.load.sink, transfer.id)
             ended = self._context.message(transfer.request.gateway).transfer_ended
             messages.fill_transfer_ended(ended, transfer, types.TRANSFER_STATE_RECOMPUTED, failure)
             self.close(transfer)
+            self._cancel_loan_before(transfer)
 
     def lose_sink(self, transfer: Transfer, failure: Failure) -> None:
         """Orphan the transfer if another sink could take it over, and else end it."""
@@ -166,6 +179,13 @@ class Tracker:
         sink = plan.legs[-1]
         self._begin_attempt(transfer, transfer.lease, Load(sink.instance.id), sink)
         return sink
+
+    def _cancel_loan_before(self, transfer: Transfer) -> None:
+        """The transfer's first source is no longer wanted, and so neither is the loan to it."""
+        if (loan := self.live.get(transfer.previous_id)) and loan.is_active:
+            detail = f"{loan.load.sink} is no longer to compute the prompt"
+            failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
+            self.end(loan, types.TRANSFER_STATE_CANCELLED, failure)
 
     def _puts_off(self, transfer: Transfer, failure: Failure) -> bool:
         """Whether to wait, because this source may be the last engine that the request may lose.
@@ -195,7 +215,7 @@ class Tracker:
 
     def _replacement(self, transfer: Transfer, phase: Phase) -> Plan | None:
         """A plan in which an instance that has not been tried takes this phase's end."""
-        if len(transfer.attempts) >= self._context.policy.max_attempts:
+        if transfer.is_loan or len(transfer.attempts) >= self._context.policy.max_attempts:
             return None
         sources, sinks = zip(*(attempt.link for attempt in transfer.attempts), strict=True)
         partner, tried = (sinks[-1], sources) if phase is PREFILL else (sources[-1], sinks)
@@ -257,6 +277,7 @@ class Tracker:
         self._context.deadlines.clear(transfer)
         ends = tuple(end for attempt in transfer.attempts for end in attempt.link)
         self._record(record, transfer.order, ends, transfer.request.traceparent)
+        self._cancel_loan_before(transfer)
 
     def record_lost(self, running: RunningRequest) -> None:
         """Put in the history a transfer that an earlier leader began and this one cannot adopt."""
@@ -279,7 +300,9 @@ class Tracker:
         return transfer
 
     def _grant(self, transfer: Transfer, source: Leg, lease_id: str = "", token: str = "") -> Lease:
-        self._planner.claim(transfer.request, source, answers=False, computes=True)
+        self._planner.claim(
+            transfer.request, source, answers=False, computes=not source.cached_only
+        )
         lease = Lease(lease_id or self._context.new_id(), token or self._context.new_id(), source)
         self.by_lease[lease.id] = transfer
         return lease
@@ -314,5 +337,5 @@ class Tracker:
         def time_out() -> None:
             self.follow(transfer, transfer.time_out(self._context.policy))
 
-        due = self._context.now + transfer.rule.timeout(self._context.policy)
+        due = self._context.now + transfer.timeout(self._context.policy)
         self._context.deadlines.set(transfer, due, time_out)

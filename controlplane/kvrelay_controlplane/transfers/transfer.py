@@ -6,6 +6,11 @@ Terms
 A *transfer* moves the KV of one prompt, up to its `end_token`, from one engine to another. The
 engine that computes the KV is the *source*, and the engine that pulls it is the *sink*.
 
+In a *loan*, the source computes nothing: it announces what it has cached as one chunk, which fixes
+the `end_token`, and the sink computes the rest. A loan only saves time, so it has one attempt, and
+its failure never fails a client's request. Its sink may be the source of the request's next
+transfer.
+
 The source's end is a `Lease`. Each step of the source computes a *chunk* of the prompt. Before the
 step runs, the source pins the chunk's blocks and *announces* them to the control plane.
 
@@ -180,6 +185,9 @@ class Lease:
         self.pull_order_fields = self.source.pull_order_fields
         """The source engine's serialized `PullOrder` fields, as of the grant."""
         self.claim = leg.claim
+        self.is_loan, self.alignment = leg.cached_only, leg.alignment
+        self.tokens: types.TokenCounts | None = None
+        """Where the source got the prompt's KV from, once its connector has said."""
         self.expected_cached = leg.candidate.cached
         """How many tokens the planner expected the source to have cached."""
         self.prompt_tokens = 0
@@ -207,27 +215,30 @@ class Lease:
         """A failure that is acted on only when that report comes: see `Tracker._puts_off`."""
 
     def announce(self, announcement: ChunkAnnounced) -> bool:
-        """Keep a chunk and return True, unless it is a repeat or does not fit the prompt.
-
-        A source transfers the whole prompt, so an announcement carries no `end_token` of its own.
-        """
+        """Keep a chunk and return True, unless it is a repeat or does not fit the prompt."""
         chunk, length = announcement.chunk, self.prompt_tokens or announcement.prompt_tokens
         start, end = chunk.start_token, chunk.end_token
-        if not (self.announced <= start < end <= length and start not in self.chunks):
+        last = self.end_token or (self.is_loan and announcement.end_token) or length
+        if not (self.announced <= start < end <= last <= length and start not in self.chunks):
             return False
-        self.prompt_tokens = self.end_token = length
+        self.prompt_tokens, self.end_token = length, last
         self.digest = self.digest or announcement.prompt_digest
         self.chunks[start] = chunk
-        self.computed = max(self.computed, start, min(self.expected_cached, end))
+        cached = end if self.is_loan else min(self.expected_cached, end)
+        self.computed = max(self.computed, start, cached)
         self.step_tokens[end] = announcement.step_tokens
         while self.announced in self.chunks:
             self.announced = self.chunks[self.announced].end_token
         self.is_fully_announced = self.announced >= self.end_token
         return True
 
+    def count(self, tokens: types.TokenCounts) -> None:
+        self.tokens = tokens
+
     def may_have_crashed(self, failure: Failure | None) -> bool:
         """Whether `failure` could mean that the source crashed or hung over this prompt."""
-        return bool(failure and failure.reason in LIKE_A_CRASH) and self.leg_status != _OK
+        computing = not self.is_loan and self.leg_status != _OK
+        return computing and bool(failure and failure.reason in LIKE_A_CRASH)
 
     def put_off_until_leg_ends(self, failure: Failure) -> None:
         self.put_off = failure
@@ -254,6 +265,7 @@ class Load:
     waiting: bool = False
     """Whether the request has reached the sink's scheduler. Pull orders are held until it has."""
     reserved: bool = False
+    finished: bool = False
     tokens_cached: int = 0
     tokens_pulled: int = 0
     tokens_recomputed: int = 0
@@ -359,6 +371,9 @@ class Transfer:
         """The prompt's length: the gateway's estimate at first, and then an engine's count."""
         self.end_token = source.end_token
         """The transfer fills the sink's prefix up to here. It is at most `prompt_tokens`."""
+        self.is_loan, self._saves = source.cached_only, source.saves
+        self.previous_id = request.transfers[-1] if request.transfers else ""
+        """The loan that fills the first attempt's source, if there is one."""
         self.attempts: list[Attempt] = []
         self.state = State.PAIRED
         self.rule, self.is_active = RULES[self.state], True
@@ -388,10 +403,17 @@ class Transfer:
             self.move(Event.WAIT_OVER)
         return self.state is not before
 
+    def timeout(self, policy: Policy) -> float:
+        """A lender announces at once, so it is given little longer than its loan would save."""
+        timeout = self.rule.timeout(policy)
+        if self.is_loan and self.state is State.PAIRED:
+            return min(timeout, policy.silence_timeout + self._saves)
+        return timeout
+
     def time_out(self, policy: Policy) -> Outcome:
         """Say what follows now that the current state's timeout has run out."""
         (source, sink), failed_with = self.attempt.link, self.attempt.failure
-        waited = f"{self.rule.timeout(policy):g} s"
+        waited = f"{self.timeout(policy):g} s"
         timed_out, stalled = types.FAILURE_REASON_QUEUE_TIMEOUT, types.FAILURE_REASON_STALLED
         match self.state:
             case State.PAIRED:
@@ -414,8 +436,15 @@ class Transfer:
                 return Outcome(types.TRANSFER_STATE_RECOMPUTED, failed_with or failure)
 
     def set_length(self, prompt_tokens: int) -> None:
-        """Take an engine's count of the prompt. Plans transfer all of it, so the end moves too."""
-        self.prompt_tokens = self.end_token = prompt_tokens
+        """Take an engine's count of the prompt. A loan's end stays an estimate until its chunk is
+        announced, and is only scaled to match."""
+        scaled = self.end_token * prompt_tokens // (self.prompt_tokens or 1)
+        self.end_token = (self.lease.end_token or scaled) if self.is_loan else prompt_tokens
+        self.prompt_tokens = prompt_tokens
+
+    def miss(self) -> None:
+        """The lender has nothing cached, so the loan covers no tokens."""
+        self.end_token = 0
 
     def arrive(self, arrived: ChunkArrived, arrival: Arrival, now: float) -> Attempt | None:
         """Count a chunk and return its attempt, unless it is a repeat or was never ordered.
@@ -443,10 +472,13 @@ class Transfer:
         """Take the sink's final counts. `failure` is the one that the sink reports, if any."""
         load = self.load
         load.tokens_cached, load.tokens_pulled = finished.tokens_cached, finished.tokens_pulled
-        load.tokens_recomputed = finished.tokens_recomputed
+        load.tokens_recomputed, load.finished = finished.tokens_recomputed, True
+        if self.is_loan:  # Until its first order, the sink takes it for the whole prompt's.
+            undelivered = self.end_token - load.tokens_cached - load.tokens_pulled
+            load.tokens_recomputed = max(0, min(load.tokens_recomputed, undelivered))
         if failure and failure.reason == types.FAILURE_REASON_REQUEST_ENDED:
             return Outcome(types.TRANSFER_STATE_CANCELLED, failure)
-        if not (failure or load.tokens_recomputed):
+        if not (failure or finished.tokens_recomputed):
             return Outcome(types.TRANSFER_STATE_COMPLETED)
         detail = f"{load.sink} was told to stop waiting, and not by this control plane"
         unasked = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)

@@ -198,6 +198,11 @@ class Transfer(_message.Message):
     START_TIME_FIELD_NUMBER: _builtins.int
     DURATION_MS_FIELD_NUMBER: _builtins.int
     QUEUED_MS_FIELD_NUMBER: _builtins.int
+    CACHED_ONLY_FIELD_NUMBER: _builtins.int
+    END_TOKEN_FIELD_NUMBER: _builtins.int
+    PREVIOUS_ID_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
+    DECODE_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The transfer's id, which the client gets in the header x-kvrelay-transfer-id."""
     state: _types_pb2.TransferState.ValueType
@@ -231,6 +236,14 @@ class Transfer(_message.Message):
     """The milliseconds from start_time to the transfer's end, or until now if it is live."""
     queued_ms: _builtins.float
     """The milliseconds that the request waited for admission before start_time."""
+    cached_only: _builtins.bool
+    """Whether the transfer is a loan: its `prefill` instance, whatever its role, offers only what it
+    has cached, and its `decode` instance computes the rest of the prompt.
+    """
+    end_token: _builtins.int
+    """The transfer covers the prompt up to this token. It is `prompt_tokens` unless this is a loan."""
+    previous_id: _builtins.str
+    """The id of the loan from which the prefill instance got the start of the prompt, if any."""
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attempt]:
         """Its attempts, oldest first."""
@@ -242,6 +255,16 @@ class Transfer(_message.Message):
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
         """When the request was paired, on the control plane's clock."""
+
+    @_builtins.property
+    def prefill_tokens(self) -> _types_pb2.TokenCounts:
+        """Where the KV on the latest attempt's prefill instance came from. Absent until that instance has
+        begun its leg, and if its connector does not count.
+        """
+
+    @_builtins.property
+    def decode_tokens(self) -> _types_pb2.TokenCounts:
+        """The same for the decode instance. Absent until the decode instance has accounted for its load."""
 
     def __init__(
         self,
@@ -264,10 +287,15 @@ class Transfer(_message.Message):
         start_time: _timestamp_pb2.Timestamp | None = ...,
         duration_ms: _builtins.float = ...,
         queued_ms: _builtins.float = ...,
+        cached_only: _builtins.bool = ...,
+        end_token: _builtins.int = ...,
+        previous_id: _builtins.str = ...,
+        prefill_tokens: _types_pb2.TokenCounts | None = ...,
+        decode_tokens: _types_pb2.TokenCounts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decode_tokens", b"decode_tokens", "failure", b"failure", "prefill_tokens", b"prefill_tokens", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "bytes_pulled", b"bytes_pulled", "decode", b"decode", "duration_ms", b"duration_ms", "exposed_ms", b"exposed_ms", "failure", b"failure", "id", b"id", "model", b"model", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "request_id", b"request_id", "start_time", b"start_time", "state", b"state", "tokens_cached", b"tokens_cached", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "bytes_pulled", b"bytes_pulled", "cached_only", b"cached_only", "decode", b"decode", "decode_tokens", b"decode_tokens", "duration_ms", b"duration_ms", "end_token", b"end_token", "exposed_ms", b"exposed_ms", "failure", b"failure", "id", b"id", "model", b"model", "prefill", b"prefill", "prefill_tokens", b"prefill_tokens", "previous_id", b"previous_id", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "request_id", b"request_id", "start_time", b"start_time", "state", b"state", "tokens_cached", b"tokens_cached", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -415,6 +443,8 @@ class Policy(_message.Message):
     INSTANCE_PROBE_INTERVAL_FIELD_NUMBER: _builtins.int
     STEP_TIMEOUT_FIELD_NUMBER: _builtins.int
     RESTART_TIMEOUT_FIELD_NUMBER: _builtins.int
+    SHARE_CACHES_FIELD_NUMBER: _builtins.int
+    HANDOVER_AGE_FIELD_NUMBER: _builtins.int
     overlap: _types_pb2.Overlap.ValueType
     """How early pulls start."""
     min_remote_tokens: _builtins.int
@@ -447,6 +477,8 @@ class Policy(_message.Message):
     """How many engines one request may lose, over all of its legs and continuations, before it fails."""
     instance_failure_threshold: _builtins.int
     """An instance rests once it has failed this many requests in a row that others then answered."""
+    share_caches: _builtins.bool
+    """Whether engines borrow prefixes from each other's caches, and drains hand their work over."""
     @_builtins.property
     def queue_timeout(self) -> _duration_pb2.Duration:
         """How long a request may wait for admission, and then for each engine to schedule it."""
@@ -485,6 +517,10 @@ class Policy(_message.Message):
     def restart_timeout(self) -> _duration_pb2.Duration:
         """How long an engine may be hung or silent before its sidecar restarts it."""
 
+    @_builtins.property
+    def handover_age(self) -> _duration_pb2.Duration:
+        """A draining instance hands over the conversations that it has answered within this time."""
+
     def __init__(
         self,
         *,
@@ -512,10 +548,12 @@ class Policy(_message.Message):
         instance_probe_interval: _duration_pb2.Duration | None = ...,
         step_timeout: _duration_pb2.Duration | None = ...,
         restart_timeout: _duration_pb2.Duration | None = ...,
+        share_caches: _builtins.bool = ...,
+        handover_age: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["instance_probe_interval", b"instance_probe_interval", "link_probe_interval", b"link_probe_interval", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["handover_age", b"handover_age", "instance_probe_interval", b"instance_probe_interval", "link_probe_interval", b"link_probe_interval", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "history_size", b"history_size", "instance_failure_threshold", b"instance_failure_threshold", "instance_probe_interval", b"instance_probe_interval", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "on_failure", b"on_failure", "overlap", b"overlap", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "strategy", b"strategy", "trace_layers", b"trace_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "handover_age", b"handover_age", "history_size", b"history_size", "instance_failure_threshold", b"instance_failure_threshold", "instance_probe_interval", b"instance_probe_interval", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "on_failure", b"on_failure", "overlap", b"overlap", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "share_caches", b"share_caches", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "strategy", b"strategy", "trace_layers", b"trace_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -117,6 +117,7 @@ class JoinRequest(_message.Message):
     REQUEST_FINISHED_FIELD_NUMBER: _builtins.int
     TRIAL_ANSWER_FIELD_NUMBER: _builtins.int
     QUARANTINE_FIELD_NUMBER: _builtins.int
+    HANDED_OVER_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
@@ -155,6 +156,10 @@ class JoinRequest(_message.Message):
         """The gateway asks that all gateways refuse a request for a while."""
 
     @_builtins.property
+    def handed_over(self) -> Global___HandedOver:
+        """The sidecar answers HandOver."""
+
+    @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Set in place of `kind`: up to 16,384 encoded JoinRequests, to be handled in order. None of them
         may be a batch itself. A sidecar sends batches only after it has received Batching.
@@ -172,13 +177,14 @@ class JoinRequest(_message.Message):
         request_finished: Global___RequestFinished | None = ...,
         trial_answer: Global___TrialAnswer | None = ...,
         quarantine: Global___Quarantine | None = ...,
+        handed_over: Global___HandedOver | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "quarantine", b"quarantine", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["handed_over", b"handed_over", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "quarantine", b"quarantine", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "quarantine", b"quarantine", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "handed_over", b"handed_over", "heartbeat", b"heartbeat", "kind", b"kind", "pair", b"pair", "prefill_finished", b"prefill_finished", "quarantine", b"quarantine", "register", b"register", "report", b"report", "request_finished", b"request_finished", "status", b"status", "trial_answer", b"trial_answer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "heartbeat", "status", "report", "pair", "prefill_finished", "request_finished", "trial_answer", "quarantine"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "heartbeat", "status", "report", "pair", "prefill_finished", "request_finished", "trial_answer", "quarantine", "handed_over"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -203,6 +209,7 @@ class JoinResponse(_message.Message):
     TRIAL_FIELD_NUMBER: _builtins.int
     QUARANTINE_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def settings(self) -> Global___Settings:
@@ -259,6 +266,10 @@ class JoinResponse(_message.Message):
         """Sent before Settings and whenever it changes, if Register.reads_batches is set."""
 
     @_builtins.property
+    def hand_over(self) -> Global___HandOver:
+        """Tells a draining instance to move its recent conversations to others. Needs protocol 2."""
+
+    @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Set in place of `kind`: encoded JoinResponses, to be handled in order. None of them may be a
         batch itself. Sent only if Register.reads_batches is set.
@@ -280,13 +291,14 @@ class JoinResponse(_message.Message):
         trial: Global___TrialOrder | None = ...,
         quarantine: Global___Quarantine | None = ...,
         batching: Global___Batching | None = ...,
+        hand_over: Global___HandOver | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "hand_over", b"hand_over", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "hand_over", b"hand_over", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "trial", "quarantine", "batching"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "trial", "quarantine", "batching", "hand_over"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -523,6 +535,26 @@ class RunningRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EarlierTransfersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
@@ -530,6 +562,7 @@ class RunningRequest(_message.Message):
     TRANSFER_ID_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
+    EARLIER_TRANSFERS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id, or a new id if no control plane ever saw the request."""
     model: _builtins.str
@@ -546,6 +579,12 @@ class RunningRequest(_message.Message):
     def open(self) -> Global___OpenTransfer:
         """Set if that transfer was kept open, for a new leader to carry on."""
 
+    @_builtins.property
+    def earlier_transfers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The live transfers before that one, by id, each with the id of its source. No leader carries
+        these on, and a new one records them as lost.
+        """
+
     def __init__(
         self,
         *,
@@ -556,14 +595,58 @@ class RunningRequest(_message.Message):
         transfer_id: _builtins.str = ...,
         prefill: _builtins.str = ...,
         open: Global___OpenTransfer | None = ...,
+        earlier_transfers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["open", b"open"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "model", b"model", "open", b"open", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "earlier_transfers", b"earlier_transfers", "model", b"model", "open", b"open", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunningRequest: _TypeAlias = RunningRequest  # noqa: Y015
+
+@_typing.final
+class HandOver(_message.Message):
+    """Orders a handover. The sidecar runs one request for each conversation that its engine has cached,
+    with PairRequest.move set. The instance is not drained until it has sent HandedOver.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_AGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def max_age(self) -> _duration_pb2.Duration:
+        """Conversations whose last answer is older than this are left behind."""
+
+    def __init__(
+        self,
+        *,
+        max_age: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_age", b"max_age"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_age", b"max_age"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HandOver: _TypeAlias = HandOver  # noqa: Y015
+
+@_typing.final
+class HandedOver(_message.Message):
+    """Says that a handover is over, because nothing is left or its time is up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HandedOver: _TypeAlias = HandedOver  # noqa: Y015
 
 @_typing.final
 class OpenTransfer(_message.Message):
@@ -627,6 +710,7 @@ class Settings(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     MAX_LOST_ENGINES_FIELD_NUMBER: _builtins.int
     QUARANTINE_TIME_FIELD_NUMBER: _builtins.int
+    SHARE_CACHES_FIELD_NUMBER: _builtins.int
     max_attempts: _builtins.int
     """The most instances that a gateway tries for one request."""
     term: _builtins.int
@@ -635,6 +719,8 @@ class Settings(_message.Message):
     """The newest protocol version that both ends speak. 0 stands for 1."""
     max_lost_engines: _builtins.int
     """How many engines one request may lose before it fails. 0 stands for 2."""
+    share_caches: _builtins.bool
+    """Whether gateways move streams off draining instances that can lend their cache."""
     @_builtins.property
     def timing(self) -> _types_pb2.Timing:
         """The cluster's timings."""
@@ -662,10 +748,11 @@ class Settings(_message.Message):
         protocol_version: _builtins.int = ...,
         max_lost_engines: _builtins.int = ...,
         quarantine_time: _duration_pb2.Duration | None = ...,
+        share_caches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "protocol_version", b"protocol_version", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "stall_timeout", b"stall_timeout", "term", b"term", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "protocol_version", b"protocol_version", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "share_caches", b"share_caches", "stall_timeout", b"stall_timeout", "term", b"term", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -717,6 +804,7 @@ class Peer(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     DP_RANK_FIELD_NUMBER: _builtins.int
     EXPERT_OUTAGE_FIELD_NUMBER: _builtins.int
+    LENDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The instance's id."""
     peer_url: _builtins.str
@@ -733,6 +821,8 @@ class Peer(_message.Message):
     """The instance's ExpertNeed.outage. A gateway quotes it to the clients whose requests fail
     because of the outage.
     """
+    lends: _builtins.bool
+    """Whether its engine can lend its cache."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """The models that it serves, or that it served before its engine stopped."""
@@ -748,10 +838,11 @@ class Peer(_message.Message):
         models: _abc.Iterable[Global___Model] | None = ...,
         dp_rank: _builtins.int | None = ...,
         expert_outage: _builtins.str = ...,
+        lends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "expert_outage", b"expert_outage", "id", b"id", "incarnation", b"incarnation", "models", b"models", "peer_url", b"peer_url", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "expert_outage", b"expert_outage", "id", b"id", "incarnation", b"incarnation", "lends", b"lends", "models", b"models", "peer_url", b"peer_url", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
     _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015
@@ -815,6 +906,7 @@ class PairRequest(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     TRIAL_ID_FIELD_NUMBER: _builtins.int
     LOST_ENGINES_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A random id, which the gateway chooses."""
     client_request_id: _builtins.str
@@ -851,6 +943,10 @@ class PairRequest(_message.Message):
     def prefix(self) -> Global___Prefix:
         """The prompt, in a form that can be looked up in the engines' caches."""
 
+    @_builtins.property
+    def move(self) -> Global___Move:
+        """Set if the request moves a prompt off a draining instance. Needs protocol 2."""
+
     def __init__(
         self,
         *,
@@ -865,16 +961,45 @@ class PairRequest(_message.Message):
         prefix: Global___Prefix | None = ...,
         trial_id: _builtins.str = ...,
         lost_engines: _builtins.int | None = ...,
+        move: Global___Move | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "prefix", b"prefix"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "move", b"move", "prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lost_engines: _TypeAlias = _typing.Literal["lost_engines"]  # noqa: Y015
     _WhichOneofArgType__lost_engines: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__lost_engines) -> _WhichOneofReturnType__lost_engines | None: ...
 
 Global___PairRequest: _TypeAlias = PairRequest  # noqa: Y015
+
+@_typing.final
+class Move(_message.Message):
+    """A request that is worth running only with a loan from one instance, which has all of its prompt
+    cached. It is never queued: if no other instance can borrow the prompt now, it is refused.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLDER_FIELD_NUMBER: _builtins.int
+    HAS_CLIENT_FIELD_NUMBER: _builtins.int
+    holder: _builtins.str
+    """The id of that instance."""
+    has_client: _builtins.bool
+    """Whether a client waits for the answer. If none does, a failed loan ends the request."""
+    def __init__(
+        self,
+        *,
+        holder: _builtins.str = ...,
+        has_client: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_client", b"has_client", "holder", b"holder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Move: _TypeAlias = Move  # noqa: Y015
 
 @_typing.final
 class Prefix(_message.Message):
@@ -918,17 +1043,27 @@ class Pairing(_message.Message):
     DECODE_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     LOCAL_REASON_FIELD_NUMBER: _builtins.int
+    EARLIER_LEGS_FIELD_NUMBER: _builtins.int
+    TOKENS_HELD_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     decode: _builtins.str
     """The id of the instance that answers the request."""
     local_reason: _builtins.str
     """The request runs on one engine, for this reason."""
+    tokens_held: _builtins.int
+    """The longest prefix of the prompt that any engine is known to hold, on the scale of
+    PairRequest.prompt_tokens. Engines count their wasted tokens against it.
+    """
     @_builtins.property
     def prefill(self) -> Global___PrefillLeg:
         """The request is disaggregated, with this prefill leg. If the gateway is already running a leg
         under the same lease, it keeps that leg.
         """
+
+    @_builtins.property
+    def earlier_legs(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefillLeg]:
+        """The legs that come before `prefill` in the chain, first to last. Needs protocol 2."""
 
     def __init__(
         self,
@@ -937,10 +1072,12 @@ class Pairing(_message.Message):
         decode: _builtins.str = ...,
         prefill: Global___PrefillLeg | None = ...,
         local_reason: _builtins.str = ...,
+        earlier_legs: _abc.Iterable[Global___PrefillLeg] | None = ...,
+        tokens_held: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["local_reason", b"local_reason", "mode", b"mode", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "local_reason", b"local_reason", "mode", b"mode", "prefill", b"prefill", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "earlier_legs", b"earlier_legs", "local_reason", b"local_reason", "mode", b"mode", "prefill", b"prefill", "request_id", b"request_id", "tokens_held", b"tokens_held"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_mode: _TypeAlias = _typing.Literal["prefill", "local_reason"]  # noqa: Y015
     _WhichOneofArgType_mode: _TypeAlias = _typing.Literal["mode", b"mode"]  # noqa: Y015
@@ -959,6 +1096,9 @@ class PrefillLeg(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
     READ_TOKEN_FIELD_NUMBER: _builtins.int
+    CACHED_ONLY_FIELD_NUMBER: _builtins.int
+    ALIGNMENT_FIELD_NUMBER: _builtins.int
+    LOAD_TRANSFER_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     transfer_id: _builtins.str
@@ -969,6 +1109,12 @@ class PrefillLeg(_message.Message):
     """The id of the lease under which that instance pins the prompt's blocks."""
     read_token: _builtins.str
     """The secret that a reader must present to read those blocks."""
+    cached_only: _builtins.bool
+    """Whether the transfer is a loan: the instance offers what it has cached, and computes no more."""
+    alignment: _builtins.int
+    """A loan must end at a multiple of this many tokens, which is its sink's block size."""
+    load_transfer_id: _builtins.str
+    """The id of the transfer that fills this leg's own prefix, if there is one."""
     def __init__(
         self,
         *,
@@ -977,10 +1123,13 @@ class PrefillLeg(_message.Message):
         prefill: _builtins.str = ...,
         lease_id: _builtins.str = ...,
         read_token: _builtins.str = ...,
+        cached_only: _builtins.bool = ...,
+        alignment: _builtins.int = ...,
+        load_transfer_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "prefill", b"prefill", "read_token", b"read_token", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cached_only", b"cached_only", "lease_id", b"lease_id", "load_transfer_id", b"load_transfer_id", "prefill", b"prefill", "read_token", b"read_token", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1067,6 +1216,7 @@ class RequestFinished(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    ANSWER_KEYS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     answered: _builtins.bool
@@ -1079,16 +1229,21 @@ class RequestFinished(_message.Message):
         answered. That shows the fault to be theirs.
         """
 
+    @_builtins.property
+    def answer_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The keys under which the conversation's next turn will look for the answer: see Prefix."""
+
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         answered: _builtins.bool = ...,
         failed: _abc.Iterable[_builtins.str] | None = ...,
+        answer_keys: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "failed", b"failed", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_keys", b"answer_keys", "answered", b"answered", "failed", b"failed", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -134,6 +134,8 @@ class Report(_message.Message):
     PULL_FAILED_FIELD_NUMBER: _builtins.int
     LOAD_FINISHED_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    LEG_COUNTED_FIELD_NUMBER: _builtins.int
+    CONVERSATION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def holdings(self) -> Global___Holdings:
         """The connector's heartbeat."""
@@ -174,6 +176,14 @@ class Report(_message.Message):
     def cache(self) -> Global___CacheUpdate:
         """The prefix cache has changed."""
 
+    @_builtins.property
+    def leg_counted(self) -> Global___LegCounted:
+        """The engine has begun to compute a leg."""
+
+    @_builtins.property
+    def conversation(self) -> Global___Conversation:
+        """The answer to NextConversation. It holds a prompt, so the sidecar never relays it."""
+
     def __init__(
         self,
         *,
@@ -187,12 +197,14 @@ class Report(_message.Message):
         pull_failed: Global___PullFailed | None = ...,
         load_finished: Global___LoadFinished | None = ...,
         cache: Global___CacheUpdate | None = ...,
+        leg_counted: Global___LegCounted | None = ...,
+        conversation: Global___Conversation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished", "cache"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished", "cache", "leg_counted", "conversation"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -213,6 +225,8 @@ class Command(_message.Message):
     RESYNC_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
     DISCONNECT_FIELD_NUMBER: _builtins.int
+    ANSWER_KEYS_FIELD_NUMBER: _builtins.int
+    NEXT_CONVERSATION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def renewal(self) -> Global___Renewal:
         """The answer to Holdings."""
@@ -241,6 +255,14 @@ class Command(_message.Message):
     def disconnect(self) -> Global___Disconnect:
         """Decode: a prefill engine has exited, so close every connection to it."""
 
+    @_builtins.property
+    def answer_keys(self) -> Global___AnswerKeys:
+        """Gives the engine the keys of an answer that it has written."""
+
+    @_builtins.property
+    def next_conversation(self) -> Global___NextConversation:
+        """From the sidecar of a draining instance: asks for a conversation to hand over."""
+
     def __init__(
         self,
         *,
@@ -251,12 +273,14 @@ class Command(_message.Message):
         resync: Global___Resync | None = ...,
         warm: Global___Warm | None = ...,
         disconnect: Global___Disconnect | None = ...,
+        answer_keys: Global___AnswerKeys | None = ...,
+        next_conversation: Global___NextConversation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "disconnect", b"disconnect", "kind", b"kind", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal", "resync", b"resync", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "answer_keys", b"answer_keys", "disconnect", b"disconnect", "kind", b"kind", "next_conversation", b"next_conversation", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal", "resync", b"resync", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "disconnect", b"disconnect", "kind", b"kind", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal", "resync", b"resync", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "answer_keys", b"answer_keys", "disconnect", b"disconnect", "kind", b"kind", "next_conversation", b"next_conversation", "pull_order", b"pull_order", "release", b"release", "renewal", b"renewal", "resync", b"resync", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["renewal", "release", "pull_order", "abandon", "resync", "warm", "disconnect"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["renewal", "release", "pull_order", "abandon", "resync", "warm", "disconnect", "answer_keys", "next_conversation"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -379,6 +403,140 @@ class CacheUpdate(_message.Message):
 Global___CacheUpdate: _TypeAlias = CacheUpdate  # noqa: Y015
 
 @_typing.final
+class AnswerKeys(_message.Message):
+    """The keys under which a conversation's next turn will look for its last answer. The engine holds
+    them for as long as it caches that answer, and reports them as evicted if it does not.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_KEY_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    prompt_key: _builtins.int
+    """The last key of the prompt that was answered."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The answer's keys."""
+
+    def __init__(
+        self,
+        *,
+        prompt_key: _builtins.int = ...,
+        keys: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "prompt_key", b"prompt_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerKeys: _TypeAlias = AnswerKeys  # noqa: Y015
+
+@_typing.final
+class NextConversation(_message.Message):
+    """Asks for the most recent conversation that the engine still has cached, and has not yet given."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_AGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def max_age(self) -> _duration_pb2.Duration:
+        """Conversations whose last answer is older than this are left out."""
+
+    def __init__(
+        self,
+        *,
+        max_age: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_age", b"max_age"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_age", b"max_age"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NextConversation: _TypeAlias = NextConversation  # noqa: Y015
+
+@_typing.final
+class Conversation(_message.Message):
+    """A prompt and the answer that the engine wrote to it. It is empty if there is none left to give."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CACHED_ENDS_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    KEY_ENDS_FIELD_NUMBER: _builtins.int
+    adapter: _builtins.str
+    """The name of its LoRA adapter, or empty for the engine's own model."""
+    cache_salt: _builtins.str
+    """The request's cache salt, or empty if it had none."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens of the prompt and of the answer."""
+
+    @_builtins.property
+    def cached_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The positions from which the engine could resume it, in ascending order. With windows or
+        recurrent layers there may be two: near the prompt's end, and near the answer's.
+        """
+
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The prefix keys under which its next turn will look for it."""
+
+    @_builtins.property
+    def key_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each key, the position at which its piece ends."""
+
+    def __init__(
+        self,
+        *,
+        adapter: _builtins.str = ...,
+        cache_salt: _builtins.str = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        cached_ends: _abc.Iterable[_builtins.int] | None = ...,
+        keys: _abc.Iterable[_builtins.int] | None = ...,
+        key_ends: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "cached_ends", b"cached_ends", "key_ends", b"key_ends", "keys", b"keys", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Conversation: _TypeAlias = Conversation  # noqa: Y015
+
+@_typing.final
+class LegCounted(_message.Message):
+    """Says where the KV of a leg's prompt came from. It is sent before the leg's first ChunkAnnounced."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    """The id of the leg's lease, or empty for a leg that answers a client."""
+    @_builtins.property
+    def tokens(self) -> _types_pb2.TokenCounts:
+        """The counts."""
+
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        tokens: _types_pb2.TokenCounts | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LegCounted: _TypeAlias = LegCounted  # noqa: Y015
+
+@_typing.final
 class PoolUsage(_message.Message):
     """The state of an engine's block pool."""
 
@@ -386,19 +544,23 @@ class PoolUsage(_message.Message):
 
     PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
     FREE_BLOCKS_FIELD_NUMBER: _builtins.int
+    EMPTY_BLOCKS_FIELD_NUMBER: _builtins.int
     pinned_blocks: _builtins.int
     """The number of blocks that leases pin. A block under two leases counts twice."""
     free_blocks: _builtins.int
     """The number of blocks that no request or lease holds."""
+    empty_blocks: _builtins.int
+    """The number of those that hold nothing cached either."""
     def __init__(
         self,
         *,
         pinned_blocks: _builtins.int = ...,
         free_blocks: _builtins.int = ...,
+        empty_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_blocks", b"free_blocks", "pinned_blocks", b"pinned_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["empty_blocks", b"empty_blocks", "free_blocks", b"free_blocks", "pinned_blocks", b"pinned_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -416,6 +578,7 @@ class ChunkAnnounced(_message.Message):
     PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    END_TOKEN_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
     """The transfer's id."""
     lease_id: _builtins.str
@@ -426,6 +589,8 @@ class ChunkAnnounced(_message.Message):
     """A digest of the prompt's tokens, adapter, cache salt and media."""
     step_tokens: _builtins.int
     """The number of tokens that the chunk's engine step computes, over all requests."""
+    end_token: _builtins.int
+    """Where the lease's last chunk ends, if that is before the end of the prompt. Otherwise 0."""
     @_builtins.property
     def chunk(self) -> _types_pb2.Chunk:
         """The chunk's tokens and blocks."""
@@ -439,10 +604,11 @@ class ChunkAnnounced(_message.Message):
         prompt_digest: _builtins.bytes = ...,
         chunk: _types_pb2.Chunk | None = ...,
         step_tokens: _builtins.int = ...,
+        end_token: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "lease_id", b"lease_id", "prompt_digest", b"prompt_digest", "prompt_tokens", b"prompt_tokens", "step_tokens", b"step_tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "end_token", b"end_token", "lease_id", b"lease_id", "prompt_digest", b"prompt_digest", "prompt_tokens", b"prompt_tokens", "step_tokens", b"step_tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -744,6 +910,7 @@ class PullOrder(_message.Message):
     CHECKSUM_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
+    END_TOKEN_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
     """The transfer's id."""
     attempt: _builtins.int
@@ -762,6 +929,8 @@ class PullOrder(_message.Message):
     """Whether to verify each chunk's bytes."""
     transport: _builtins.str
     """The transport to read with."""
+    end_token: _builtins.int
+    """Where the transfer ends, as in ChunkAnnounced. The engine computes the rest of the prompt."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Rank]:
         """The prefill engine's workers."""
@@ -789,10 +958,11 @@ class PullOrder(_message.Message):
         checksum: _builtins.bool = ...,
         transport: _builtins.str = ...,
         topology: _types_pb2.Topology | None = ...,
+        end_token: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checksum", b"checksum", "chunks", b"chunks", "incarnation", b"incarnation", "lease_id", b"lease_id", "overlap", b"overlap", "prompt_digest", b"prompt_digest", "ranks", b"ranks", "read_token", b"read_token", "topology", b"topology", "transfer_id", b"transfer_id", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checksum", b"checksum", "chunks", b"chunks", "end_token", b"end_token", "incarnation", b"incarnation", "lease_id", b"lease_id", "overlap", b"overlap", "prompt_digest", b"prompt_digest", "ranks", b"ranks", "read_token", b"read_token", "topology", b"topology", "transfer_id", b"transfer_id", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

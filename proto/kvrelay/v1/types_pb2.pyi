@@ -177,6 +177,8 @@ class _FailureReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure
     """The decode engine cannot load KV for this request, and must compute the prompt itself."""
     FAILURE_REASON_INTERNAL: _FailureReason.ValueType  # 15
     """A fault in kvrelay. The detail and the engine's log say more."""
+    FAILURE_REASON_NOT_CACHED: _FailureReason.ValueType  # 16
+    """The instance that was to lend its cache has none of the prompt cached."""
 
 class FailureReason(_FailureReason, metaclass=_FailureReasonEnumTypeWrapper):
     """Why an attempt or a transfer did not complete."""
@@ -212,6 +214,8 @@ FAILURE_REASON_NOT_TRANSFERABLE: FailureReason.ValueType  # 14
 """The decode engine cannot load KV for this request, and must compute the prompt itself."""
 FAILURE_REASON_INTERNAL: FailureReason.ValueType  # 15
 """A fault in kvrelay. The detail and the engine's log say more."""
+FAILURE_REASON_NOT_CACHED: FailureReason.ValueType  # 16
+"""The instance that was to lend its cache has none of the prompt cached."""
 Global___FailureReason: _TypeAlias = FailureReason  # noqa: Y015
 
 class _Overlap:
@@ -239,6 +243,24 @@ OVERLAP_CHUNK: Overlap.ValueType  # 2
 OVERLAP_NONE: Overlap.ValueType  # 3
 """Nothing is pulled until the whole prompt is computed."""
 Global___Overlap: _TypeAlias = Overlap  # noqa: Y015
+
+class _Feature:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
+    FEATURE_LOANS: _Feature.ValueType  # 1
+    """The engine can be either end of a loan, which is a transfer of what its source has cached."""
+
+class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
+    """Something that not every release of the connector can do."""
+
+FEATURE_UNSPECIFIED: Feature.ValueType  # 0
+FEATURE_LOANS: Feature.ValueType  # 1
+"""The engine can be either end of a loan, which is a transfer of what its source has cached."""
+Global___Feature: _TypeAlias = Feature  # noqa: Y015
 
 class _Retention:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -435,6 +457,7 @@ class Engine(_message.Message):
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     DP_SIZE_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """A random value that is new each time the engine starts. Block ids are valid only within one
     incarnation.
@@ -472,6 +495,10 @@ class Engine(_message.Message):
         block pool. An empty list means one group, with block_size tokens per block.
         """
 
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
+        """What its connector can do beyond plain transfers."""
+
     def __init__(
         self,
         *,
@@ -484,14 +511,55 @@ class Engine(_message.Message):
         topology: Global___Topology | None = ...,
         dp_size: _builtins.int = ...,
         groups: _abc.Iterable[Global___BlockGroup] | None = ...,
+        features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "ranks", b"ranks", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "features", b"features", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "ranks", b"ranks", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Engine: _TypeAlias = Engine  # noqa: Y015
+
+@_typing.final
+class TokenCounts(_message.Message):
+    """Where the KV of one leg's prompt came from, in tokens. The first four add up to the prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOUND_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
+    PULLED_FIELD_NUMBER: _builtins.int
+    COMPUTED_FIELD_NUMBER: _builtins.int
+    WASTED_FIELD_NUMBER: _builtins.int
+    found: _builtins.int
+    """The engine had these in its block pool."""
+    loaded: _builtins.int
+    """It loaded these from a lower tier of its cache, such as host memory or disk."""
+    pulled: _builtins.int
+    """It pulled these from another engine."""
+    computed: _builtins.int
+    """It computed these."""
+    wasted: _builtins.int
+    """The part of `computed` that some engine of the cluster held when the request was planned, in
+    whole blocks. It is an estimate from the control plane's index.
+    """
+    def __init__(
+        self,
+        *,
+        found: _builtins.int = ...,
+        loaded: _builtins.int = ...,
+        pulled: _builtins.int = ...,
+        computed: _builtins.int = ...,
+        wasted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed", b"computed", "found", b"found", "loaded", b"loaded", "pulled", b"pulled", "wasted", b"wasted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenCounts: _TypeAlias = TokenCounts  # noqa: Y015
 
 @_typing.final
 class BlockGroup(_message.Message):

@@ -36,6 +36,13 @@ class Continuation:
         return self.transcript.finished and not self.recording.is_marked
 
     @property
+    def is_at_clean_break(self) -> bool:
+        """Whether there is more to write, and another engine could go on without repeating any."""
+        if self.recording.is_marked:
+            return not self.recording.is_complete
+        return self.transcript.ends_in_text and not self.transcript.finished
+
+    @property
     def is_resumed(self) -> bool:
         return self._resumption is not None
 

@@ -123,6 +123,7 @@ class Resumption:
         text, self._held = unsent[:ready], unsent[ready:]
         transcript.tokens.extend(ids)
         transcript.add_text(text)
+        transcript.ends_in_text = bool(text)
 
         self._keep_tokens(choice, slice(repeated, len(ids)))
         if transcript.route is COMPLETIONS:

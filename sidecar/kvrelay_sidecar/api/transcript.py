@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kvrelay_sidecar.api import events
-from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 from kvrelay_sidecar.api.eligibility import local_reason
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, Route
 
@@ -80,6 +80,12 @@ def _obstacle(route: Route, body: Body) -> str:
     return stateful or local_reason(route, body)
 
 
+def _continues_with_ids(route: Route, body: Body) -> bool:
+    """Whether the prompt is token ids, so that the prefix keys of its answer need ids too."""
+    is_ids = route is COMPLETIONS and ANY_TOKEN_IDS.match(body.fields.get("prompt", b""))
+    return bool(is_ids) and "return_token_ids" not in body.fields and not local_reason(route, body)
+
+
 class Transcript:
     """The tokens and the latest text of one stream.
 
@@ -102,12 +108,15 @@ class Transcript:
         character. The next engine generates them again."""
         self.tail = ""
         """The end of the text that the client has been sent, long enough to hold a stop string."""
+        self.ends_in_text = False
+        """Whether the latest token came with text, and so ends in no part of a character."""
         self.next_text_offset = 0
         self.finished = False
         self.usage_sent = False
         self.obstacle = _obstacle(route, body)
         """Why the stream cannot be continued on another engine, or "" while it can."""
-        self._adds_ids = not (self.obstacle or self.shows_ids)
+        whole_of_ids = self.obstacle == "stream" and _continues_with_ids(route, body)
+        self._adds_ids = (whole_of_ids or not self.obstacle) and not self.shows_ids
         self._unread = bytearray()
 
     def request(self) -> Body:
@@ -120,6 +129,10 @@ class Transcript:
             self._unread += arrived
         if len(self._unread) > _MAX_UNREAD_BYTES:
             self.catch_up()
+        return self.for_client(arrived)
+
+    def for_client(self, arrived: bytes) -> bytes:
+        """Events or a whole answer, without the token ids that only the gateway asked for."""
         if not self._adds_ids:
             return arrived
         if _ONLY_IDS in arrived:
@@ -135,6 +148,13 @@ class Transcript:
             self.obstacle = str(inexact)
         except (msgspec.DecodeError, LookupError, TypeError, ValueError):
             self.obstacle = _UNKNOWN_FORM
+
+    def output_ids(self) -> Sequence[int]:
+        """The stream's tokens if its prompt is token ids, and else none, which saves parsing."""
+        if not ANY_TOKEN_IDS.match(self.body.fields.get("prompt", b"")):
+            return ()
+        self.catch_up()
+        return self.tokens
 
     @cached_property
     def stops(self) -> list[str]:
@@ -190,6 +210,7 @@ class Transcript:
                 self.next_text_offset += sum(map(len, choice.logprobs.tokens))
         if texts:
             self.add_text("".join(texts))
+            self.ends_in_text = bool(texts[-1])
 
 
 def _content_of(delta: Json) -> str:

@@ -36,6 +36,8 @@ STARTUP_WAIT_SECONDS = 600.0
 
 class _Card(msgspec.Struct):
     max_model_len: int | None = None
+    parent: str | None = None
+    """Only an adapter has one."""
 
 
 class _ModelFacts(msgspec.Struct):
@@ -44,6 +46,7 @@ class _ModelFacts(msgspec.Struct):
     shortest_context: int = 0
     longest_context: int = 0
     data_parallel: bool = False
+    cache_name: str = ""
 
 
 def max_model_len(peer: Peer) -> int | None:
@@ -279,6 +282,10 @@ class Directory:
         """Whether any of the model's instances is one rank among several of its engine."""
         return self._model_facts(model).data_parallel
 
+    def cache_name(self, model: str) -> str:
+        """The name that goes into prefix keys. A model's aliases share one, and adapters do not."""
+        return self._model_facts(model).cache_name or self.resolve(model)
+
     def resolve(self, model: str) -> str:
         """The model that a request means. A request that names none means this instance's model."""
         return model or next((served.name for served in self.own.models), "")
@@ -303,6 +310,9 @@ class Directory:
                 for served in peer.models:
                     facts = self._facts.setdefault(served.name, _ModelFacts())
                     facts.data_parallel |= peer.HasField("dp_rank")
+                    is_adapter = msgspec.json.decode(served.card_json, type=_Card).parent
+                    name = served.name if is_adapter else peer.models[0].name
+                    facts.cache_name = min(facts.cache_name or name, name)
                     if limit:
                         facts.contexts[peer.id] = limit
                         facts.shortest_context = min(facts.shortest_context or limit, limit)

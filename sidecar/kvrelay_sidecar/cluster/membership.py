@@ -1,12 +1,22 @@
 """Represents an engine to the control plane, and passes the control plane's messages on."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
-from kvrelay.v1.cluster_pb2 import Heartbeat, InstanceStatus, JoinRequest, JoinResponse, Register
+from kvrelay.v1.cluster_pb2 import (
+    HandedOver,
+    HandOver,
+    Heartbeat,
+    InstanceStatus,
+    JoinRequest,
+    JoinResponse,
+    Register,
+)
 from kvrelay.v1.connector_pb2 import Report
 from kvrelay_core.control_link import ControlLink
 from kvrelay_core.names import dp_instance_id
-from kvrelay_sidecar.cluster.directory import Directory
+from kvrelay_sidecar.cluster.directory import READY, Directory
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.server import Server
 
@@ -24,6 +34,9 @@ class Membership:
         engine: EngineClient,
     ) -> None:
         self.control = control
+        self.hand_over: Callable[[int, HandOver], Awaitable[None]]
+        """Carries out that order for a rank. It needs the gateway, so the sidecar supplies it."""
+        self._handover: asyncio.Task[None] | None = None
         self._identity = identity
         self._dp_rank = dp_rank
         self._directory = directory
@@ -58,12 +71,31 @@ class Membership:
             case "directory" if message.directory.complete:
                 self._relay.relay_to(self._report)
                 self._report_usage()
+            case "directory" if self._handover and self._is_resumed(message):
+                self._stop_handover()
+            case "hand_over":
+                self._stop_handover()
+                self._handover = asyncio.create_task(self._run_handover(message.hand_over))
             case "expert_map" if self._experts and self._dp_rank == 0:
                 self._experts.receive(message.expert_map)
 
     def control_lost(self) -> None:
+        self._stop_handover()
         self._relay.control_lost(expects_successor=self.control.expects_successor)
         self._directory.observe_own(time.monotonic(), self._dp_rank, self._instance.status)
+
+    async def _run_handover(self, order: HandOver) -> None:
+        await self.hand_over(self._dp_rank, order)
+        self.control.send(JoinRequest(handed_over=HandedOver()))
+
+    def _is_resumed(self, message: JoinResponse) -> bool:
+        own_id = dp_instance_id(self._identity.instance_id, self._dp_rank)
+        return any(peer.id == own_id and peer.state == READY for peer in message.directory.peers)
+
+    def _stop_handover(self) -> None:
+        if self._handover:
+            self._handover.cancel()
+            self._handover = None
 
     def _status_changed(self, status: InstanceStatus) -> None:
         self.control.send(JoinRequest(status=status))

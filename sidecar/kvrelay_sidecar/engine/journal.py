@@ -30,7 +30,7 @@ class Journal:
                 return
             case "chunk_announced" | "lease_ended":
                 name = getattr(report, kind).lease_id
-            case "usage" | "cache" | None:
+            case "usage" | "cache" | "leg_counted" | None:
                 return
             case _:
                 name = getattr(report, kind).transfer_id

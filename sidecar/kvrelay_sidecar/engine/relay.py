@@ -5,8 +5,17 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 
 import grpc
+from google.protobuf.duration_pb2 import Duration
 
-from kvrelay.v1.connector_pb2 import AttachRequest, AttachResponse, Command, PoolUsage, Report
+from kvrelay.v1.connector_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    Command,
+    Conversation,
+    NextConversation,
+    PoolUsage,
+    Report,
+)
 from kvrelay_core.frames import Outbox, unpack
 from kvrelay_core.timing import seconds
 from kvrelay_sidecar.engine.relay_state import Effect, RelayState
@@ -28,6 +37,7 @@ class ConnectorRelay:
         self._outbox: Outbox[AttachResponse] | None = None
         self._reader: asyncio.Task[None] | None = None
         self._state = RelayState()
+        self._conversation: asyncio.Future[Conversation] | None = None
 
     @property
     def usage(self) -> PoolUsage | None:
@@ -67,6 +77,14 @@ class ConnectorRelay:
     def command(self, command: Command) -> None:
         self._send(AttachResponse(command=self._state.command(command)))
 
+    async def next_conversation(self, max_age: Duration) -> Conversation:
+        """Ask the connector for one. It is empty if there is none, or if the connector is gone."""
+        if self._outbox is None:
+            return Conversation()
+        self._conversation = asyncio.get_running_loop().create_future()
+        self.command(Command(next_conversation=NextConversation(max_age=max_age)))
+        return await self._conversation
+
     def relay_to(self, upstream: Callable[[Report], None]) -> None:
         """A control plane has been joined, and `upstream` sends a report to it."""
         self._upstream = upstream
@@ -86,6 +104,9 @@ class ConnectorRelay:
             for request in unpack(frame):
                 if (report := request.report).HasField("holdings"):
                     instance.connector_heard(seconds(report.holdings.step_age))
+                elif report.HasField("conversation"):
+                    self._give(report.conversation)
+                    continue
                 self._perform(state.report(now, report, instance.timings, is_up=instance.is_up))
 
     def _perform(self, effects: list[Effect]) -> None:
@@ -99,6 +120,11 @@ class ConnectorRelay:
         if self._outbox is not None and len(self._outbox) < _MAX_QUEUED_COMMANDS:
             self._outbox.post(response)
 
+    def _give(self, conversation: Conversation) -> None:
+        if self._conversation and not self._conversation.done():
+            self._conversation.set_result(conversation)
+
     def _forget(self) -> None:
+        self._give(Conversation())
         self._outbox = self._reader = None
         self._state.connector_gone()

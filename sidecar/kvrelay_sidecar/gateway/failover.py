@@ -69,6 +69,16 @@ class Failover:
             return False
         return self._progress.finished or (self._budget.left > 1 and self._can_retry(instance_id))
 
+    def can_move(self, instance_id: str) -> bool:
+        """Whether a stream could go on elsewhere with a loan from its instance, which drains."""
+        control, directory = self._view.control, self._view.directory
+        self._progress.catch_up()
+        if self._progress.obstacle or self.demand.local_reason:
+            return False
+        peer = directory.get(instance_id)
+        lends = control.joined and control.settings.share_caches and peer and peer.lends
+        return bool(lends) and directory.has_spare(self._model, self._unfit(self.failed))
+
     def engine_refused(self, instance_id: str, status: int) -> bool:
         """An engine has answered with an error, before any token. Returns whether to try another.
 

@@ -1,5 +1,6 @@
 """A client's request as the gateway works on it."""
 
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -7,13 +8,15 @@ from typing import Protocol
 import msgspec
 from multidict import CIMultiDict
 
+from kvrelay.v1.cluster_pb2 import Move
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import Call, Leg
 from kvrelay_sidecar.api.eligibility import Demand
-from kvrelay_sidecar.api.routes import Route
+from kvrelay_sidecar.api.routes import COMPLETIONS, Route
 from kvrelay_sidecar.gateway.budget import Budget
 from kvrelay_sidecar.gateway.placement import Assignment
+from kvrelay_sidecar.gateway.view import ClusterView
 from kvrelay_sidecar.telemetry.spans import Trace
 
 _MAX_NAME_LENGTH = 512
@@ -52,6 +55,8 @@ class Prompt(msgspec.Struct, frozen=True):
     body: Body
     demand: Demand
     prefix: PrefixKeys | None
+    move: Move | None = None
+    """Set if the prompt is to run only with a loan from the draining instance that has it."""
 
 
 class ResponseWriter(Protocol):
@@ -68,6 +73,27 @@ class ResponseWriter(Protocol):
 
         `on_stall` is called if that wait is a long one.
         """
+
+
+class NoClient:
+    """The `ResponseWriter` of a job that asks for no stream, and that the gateway itself began."""
+
+    def assigned(self, assignment: Assignment) -> None:
+        pass
+
+    def accepted(self, headers: CIMultiDict[str]) -> None:
+        pass
+
+    async def send(self, events: bytes, on_stall: Callable[[], None]) -> None:
+        pass
+
+
+def own_job(view: ClusterView, purpose: str, body: Body, trace: Trace) -> Job:
+    """A completion that no client has sent. Its request id begins with `purpose`."""
+    request_id = f"{purpose}-{secrets.token_hex(8)}"
+    headers = CIMultiDict({"content-type": "application/json", "x-request-id": request_id})
+    headers["traceparent"] = trace.traceparent
+    return Job(COMPLETIONS, body, body.text("model"), headers, request_id, trace, Budget(view))
 
 
 def bounded_name(name: str) -> str:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
+from msgspec.structs import replace
+
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay_core.engine_config import Ticket
 from kvrelay_sidecar.api import events
@@ -17,7 +19,7 @@ from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.job import Job, Prompt
 from kvrelay_sidecar.gateway.large_bodies import work_on
-from kvrelay_sidecar.gateway.placement import Assignment, Effect, Placement, StopLeg
+from kvrelay_sidecar.gateway.placement import Assignment, Effect, Placement, StopLeg, ticket_of
 from kvrelay_sidecar.gateway.stored import with_id
 from kvrelay_sidecar.http.client import Reply
 from kvrelay_sidecar.http.dead_peers import GivesUp
@@ -39,9 +41,11 @@ class Legs:
         """Whether the answering leg has produced a token, which means that its load is over."""
         self.blamed: Sequence[str] = ()
         """The instances that gave a server error before that."""
+        self.answer_keys: Sequence[int] = ()
+        self.prompt = prompt
+        """What the next leg is made from. It grows if a stream fails to move, and stays."""
         self._context = context
         self._job = job
-        self._body, self._prefix = prompt.body, prompt.prefix
         self._size = prompt.body.size
         self._fail = fail
         self._id = secrets.token_hex(16)
@@ -54,10 +58,11 @@ class Legs:
             local_reason=prompt.demand.local_reason,
             traceparent=job.trace.traceparent,
             trial_id=job.trial_id,
+            move=prompt.move,
         )
-        if self._prefix:
-            request.prefix.keys.extend(self._prefix.keys)
-            request.prefix.end_tokens.extend(self._prefix.end_tokens)
+        if prompt.prefix:
+            request.prefix.keys.extend(prompt.prefix.keys)
+            request.prefix.end_tokens.extend(prompt.prefix.end_tokens)
         self._placement = Placement(context, request, job.budget)
         self._loop = asyncio.get_running_loop()
         self._assignment: asyncio.Future[Assignment]
@@ -73,7 +78,10 @@ class Legs:
     def finish(self) -> None:
         """Stop the source legs, and have the control plane free the request's room."""
         if self._context.requests.pop(self._id, None):
-            self._perform(self._placement.finish(answered=self.answered, blamed=self.blamed))
+            ending = self._placement.finish(
+                answered=self.answered, blamed=self.blamed, answer_keys=self.answer_keys
+            )
+            self._perform(ending)
 
     async def assign(self, avoid: Sequence[str]) -> Assignment:
         """Find the instance that answers. Any source legs have been started on return."""
@@ -90,7 +98,7 @@ class Legs:
     ) -> Reply:
         transfer_id = assignment.transfer_id
         ticket = Ticket("decode", transfer_id) if transfer_id else None
-        body = self._for_connector(self._body, ticket)
+        body = self._for_connector(self.prompt.body, ticket)
         if response_id:
             body = with_id(body, response_id)
         call = await work_on(self._size, lambda: self._job.call("decode", body, transfer_id))
@@ -134,8 +142,7 @@ class Legs:
                 self._fail(effect)
 
     async def _run_source_leg(self, leg: pb.PrefillLeg) -> None:
-        ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
-        body = self._for_connector(prefill_body(self._job.route, self._body), ticket)
+        body = self._for_connector(prefill_body(self._job.route, self.prompt.body), ticket_of(leg))
         call = await work_on(self._size, lambda: self._job.call("prefill", body, leg.transfer_id))
         finished = pb.PrefillFinished(transfer_id=leg.transfer_id, lease_id=leg.lease_id)
         died = False
@@ -157,6 +164,7 @@ class Legs:
         Any transfer parameters already in `body` are the gateway's, for continuing a stream.
         """
         params = body.get("kv_transfer_params") or {}
-        for part in (ticket, self._prefix):
+        prefix, held = self.prompt.prefix, self._placement.tokens_held
+        for part in (ticket, replace(prefix, tokens_held=held) if prefix and held else prefix):
             params |= part.to_params() if part else {}
         return body.edited(kv_transfer_params=params) if params else body

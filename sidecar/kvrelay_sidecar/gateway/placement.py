@@ -1,8 +1,8 @@
 """Decides where one request runs, from what the control plane says about it.
 
 A request has one leg that answers the client, and a *source leg* for each of its transfers, which
-computes the KV that is pulled. `Placement` does no I/O: events and the time go in, and effects come
-out, which `legs.py` carries out.
+computes or lends the KV that is pulled. `Placement` does no I/O: events and the time go in, and
+effects come out, which `legs.py` carries out.
 
 A message takes effect when it arrives, not when the request's task next runs. So a PrefillLeg or a
 TransferEnded right behind its Pairing is never applied before that Pairing.
@@ -15,6 +15,7 @@ import msgspec
 
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1.types_pb2 import FAILURE_REASON_OPERATOR, FailureReason
+from kvrelay_core.engine_config import Ticket
 from kvrelay_core.names import word
 from kvrelay_core.reasons import LIKE_A_CRASH, LocalReason
 from kvrelay_core.timing import duration, seconds
@@ -43,6 +44,18 @@ class StopLeg(msgspec.Struct, frozen=True):
     delay: float = 0.0
 
 
+def ticket_of(leg: pb.PrefillLeg) -> Ticket:
+    return Ticket(
+        "prefill",
+        leg.transfer_id,
+        leg.lease_id,
+        leg.read_token,
+        leg.cached_only,
+        leg.alignment,
+        leg.load_transfer_id,
+    )
+
+
 Effect = pb.JoinRequest | pb.PrefillLeg | StopLeg | Assignment | ApiError
 """In that order: send this to the control plane, start this source leg, stop one, send the
 answering leg to this instance, or end the request with this error."""
@@ -53,7 +66,7 @@ class _Source(msgspec.Struct):
     adoptable_since: float | None
     """When the transfer was paired, or None if a new leader could not carry it on. A new leader
     can adopt only a first attempt whose leg we have not stopped, since the number of a later
-    attempt is known only to the leader that ordered it."""
+    attempt is known only to the leader that ordered it. It adopts no loan."""
     live: bool = True
     """False once the transfer has ended. The leg itself may run on."""
     in_flight: bool = True
@@ -74,6 +87,8 @@ class Placement:
         """Whether a PairRequest is unanswered."""
         self.awaits_control = False
         """Whether the request waits for a pairing, or for its transfer to end."""
+        self.tokens_held = 0
+        """As in the latest Pairing."""
         self._view = view
         self._request = request
         self._budget = budget
@@ -122,7 +137,7 @@ class Placement:
         """
         if source := self._sources.get(finished.lease_id):
             source.in_flight, source.finished = False, finished
-            if lost:
+            if lost and not source.leg.cached_only:  # A lender computes none of the prompt.
                 self._budget.charge(source.leg.prefill, finished.detail)
                 if source.live and (error := self._budget.error()):
                     return [error]
@@ -151,12 +166,16 @@ class Placement:
         effects = self._stop(s for s in sources if not keeps or s.adoptable_since is None)
         return [*effects, self._answer(self._choose_alone())] if self.asking else effects
 
-    def finish(self, *, answered: bool, blamed: Sequence[str] = ()) -> list[Effect]:
+    def finish(
+        self, *, answered: bool, blamed: Sequence[str] = (), answer_keys: Sequence[int] = ()
+    ) -> list[Effect]:
         self.asking = self.awaits_control = False
         effects = self._stop(self._sources.values(), SOURCE_GRACE_SECONDS if answered else 0.0)
         finished = pb.RequestFinished(request_id=self._request.request_id, answered=answered)
         if answered and blamed:
             finished.failed.extend(blamed)
+        if answer_keys:
+            finished.answer_keys.extend(answer_keys)
         return [*effects, pb.JoinRequest(request_finished=finished)]
 
     def running(self, now: float) -> pb.RunningRequest | None:
@@ -170,7 +189,9 @@ class Placement:
             decode=self.decode,
             prompt_tokens=request.prompt_tokens,
         )
-        if source := next((s for s in reversed(self._sources.values()) if s.live), None):
+        live = [source for source in self._sources.values() if source.live]
+        running.earlier_transfers.update({s.leg.transfer_id: s.leg.prefill for s in live[:-1]})
+        if source := live[-1] if live else None:
             running.transfer_id, running.prefill = source.leg.transfer_id, source.leg.prefill
         if source and source.adoptable_since is not None:
             adoptable = pb.OpenTransfer(
@@ -185,7 +206,8 @@ class Placement:
         return running
 
     def _paired(self, now: float, pairing: pb.Pairing) -> list[Effect]:
-        legs = [pairing.prefill] if pairing.HasField("prefill") else []
+        legs = [*pairing.earlier_legs, pairing.prefill] if pairing.HasField("prefill") else []
+        self.tokens_held = pairing.tokens_held
         effects = self._keep_only(legs) if self._sources else []
         for leg in legs:
             effects += self._run_source(now, leg)
@@ -200,6 +222,8 @@ class Placement:
 
     def _choose_alone(self) -> Assignment | ApiError:
         directory, model, avoid = self._view.directory, self._request.model, self._request.avoid
+        if self._request.HasField("move"):
+            return ApiError(503, "A move needs the control plane.")
         if peer := directory.choose(model, avoid):
             return Assignment(peer.id, local_reason=LocalReason.NO_CONTROL_PLANE)
         if not directory.knows(model) and (peer := directory.any_engine(avoid)):
@@ -208,6 +232,8 @@ class Placement:
 
     def _refused(self, refusal: pb.Refusal) -> Assignment | ApiError:
         directory, model, avoid = self._view.directory, self._request.model, self._request.avoid
+        if self._request.HasField("move"):
+            return ApiError(503, refusal.detail)
         retry_after = max(math.ceil(seconds(refusal.retry_after)), 1)
         overloaded = refusal.reason == pb.REFUSAL_REASON_OVERLOADED
         # A control plane that has just taken over refuses for want of instances that we know.
@@ -242,7 +268,7 @@ class Placement:
         return effects
 
     def _note_failure(self, now: float, source: _Source) -> None:
-        if source.in_flight:
+        if source.in_flight and not source.leg.cached_only:
             self._failed_at[source.leg.prefill] = now
 
     def _live_source(self, transfer_id: str) -> _Source | None:
@@ -258,7 +284,7 @@ class Placement:
             earlier.adoptable_since = None
             return []
         effects = self._stop([self._sources.pop(earlier.leg.lease_id)]) if earlier else []
-        self._sources[leg.lease_id] = _Source(leg, adoptable_since=None if earlier else now)
+        self._sources[leg.lease_id] = _Source(leg, None if earlier or leg.cached_only else now)
         return [*effects, leg]
 
     def _keep_only(self, legs: Iterable[pb.PrefillLeg]) -> list[Effect]:

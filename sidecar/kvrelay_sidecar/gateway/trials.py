@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
 
-from multidict import CIMultiDict
+from msgspec.structs import replace
 from opentelemetry.trace import SpanKind, Tracer
 
 from kvrelay.v1.cluster_pb2 import JoinRequest, TrialAnswer, TrialOrder
@@ -13,11 +12,9 @@ from kvrelay_core.timing import seconds
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.api.routes import COMPLETIONS
-from kvrelay_sidecar.gateway.budget import Budget
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
-from kvrelay_sidecar.gateway.job import Job
+from kvrelay_sidecar.gateway.job import NoClient, own_job
 from kvrelay_sidecar.gateway.placement import Assignment
 from kvrelay_sidecar.telemetry.spans import Trace, start_trace
 
@@ -67,25 +64,14 @@ class Trials:
             raise ApiError(400, "The request is not a JSON object.")
         # Under a salt that nobody has used, no engine finds any of the prompt in its prefix cache.
         body = body.edited(model=order.model, stream=False, cache_salt=secrets.token_hex(16))
-        request_id = f"check-{secrets.token_hex(8)}"
-        headers = CIMultiDict(
-            {
-                "content-type": "application/json",
-                "traceparent": trace.traceparent,
-                "x-request-id": request_id,
-            }
-        )
-        budget = Budget(self._context)
-        job = Job(
-            COMPLETIONS, body, order.model, headers, request_id, trace, budget, trial_id=order.id
-        )
+        job = replace(own_job(self._context, "check", body, trace), trial_id=order.id)
         answer = await Exchange(self._context, job, _OnlyOn(order.decode)).run()
         if answer is None or len(answer.body) > MAX_ANSWER_BYTES:
             raise ApiError(400, f"The answer is a stream, or longer than {MAX_ANSWER_BYTES} bytes.")
         return answer
 
 
-class _OnlyOn:
+class _OnlyOn(NoClient):
     """A `ResponseWriter` that fails a trial which is assigned to any other instance."""
 
     def __init__(self, decode: str) -> None:
@@ -94,9 +80,3 @@ class _OnlyOn:
     def assigned(self, assignment: Assignment) -> None:
         if assignment.decode != self._decode:
             raise ApiError(503, f"Instance {self._decode} cannot take the request.")
-
-    def accepted(self, headers: CIMultiDict[str]) -> None:
-        pass
-
-    async def send(self, events: bytes, on_stall: Callable[[], None]) -> None:
-        pass

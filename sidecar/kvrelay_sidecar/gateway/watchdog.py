@@ -6,6 +6,7 @@ from typing import Any
 
 from kvrelay.v1.cluster_pb2 import Peer
 from kvrelay_sidecar.api.calls import Unavailable
+from kvrelay_sidecar.cluster.directory import DRAINING
 from kvrelay_sidecar.gateway.failover import Deadline, InstanceWatch
 from kvrelay_sidecar.gateway.view import ClusterView
 
@@ -48,6 +49,7 @@ class InstanceWatchdog(Interrupter):
         self._instance_id = instance_id
         self._watch = InstanceWatch(view, can_move)
         self.gives_up = self._watch.gives_up
+        self.is_draining = False
 
     async def __aenter__(self) -> None:
         peer = self._directory.get(self._instance_id)
@@ -55,6 +57,7 @@ class InstanceWatchdog(Interrupter):
             raise Unavailable("it has left the cluster")
         await super().__aenter__()
         self._directory.watch(self._instance_id, self._changed)
+        self.is_draining = peer.state == DRAINING
         if deadline := self._watch.begin(peer):
             self._set(deadline)
 
@@ -67,6 +70,7 @@ class InstanceWatchdog(Interrupter):
             self._set(deadline)
 
     def _changed(self, peer: Peer) -> None:
+        self.is_draining = peer.state == DRAINING
         if deadline := self._watch.changed(peer):
             self._set(deadline)
 

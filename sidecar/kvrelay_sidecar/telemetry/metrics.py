@@ -17,6 +17,9 @@ class Metrics(MetricSet):
         self.failovers = self.counter(
             "failovers", "Failures of a decode instance, by what the gateway did next.", "kind"
         )
+        self.moves = self.counter(
+            "moves", "Streams and conversations on draining instances.", "kind", "outcome"
+        )
         self.engine_restarts = self.counter(
             "engine_restarts", "Restarts of a crashed or hung engine."
         )

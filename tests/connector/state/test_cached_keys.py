@@ -46,7 +46,7 @@ def test_one_block_cannot_gather_keys_without_bound():
     cached_keys = CachedKeys(Pool({1: b"a"}).find)
     for key in range(1000):
         cached_keys.hold(key, b"a")
-    assert changes(cached_keys) == (list(range(984, 1000)), [])
+    assert changes(cached_keys) == (list(range(952, 1000)), [])
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5), st.booleans())))

@@ -32,6 +32,8 @@ class Pool:
     def free(self):
         return 100 - len(self.pins)
 
+    empty = free
+
 
 @pytest.fixture
 def pool():

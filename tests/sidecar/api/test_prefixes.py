@@ -133,7 +133,7 @@ def test_a_prompt_that_is_short_or_has_no_one_beginning_has_no_keys(route, field
 
 
 def test_a_huge_prompt_has_few_keys():
-    assert len(keys(COMPLETIONS, {"prompt": "a" * (5 << 20)})) == 103
+    assert len(keys(COMPLETIONS, {"prompt": "a" * (5 << 20)})) == 136
 
 
 def test_the_next_turn_of_a_long_chat_has_the_last_key_of_the_one_before():

@@ -9,7 +9,8 @@ To add a strategy:
 `kvrelay control --strategy NAME` and `kvrelay policy set strategy=NAME` then accept it.
 
 A strategy only compares. Before asking it, the planner has left out the instances that are not
-ready, have no room for the prompt, or have already failed the request.
+ready, have no room for the prompt, or have already failed the request. If it `uses_prefix_cache`,
+an instance that could borrow a longer prefix comes twice: as it is, and with that `loan`.
 """
 
 import importlib

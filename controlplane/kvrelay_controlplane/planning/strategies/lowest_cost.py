@@ -27,6 +27,9 @@ STREAM_TOKENS = 64
 PULL_SHARE = 1 / 16
 """Pulling a token costs this share of computing it, for the bandwidth and the blocks that it takes
 even when the pull is hidden behind the prefill."""
+EVICTION_SHARE = 1 / 4
+"""For a move, evicting a cached token costs this share of computing it. That sends a draining
+instance's cache to where there is space for it, such as an engine that has just restarted."""
 LATE_STREAMS = 2
 """How many streams are assumed to arrive on a decode engine, and stall, during a long prefill."""
 HANDOFF_SECONDS = 0.005
@@ -48,14 +51,18 @@ class LowestCost(Strategy):
     def score(self, request: Request, phase: Phase, candidate: Candidate) -> float:
         """A source stalls any streams that it has while it computes the prompt. A sink preempts as
         many tokens of other requests as do not fit in its free blocks."""
-        instance, account = candidate.instance, candidate.account
+        instance, account, loan = candidate.instance, candidate.account, candidate.loan
+        waits = candidate.wait + (loan.seconds if loan else 0.0)
         if phase is PREFILL:
-            return candidate.wait + candidate.compute * (WORK_WEIGHT + account.streams)
-        missing = request.prompt_tokens - candidate.cached
+            pull = PULL_SHARE * loan.tokens / candidate.speed if loan else 0.0
+            return waits + pull + candidate.compute * (WORK_WEIGHT + account.streams)
+        missing = request.prompt_tokens - candidate.found
         lacking = account.blocks_for(missing) - instance.free_blocks
         preempted = lacking * instance.block_size if lacking > 0 else 0
         tokens = STREAM_TOKENS * account.streams + PULL_SHARE * missing + preempted
-        return candidate.wait + tokens / candidate.speed
+        if request.holder:
+            tokens += EVICTION_SHARE * max(0, missing - instance.empty_blocks * instance.block_size)
+        return waits + tokens / candidate.speed
 
     def choose_pair(
         self, search: PairSearch, sources: list[Candidate], sinks: list[Candidate], why: str
@@ -65,6 +72,7 @@ class LowestCost(Strategy):
         (p, d, cost), tokens = found, search.request.prompt_tokens
         wire, bandwidth = search.speeds.wire(p.instance, d.instance, tokens - d.cached)
         exposed = exposed_seconds(p.compute, wire, search.policy.overlap)
+        exposed += p.loan.seconds if p.loan else 0.0
         first_token_ms = 1000 * max(p.wait + p.compute + exposed, d.wait)
         choice = (
             f"{why}: {p.instance.id} (tokens cached {p.cached}, queued {p.account.pending_tokens}) "
@@ -103,7 +111,7 @@ class LowestCost(Strategy):
         """
         if not search.policy.min_remote_tokens:
             return None
-        source = pair.legs[0].candidate if pair else None
+        source = pair.legs[-2].candidate if pair else None
         best, best_cost = None, pair.cost if pair else math.inf
         for candidate in candidates:
             stalls = search.is_worth_pulling(candidate)
@@ -112,7 +120,7 @@ class LowestCost(Strategy):
                 continue
             if stalls and source and candidate.account.streams:
                 cost += source.wait
-            if source and not stalls:
+            if source and not (stalls or candidate.loan):
                 cost = min(cost, candidate.cost + source.cost)
             if cost < best_cost:
                 reason = LocalReason.FASTER_ALONE if stalls else LocalReason.CACHED_ON_DECODE

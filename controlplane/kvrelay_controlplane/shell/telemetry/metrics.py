@@ -9,6 +9,7 @@ from prometheus_client.exposition import choose_encoder
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Pairing, Refusal, RefusalReason
+from kvrelay.v1.connector_pb2 import LegCounted
 from kvrelay_controlplane.base.effects import (
     AttemptFailed,
     Effect,
@@ -29,6 +30,8 @@ from kvrelay_core.reasons import LocalReason
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 8)
+_LEGS = ("prefill", "decode")
+_ORIGINS = ("found", "loaded", "pulled", "computed")
 _PLANNER_REASONS = (
     *(LocalReason.SHORT_PROMPT, LocalReason.CACHED_ON_DECODE, LocalReason.FASTER_ALONE),
     *(LocalReason.NO_PREFILL, LocalReason.NO_DECODE),
@@ -60,6 +63,12 @@ class Metrics:
         self._reused = counter("tokens_reused", "Those that prefill engines were known to have.")
         self._forecast = histogram("forecast_seconds", "The predicted time to first token.")
         self._overrun = histogram("forecast_ratio", "A transfer's time over that.", buckets=_RATIOS)
+        legs = counter(
+            "leg_tokens", "Prompt tokens of legs, by their KV's origin.", "leg", "origin"
+        )
+        self._origins = {leg: [legs.labels(leg, origin) for origin in _ORIGINS] for leg in _LEGS}
+        self._wasted = counter("tokens_wasted", "Computed, though the cluster held them.")
+        self._lent = counter("tokens_lent", "Prompt tokens that were pulled from a lender's cache.")
         self._completed = self._transfers.labels("completed", "none")
         self._start_at_zero()
 
@@ -68,6 +77,8 @@ class Metrics:
             self._count_transfer(effect.transfer)
         elif isinstance(effect, RequestAnswered):
             self._count_answer(effect.answer, effect.waited)
+        elif isinstance(effect, LegCounted):
+            self._count_leg(effect)
         elif isinstance(effect, AttemptFailed):
             self._failures.labels(_reason(effect.attempt.failure)).inc()
 
@@ -90,12 +101,26 @@ class Metrics:
         if answer.local_reason:
             self._local.labels(answer.local_reason).inc()
 
+    def _count_leg(self, counted: LegCounted) -> None:
+        tokens, counters = (
+            counted.tokens,
+            self._origins["prefill" if counted.lease_id else "decode"],
+        )
+        for origin, counter in zip(_ORIGINS, counters, strict=True):
+            if count := getattr(tokens, origin):
+                counter.inc(count)
+        if tokens.wasted:
+            self._wasted.inc(tokens.wasted)
+
     def _count_transfer(self, transfer: admin.Transfer) -> None:
         attempts, seconds = transfer.attempts, transfer.duration_ms / 1000
         forecast = attempts[0].forecast
-        self._prompt.inc(transfer.prompt_tokens)
-        self._reused.inc(min(forecast.prefill_tokens_cached, transfer.prompt_tokens))
-        self._cached.inc(transfer.tokens_cached)
+        if transfer.cached_only:
+            self._lent.inc(transfer.tokens_pulled)
+        else:
+            self._prompt.inc(transfer.prompt_tokens)
+            self._reused.inc(min(forecast.prefill_tokens_cached, transfer.prompt_tokens))
+            self._cached.inc(transfer.tokens_cached)
         self._pulled.inc(transfer.tokens_pulled)
         self._bytes.inc(transfer.bytes_pulled)
         self._duration.observe(seconds)
@@ -105,7 +130,7 @@ class Metrics:
             self._recomputed.inc(transfer.tokens_recomputed)
             return
         self._completed.inc()
-        if transfer.tokens_pulled:
+        if transfer.tokens_pulled and not transfer.cached_only:
             self._exposed.observe(transfer.exposed_ms / 1000)
             # A retry or an empty transfer says nothing about the forecast's accuracy.
             if len(attempts) == 1 and (predicted := forecast.first_token_ms / 1000) > 0:

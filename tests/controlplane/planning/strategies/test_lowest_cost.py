@@ -27,8 +27,8 @@ def score(phase, cached, free_blocks=100, **load):
     instance.take_status(m.status("p0", blocks=free_blocks, block_size=100), EngineProfiles())
     account = Account(total_blocks=100, groups=((100, float("inf")),), **load)
     speeds = SimpleNamespace(tokens_per_second=lambda _: 1000, slowdowns={})
-    request = SimpleNamespace(prompt_tokens=1000)
-    search = PairSearch(request, None, [(cached, 1)], None, speeds, costs.STRATEGY.score)
+    request = SimpleNamespace(prompt_tokens=1000, holder="")
+    search = PairSearch(request, None, [(cached, 1)], None, speeds, costs.STRATEGY.score, None)
     (candidate,) = search.candidates(phase, [SetMember(instance, account, bit=1)])
     return candidate.cost
 

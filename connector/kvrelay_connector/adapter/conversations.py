@@ -1,0 +1,142 @@
+"""Remembers the prompts that this engine has lately answered, together with their answers.
+
+That serves two ends. A gateway works out an answer's prefix keys only once the answer is complete,
+and they are then tied to its blocks. And a draining instance moves its cache to other engines by
+sending them these conversations as requests, since a transfer needs the prompt at both ends.
+"""
+
+import threading
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import BlockHash
+from vllm.v1.request import Request
+
+from kvrelay.v1.connector_pb2 import AnswerKeys, Conversation
+from kvrelay_connector.adapter.cached_prefix import longest_cached
+from kvrelay_connector.adapter.requests import is_plain_text
+from kvrelay_connector.layout.groups import Groups
+from kvrelay_connector.state.cached_keys import CachedKeys
+from kvrelay_core.engine_config import PrefixKeys
+
+_POOLS_REMEMBERED = 4
+"""Conversations are kept up to this many times the block pool's tokens. They can share blocks, so
+the pool may well cache more than its size of them."""
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    prompt_key: int
+    prompt_tokens: int
+    adapter: str
+    cache_salt: str
+    key_ends: dict[int, int]
+    hashes: list[BlockHash]
+    """The request's own list, which grows with its answer."""
+    last_prompt_hash: BlockHash
+    """Every later turn of the conversation has this among its hashes."""
+    token_ids: Sequence[int] = ()
+    finished: float = 0.0
+
+
+class Conversations:
+    """The engine's thread adds and finishes requests, and the sidecar link's thread asks."""
+
+    def __init__(self, pool: BlockPool, groups: Groups, cached_keys: CachedKeys) -> None:
+        self._pool = pool
+        self._groups = groups
+        self._cached_keys = cached_keys
+        self._room = _POOLS_REMEMBERED * len(pool.blocks) * groups.cache_granularity
+        """How many more tokens `_finished` may hold."""
+        self._running: dict[str, _Entry] = {}
+        self._finished: dict[BlockHash, _Entry] = {}
+        """By `last_prompt_hash`, the oldest first."""
+        self._by_key: dict[int, _Entry] = {}
+        """The latest entry, running or finished, that has each `prompt_key`."""
+        self._lock = threading.Lock()
+
+    def add(self, request: Request, prefix: PrefixKeys) -> None:
+        """Follow a request that the engine is to answer. It replaces its own earlier turns."""
+        if not (prefix.keys and request.block_hashes and is_plain_text(request)):
+            return
+        length, lora = request.num_prompt_tokens, request.lora_request
+        ends = (end * length // prefix.prompt_tokens for end in prefix.end_tokens)
+        entry = _Entry(
+            prompt_key=prefix.keys[-1],
+            prompt_tokens=length,
+            adapter=lora.lora_name if lora else "",
+            cache_salt=request.cache_salt or "",
+            key_ends=dict(zip(prefix.keys, ends, strict=False)),
+            hashes=request.block_hashes,
+            last_prompt_hash=request.block_hashes[-1],
+        )
+        with self._lock:
+            for earlier_turn in self._finished.keys() & request.block_hashes:
+                self._drop(earlier_turn)
+            self._running[request.request_id] = self._by_key[entry.prompt_key] = entry
+
+    def finish(self, now: float, request: Request) -> None:
+        with self._lock:
+            if (entry := self._running.pop(request.request_id, None)) is None:
+                return
+            entry.token_ids, entry.finished = array("I", request._all_token_ids), now
+            if entry.last_prompt_hash in self._finished:
+                self._drop(entry.last_prompt_hash)
+            self._finished[entry.last_prompt_hash] = self._by_key[entry.prompt_key] = entry
+            self._room -= len(entry.token_ids)
+            while self._room < 0:
+                self._drop(next(iter(self._finished)))
+
+    def hold_answer(self, answer: AnswerKeys) -> None:
+        """Tie the keys to the answer's last cached block, which is the first that vLLM evicts."""
+        size, step = self._pool.hash_block_size, self._groups.cache_granularity
+        with self._lock:
+            if entry := self._by_key.get(answer.prompt_key):
+                last = len(entry.hashes) * size // step * step
+                for end in range(last, entry.prompt_tokens, -step):
+                    content = entry.hashes[end // size - 1]
+                    if all(self._cached_keys.hold(key, content) for key in answer.keys):
+                        entry.key_ends |= dict.fromkeys(answer.keys, end)
+                        return
+        for key in answer.keys:
+            self._cached_keys.deny(key)
+
+    def take_latest(self, since: float) -> Conversation:
+        """The latest conversation that is still cached, or an empty one. Each is given once."""
+        while entry := self._take_latest(since):
+            if ends := self._cached_ends(entry):
+                return Conversation(
+                    adapter=entry.adapter,
+                    cache_salt=entry.cache_salt,
+                    token_ids=entry.token_ids,
+                    cached_ends=ends,
+                    keys=entry.key_ends.keys(),
+                    key_ends=entry.key_ends.values(),
+                )
+        return Conversation()
+
+    def _take_latest(self, since: float) -> _Entry | None:
+        with self._lock:
+            entry = next(reversed(self._finished.values()), None)
+            return self._drop(entry.last_prompt_hash) if entry and entry.finished >= since else None
+
+    def _cached_ends(self, entry: _Entry) -> list[int]:
+        """A chat template may not give the answer back token for token. The next turn then resumes
+        at the prompt's end, for which windows and states need blocks of their own."""
+        groups, limits = self._groups, [len(entry.token_ids)]
+        if not groups.can_rewind:
+            limits.append(entry.prompt_tokens)
+        ends = {
+            longest_cached(self._pool, groups, entry.hashes, most, groups.cache_granularity).tokens
+            for most in limits
+        }
+        return sorted(ends - {0})
+
+    def _drop(self, last_prompt_hash: BlockHash) -> _Entry:
+        entry = self._finished.pop(last_prompt_hash)
+        self._room += len(entry.token_ids)
+        if self._by_key.get(entry.prompt_key) is entry:
+            del self._by_key[entry.prompt_key]
+        return entry

@@ -1,0 +1,95 @@
+"""Serves loans: transfers of whatever part of a prompt this engine has cached.
+
+A loan comes as a request like any other, since nothing else wakes an idle engine, and only a
+request brings vLLM's hashes of the prompt. But the request is not there to be computed:
+
+1. vLLM passes over it for one step, at whose end the cached blocks are pinned and announced. So a
+   loan waits neither in the engine's queue nor for a place in its batch.
+2. Its prompt is then cut to one token, which is all that the loan costs the engine.
+
+If a lower tier of the cache has more, the prompt is cut just past that instead. vLLM then loads
+those blocks as it would for any request, and they are lent once the request is scheduled.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from kvrelay_connector.adapter.cached_prefix import CachedPrefix, longest_cached
+from kvrelay_connector.adapter.requests import cut_prompt, is_plain_text
+from kvrelay_connector.layout.groups import Groups
+from kvrelay_connector.state.leases import Leases
+
+_LEFT_TO_SINK = 2
+"""A loan stops at least this many tokens short of the prompt's end. The sink must compute a token
+to sample from, and if it is a source in turn, its own leg may be one token shorter."""
+
+
+@dataclass(slots=True)
+class _Loan:
+    request: Request
+    most: int
+    step: int
+    """The loan ends at a multiple of this, which fills whole blocks on both engines."""
+    is_loading: bool = False
+    """Whether vLLM has been left to load the prefix from a lower tier."""
+
+
+class Lending:
+    """The loans that have been asked of one engine, until each is announced."""
+
+    def __init__(self, pool: BlockPool, groups: Groups, leases: Leases) -> None:
+        self.in_lower_tiers: Callable[[Request, int], int | None] = lambda *_: 0
+        """How many tokens past a cached prefix the lower tiers have, or None if not yet known."""
+        self._pool = pool
+        self._groups = groups
+        self._leases = leases
+        self._loans: dict[str, _Loan] = {}
+
+    def add(self, request: Request, alignment: int) -> None:
+        if is_plain_text(request):
+            step = math.lcm(self._groups.cache_granularity, alignment or 1)
+            most = max(request.num_prompt_tokens - _LEFT_TO_SINK, 0) // step * step
+            self._loans[request.request_id] = _Loan(request, most, step)
+        else:
+            self._leases.lend(request.request_id, 0, [])
+
+    def holds_back(self, request_id: str) -> bool:
+        """Whether vLLM must pass over the request, because its prompt has yet to be cut."""
+        return (loan := self._loans.get(request_id)) is not None and not loan.is_loading
+
+    def forget(self, request_id: str) -> None:
+        self._loans.pop(request_id, None)
+
+    def prepare_step(self, step: SchedulerOutput) -> None:
+        """Announce the loans that are ready. The step's grant makes their blocks readable, since
+        vLLM enters a block in its cache as soon as it has scheduled the block's computation."""
+        for request_id, loan in list(self._loans.items()):
+            if not loan.is_loading:
+                self._decide(loan)
+            elif request_id in step.num_scheduled_tokens:
+                self._lend(loan, self._find(loan))
+
+    def _decide(self, loan: _Loan) -> None:
+        cached = self._find(loan)
+        if (more := self.in_lower_tiers(loan.request, cached.tokens)) is None:
+            return
+        held = min(cached.tokens + more, loan.most) // loan.step * loan.step
+        if held > cached.tokens:
+            loan.is_loading = True
+            cut_prompt(loan.request, held + 1, self._pool.hash_block_size)
+        else:
+            self._lend(loan, cached)
+            cut_prompt(loan.request, 1, self._pool.hash_block_size)
+
+    def _find(self, loan: _Loan) -> CachedPrefix:
+        hashes = loan.request.block_hashes
+        return longest_cached(self._pool, self._groups, hashes, loan.most, loan.step)
+
+    def _lend(self, loan: _Loan, cached: CachedPrefix) -> None:
+        del self._loans[loan.request.request_id]
+        self._leases.lend(loan.request.request_id, cached.tokens, cached.runs)
