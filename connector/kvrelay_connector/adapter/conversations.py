@@ -5,6 +5,7 @@ and they are then tied to its blocks. And a draining instance moves its cache to
 sending them these conversations as requests, since a transfer needs the prompt at both ends.
 """
 
+import sys
 import threading
 from array import array
 from collections.abc import Sequence
@@ -90,16 +91,15 @@ class Conversations:
                 self._drop(next(iter(self._finished)))
 
     def hold_answer(self, answer: AnswerKeys) -> None:
-        """Tie the keys to the answer's last cached block, which is the first that vLLM evicts."""
-        size, step = self._pool.hash_block_size, self._groups.cache_granularity
-        with self._lock:
-            if entry := self._by_key.get(answer.prompt_key):
-                last = len(entry.hashes) * size // step * step
-                for end in range(last, entry.prompt_tokens, -step):
-                    content = entry.hashes[end // size - 1]
-                    if all(self._cached_keys.hold(key, content) for key in answer.keys):
-                        entry.key_ends |= dict.fromkeys(answer.keys, end)
-                        return
+        """Tie the keys to the answer's last cached block, which is the first that vLLM evicts.
+
+        By default vLLM keeps no window or state within an answer, and the keys are then denied.
+        """
+        entry = self._by_key.get(answer.prompt_key)
+        if entry and (end := self._cached_end(entry)) > entry.prompt_tokens:
+            for key in answer.keys:
+                self._cached_keys.hold(key, entry.hashes[end // self._pool.hash_block_size - 1])
+                entry.key_ends[key] = end
         for key in answer.keys:
             self._cached_keys.deny(key)
 
@@ -125,14 +125,14 @@ class Conversations:
     def _cached_ends(self, entry: _Entry) -> list[int]:
         """A chat template may not give the answer back token for token. The next turn then resumes
         at the prompt's end, for which windows and states need blocks of their own."""
-        groups, limits = self._groups, [len(entry.token_ids)]
-        if not groups.can_rewind:
-            limits.append(entry.prompt_tokens)
-        ends = {
-            longest_cached(self._pool, groups, entry.hashes, most, groups.cache_granularity).tokens
-            for most in limits
-        }
+        ends = {self._cached_end(entry)}
+        if not self._groups.can_rewind:
+            ends.add(self._cached_end(entry, most=entry.prompt_tokens))
         return sorted(ends - {0})
+
+    def _cached_end(self, entry: _Entry, most: int = sys.maxsize) -> int:
+        step = self._groups.cache_granularity
+        return longest_cached(self._pool, self._groups, entry.hashes, most, step).tokens
 
     def _drop(self, last_prompt_hash: BlockHash) -> _Entry:
         entry = self._finished.pop(last_prompt_hash)

@@ -5,8 +5,10 @@ import copy
 
 import pytest
 
+from tests.engines.answers import ask
+from tests.engines.conversations import Conversation, chain_of
 from tests.engines.fleet import Engine, Fleet
-from tests.engines.models import TORCH_ROPE, tiny_args, tiny_model
+from tests.engines.models import BLOCK, TORCH_ROPE, tiny_args, tiny_model
 from tests.engines.pair import Pair
 from tests.released import released_env
 
@@ -49,3 +51,16 @@ def test_each_pulls_from_the_other(cluster, prefill, decode):
         transfers = [*pair.assert_equal(), pair.assert_pulls_only_the_rest("prefill")]
         transfers.append(pair.assert_survives_cut(kept=0 if shape else None))
     assert {(t.prefill, t.decode) for t in transfers} == {(prefill, decode)}
+
+
+@pytest.mark.parametrize("gateway", ["old", "new"])
+@pytest.mark.parametrize("holder", ["old", "new"])
+def test_only_todays_gateways_and_engines_take_part_in_a_loan(cluster, gateway, holder):
+    fleet, plain, _ = cluster
+    chat, client = Conversation(fleet, plain, "ids"), fleet[f"prefill-{gateway}"].http
+    for words, ready in [(1000, f"decode-{holder}"), (20, "prefill-new")]:
+        with fleet.drained(*NAMES - {ready}):
+            answer = ask(client, body := chat.say(words))
+        chat.hear(body, answer)
+    lent = [(t.prefill, t.tokens_pulled) for t in chain_of(fleet, answer)]
+    assert lent == [("decode-new", 7 * BLOCK)] * (gateway == holder == "new")
