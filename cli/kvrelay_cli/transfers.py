@@ -9,7 +9,13 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from kvrelay.v1.admin_pb2 import Attempt, Forecast, Transfer, TransferFilter
-from kvrelay.v1.types_pb2 import TRANSFER_STATE_UNSPECIFIED, Failure, FailureReason, TransferState
+from kvrelay.v1.types_pb2 import (
+    TRANSFER_STATE_UNSPECIFIED,
+    Failure,
+    FailureReason,
+    TokenCounts,
+    TransferState,
+)
 from kvrelay_cli import output, timeline
 from kvrelay_cli.admin import Control, Json, Limit, ModelFilter, choice_of, connected
 from kvrelay_cli.options import DEFAULT_CONTROL, option
@@ -129,9 +135,28 @@ def _print_summary(transfer: Transfer) -> None:
             "started": transfer.start_time.ToDatetime().isoformat(" ", "milliseconds") + " UTC",
             "tokens": f"{transfer.prompt_tokens:,} in the prompt: {transfer.tokens_cached:,} "
             f"cached, {transfer.tokens_pulled:,} pulled, {transfer.tokens_recomputed:,} recomputed",
+            "loan": _loan(transfer),
+            "on prefill": _counts(transfer.prefill_tokens),
+            "on decode": _counts(transfer.decode_tokens),
             "pulled": decimal(transfer.bytes_pulled),
             "time": times,
         }
+    )
+
+
+def _loan(transfer: Transfer) -> str:
+    if transfer.cached_only:
+        return f"{transfer.prefill} lends its cache, up to token {transfer.end_token:,}"
+    return transfer.previous_id and f"the prefill began with the loan {transfer.previous_id}"
+
+
+def _counts(counts: TokenCounts) -> str:
+    if not counts.ListFields():
+        return ""
+    waste = f", of which the cluster held {counts.wasted:,}" if counts.wasted else ""
+    return (
+        f"{counts.found:,} found, {counts.loaded:,} loaded, {counts.pulled:,} pulled, "
+        f"{counts.computed:,} computed{waste}"
     )
 
 
@@ -187,7 +212,8 @@ def _row(transfer: Transfer) -> tuple[output.Cell, ...]:
 
 
 def _headline(transfer: Transfer) -> tuple[output.Cell, ...]:
-    return transfer.id, output.state(TransferState.DESCRIPTOR, transfer.state), _route(transfer)
+    route = _route(transfer) + " (loan)" * transfer.cached_only
+    return transfer.id, output.state(TransferState.DESCRIPTOR, transfer.state), route
 
 
 def _route(pair: Transfer | Attempt) -> str:

@@ -27,3 +27,19 @@ def test_a_role_can_be_cleared_and_never_set_to_ffn(admin):
     kvrelay("instances clear-role decode-1")
     assert admin.requests[-1] == pb.SetInstanceRoleRequest(id="decode-1", clear=True)
     assert "'ffn' is not one of" in kvrelay("instances set-role decode-1 ffn", Exit.INVALID)
+
+
+def test_a_transfer_shows_its_loan_and_what_each_end_wasted(admin):
+    transfer = admin.transfers[0]
+    transfer.previous_id = "t-9"
+    counts = transfer.prefill_tokens
+    counts.found, counts.pulled, counts.computed, counts.wasted = 128, 256, 2000, 1024
+    shown = " ".join(kvrelay("transfers get t-0").split())
+    assert "began with the loan t-9" in shown and "on decode" not in shown
+    assert (
+        "128 found, 0 loaded, 256 pulled, 2,000 computed, of which the cluster held 1,024" in shown
+    )
+
+    transfer.cached_only, transfer.end_token = True, 896
+    assert "lends its cache, up to token 896" in " ".join(kvrelay("transfers get t-0").split())
+    assert kvrelay("transfers list").count("(loan)") == 1

@@ -24,13 +24,17 @@ const TRANSFER_COLUMNS = [
     title: "State",
     cell: (t) => element("span", "", badge(t.state), note(t.failure && word(t.failure.reason))),
   },
-  { title: "Prefill → decode", cell: (t) => `${t.prefill} → ${t.decode}` },
+  { title: "Prefill → decode", cell: route },
   { title: "Prompt", number: true, cell: (t) => count(t.promptTokens) },
   { title: "Pulled", number: true, cell: (t) => count(t.tokensPulled) },
   { title: "Recomputed", number: true, cell: (t) => count(t.tokensRecomputed) },
   { title: "Took", number: true, cell: (t) => time(t.durationMs) },
   { title: "Exposed", number: true, cell: exposed },
 ];
+
+function route({ prefill, decode, cachedOnly }) {
+  return element("span", "", `${prefill} → ${decode}`, note(cachedOnly && "loan"));
+}
 
 function role({ role, roleSource }) {
   return element("span", "", word(role), note(ROLE_SOURCES[roleSource]));
@@ -88,6 +92,10 @@ function detail(transfer) {
     Cached: count(transfer.tokensCached),
     Pulled: count(transfer.tokensPulled),
     Recomputed: count(transfer.tokensRecomputed),
+    ...(transfer.prefillTokens && {
+      "Computed on prefill": count(transfer.prefillTokens.computed),
+      "Wasted on prefill": count(transfer.prefillTokens.wasted),
+    }),
     Moved: `${(transfer.bytesPulled / 1e6).toFixed(1)} MB`,
     Queued: time(transfer.queuedMs),
     Took: time(transfer.durationMs),
@@ -98,6 +106,7 @@ function detail(transfer) {
     }),
   });
   const ids = { model: transfer.model, request: transfer.requestId, trace: transfer.traceId };
+  ids["after loan"] = transfer.previousId;
   const known = Object.entries(ids).filter(([, value]) => value);
   return [
     element("h2", "", "Transfer", element("span", "id", transfer.id), badge(transfer.state)),

@@ -90,7 +90,8 @@ def explain(failure: types.Failure) -> str:
 
 def _log_transfer(transfer: admin.Transfer) -> None:
     log.info(
-        "transfer from %s to %s %s in %.0f ms: %d tokens cached, %d pulled, %d recomputed%s",
+        "%s from %s to %s %s in %.0f ms: %d tokens cached, %d pulled, %d recomputed%s",
+        "loan" if transfer.cached_only else "transfer",
         transfer.prefill,
         transfer.decode,
         word(types.TransferState.DESCRIPTOR, transfer.state),

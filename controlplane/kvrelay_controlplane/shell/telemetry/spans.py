@@ -77,6 +77,10 @@ class _TransferSpans:
             "kvrelay.bytes_pulled": transfer.bytes_pulled,
             "kvrelay.exposed_ms": transfer.exposed_ms,
         }
+        if transfer.cached_only:
+            attributes["kvrelay.cached_only"] = True
+        if wasted := transfer.prefill_tokens.wasted + transfer.decode_tokens.wasted:
+            attributes["kvrelay.tokens_wasted"] = wasted
         parent, end = _remote(traceparent), transfer.duration_ms
         root = self._span("kvrelay.transfer", parent, 0, end, attributes, transfer.failure)
         if root is None:
