@@ -1,40 +1,104 @@
-"""A small prefix cache behind the connector's real bookkeeping. It steers requests, and no more."""
+"""A toy engine's block pool and prefix cache, and the keys by which the cluster knows them."""
 
-from collections import OrderedDict
+from collections import Counter
+from dataclasses import dataclass
 
 from kvrelay.v1.cluster_pb2 import Prefix
-from kvrelay.v1.connector_pb2 import Report
 from kvrelay_connector.state.cached_keys import CachedKeys
-from tests.simulation.engine import BLOCK
+from kvrelay_connector.state.prompt import Prompt
+from tests.simulation.loop import require
 
-FAMILIES, PIECES, CAPACITY = 4, 6, 7
+BLOCK, FAMILIES, PIECES = 4, 6, 6
 KEYS = range(FAMILIES * PIECES)
 
 
-def prefix_of(family, tokens):
-    pieces = range(min(tokens // BLOCK, PIECES))
-    keys = [family * PIECES + piece for piece in pieces]
-    return Prefix(keys=keys, end_tokens=[(piece + 1) * BLOCK * 3 // 4 for piece in pieces])
+def blocks_for(tokens):
+    return -(-tokens // BLOCK)
 
 
-class Cache:
-    """Each key has a block of its own, with the same number."""
+@dataclass(frozen=True)
+class Text:
+    """A prompt. Those of one family begin alike, as the turns of one conversation do."""
 
-    def __init__(self, send):
-        self.held = OrderedDict()
-        self.cached_keys = CachedKeys(
-            lambda content: content[0] if content[0] in self.held else None
-        )
-        self._send = send
+    family: object
+    tokens: int
+    keyed: int = 0
+    """How many of its blocks the gateway has a key for. The index knows nothing of the rest."""
 
-    def use(self, prefix):
-        for key in reversed(prefix.keys):
-            self.held[key] = self.held.pop(key, None)
-            self.cached_keys.hold(key, bytes([key]))
-        while len(self.held) > CAPACITY:
-            self.cached_keys.review([self.held.popitem(last=False)[0]])
-        if self.cached_keys.has_news:
-            self.report()
+    @property
+    def prompt(self):
+        return Prompt(self.tokens, f"{self.family} {self.tokens}".encode())
 
-    def report(self, complete=False):
-        self._send(Report(cache=self.cached_keys.take_update(complete=complete)))
+    @property
+    def keys(self):
+        return [self.family * PIECES + n for n in range(min(self.keyed, self.tokens // BLOCK))]
+
+    def prefix(self, estimate):
+        ends = [estimate((piece + 1) * BLOCK) for piece in range(len(self.keys))]
+        return Prefix(keys=self.keys, end_tokens=ends)
+
+    def content(self, index):
+        """What vLLM would hash for the block at `index`."""
+        return self.family, min((index + 1) * BLOCK, self.tokens)
+
+
+class Pool:
+    """As in vLLM, a block that nobody holds stays cached until it is taken, the oldest first."""
+
+    def __init__(self, size):
+        self.references = Counter()
+        self.idle = dict.fromkeys(range(size))
+        self._blocks, self._contents = {}, {}
+        self.cached_keys = CachedKeys(self._blocks.get)
+
+    def find(self, text, most):
+        """The blocks that cache the start of `text`, up to `most` tokens."""
+        found = []
+        while len(found) < most // BLOCK:
+            if (block := self._blocks.get(text.content(len(found)))) is None:
+                break
+            found.append(block)
+        return found
+
+    def enter(self, text, blocks, tokens):
+        keys = text.keys
+        for index, block in enumerate(blocks[: tokens // BLOCK]):
+            if (content := text.content(index)) not in self._blocks:
+                self._blocks[content], self._contents[block] = block, content
+            if index < len(keys):
+                self.cached_keys.hold(keys[index], content)
+
+    def reset(self):
+        """vLLM's `reset_prefix_cache`, which calls no hook, and works only on an idle pool."""
+        if not self.references.total():
+            self._blocks.clear()
+            self._contents.clear()
+
+    def take(self, count):
+        taken = list(self.idle)[:count]
+        for block in taken:
+            del self.idle[block]
+            self._blocks.pop(self._contents.pop(block, None), None)
+        self.references.update(taken)
+        self.cached_keys.review(taken)
+        return taken
+
+    def pin(self, block_ids):
+        for block in block_ids:
+            held = self.references[block] or block in self._contents
+            require(held, "2: pinned a block that was neither held nor cached")
+            self.idle.pop(block, None)
+        self.references.update(block_ids)
+
+    def unpin(self, block_ids):
+        for block in block_ids:
+            self.references[block] -= 1
+            require(self.references[block] >= 0, "2: freed a block twice")
+            if not self.references[block]:
+                self.idle[block] = None
+
+    def free(self):
+        return len(self.idle)
+
+    def empty(self):
+        return len(self.idle.keys() - self._contents.keys())

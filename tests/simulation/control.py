@@ -1,6 +1,9 @@
 """The real control plane's logic, behind streams that are worse than gRPC's."""
 
+from dataclasses import replace
+
 from kvrelay_controlplane.base.effects import (
+    AttemptFailed,
     Broadcast,
     Disconnect,
     InstanceChanged,
@@ -9,7 +12,9 @@ from kvrelay_controlplane.base.effects import (
     TransferFinished,
 )
 from kvrelay_controlplane.cluster import Cluster
+from kvrelay_controlplane.fleet.instance import Decision
 from tests.simulation.loop import Host
+from tests.simulation.strategy import Whim
 
 
 class Stream:
@@ -53,7 +58,8 @@ class Stream:
 
 
 class Control:
-    def __init__(self, world, policy, decisions):
+    def __init__(self, world, policy, decisions, whimsical):
+        self._whimsical = whimsical
         self.world, self.policy, self.decisions = world, policy, decisions
         self.host = Host(world.loop)
         self.streams = {}
@@ -66,6 +72,10 @@ class Control:
         self.cluster = Cluster(
             self.policy, self.world.new_id, decisions=self.decisions, wall_time=abs, term=self.term
         )
+        if self._whimsical:
+            planner = self.cluster._planner
+            planner._strategies[self.policy.strategy] = Whim(self.world.loop)
+            planner.follow_policy()
         if self.term:
             self.term += 1
             self._perform(self.cluster.take_over(self.host.now))
@@ -78,6 +88,13 @@ class Control:
                     sidecar.stream.close()
             gap = self.world.loop.random.uniform(0.1, 3 if self.term else 7)
             self.world.loop.after(gap, self.host, self.start)
+
+    def hold(self, instance_id, hold):
+        """An operator's decision is in the store, so it also binds a later leader."""
+        decision = replace(self.decisions.get(instance_id, Decision()), hold=hold)
+        self.decisions[instance_id] = decision
+        if self.cluster:
+            self._perform(self.cluster.decide(self.host.now, instance_id, decision))
 
     def connect(self, sidecar, register):
         if not self.cluster:
@@ -126,5 +143,7 @@ class Control:
                     self.world.changed(effect.instance)
                 case RequestAnswered() if getattr(effect.answer, "local_reason", ""):
                     self.world.outcomes[effect.answer.local_reason] += 1
+                case AttemptFailed():
+                    self.world.attempt_failed(effect.attempt.failure)
                 case TransferFinished():
                     self.world.finished(effect.transfer)

@@ -1,10 +1,11 @@
 """A toy vLLM around the connector's real state logic.
 
-A block's layer holds a tag that says whose KV it is, so any stale or foreign byte shows.
+A block's layer holds a tag that says whose KV it is, so any stale or foreign byte shows, also in a
+block that was cached, lent, and passed on by the engine that borrowed it.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvrelay.v1 import connector_pb2 as pb
 from kvrelay.v1 import types_pb2 as types
@@ -13,19 +14,16 @@ from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.exports import Exports
 from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop
-from kvrelay_connector.state.prompt import Prompt
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_core.engine_config import Ticket
 from kvrelay_sidecar.api.calls import InstanceLost
 from tests.connector.dense import dense_map
+from tests.simulation.cache import BLOCK, Pool, Text, blocks_for
 from tests.simulation.loop import require
 from tests.simulation.wire import read
 
-BLOCK, LAYERS, POOL, STEP_TOKENS = 4, 2, 12, 10
-
-
-def blocks_for(tokens):
-    return -(-tokens // BLOCK)
+LAYERS, STEP_TOKENS = 2, 10
+LEFT_TO_SINK = 2
 
 
 @dataclass(eq=False)
@@ -33,81 +31,67 @@ class Job:
     """One engine's request."""
 
     id: str
-    prompt: Prompt
+    text: Text
     ticket: Ticket | None
     outputs: int
     on_end: object
-    cached: int = 0
     computed: int = 0
     blocks: list = field(default_factory=list)
     loading: bool = False
+    load_end: int = 0
     delivered: int = 0
+    lends: bool = False
+    """True for a lender's leg until its cached blocks have been announced."""
     aborted: bool = False
     harm: object = None
     """Called when the engine begins to compute the job, if that does it harm."""
 
     def tag(self, index, layer):
-        return self.prompt.digest, index, layer
-
-
-class Pool:
-    def __init__(self):
-        self.references = Counter()
-        self.idle = list(range(POOL))
-
-    def take(self, count):
-        taken = [self.idle.pop() for _ in range(count)]
-        self.references.update(taken)
-        return taken
-
-    def pin(self, block_ids):
-        require(all(self.references[b] for b in block_ids), "2: pinned a block that nobody held")
-        self.references.update(block_ids)
-
-    def unpin(self, block_ids):
-        for block in block_ids:
-            self.references[block] -= 1
-            require(self.references[block] >= 0, "2: freed a block twice")
-            if not self.references[block]:
-                self.idle.append(block)
-
-    def free(self):
-        return len(self.idle)
-
-    empty = free
+        return self.text.content(index), layer
 
 
 class Engine:
-    def __init__(self, world, host, address, send):
+    def __init__(self, world, host, address, send, takes_loans):
         self.world, self.host, self.loop = world, host, world.loop
         self.cache = dense_map(LAYERS, BLOCK, block_bytes=1)
         self.description = types.Engine(
             incarnation=world.new_id(),
             ranks=[types.Rank(address=address)],
             block_size=BLOCK,
-            total_blocks=POOL,
+            total_blocks=world.pool_size,
+            features=[types.FEATURE_LOANS] if takes_loans else [],
             transports=["tcp"],
             topology=topology_of([self.cache.description]),
         )
         self.alive, self.hung = True, False
-        self.pool, self.memory, self.jobs, self.inbox = Pool(), {}, {}, []
+        self.pool, self.memory, self.jobs, self.inbox = Pool(world.pool_size), {}, {}, []
+        self.answered = []
+        """The texts that it has answered, for a handover."""
         self.transfers = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
         self.exports = Exports(self.description.incarnation, self.cache)
         self.pulls = Pulls(self.cache, 0)
         self._running_reads = Counter()
         self._send = send
-        self._stepping = False
+        self._stepping = self._is_full = False
         self.loop.spawn(host, self._beat())
 
     def add(self, job):
         self.jobs[job.id] = job
-        if job.ticket:
-            self.transfers.admit(self.host.now, job.id, job.ticket, job.prompt, job.prompt.tokens)
+        if ticket := job.ticket:
+            is_new = ticket.cached_only or ticket.load_transfer_id
+            require(self.description.features or not is_new, "a released engine got a chain's leg")
+            self.transfers.admit(self.host.now, job.id, ticket, job.text.prompt, job.text.tokens)
+            job.lends = ticket.cached_only
         if not self._stepping:
             self._stepping = True
             self.loop.spawn(self.host, self._run())
 
     def command(self, command):
+        if command.HasField("resync"):
+            self._send(pb.Report(cache=self.pool.cached_keys.take_update(complete=True)))
+            return
+        borrows = command.pull_order.end_token
+        require(self.description.features or not borrows, "a released engine was told to borrow")
         self.inbox.append((self.host.now, command))
         if command.HasField("pull_order") and self.loop.chance(0.8):
             self.loop.spawn(self.host, self._send_to_worker(command.pull_order))
@@ -139,12 +123,16 @@ class Engine:
         self._running_reads[fetch.transfer_id] -= 1
 
     def loader_of(self, transfer_id):
-        jobs = (j for j in self.jobs.values() if j.loading and j.ticket.transfer_id == transfer_id)
+        jobs = (j for j in self.jobs.values() if j.loading and j.ticket.load_id == transfer_id)
         return next(jobs, None)
 
     def _beat(self):
         while self.alive:
-            self._send(pb.Report(holdings=self.transfers.holdings()))
+            self.pool.cached_keys.spot_check()
+            self._report_keys()
+            holdings = self.transfers.holdings()
+            holdings.cache_sequence = self.pool.cached_keys.sequence
+            self._send(pb.Report(holdings=holdings))
             yield self.transfers.timings.heartbeat_interval
 
     def _run(self):
@@ -175,7 +163,8 @@ class Engine:
             self.exports.layers_computed += 1
 
     def _schedule(self):
-        batch, budget = {}, STEP_TOKENS
+        """As in vLLM, a request that finds no room holds up the whole queue behind it."""
+        batch, budget, self._is_full = {}, STEP_TOKENS, False
         for job in list(self.jobs.values()):
             if job.loading:
                 continue
@@ -183,29 +172,42 @@ class Engine:
                 self._drop(job)
             elif job.blocks and self.world.chaos and self.loop.chance(0.03):
                 self.pool.unpin(job.blocks)  # A preemption, of which no connector hears.
-                job.blocks, job.computed, job.cached = [], 0, 0
+                job.blocks, job.computed = [], 0
             elif (job.blocks or self._admit(job)) and budget:
-                batch[job] = min(job.prompt.tokens, job.computed + budget)
+                batch[job] = min(job.text.tokens, job.computed + budget)
                 budget -= batch[job] - job.computed
+                if batch[job] > job.computed:
+                    self.pool.enter(job.text, job.blocks, batch[job])
         return batch
 
     def _admit(self, job):
+        if job.lends or self._is_full:
+            return False
         if self.transfers.loads.expects(job.id):
             self._handle_commands()
-        remote = self.transfers.match(job.id, job.cached)
-        if remote is None or blocks_for(job.prompt.tokens) > self.pool.free():
+        found = self.pool.find(job.text, job.text.tokens - 1)
+        if (remote := self.transfers.match(job.id, len(found) * BLOCK)) is None:
             return False
-        job.blocks = self.pool.take(blocks_for(job.prompt.tokens))
-        job.computed = job.delivered = job.cached
-        for index in range(job.cached // BLOCK):
-            for layer in range(LAYERS):
-                self.memory[job.blocks[index], layer] = job.tag(index, layer)
+        new = blocks_for(job.text.tokens) - len(found)
+        if new > len(self.pool.idle.keys() - found):
+            self._is_full = True
+            return False
+        self.pool.pin(found)
+        job.blocks = found + self.pool.take(new)
+        job.computed = job.delivered = len(found) * BLOCK
         if remote:
-            admitted = job.ticket.transfer_id in self.world.admitted
-            require(admitted, "6: decode reserved blocks before prefill admitted the request")
-            job.loading = True
+            admitted = job.ticket.load_id in self.world.admitted
+            require(admitted, "6: a sink reserved blocks before its source admitted the request")
+            job.loading, job.load_end = True, job.computed + remote
             self.transfers.loads.reserve(job.id, [job.blocks])
         return not remote
+
+    def _lend(self, job):
+        """Announce what is cached, and leave the leg one token to compute, as `Lending` does."""
+        found = self.pool.find(job.text, job.text.tokens - LEFT_TO_SINK)
+        self.world.admitted.add(job.ticket.transfer_id)
+        self.transfers.leases.lend(job.id, len(found) * BLOCK, [types.BlockRun(block_ids=found)])
+        job.lends, job.text = False, replace(job.text, tokens=1)
 
     def _handle_commands(self):
         for received, command in self.inbox:
@@ -215,6 +217,9 @@ class Engine:
     def _plan(self, batch):
         self._handle_commands()
         self.transfers.expire(self.host.now)
+        for job in self.jobs.values():
+            if job.lends:
+                self._lend(job)
         step_tokens = sum(end - job.computed for job, end in batch.items())
         for job, end in batch.items():
             if job.id in self.transfers.leases.growing_requests:
@@ -242,19 +247,20 @@ class Engine:
                 self._settle(self.jobs.get(result.request_id), result.missing_block_ids)
         for job, end in batch.items():
             job.computed = end
-            if end == job.prompt.tokens and not job.aborted:
+            if end == job.text.tokens and not job.aborted:
                 self._emit_token(job)
         self._report()
 
     def _settle(self, job, missing):
         require(job and job.loading, "8: vLLM would assert on a load reported twice")
-        reading = self._running_reads[job.ticket.transfer_id]
+        reading = self._running_reads[job.ticket.load_id]
         require(not reading, "2: a read wrote to blocks that were given back, or still could")
         job.loading = False
-        job.computed = job.blocks.index(missing[0]) * BLOCK if missing else job.prompt.tokens
+        job.computed = job.blocks.index(missing[0]) * BLOCK if missing else job.load_end
         require(job.computed == job.delivered, "5: kept something other than what had arrived")
+        self.pool.enter(job.text, job.blocks, job.computed)
         if missing and not job.aborted:
-            self.world.recomputed.add((job.ticket.transfer_id, self.description.ranks[0].address))
+            self.world.recomputed.add((job.ticket.load_id, self.description.ranks[0].address))
 
     def _emit_token(self, job):
         for index, block in enumerate(job.blocks):
@@ -268,10 +274,17 @@ class Engine:
             job.on_end(200)
 
     def _drop(self, job):
-        self.pool.unpin(job.blocks)
+        self.pool.unpin(job.blocks[::-1])
         del self.jobs[job.id]
+        if job.computed == job.text.tokens and not (job.ticket and job.ticket.lease_id):
+            self.answered.append(job.text)
+
+    def _report_keys(self):
+        if self.pool.cached_keys.has_news:
+            self._send(pb.Report(cache=self.pool.cached_keys.take_update()))
 
     def _report(self):
+        self._report_keys()
         for report in self.transfers.take_reports():
             lease, load = report.lease_ended.failure, report.load_finished.failure
             self.world.outcomes["lease lapsed"] += lease.reason == types.FAILURE_REASON_LEASE_LAPSED

@@ -3,20 +3,27 @@
 This file stands for `Exchange`, `Legs` and `InstanceWatchdog`, and checks what it is told to do.
 """
 
+from dataclasses import replace
+
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1.types_pb2 import ROLE_PREFILL
-from kvrelay_connector.state.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 from kvrelay_sidecar.api.calls import InstanceLost, Unavailable
 from kvrelay_sidecar.api.eligibility import Demand
-from kvrelay_sidecar.cluster.directory import READY
+from kvrelay_sidecar.cluster.directory import DRAINING, READY
 from kvrelay_sidecar.gateway.budget import Budget, Suspected
 from kvrelay_sidecar.gateway.failover import Failover, InstanceWatch
-from kvrelay_sidecar.gateway.placement import Assignment, Placement, StopLeg
-from tests.simulation.engine import BLOCK, Job
+from kvrelay_sidecar.gateway.placement import Assignment, Placement, StopLeg, ticket_of
+from tests.simulation.engine import Job
 from tests.simulation.loop import require
 
 OUTPUT_TOKENS = 3
+LONG_STREAM_STEPS = 12
+"""A stream whose instance is drained takes this many steps, so that it has time to move."""
+
+
+def _legs_of(pairing):
+    return *pairing.earlier_legs, pairing.prefill
 
 
 class Leg:
@@ -25,16 +32,15 @@ class Leg:
     def __init__(self, request, instance, ticket, outputs, ended):
         self.world, self.loop, self._host = request.world, request.loop, request.sidecar.host
         self._peer, self._ended, self.open = self.world.sidecars[instance], ended, True
-        loop, prompt = self.loop, request.prompt
+        loop, text = self.loop, request.text
+        self.outputs = outputs
         if self.world.chaos and loop.chance(0.03):
-            prompt = Prompt(prompt.tokens, b"another chat template")
-        cached = loop.random.randrange(0, prompt.tokens, BLOCK) if loop.chance(0.3) else 0
-        self.job = Job(self.world.new_id(), prompt, ticket, outputs, self._respond, cached)
-        if harm := request.harm(instance):
-            # A sink that needs no pull computes beside its source, before any count can stop it.
-            self.job.harm, self.job.cached = harm, 0
+            text = replace(text, family=(text.family, "in another chat template"), keyed=0)
+        self.job = Job(self.world.new_id(), text, ticket, outputs, self._respond)
+        if not (ticket and ticket.cached_only):
+            self.job.harm = request.harm(instance)
         if request.sidecar.directory.get(instance):
-            loop.after(self.world.delay(), self._peer.host, self._arrive, request.prefix)
+            loop.after(self.world.delay(), self._peer.host, self._arrive)
         else:
             loop.after(0, self._host, self._end, Unavailable("it has left"))
 
@@ -43,18 +49,17 @@ class Leg:
             self.open = False
             self.loop.after(self.world.delay(), self._peer.host, self._abort)
 
-    def _arrive(self, prefix):
+    def _arrive(self):
         if not self.open:
             return
         if not self._peer.engine:
             self._respond(Unavailable("its engine is down"))
-        elif self.job.prompt.tokens + self.job.outputs > self._peer.context:
+        elif self.job.text.tokens + min(self.outputs, OUTPUT_TOKENS) > self._peer.context:
             self._respond(400)
         elif self._peer.failing_until > self.loop.now:
             self._respond(500)
         else:
             self._peer.engine.add(self.job)
-            self._peer.cache.use(prefix)
 
     def _abort(self):
         if self._peer.engine:
@@ -69,42 +74,96 @@ class Leg:
             self._ended(outcome)
 
 
+class _Parked:
+    """The placement that a stream is moving from, which still gets the control plane's messages."""
+
+    def __init__(self, request, request_id, placement, decode):
+        self.id, self.placement, self.decode = request_id, placement, decode
+        self.sources, request._sources = request._sources, {}
+        self._sidecar = request.sidecar
+        self._sidecar.requests[request_id] = self
+
+    def receive(self, message):
+        self.perform(self.placement.receive(self._sidecar.host.now, message))
+
+    def engine_lost(self, instance, cause):
+        pass
+
+    def control_lost(self):
+        self.perform(self.placement.control_lost())
+
+    def running(self):
+        return self.placement.running(self._sidecar.host.now)
+
+    def perform(self, effects):
+        for effect in effects:
+            if isinstance(effect, pb.JoinRequest):
+                self._sidecar.send(effect)
+            elif isinstance(effect, StopLeg):
+                self.sources.pop(effect.lease_id).hang_up()
+
+
 class Request:
-    """It is also the `Progress` of its own stream."""
+    """It is also the `Progress` of its own stream.
+
+    A stream that drains its instance moves as in `Exchange`: its old placement keeps the instance
+    from being drained until the new one has given a token, and takes the stream back if none comes.
+    """
 
     finished, obstacle = False, ""
 
-    def __init__(self, sidecar, prompt, prefix, streams, poison=""):
+    def __init__(self, sidecar, text, streams, poison=""):
         """A `poison` of "crash" or "hang" does that to engines, and "heavy" to API servers."""
         self.sidecar, self.world, self.loop = sidecar, sidecar.world, sidecar.loop
-        self.prompt, self.prefix, self._streams = prompt, prefix, streams
+        self.text, self._streams, self.outputs = text, streams, OUTPUT_TOKENS
+        self._move = self._moving_from = self._handed_over = None
+        self._stays_on, self._loans = "", set()
         self._poison, self.victims = poison, set()
         self._budget = Budget(sidecar)
         self._failover = Failover(sidecar, "m", self, self._budget)
-        self._failover.demand = Demand(0, "", prompt.tokens, OUTPUT_TOKENS)
+        self._failover.demand = Demand(0, "", text.tokens, OUTPUT_TOKENS)
         self._failover.is_heavy = poison == "heavy"
         self._placement = self._answering = self._asked = self._deadline = None
         self._sources, self._lost, self._over = {}, [], False
 
-    def begin(self):
-        """A stream that is continued begins again, under a new id."""
-        self._id, self._answered = self.world.new_id(), False
-        estimate = self.prompt.tokens * 3 // 4
+    def begin(self, move=None):
+        """A stream that is continued or moved begins again, under a new id."""
+        self._id, self._answered, self._move = self.world.new_id(), False, move
+        estimate = self.world.estimate
         request = pb.PairRequest(
-            request_id=self._id, model="m", prompt_tokens=estimate, prefix=self.prefix
+            request_id=self._id,
+            model="m",
+            prompt_tokens=estimate(self.text.tokens),
+            prefix=self.text.prefix(estimate),
+            move=move,
         )
         request.local_reason = "heavy_body" if self._poison == "heavy" else ""
         self._placement = Placement(self.sidecar, request, self._budget)
         self.sidecar.requests[self._id] = self
         self._ask()
 
+    def hand_over(self, then):
+        """Run as one conversation of the sidecar's handover, for which no client waits."""
+        self._handed_over, self.outputs = then, 1
+        self.begin(pb.Move(holder=self.sidecar.id))
+
     def end(self, answered):
-        if not self._over:
-            self._over = True
+        if self._over:
+            return
+        self._over = True
+        self._leave_instance()
+        self._answered |= answered
+        self._finish_placement()
+        self._end_move("stream moved" if self._answered else "stream left")
+        if self._handed_over:
+            self.world.outcomes["conversation moved" if answered else "conversation stayed"] += 1
+            self._handed_over()
+        else:
             self.world.outcomes["answered" if answered else "refused or left"] += 1
-            self._leave_instance()
-            self._answered |= answered
-            self._finish_placement()
+
+    def streaming_on(self):
+        self.catch_up()
+        return self._decode if self._answering and self._answered else ""
 
     def harm(self, instance):
         """What computing the prompt does to this instance, if anything."""
@@ -118,7 +177,7 @@ class Request:
     def stall(self):
         """The client stops reading, so its room is given up while its stream goes on."""
         self.catch_up()
-        if self._answered and self._id in self.sidecar.requests:
+        if self._answered and self._id in self.sidecar.requests and not self._moving_from:
             self.world.outcomes["stalled"] += 1
             self._finish_placement()
 
@@ -126,6 +185,12 @@ class Request:
         self._perform(self._placement.engine_lost(self.sidecar.host.now, instance, cause))
 
     def receive(self, message):
+        borrows = any(leg.cached_only for leg in _legs_of(message.pairing))
+        require(self.sidecar.protocol > 1 or not borrows, "a released gateway got a chain")
+        self._loans.update(leg.transfer_id for leg in _legs_of(message.pairing) if leg.cached_only)
+        ended = message.transfer_ended
+        is_fatal = ended.fail_request and ended.transfer_id in self._loans
+        require(self._handed_over or not is_fatal, "5: a loan failed a client's request")
         self._perform(self._placement.receive(self.sidecar.host.now, message))
 
     def control_lost(self):
@@ -135,7 +200,7 @@ class Request:
         return self._placement.running(self.sidecar.host.now)
 
     def catch_up(self):
-        if self._streams and self._answering and self._answering.job.outputs < OUTPUT_TOKENS:
+        if self._streams and self._answering and self._answering.job.outputs < self.outputs:
             self._failover.streaming = self._answered = True
 
     def _after(self, delay, action, *args):
@@ -181,7 +246,46 @@ class Request:
     def _fail(self, error):
         self.loop.note(self._id, "fails:", error.status, error.message)
         self.world.outcomes["suspected"] += isinstance(error, Suspected)
+        if self._moving_from and not self.streaming_on():
+            self._go_back()
+            return
+        if not self._handed_over:
+            self.world.request_failed(error)
         self.end(answered=False)
+
+    def _follow_stream(self, leg):
+        """Act on the stream's tokens, which its gateway sees a little later than its engine."""
+        while self._answering is leg:
+            if decode := self.streaming_on():
+                self._end_move("stream moved")
+                if leg.job.outputs and self._should_move(decode):
+                    self._leave_instance()
+                    self._moving_from = _Parked(self, self._id, self._placement, decode)
+                    self.begin(pb.Move(holder=decode, has_client=True))
+            yield 0.1
+
+    def _should_move(self, decode):
+        peer = self.sidecar.directory.get(decode)
+        drains = peer and peer.state == DRAINING and decode != self._stays_on
+        has_room = self._id in self.sidecar.requests and self.sidecar.protocol > 1
+        return drains and has_room and self._failover.can_move(decode)
+
+    def _end_move(self, outcome):
+        if parked := self._moving_from:
+            self._moving_from = None
+            self.world.outcomes[outcome] += 1
+            del self.sidecar.requests[parked.id]
+            parked.perform(parked.placement.finish(answered=True))
+
+    def _go_back(self):
+        parked, self._moving_from = self._moving_from, None
+        self.world.outcomes["stream stayed"] += 1
+        self._leave_instance()
+        self._finish_placement()
+        self._id, self._placement, self._sources = parked.id, parked.placement, parked.sources
+        self._stays_on, self._answered, self._move = parked.decode, True, None
+        self.sidecar.requests[self._id] = self
+        self._send_answering_leg(Assignment(parked.decode))
 
     def _start_source(self, leg):
         def ended(outcome):
@@ -193,10 +297,17 @@ class Request:
 
         require(leg.lease_id not in self._sources, "4: two source legs ran under one lease")
         placement = self._placement
-        ticket = Ticket("prefill", leg.transfer_id, leg.lease_id, leg.read_token)
-        self._sources[leg.lease_id] = Leg(self, leg.prefill, ticket, 1, ended)
+        self._sources[leg.lease_id] = Leg(self, leg.prefill, ticket_of(leg), 1, ended)
 
     def _start_answering(self, assignment):
+        decode = assignment.decode
+        require(decode not in self._lost, "3: a request went back to an instance that failed it")
+        require(len(self._lost) < self.world.control.policy.max_attempts, "3: too many instances")
+        require(assignment.transfer_id or not self._move, "a move was planned without a loan")
+        self.world.check_fit(self, decode, self._lost)
+        self._send_answering_leg(assignment)
+
+    def _send_answering_leg(self, assignment):
         def ended(outcome):
             if isinstance(outcome, InstanceLost):
                 self._lose_instance(outcome)
@@ -204,18 +315,20 @@ class Request:
                 self.world.outcomes["tried another"] += 1
                 self._leave_instance()
                 self._lost.append(decode)
-                self._ask()
+                self._try_again()
+            elif outcome != 200 and self._moving_from:
+                self._go_back()
             else:
+                self.world.answered_after(assignment.transfer_id)
                 self.end(answered=outcome == 200)
 
         decode, directory = assignment.decode, self.sidecar.directory
         self.loop.note(self._id, "runs:", assignment)
-        require(decode not in self._lost, "3: a request went back to an instance that failed it")
-        require(len(self._lost) < self.world.control.policy.max_attempts, "3: too many instances")
-        self.world.check_fit(self, decode, self._lost)
         self._asked, self._decode = None, decode
         ticket = Ticket("decode", assignment.transfer_id) if assignment.transfer_id else None
-        self._answering = Leg(self, decode, ticket, OUTPUT_TOKENS, ended)
+        self._answering = Leg(self, decode, ticket, self.outputs, ended)
+        if self._streams:
+            self.loop.spawn(self.sidecar.host, self._follow_stream(self._answering))
         self._watch = InstanceWatch(self.sidecar, lambda: self._failover.can_leave(decode))
         directory.watch(decode, self._instance_changed)
         if peer := directory.get(decode):
@@ -250,7 +363,12 @@ class Request:
         self.world.outcomes[verdict.kind] += 1
         if verdict.error:
             self._fail(verdict.error)
-        elif self._answered:
+        else:
+            self._try_again()
+
+    def _try_again(self):
+        if self._answered:
+            self._end_move("stream moved")
             self._finish_placement()
             self.begin()
         else:

@@ -1,9 +1,9 @@
 """A sidecar: the real `Directory` and `RelayState`, with simulated I/O around them.
 
-This file stands for `ControlLink` and `Membership`. Every decision is the product's own.
+This file stands for `ControlLink`, `Membership` and `Handover`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvrelay.v1 import PROTOCOL_VERSION
 from kvrelay.v1 import cluster_pb2 as pb
@@ -11,9 +11,10 @@ from kvrelay.v1.connector_pb2 import Report
 from kvrelay_core.timing import Timings, duration
 from kvrelay_sidecar.cluster.directory import READY, SILENT, STARTING, Directory
 from kvrelay_sidecar.engine.relay_state import RelayState
-from tests.simulation.cache import Cache
-from tests.simulation.engine import Engine
-from tests.simulation.loop import Host
+from tests.simulation.cache import BLOCK
+from tests.simulation.engine import LEFT_TO_SINK, Engine
+from tests.simulation.gateway import Request
+from tests.simulation.loop import Host, require
 
 
 @dataclass
@@ -31,7 +32,10 @@ class Sidecar:
 
     shutting_down = False
 
-    def __init__(self, world, name, role, context):
+    def __init__(self, world, name, role, context, released):
+        """`released` names the parts that know no loans: "engine", "sidecar", both or none."""
+        self.protocol = 1 if "sidecar" in released else PROTOCOL_VERSION
+        self._takes_loans = "engine" not in released
         self.context, self.failing_until, self._silent = context, 0.0, False
         self.world, self.loop, self.id, self.role = world, world.loop, name, role
         self.host = Host(self.loop)
@@ -39,14 +43,14 @@ class Sidecar:
         self.directory = Directory(pb.Peer(id=name, role=role), self.loop.random.random)
         self.requests = {}
         self.directory.on_engine_lost = self._engine_lost
-        self.stream = self.engine = self._lost_at = None
+        self.stream = self.engine = self._lost_at = self._handover = None
         self._relay = RelayState()
         self.start_engine()
         self.loop.spawn(self.host, self._keep_joined())
 
     def start_engine(self):
-        self.cache, self._silent = Cache(self._report), False
-        self.engine = Engine(self.world, self.host, self.id, self._report)
+        self._silent = False
+        self.engine = Engine(self.world, self.host, self.id, self._report, self._takes_loans)
         self._status_changed()
 
     def crash_engine(self):
@@ -92,6 +96,10 @@ class Sidecar:
             self._command(self._relay.command(body))
         elif kind == "settings":
             control.settings, control.timings = body, Timings.from_proto(body.timing)
+        elif kind == "hand_over":
+            require(self.protocol > 1, "a released sidecar was told to hand over")
+            self._handover = order = object()
+            self._hand_over(order, self.engine.answered[-3:] if self.engine else [])
         elif kind == "directory":
             now, wait = self.host.now, control.timings.silence_timeout
             self.directory.apply(now, body, wait)
@@ -111,7 +119,20 @@ class Sidecar:
                 self.control.joined, self._lost_at = False, self.host.now
                 self._control_lost(expects_successor=bool(self.control.settings.term))
 
+    def _hand_over(self, order, texts):
+        """Move the conversations one by one, the latest first."""
+        if self._handover is not order:
+            return
+        if not texts:
+            self.send(pb.JoinRequest(handed_over=pb.HandedOver()))
+            return
+        *earlier, text = texts
+        text = replace(text, tokens=text.tokens // BLOCK * BLOCK + LEFT_TO_SINK)
+        request = Request(self, text, streams=False)
+        request.hand_over(then=lambda: self._hand_over(order, earlier))
+
     def _control_lost(self, expects_successor):
+        self._handover = None
         self.control.expects_successor = expects_successor
         self.directory.control_lost()
         self._perform(self._relay.control_lost(expects_successor=expects_successor))
@@ -147,7 +168,7 @@ class Sidecar:
     def _registration(self):
         kept_open = self.control.expects_successor
         return pb.Register(
-            protocol_version=PROTOCOL_VERSION,
+            protocol_version=self.protocol,
             instance_id=self.id,
             sidecar_incarnation=self.id,
             role=self.role,
@@ -163,9 +184,7 @@ class Sidecar:
         self.directory.observe_own(self.host.now, 0, self.status())
 
     def _report(self, report):
-        if holdings := report.HasField("holdings"):
-            report.holdings.cache_sequence = self.cache.cached_keys.sequence
-        is_up = self.engine is not None
+        holdings, is_up = report.HasField("holdings"), self.engine is not None
         effects = self._relay.report(self.host.now, report, self.control.timings, is_up=is_up)
         # The relay repeats no news, since gRPC loses none. A lossy stream needs it repeated.
         self._perform(effects or ([report] if holdings and self.world.loss else []))
@@ -185,17 +204,15 @@ class Sidecar:
 
         It names no incarnation, so the product does rely on gRPC's order for that.
         """
-        control, cache = self.world.control, self.cache
+        control, engine = self.world.control, self.engine
 
         def deliver(stream, message):
-            if self.cache is cache:
+            if self.engine is engine:
                 control.receive(stream, message)
 
         if self.stream:
             self.stream.carry(control.host, deliver, self.stream, message)
 
     def _command(self, command):
-        if self.engine and command.HasField("resync"):
-            self.cache.report(complete=True)
-        elif self.engine:
+        if self.engine:
             self.engine.command(command)

@@ -57,8 +57,10 @@ class Drains:
             and instance.protocol_version >= LOANS_PROTOCOL
             and instance.takes_loans
             and self._index.bit(instance.id)
-            and any(
-                other.takes_loans and other.state == INSTANCE_STATE_READY and other is not instance
-                for other in self._registry.serving(instance.model)
-            )
+            and any(map(_can_borrow, self._registry.serving(instance.model)))
         )
+
+
+def _can_borrow(other: Instance) -> bool:
+    """The ranks of one sidecar are drained one by one, so some may still be listed as ready."""
+    return other.takes_loans and other.state == INSTANCE_STATE_READY and not other.is_told_to_drain

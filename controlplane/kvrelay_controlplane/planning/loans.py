@@ -40,7 +40,7 @@ class Loans:
         found = []
         for name, held in itertools.islice(holders, MAX_LENDERS):
             instance, tokens = self._registry.get(name), min(held, request.prompt_tokens)
-            if instance and self._can_lend(instance, request, tokens):
+            if instance and self._can_lend(instance, request):
                 account = self._ledger[name]
                 speed = self._speeds.tokens_per_second(instance.model)
                 wait = min(account.pending_tokens, STEP_TOKENS) / speed
@@ -68,15 +68,16 @@ class Loans:
         compute = (request.prompt_tokens - loan.lender.cached) / borrower.speed
         return replace(borrower, cached=loan.lender.cached, compute=compute, loan=loan)
 
-    def _can_lend(self, instance: Instance, request: Request, tokens: int) -> bool:
-        """Pins take room that admission may have promised to a load, unless none can come."""
+    def _can_lend(self, instance: Instance, request: Request) -> bool:
+        """Pins take room that admission may have promised to a load, unless none can come. A lender
+        may pin the whole prompt, since it may have more cached than the index knows."""
         return bool(
             instance.takes_loans
             and instance.working_incarnation
             and not instance.rest
             and instance.id not in request.avoid
             and self._registry.serves(instance.id, request.model)
-            and (instance.is_draining or self._ledger[instance.id].has_room(tokens))
+            and (instance.is_draining or self._ledger[instance.id].has_room(request.prompt_tokens))
         )
 
     def _is_linked(self, source: Instance, sink: Instance) -> bool:

@@ -161,7 +161,7 @@ class Admission:
             for transfer_id, source in sorted(found.earlier_transfers.items()):
                 loan = cluster.RunningRequest(model=found.model, prompt_tokens=found.prompt_tokens)
                 loan.transfer_id, loan.prefill, loan.decode = transfer_id, source, found.prefill
-                self._tracker.record_lost(loan)
+                self._tracker.record_lost(loan, is_loan=True)
             if found.transfer_id:
                 with_transfers.append((request, found))
         return with_transfers

@@ -67,6 +67,7 @@ class Tracker:
         """Begin the transfer between two neighbouring legs, and claim room for the source."""
         transfer = self._add(self._context.new_id(), request, source, age=0.0)
         self._begin_attempt(transfer, self._grant(transfer, source), Load(sink.instance.id), sink)
+        self._fit_claim(transfer)
         return transfer
 
     def share_room(self, loan: Transfer) -> None:
@@ -88,11 +89,11 @@ class Tracker:
         if chunks := transfer.attempt.order_chunks():
             to_sink = self._context.command(transfer.load.sink)
             messages.fill_pull_order(to_sink.pull_order, transfer, chunks)
-        if transfer.advance():
+        if moved := transfer.advance():
             self._note_new_state(transfer)
         elif progress:
             self._start_timeout(transfer)
-        if transfer.is_loan and progress:
+        if transfer.is_loan and (progress or moved):
             for later in self.transfers_of(transfer.request):
                 if later.previous_id == transfer.id and later.state is State.PAIRED:
                     self._start_timeout(later)
@@ -101,10 +102,19 @@ class Tracker:
         """An engine has counted the prompt, of which admission had only an estimate."""
         if prompt_tokens and (prompt_tokens != transfer.prompt_tokens or transfer.is_loan):
             transfer.set_length(prompt_tokens)
-            if transfer.lease.claim.end_token:
-                self._ledger.resize(transfer.lease.claim, transfer.end_token)
+            self._fit_claim(transfer)
             if transfer.request.claim:
                 self._ledger.resize(transfer.request.claim, prompt_tokens)
+
+    def _fit_claim(self, transfer: Transfer) -> None:
+        """Claim the most that the source could pin, unless it shares the room of another leg.
+
+        Until a lender has announced, that is the whole prompt. If it could pin more than it had
+        claimed, two engines that lend to each other might leave no room for either's load.
+        """
+        lease = transfer.lease
+        if lease.claim.end_token:
+            self._ledger.resize(lease.claim, lease.end_token or transfer.prompt_tokens)
 
     def expect_announcements(self, transfer: Transfer) -> None:
         """The source's leg has succeeded, so any chunk not yet announced should be on its way."""
@@ -279,10 +289,11 @@ class Tracker:
         self._record(record, transfer.order, ends, transfer.request.traceparent)
         self._cancel_loan_before(transfer)
 
-    def record_lost(self, running: RunningRequest) -> None:
+    def record_lost(self, running: RunningRequest, *, is_loan: bool = False) -> None:
         """Put in the history a transfer that an earlier leader began and this one cannot adopt."""
         if not self.knows(running.transfer_id[:MAX_NAME]):
             record = records.describe_lost(running, self._context.wall_time(self._context.now))
+            record.cached_only = is_loan
             self._record(record, next(self._orders), (record.prefill, record.decode), "")
 
     def _record(
