@@ -46,6 +46,7 @@ class FakeControl(ClusterServiceServicer):
             queue_timeout=duration(60),
             stall_timeout=duration(stall),
             max_attempts=3,
+            share_caches=True,
         )
 
     async def start(self):
@@ -102,8 +103,13 @@ class FakeControl(ClusterServiceServicer):
             read_token=f"secret-{number}",
         )
 
+    def loan(self, request_id, lender):
+        leg = self.leg(request_id, lender)
+        leg.cached_only, leg.alignment = True, 16
+        return leg
+
     def pair(self, request):
-        """The first fit instance of each role, by name."""
+        """The first fit instance of each role, by name. A move borrows from its holder."""
         known = [
             peer
             for _, peer in sorted(self.peers.items())
@@ -118,7 +124,9 @@ class FakeControl(ClusterServiceServicer):
             )
             return Refusal(request_id=request.request_id, reason=reason, detail="nobody")
         pairing = Pairing(request_id=request.request_id, decode=decodes[0])
-        if request.local_reason or not prefills:
+        if request.HasField("move"):
+            pairing.prefill.CopyFrom(self.loan(request.request_id, request.move.holder))
+        elif request.local_reason or not prefills:
             pairing.local_reason = request.local_reason or "no_prefill"
         else:
             pairing.prefill.CopyFrom(self.leg(request.request_id, prefills[0]))

@@ -19,7 +19,7 @@ import grpc
 from aiohttp import web
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.connector_pb2 import AttachRequest, Holdings, PoolUsage, Report
+from kvrelay.v1.connector_pb2 import AttachRequest, Conversation, Holdings, PoolUsage, Report
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay_core.credentials import Token
 from kvrelay_core.timing import duration
@@ -48,8 +48,12 @@ TOPOLOGY = types.Topology(
 )
 
 
+def compact(payload):
+    return json.dumps(payload, separators=(",", ":"), ensure_ascii=False)
+
+
 def event(payload, name=""):
-    data = json.dumps(payload, separators=(",", ":"), ensure_ascii=False)
+    data = compact(payload)
     return ((f"event: {name}\n" if name else "") + f"data: {data}\n\n").encode()
 
 
@@ -63,6 +67,8 @@ class FakeConnector:
     def __init__(self, address, token, interval=0.05, on_command=None, dp=0):
         self.commands = []
         self._on_command = on_command or self.commands.append
+        self.conversations = []
+        """What it has to hand over, the latest last."""
         self.beating = True
         self.pinned_blocks = 0
         self.step_seconds = 0
@@ -95,6 +101,9 @@ class FakeConnector:
             async for response in stream:
                 if response.HasField("command"):
                     self._on_command(response.command)
+                if response.command.HasField("next_conversation"):
+                    latest = self.conversations.pop() if self.conversations else Conversation()
+                    self.report(conversation=latest)
 
     async def _requests(self):
         while True:
@@ -150,6 +159,12 @@ class FakeEngine:
     def fail(self, fault, after=0):
         self.fault, self.break_after = fault, after
 
+    def write_one_more(self):
+        """Let a stream that hangs send one event, and then hang again."""
+        self.break_after += 1
+        self.resume.set()
+        self.resume.clear()
+
     async def _name_route(self, request):
         return web.json_response({"route": request.path, "model": self.model})
 
@@ -204,7 +219,7 @@ class FakeEngine:
         if not body.get("stream"):
             if self.break_after == 0 and await self._inject_fault(request):
                 return web.json_response(DEAD, status=500)
-            return web.json_response(self._whole(request.path, body, request_id))
+            return web.json_response(self._whole(request.path, body, request_id), dumps=compact)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
         for count, data in enumerate(self.events(request.path, body, request_id)):
@@ -268,6 +283,8 @@ class FakeEngine:
             {"index": index, "text": whole.text, "finish_reason": whole.finish_reason}
             for index, whole in enumerate(wholes)
         ]
+        for choice, whole in zip(choices, wholes, strict=True):
+            choice["token_ids"] = whole.ids if body.get("return_token_ids") else None
         usage = self._usage(body, sum(len(whole.ids) for whole in wholes))
         return {"id": f"cmpl-{request_id}", "choices": choices, "usage": usage}
 

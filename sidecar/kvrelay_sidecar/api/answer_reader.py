@@ -1,16 +1,18 @@
 """Reads what the model said out of an answer on any route, for the answer's prefix keys."""
 
 import re
+from collections.abc import Sequence
 
 import msgspec
 
 from kvrelay_sidecar.api.rendering import TEXT_PARTS
+from kvrelay_sidecar.api.transcript import Transcript
 
 _MIN_TOKENS = 16
 """A shorter answer is not worth a key."""
 _MAX_UNREAD_BYTES = 64 << 10
 _MAX_CHARACTERS = 4 << 20
-_PAYLOAD = re.compile(rb"^data: (\{.*)$", re.MULTILINE)
+_PAYLOAD = re.compile(rb"\ndata: (\{.*)")
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -55,10 +57,12 @@ _DECODER = msgspec.json.Decoder(_Payload)
 
 
 class AnswerReader:
-    """Takes an answer as its client gets it. To keep streaming cheap, events are read in bulk."""
+    """Takes an answer as its client gets it. To keep streaming cheap, events are read in bulk, and
+    not at all if the `Transcript` reads them anyway."""
 
-    def __init__(self) -> None:
-        self.token_ids: list[int] = []
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._token_ids: list[int] = []
         """Empty unless the answer shows them."""
         self._texts: list[str] = []
         self._tokens = 0
@@ -68,20 +72,28 @@ class AnswerReader:
         self._unread = bytearray()
 
     def take_events(self, events: bytes) -> None:
-        self._unread += events
-        if len(self._unread) > _MAX_UNREAD_BYTES:
-            self._catch_up()
+        if self._transcript.obstacle:
+            self._unread += events
+            if len(self._unread) > _MAX_UNREAD_BYTES:
+                self._catch_up()
 
     def take_whole(self, body: bytes) -> None:
         self._read([body])
 
-    def text(self) -> str | None:
-        """The first choice's text without reasoning or tool calls, or None if it gets no keys."""
+    def said(self) -> tuple[str, Sequence[int]] | None:
+        """The first choice's text without reasoning or tool calls, and its token ids if they are
+        known. None if the answer gets no keys."""
+        transcript = self._transcript
+        transcript.catch_up()
+        if not transcript.obstacle:
+            is_long = len(transcript.tokens) >= _MIN_TOKENS
+            return ("".join(transcript.texts), transcript.tokens) if is_long else None
         self._catch_up()
-        return "".join(self._texts) if self._room >= 0 and self._tokens >= _MIN_TOKENS else None
+        is_long = self._room >= 0 and self._tokens >= _MIN_TOKENS
+        return ("".join(self._texts), self._token_ids) if is_long else None
 
     def _catch_up(self) -> None:
-        self._read(_PAYLOAD.findall(self._unread))
+        self._read(_PAYLOAD.findall(b"\n" + self._unread))
         self._unread.clear()
 
     def _read(self, payloads: list[bytes]) -> None:
@@ -89,7 +101,7 @@ class AnswerReader:
             return
         try:
             text = "".join(map(self._said, map(_DECODER.decode, payloads)))
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeDecodeError):
             self._room = -1
         else:
             self._texts.append(text)
@@ -101,7 +113,7 @@ class AnswerReader:
         self._tokens = max(self._tokens + 1, counted or 0)
         for choice in payload.choices:
             if not choice.index:
-                self.token_ids += choice.token_ids or ()
+                self._token_ids += choice.token_ids or ()
                 part = choice.delta or choice.message
                 return part.visible() if part else choice.text
         if isinstance(delta := payload.delta, str):

@@ -4,33 +4,28 @@ The prompt is written out roughly as a chat template would render it, and cut in
 distances from its start. A piece's *key* is a hash of everything up to the piece's end. So prompts
 that begin alike share their first keys, whatever their lengths and whichever gateway computes them.
 
-An engine also caches the answer that it writes, and `answer_keys` gives the keys by which the next
-turn finds it. For a completion, those are the keys of the prompt with the answer appended. A chat's
-client may send an answer back in many forms, with or without its reasoning and with its tool calls
-spelled anew. So there, one more key stands for the last answer: a hash of the conversation before
-it, and of the answer's visible text.
+An engine also caches the answer that it writes, and the next turn finds that by its *answer keys*.
+For a completion, those are the keys of the prompt with the answer appended. A chat's client may
+send an answer back in many forms, with or without its reasoning and with its tool calls spelled
+anew. So there, one more key stands for the last answer: a hash of the conversation before it, and
+of the answer's visible text.
 
 Keys only steer requests. vLLM decides from the real tokens what an engine reuses.
 """
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise, takewhile
-
-from msgspec import Raw
+from itertools import pairwise
+from typing import Literal
 
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 from kvrelay_sidecar.api.eligibility import Demand
-from kvrelay_sidecar.api.prompt import (
-    BYTES_PER_TOKEN,
-    estimate_prompt_tokens,
-    media_bytes,
-    truncates,
-)
+from kvrelay_sidecar.api.prompt import BYTES_PER_TOKEN, media_bytes, truncates
 from kvrelay_sidecar.api.rendering import Chat, TooManyFragments, canonical, written_out
 from kvrelay_sidecar.api.routes import COMPLETIONS, Route
 
@@ -50,7 +45,34 @@ _SETTINGS = (
 """These fields can change any part of the rendered prompt, so they are hashed into every key."""
 
 
-def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixKeys | None:
+_Kind = Literal["chat", "ids", "text"]
+
+
+@dataclass(frozen=True, slots=True)
+class KeyedPrompt:
+    """A prompt's keys, and what it takes to key its answer without reading the prompt again."""
+
+    prefix: PrefixKeys
+    _kind: _Kind
+    _chain: "hashlib._Hash"
+    """It has been fed the prompt up to its last cut."""
+    _last_cut: int
+    _rest: bytes
+
+    def answer_keys(self, text: str, ids: Sequence[int]) -> list[int]:
+        """`ids` are needed only for a prompt of token ids, whose answer has no keys without."""
+        if self._kind == "chat":
+            return [_answer_key(self._chain, self._rest, text)]
+        if self._kind == "ids":
+            rest = [*filter(None, self._rest.split(b",")), *(b"%d" % n for n in ids)]
+            pieces = _cut_ids(rest, self._last_cut)
+        else:
+            pieces = _cut_text(self._rest + text.encode(), self._last_cut)
+        keys, _ = _hash(self._chain.copy(), pieces)
+        return keys[-_MAX_ANSWER_KEYS:]
+
+
+def key_prompt(route: Route, body: Body, model: str, demand: Demand) -> KeyedPrompt | None:
     """The prompt's keys, or None if it is shorter than one piece or its start is uncertain.
 
     The start is uncertain if, for example, the engine may truncate the prompt.
@@ -60,46 +82,42 @@ def prefix_keys(route: Route, body: Body, model: str, demand: Demand) -> PrefixK
     too_long = body.size > _MAX_TEXT_BYTES and body.size - media_bytes(body) > _MAX_TEXT_BYTES
     if too_long or truncates(body):
         return None
-    estimate, answer = demand.prompt_tokens, None
+    estimate = demand.prompt_tokens
     try:
         if route is not COMPLETIONS:
             chat = Chat(route, body)
-            chain, pieces = _seed("chat", body, model), _cut_text(chat.text, estimate)
-            if chat.last_answer is not None:
-                key = _answer_key(chain, chat.text[: chat.answer_start], chat.last_answer)
-                answer = key, estimate * chat.answer_end // len(chat.text)
-        elif ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")):
-            chain, pieces = _seed("ids", body, model), _cut_ids(_ids(body), estimate)
-        else:
-            text = written_out(body.get("prompt"))
-            chain, pieces = _seed("text", body, model), _cut_text(text, estimate)
+            return _key_text("chat", _seed("chat", body, model), chat.text, estimate, chat)
+        if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")):
+            return _key_ids(_seed("ids", body, model), bytes(body.fields["prompt"]), estimate)
+        text = written_out(body.get("prompt"))
+        return _key_text("text", _seed("text", body, model), text, estimate)
     except (UnicodeEncodeError, TooManyFragments):
         return None  # Half a surrogate pair is the former, and no tokenizer accepts that either.
-    keys, end_tokens = [], []
-    for piece, end in pieces:
-        chain.update(piece)
-        keys.append(_key(chain))
-        end_tokens.append(end)
-    if keys and answer:
-        place = bisect_right(end_tokens, answer[1])
-        keys.insert(place, answer[0])
-        end_tokens.insert(place, answer[1])
-    return PrefixKeys(keys, end_tokens, estimate) if keys else None
 
 
-def answer_keys(
-    route: Route, body: Body, model: str, prompt: PrefixKeys, text: str, ids: Sequence[int]
-) -> list[int]:
-    """The keys of the answer to a request that has the keys `prompt`. `ids` may be empty."""
-    if route is not COMPLETIONS:
-        return [_answer_key(_seed("chat", body, model), Chat(route, body).text, text)]
-    if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")):
-        body = body.edited(prompt=Raw(b"[%s]" % b",".join([_ids(body), *(b"%d" % n for n in ids)])))
-    else:
-        body = body.edited(prompt=written_out(body.get("prompt")).decode() + text)
-    whole = prefix_keys(route, body, model, Demand(estimate_prompt_tokens(body), ""))
-    last_first = reversed(whole.keys[-_MAX_ANSWER_KEYS:] if whole else [])
-    return list(takewhile(lambda key: key not in prompt.keys, last_first))
+def _key_ids(chain: "hashlib._Hash", prompt: bytes, estimate: int) -> KeyedPrompt | None:
+    ids = prompt.translate(None, b"[] \t\r\n").split(b",", _MAX_TOKENS)
+    keys, cuts = _hash(chain, _cut_ids(ids[:estimate]))
+    if not keys:
+        return None
+    rest = b",".join(ids[cuts[-1] :])
+    return KeyedPrompt(PrefixKeys(keys, cuts, estimate), "ids", chain, cuts[-1], rest)
+
+
+def _key_text(
+    kind: _Kind, seed: "hashlib._Hash", text: bytes, estimate: int, chat: Chat | None = None
+) -> KeyedPrompt | None:
+    """The pieces' ends are scaled to the `estimate` of the prompt's tokens."""
+    keys, cuts = _hash(chain := seed.copy(), _cut_text(text))
+    if not keys:
+        return None
+    ends = [estimate * cut * BYTES_PER_TOKEN // len(text) for cut in cuts]
+    if chat and chat.last_answer is not None:
+        place = bisect_right(ends, end := estimate * chat.answer_end // len(text))
+        keys.insert(place, _answer_key(seed, text[: chat.answer_start], chat.last_answer))
+        ends.insert(place, end)
+    rest = text[cuts[-1] * BYTES_PER_TOKEN :]
+    return KeyedPrompt(PrefixKeys(keys, ends, estimate), kind, chain, cuts[-1], rest)
 
 
 def piece_ends(tokens: int) -> Sequence[int]:
@@ -124,7 +142,7 @@ def _piece_ends(last: int) -> Sequence[int]:
     return tuple(sorted(cuts))
 
 
-def _seed(kind: str, body: Body, model: str) -> "hashlib._Hash":
+def _seed(kind: _Kind, body: Body, model: str) -> "hashlib._Hash":
     settings = {name: body.get(name) for name in _SETTINGS if name in body.fields}
     hides_tools = body.get("tool_choice") in ("none", {"type": "none"})
     return hashlib.sha256(canonical([kind, model, hides_tools, settings]).encode())
@@ -141,24 +159,31 @@ def _answer_key(seed: "hashlib._Hash", before: bytes, answer: str) -> int:
     return _key(chain)
 
 
-def _spans(tokens: int) -> Iterator[tuple[int, int]]:
-    return pairwise((0, *piece_ends(tokens)))
+def _hash(
+    chain: "hashlib._Hash", pieces: Iterable[tuple[bytes, int]]
+) -> tuple[list[int], list[int]]:
+    """Feed the pieces to `chain`, and return their keys and their ends."""
+    keys, ends = [], []
+    for piece, end in pieces:
+        chain.update(piece)
+        keys.append(_key(chain))
+        ends.append(end)
+    return keys, ends
 
 
-def _ids(body: Body) -> bytes:
-    """A prompt's token ids, with nothing but commas between them."""
-    return bytes(body.fields["prompt"]).translate(None, b"[] \t\r\n")
+def _spans(offset: int, tokens: int) -> Iterator[tuple[int, int]]:
+    """The pieces of the `tokens` that follow a cut at `offset`, counted from that cut."""
+    ends = piece_ends(offset + tokens)
+    return pairwise((0, *(end - offset for end in ends[bisect_right(ends, offset) :])))
 
 
-def _cut_ids(prompt: bytes, estimate: int) -> Iterator[tuple[bytes, int]]:
-    """Yield each piece of a prompt of token ids, with the token at which it ends."""
-    ids = prompt.split(b",", _MAX_TOKENS)
-    for start, end in _spans(min(len(ids), estimate)):
-        yield b",".join(ids[start:end]) + b",", end
+def _cut_ids(ids: list[bytes], offset: int = 0) -> Iterator[tuple[bytes, int]]:
+    """Yield each piece of the token ids that follow `offset`, with the token at which it ends."""
+    for start, end in _spans(offset, len(ids)):
+        yield b",".join(ids[start:end]) + b",", offset + end
 
 
-def _cut_text(text: bytes, estimate: int) -> Iterator[tuple[bytes, int]]:
-    """Yield each piece of a text, with its end scaled to the `estimate` of the prompt's tokens."""
-    for start, end in _spans(len(text) // BYTES_PER_TOKEN):
-        piece = text[start * BYTES_PER_TOKEN : end * BYTES_PER_TOKEN]
-        yield piece, estimate * end * BYTES_PER_TOKEN // len(text)
+def _cut_text(text: bytes, offset: int = 0) -> Iterator[tuple[bytes, int]]:
+    """The same for a text, of which every `BYTES_PER_TOKEN` bytes count as a token."""
+    for start, end in _spans(offset, len(text) // BYTES_PER_TOKEN):
+        yield text[start * BYTES_PER_TOKEN : end * BYTES_PER_TOKEN], offset + end

@@ -87,7 +87,7 @@ def _continues_with_ids(route: Route, body: Body) -> bool:
 
 
 class Transcript:
-    """The tokens and the latest text of one stream.
+    """The tokens and the text of one stream.
 
     The engine is asked for token ids, which are removed again unless the client asked for them too.
     To keep streaming cheap, `record` only stores events, and they are parsed in bulk. So call
@@ -106,8 +106,10 @@ class Transcript:
         self.pending_tokens: list[int] = []
         """Tokens that were sent but then rolled back, because they end in the middle of a
         character. The next engine generates them again."""
+        self.texts: list[str] = []
+        """The text that the client has been sent, in parts."""
         self.tail = ""
-        """The end of the text that the client has been sent, long enough to hold a stop string."""
+        """The end of that text, long enough to hold a stop string."""
         self.ends_in_text = False
         """Whether the latest token came with text, and so ends in no part of a character."""
         self.next_text_offset = 0
@@ -149,13 +151,6 @@ class Transcript:
         except (msgspec.DecodeError, LookupError, TypeError, ValueError):
             self.obstacle = _UNKNOWN_FORM
 
-    def output_ids(self) -> Sequence[int]:
-        """The stream's tokens if its prompt is token ids, and else none, which saves parsing."""
-        if not ANY_TOKEN_IDS.match(self.body.fields.get("prompt", b"")):
-            return ()
-        self.catch_up()
-        return self.tokens
-
     @cached_property
     def stops(self) -> list[str]:
         stop = self.body.get("stop") or []
@@ -166,6 +161,7 @@ class Transcript:
         return max(map(len, self.stops), default=1)
 
     def add_text(self, text: str) -> None:
+        self.texts.append(text)
         self.tail = (self.tail + text)[-max(self.longest_stop, _TAIL_CHARACTERS) :]
 
     def text_of(self, choice: Json) -> str:

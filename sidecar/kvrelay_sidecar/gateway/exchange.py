@@ -1,33 +1,29 @@
 """Carries one prompt from its client to an engine and back, through any failovers."""
 
 import logging
-from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from kvrelay.v1.cluster_pb2 import Move
-from kvrelay_core.reasons import LocalReason
 from kvrelay_core.telemetry import bind_log_ids
-from kvrelay_sidecar.api import eligibility, events
+from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.answer_reader import AnswerReader
-from kvrelay_sidecar.api.body import Body
-from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
+from kvrelay_sidecar.api.calls import Answer, InstanceLost
 from kvrelay_sidecar.api.continuation import Continuation
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.api.prefixes import answer_keys, prefix_keys
-from kvrelay_sidecar.api.routes import DETOKENIZE, RESPONSES
+from kvrelay_sidecar.api.routes import RESPONSES
 from kvrelay_sidecar.api.transcript import Inexact
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.failover import Failover, Verdict
 from kvrelay_sidecar.gateway.job import Job, Prompt, ResponseWriter
 from kvrelay_sidecar.gateway.large_bodies import work_on
 from kvrelay_sidecar.gateway.legs import Legs
+from kvrelay_sidecar.gateway.moves import Moves
 from kvrelay_sidecar.gateway.placement import Assignment
+from kvrelay_sidecar.gateway.prompts import Prompts
 from kvrelay_sidecar.gateway.stored import new_response_id
 from kvrelay_sidecar.gateway.stream import read_events
-from kvrelay_sidecar.gateway.unpaired import ask_any
 from kvrelay_sidecar.gateway.watchdog import InstanceWatchdog, Interrupter
 from kvrelay_sidecar.http.client import Reply
 
@@ -45,33 +41,26 @@ class _TryAnother(Exception):
 class _Drains(Exception):
     """The instance is draining, and the stream has been broken off to go on elsewhere."""
 
-
-class _Detokenized(msgspec.Struct):
-    prompt: str
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
 
 
 class Exchange:
     """Serves one prompt. If its instance fails, it starts again or continues on another.
 
-    A stream also continues on another instance if its own drains. That *move* is optional, so the
-    stream goes back if it fails before the client has had anything from the new instance.
+    A stream also continues on another instance if its own drains: see `moves.py`.
     """
 
     _continuation: Continuation
     _failover: Failover
-    _first: Prompt
-    """The client's own prompt. A continued stream keeps its keys, for the next turn to find."""
+    _prompts: Prompts
+    _moves: Moves
+    _reader: AnswerReader
 
     def __init__(self, context: GatewayContext, job: Job, writer: ResponseWriter) -> None:
         self._context = context
         self._job = job
         self._writer = writer
-        self._reader = AnswerReader()
-        self._moving_from: Legs | None = None
-        """During a move, the legs that keep the old instance from finishing its drain."""
-        self._stays_on = ""
-        """A draining instance from which the stream cannot move."""
-        self._size = job.body.size
         self._response_id = ""
 
     async def run(self, prompt: Prompt | None = None) -> Answer | None:
@@ -79,12 +68,14 @@ class Exchange:
 
         Only a handover gives the `prompt`, since its keys do not follow from its body.
         """
-        job = self._job
-        continuation = await work_on(self._size, lambda: Continuation(job.route, job.body))
-        self._continuation = continuation
-        self._failover = Failover(self._context, job.model, continuation, job.budget)
-        self._failover.is_heavy = job.body.is_heavy
-        prompt = self._first = prompt or await self._study(continuation.first_request(), first=True)
+        context, job = self._context, self._job
+        continuation = await work_on(job.body.size, lambda: Continuation(job.route, job.body))
+        self._continuation, self._reader = continuation, AnswerReader(continuation.transcript)
+        failover = self._failover = Failover(context, job.model, continuation, job.budget)
+        failover.is_heavy = job.body.is_heavy
+        self._prompts = Prompts(context, job, continuation, failover)
+        self._moves = Moves(context.metrics, continuation, failover)
+        prompt = prompt or await self._prompts.first()
         try:
             while True:
                 try:
@@ -93,33 +84,10 @@ class Exchange:
                     if continuation.finished:
                         await self._writer.send(continuation.transcript.ending(), lambda: None)
                         return None
-                prompt = await self._continued()
+                prompt = await self._prompts.continued()
         except Inexact as inexact:
-            self._follow(self._failover.cannot_continue(str(inexact)))
+            self._follow(failover.cannot_continue(str(inexact)))
             raise
-
-    async def _continued(self) -> Prompt:
-        return await self._study(await self._continuation.next_request(self._detokenize))
-
-    async def _study(self, body: Body, *, first: bool = False) -> Prompt:
-        route, model, directory = self._job.route, self._job.model, self._context.directory
-        longest, name = directory.longest_context(model), directory.cache_name(model)
-        recording = self._continuation.recording
-
-        def study() -> Prompt:
-            demand = eligibility.demand(route, body, longest, len(recording.steps))
-            prefix = prefix_keys(route, body, name, demand) if first else self._first.prefix
-            return Prompt(body, demand, prefix)
-
-        prompt = await work_on(self._size, study)
-        if recording.is_complete:
-            reason = LocalReason.REPLAY_ONLY
-        elif route is RESPONSES and directory.is_data_parallel(model):
-            # On this route vLLM 0.32 picks a rank by itself, whatever the header says.
-            reason = prompt.demand.local_reason or LocalReason.DATA_PARALLEL_RESPONSE
-        else:
-            return prompt
-        return replace(prompt, demand=replace(prompt.demand, local_reason=reason))
 
     async def _serve(self, prompt: Prompt) -> Answer | None:
         """Serve one prompt. A continued stream has a longer prompt, and so a new transfer."""
@@ -144,23 +112,23 @@ class Exchange:
             log.warning("lost decode instance %s: %s", assignment.decode, lost)
             self._follow(self._failover.instance_lost(assignment.decode, lost))
             raise (_StreamBroke if legs.answered else _TryAnother) from None
-        except _Drains:
-            return await self._move(legs, assignment.decode)
+        except _Drains as drains:
+            return await self._move(legs, assignment.decode, drains.prompt)
 
-    async def _move(self, legs: Legs, decode: str) -> Answer | None:
-        self._moving_from = legs
+    async def _move(self, legs: Legs, decode: str, prompt: Prompt) -> Answer | None:
+        self._moves.begin(legs)
         self._job.trace.span.add_event("kvrelay.move", {"instance": decode})
         try:
-            prompt = await self._continued()
             return await self._serve(replace(prompt, move=Move(holder=decode, has_client=True)))
         except (ApiError, Inexact) as error:
-            if self._moving_from is not legs:
+            if self._moves.leaving is not legs:
                 raise
-            log.warning("a stream stays on draining instance %s: %s", decode, error)
-        self._moving_from, self._stays_on = None, decode
-        self._context.metrics.moves.labels("stream", "stayed").inc()
-        legs.prompt = await self._continued()
-        return await self._try(legs, Assignment(decode))
+            self._moves.fail(decode, error)
+        legs.prompt = await self._prompts.continued()
+        try:
+            return await self._try(legs, Assignment(decode))
+        except _TryAnother:  # These legs were placed for a shorter prompt, and may have finished.
+            raise _StreamBroke from None
 
     async def _answer(self, legs: Legs, assignment: Assignment) -> Answer | None:
         decode, failover = assignment.decode, self._failover
@@ -182,9 +150,9 @@ class Exchange:
         self._begin_answer(legs, decode, answer.status)
         if answer.status != 200:
             return answer
-        if self._first.prefix:
+        if self._prompts.keyed:
             await work_on(len(answer.body), lambda: self._reader.take_whole(answer.body))
-            await self._key_answer(legs)
+            self._key_answer(legs)
         return replace(answer, body=self._continuation.transcript.for_client(answer.body))
 
     async def _pass_stream(
@@ -207,43 +175,32 @@ class Exchange:
                         return
                 else:
                     await self._send(legs, continuation.record(arrived))
-                if watchdog.is_draining and self._should_move(decode, arrived):
-                    raise _Drains
+                if watchdog.is_draining and self._moves.is_due(decode, arrived):
+                    await self._break_off(decode)
+
+    async def _break_off(self, decode: str) -> None:
+        """Hang up on a draining instance, but only once it is clear how the stream can go on."""
+        try:
+            raise _Drains(await self._prompts.continued())
+        except (ApiError, Inexact) as error:
+            self._moves.fail(decode, error)
 
     async def _send(self, legs: Legs, arrived: bytes) -> None:
-        if self._moving_from and arrived:
-            self._moving_from.finish()
-            self._moving_from = None
-            self._context.metrics.moves.labels("stream", "moved").inc()
-        if self._first.prefix:
+        if self._moves.leaving and arrived:
+            self._moves.succeed()
+        if self._prompts.keyed:
             self._reader.take_events(arrived)
             if events.ends_stream(arrived):
                 # The next turn may follow at once, so the control plane must hear first.
-                await self._key_answer(legs)
+                self._key_answer(legs)
                 legs.finish()
         # vLLM does not wait for a reader. So behind a client that has stalled, we would not see
         # the engine finish, and must give up the request's room at once.
         await self._writer.send(arrived, legs.finish)
 
-    def _should_move(self, decode: str, arrived: bytes) -> bool:
-        is_last = events.ends_stream(arrived) or events.has_error(arrived)
-        if is_last or self._moving_from or decode == self._stays_on:
-            return False
-        if not self._failover.can_move(decode):
-            self._stays_on = decode
-            return False
-        return self._continuation.is_at_clean_break
-
-    async def _key_answer(self, legs: Legs) -> None:
-        job, prefix, transcript = self._job, self._first.prefix, self._continuation.transcript
-        if prefix and (text := self._reader.text()) is not None:
-            name = self._context.directory.cache_name(job.model)
-
-            def work_out() -> list[int]:
-                ids = self._reader.token_ids or transcript.output_ids()
-                return answer_keys(job.route, job.body, name, prefix, text, ids)
-
-            legs.answer_keys = await work_on(self._size, work_out)
+    def _key_answer(self, legs: Legs) -> None:
+        if (keyed := self._prompts.keyed) and (said := self._reader.said()):
+            legs.answer_keys = keyed.answer_keys(*said)
 
     def _begin_answer(self, legs: Legs, decode: str, status: int) -> None:
         """An engine has given its first token or an error. Raise unless the client is to get it."""
@@ -266,12 +223,3 @@ class Exchange:
             raise verdict.error from None
         attributes = {"instance": self._failover.failed[-1], "kind": str(verdict.kind)}
         self._job.trace.span.add_event("kvrelay.failover", attributes)
-
-    async def _detokenize(self, tokens: Sequence[int]) -> str:
-        model = self._job.model
-        request = msgspec.json.encode({"model": model or None, "tokens": list(tokens)})
-        call = Call("POST", DETOKENIZE.path, self._job.headers, request)
-        answer = await ask_any(self._context, call, model, self._failover.failed)
-        if answer.status != 200:
-            raise Inexact(f"a {answer.status} from /detokenize")
-        return msgspec.json.decode(answer.body, type=_Detokenized).prompt

@@ -123,8 +123,9 @@ class Failover:
         return Verdict("continued" if self.streaming else "restarted")
 
     def cannot_continue(self, obstacle: str) -> Verdict:
+        cause = f"Instance {self.failed[-1]} failed" if self.failed else "Its instance was drained"
         message = (
-            f"Instance {self.failed[-1]} failed in mid-stream, and the stream cannot be "
+            f"{cause} in mid-stream, and the stream cannot be "
             f"continued exactly because of: {obstacle}."
         )
         return Verdict("inexact", ApiError(502, message))

@@ -8,6 +8,7 @@ conversation under the keys that its next turn will look for.
 import asyncio
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -25,11 +26,14 @@ from kvrelay_sidecar.engine.server import Server
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
 from kvrelay_sidecar.gateway.job import NoClient, Prompt, own_job
+from kvrelay_sidecar.gateway.placement import MoveRefused
 from kvrelay_sidecar.telemetry.spans import start_trace
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_RETRY_PAUSES = (0.1, 0.2, 0.4)
+"""A move is refused while any request waits for room, which on a busy cluster passes quickly."""
 _MAX_FAILURES_IN_A_ROW = 8
 """Past this many, the cause is taken to lie with the cluster and not with the conversations."""
 _PAST_THE_CACHE = 2
@@ -53,7 +57,7 @@ class Handover:
         try:
             async with asyncio.timeout(self._timeout):
                 was_idle = False
-                while failures < _MAX_FAILURES_IN_A_ROW:
+                while failures < _MAX_FAILURES_IN_A_ROW and self._has_somewhere_to_go(holder):
                     conversation = await relay.next_conversation(order.max_age)
                     if not conversation.token_ids:
                         if was_idle:
@@ -68,22 +72,38 @@ class Handover:
             log.warning("the handover has run out of time, after %g s", self._timeout)
         log.info("%s has handed %d conversations over", holder, moved)
 
+    def _has_somewhere_to_go(self, holder: str) -> bool:
+        """False when, for example, the whole cluster is being stopped."""
+        return self._context.directory.has_spare("", [holder])
+
     async def _move(self, holder: str, conversation: Conversation) -> bool:
         model = conversation.adapter or self._context.directory.resolve("")
         moved = True
         for prompt in _prompts(holder, model, conversation):
-            trace = start_trace(self._tracer, "kvrelay.request", SpanKind.SERVER, {})
-            job = own_job(self._context, "handover", prompt.body, trace)
             try:
-                answer = await Exchange(self._context, job, NoClient()).run(prompt)
-                moved &= answer is not None and answer.status == 200
+                moved &= await self._send_until_accepted(prompt)
             except ApiError as error:
                 log.warning("a conversation stays on %s: %s", holder, error.message)
                 moved = False
-            finally:
-                trace.span.end()
         self._context.metrics.moves.labels("conversation", "moved" if moved else "stayed").inc()
         return moved
+
+    async def _send_until_accepted(self, prompt: Prompt) -> bool:
+        """The engine gives each conversation only once, and the latest are the most valuable."""
+        for pause in _RETRY_PAUSES:
+            with suppress(MoveRefused):
+                return await self._send(prompt)
+            await asyncio.sleep(pause)
+        return await self._send(prompt)
+
+    async def _send(self, prompt: Prompt) -> bool:
+        trace = start_trace(self._tracer, "kvrelay.request", SpanKind.SERVER, {})
+        job = own_job(self._context, "handover", prompt.body, trace)
+        try:
+            answer = await Exchange(self._context, job, NoClient()).run(prompt)
+        finally:
+            trace.span.end()
+        return answer is not None and answer.status == 200
 
 
 def _prompts(holder: str, model: str, conversation: Conversation) -> Iterator[Prompt]:

@@ -44,6 +44,10 @@ class StopLeg(msgspec.Struct, frozen=True):
     delay: float = 0.0
 
 
+class MoveRefused(ApiError):
+    """No other instance can borrow a draining instance's prompt at present."""
+
+
 def ticket_of(leg: pb.PrefillLeg) -> Ticket:
     return Ticket(
         "prefill",
@@ -233,7 +237,7 @@ class Placement:
     def _refused(self, refusal: pb.Refusal) -> Assignment | ApiError:
         directory, model, avoid = self._view.directory, self._request.model, self._request.avoid
         if self._request.HasField("move"):
-            return ApiError(503, refusal.detail)
+            return MoveRefused(503, refusal.detail)
         retry_after = max(math.ceil(seconds(refusal.retry_after)), 1)
         overloaded = refusal.reason == pb.REFUSAL_REASON_OVERLOADED
         # A control plane that has just taken over refuses for want of instances that we know.

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_sidecar.api import eligibility
 from kvrelay_sidecar.api.body import Body
-from kvrelay_sidecar.api.prefixes import prefix_keys
+from kvrelay_sidecar.api.prefixes import key_prompt
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, MESSAGES, RESPONSES
 from tests.sidecar.rig import PROMPT, until
 
@@ -26,7 +26,8 @@ TOOL = {"type": "function", "function": {"name": "pick", "description": TEXT}}
 
 def prefix(route, fields, model="m", limit=None, **json_options):
     body = Body.parse(json.dumps(fields, **json_options).encode())
-    return prefix_keys(route, body, model, eligibility.demand(route, body, limit))
+    keyed = key_prompt(route, body, model, eligibility.demand(route, body, limit))
+    return keyed and keyed.prefix
 
 
 def keys(*args, **options):

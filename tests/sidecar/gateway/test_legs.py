@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay.v1.cluster_pb2 import Refusal, RefusalReason, TransferEnded
+from kvrelay.v1.cluster_pb2 import Pairing, Refusal, RefusalReason, TransferEnded
 from kvrelay.v1.types_pb2 import Failure, FailureReason
 from kvrelay_core.timing import duration
 from tests.sidecar.rig import CHAT, MESSAGES, OPENING, PROMPT, STREAM, payloads, until
@@ -37,6 +37,39 @@ async def test_both_legs_run_at_once_with_their_tickets(rig):
     assert (pair.client_request_id, pair.priority) == ("mine", -3)
     assert (finished.lease_id, finished.status) == ("lease-1", 200)
     assert (await until(lambda: rig.control.got("request_finished")))[0].answered
+    await rig.idle()
+
+
+async def test_each_leg_of_a_chain_gets_the_whole_prompt_and_its_own_ticket(rig):
+    p, d = await rig.start("p", "d")
+
+    def chain(ask):
+        loan, leg = rig.control.loan(ask.request_id, "d"), rig.control.leg(ask.request_id, "p")
+        leg.load_transfer_id = loan.transfer_id
+        legs = {"earlier_legs": [loan], "prefill": leg}
+        return Pairing(request_id=ask.request_id, decode="d", tokens_held=64, **legs)
+
+    rig.control.answer = chain
+    p.engine.fail("hang")
+    d.engine.fail("hang")
+    body = {"prompt": "a" * 400 + "?", "cache_salt": "s"}
+    answer = p.begin(body)
+    await until(lambda: p.engine.running + d.engine.running == 3)
+    p.engine.resume.set()
+    d.engine.resume.set()
+    result = await answer
+
+    assert (result.text, result.headers["x-kvrelay-transfer-id"]) == (OPENING, "transfer-2")
+    (middle,), (last, first) = p.engine.seen, sorted(d.engine.seen, key=lambda s: s.ticket["leg"])
+    lease = {"leg": "prefill", "transfer_id": "transfer-1", "lease_id": "lease-1"}
+    assert first.ticket == lease | {"read_token": "secret-1", "cached_only": True, "alignment": 16}
+    lease = {"leg": "prefill", "transfer_id": "transfer-2", "lease_id": "lease-2"}
+    assert middle.ticket == lease | {"read_token": "secret-2", "load_transfer_id": "transfer-1"}
+    assert last.ticket == {"leg": "decode", "transfer_id": "transfer-2"}
+    assert [seen.body.get("max_tokens") for seen in (first, middle, last)] == [1, 1, None]
+    for seen in (first, middle, last):
+        assert body.items() <= seen.body.items()
+        assert seen.body["kv_transfer_params"]["kvrelay_prefix"]["tokens_held"] == 64
     await rig.idle()
 
 

@@ -95,3 +95,49 @@ def test_a_source_that_dies_after_its_leg_does_not_count(placement):
     placement.source_finished(pb.PrefillFinished(lease_id="first", status=200), lost=False)
     assert placement.engine_lost(1, "p", "it died") == []
     assert placement.ask([])[0].pair.lost_engines == 0
+
+
+LOAN = pb.PrefillLeg(transfer_id="loan", prefill="lender", lease_id="lent", cached_only=True)
+MIDDLE = pb.PrefillLeg(transfer_id="u", prefill="p", lease_id="middle", load_transfer_id="loan")
+
+
+def chain(decode):
+    return pb.JoinResponse(pairing=pb.Pairing(decode=decode, earlier_legs=[LOAN], prefill=MIDDLE))
+
+
+@pytest.fixture
+def chained(placement):
+    placement.ask(["d"])
+    assert placement.receive(1, chain("e")) == [
+        StopLeg("first"),
+        LOAN,
+        MIDDLE,
+        Assignment("e", "u"),
+    ]
+    return placement
+
+
+def test_a_chain_keeps_its_sources_when_its_last_leg_is_replaced(chained):
+    chained.ask(["d", "e"])
+    assert chained.receive(2, chain("f")) == [Assignment("f", "u")]
+    assert chained.finish(answered=False)[:2] == [StopLeg("lent"), StopLeg("middle")]
+
+
+def test_a_loan_that_ends_stops_only_its_lender(chained):
+    ended = pb.TransferEnded(transfer_id="loan", stop_prefill=True)
+    assert chained.receive(2, pb.JoinResponse(transfer_ended=ended)) == [StopLeg("lent")]
+    running = chained.running(3)
+    assert chained.awaits_control and (running.transfer_id, running.earlier_transfers) == ("u", {})
+
+
+def test_a_lost_lender_is_not_held_against_the_request(chained):
+    stop, report = chained.engine_lost(2, "lender", "it died")
+    assert (stop, report.prefill_finished.lease_id) == (StopLeg("lent"), "lent")
+    assert chained.ask([])[0].pair.lost_engines == 0
+
+
+def test_a_new_leader_is_offered_a_chains_last_transfer_and_told_of_its_loan(chained, control):
+    control.joined, control.expects_successor = False, True
+    assert chained.control_lost() == [StopLeg("lent")]
+    running = chained.running(2)
+    assert (running.open.lease_id, running.earlier_transfers) == ("middle", {"loan": "lender"})
