@@ -100,6 +100,13 @@ def announced(leg, start, end, of=1000, step_tokens=None):
     )
 
 
+def lent(leg, end, of=1000):
+    """A lender's one announcement."""
+    announcement = announced(leg, 0, end, of)
+    announcement.end_token, announcement.step_tokens = end, 0
+    return announcement
+
+
 def lease_ended(leg, reason):
     return connector.LeaseEnded(
         transfer_id=leg.transfer_id, lease_id=leg.lease_id, failure=failure(reason)
@@ -141,10 +148,10 @@ def pull_failed(leg, reason="link_failed", attempt=1):
     )
 
 
-def loaded(leg, pulled=1000, *, recomputed=0, cached=0, because=None):
+def loaded(leg, pulled=1000, *, recomputed=0, cached=0, because=None, of=0):
     return connector.LoadFinished(
         transfer_id=leg.transfer_id,
-        prompt_tokens=cached + pulled + recomputed,
+        prompt_tokens=of or cached + pulled + recomputed,
         tokens_cached=cached,
         tokens_pulled=pulled,
         tokens_recomputed=recomputed,
