@@ -31,6 +31,8 @@ BENCHMARKS = [
     "control_plane",
     "released",
     "prefix_hits",
+    "shared_cache",
+    "agent_replay",
     "experts",
     "recovery",
     "failover",

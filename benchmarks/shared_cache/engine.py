@@ -1,0 +1,98 @@
+"""A simulated vLLM: its prefix cache, its speeds, and the count of the tokens that it computes."""
+
+import asyncio
+import itertools
+from collections import OrderedDict
+
+TOKENS_PER_SECOND, STEP_TOKENS, DECODE_SECONDS = 25_000, 8192, 0.008
+"""The speeds that the projection assumes for an 8B model on one GPU."""
+MEMORY = 450_000
+"""About the tokens of that model's KV for which a GPU of 80 GB has room."""
+
+
+class Cache:
+    """Evicts as vLLM does: what has been out of use for longest, and a prompt from its end.
+
+    What is in use is never evicted. If that alone exceeds the capacity, nothing is preempted.
+    """
+
+    def __init__(self, capacity, on_evicted=lambda extents: None):
+        self.capacity, self._on_evicted = capacity, on_evicted
+        self.cached_tokens = self.held_tokens = 0
+        self._users, self._idle = {}, OrderedDict()
+
+    def __contains__(self, extent):
+        return extent in self._users or extent in self._idle
+
+    def find(self, extents):
+        """How many of a prompt's tokens are cached, from its start."""
+        found = list(itertools.takewhile(self.__contains__, extents))
+        return found[-1].end if found else 0
+
+    def hold(self, extents):
+        for extent in extents:
+            if extent in self._users:
+                self._users[extent] += 1
+                continue
+            self._users[extent] = 1
+            self.held_tokens += extent.size
+            if self._idle.pop(extent, None) is None:
+                self.cached_tokens += extent.size
+        evicted = []
+        while self.cached_tokens > self.capacity and self._idle:
+            evicted.append(self._idle.popitem(last=False)[0])
+            self.cached_tokens -= evicted[-1].size
+        if evicted:
+            self._on_evicted(evicted)
+
+    def release(self, extents):
+        for extent in reversed(extents):
+            if users := self._users.pop(extent) - 1:
+                self._users[extent] = users
+            else:
+                self._idle[extent] = True
+                self.held_tokens -= extent.size
+
+
+class Leg:
+    """One request's use of an engine's cache. It is released at the end of a `with` block."""
+
+    def __init__(self, engine, prompt):
+        self.engine, self.prompt, self._held = engine, prompt, []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.release()
+
+    def find(self, most):
+        return self.engine.cache.find(self.prompt.up_to(most))
+
+    def hold(self, tokens):
+        more = self.prompt.up_to(tokens)[len(self._held) :]
+        self.engine.cache.hold(more)
+        self._held += more
+
+    def release(self):
+        self.engine.cache.release(self._held)
+        self._held = []
+
+    async def compute(self, step=None):
+        """Compute what is not cached, after all earlier prompts. `step` takes each step's time."""
+        tokens = self.prompt.tokens
+        async with self.engine.prefilling:
+            cached = self.find(tokens - 1)
+            self.engine.computed += tokens - cached
+            self.hold(tokens)
+            for done in range(cached, tokens, STEP_TOKENS):
+                end = min(tokens, done + STEP_TOKENS)
+                seconds = (end - done) / TOKENS_PER_SECOND
+                await (step(end, end - done, seconds) if step else asyncio.sleep(seconds))
+
+
+class Engine:
+    """Computes one prompt at a time. Its streams slow neither that nor each other."""
+
+    def __init__(self, cache):
+        self.cache, self.computed, self.prefilling = cache, 0, asyncio.Lock()

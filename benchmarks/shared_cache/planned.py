@@ -1,0 +1,293 @@
+"""Engines that the real control plane plans for, knowing only what it would in production.
+
+Each request is carried out as gateways and connectors would: its loan, its prefill, its transfer
+and its answer, with their reports. Messages take no time, and links are never congested.
+"""
+
+import asyncio
+import functools
+import itertools
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from benchmarks.agent_trace import BLOCK
+from benchmarks.shared_cache.engine import DECODE_SECONDS, Leg
+from benchmarks.shared_cache.fleet import Fleet, now
+from benchmarks.shared_cache.instance import Instance
+from benchmarks.shared_cache.product import IS_RELEASED, PROTOCOL_VERSION, Cluster, Policy, Send
+from kvrelay.v1 import cluster_pb2 as cluster
+from kvrelay.v1 import types_pb2 as types
+
+TOKEN_BYTES, BYTES_PER_SECOND = 131_072, 25e9
+"""The KV of an 8B model, on a link of 200 Gbit/s."""
+RESTART_SECONDS, HANDOVER_SECONDS = 60, 150
+"""How long an instance is away, and half of a sidecar's default `--drain-timeout`."""
+_GATEWAY = "gateway"
+_LEFT_TO_SINK, _SHORTEST_KEYED_ANSWER, _FAILURES_IN_A_ROW = 2, 16, 8
+
+
+def _wire_seconds(tokens):
+    return tokens * TOKEN_BYTES / BYTES_PER_SECOND
+
+
+class PlannedFleet(Fleet):
+    """From the second `restart_at`, if there is one, the instances restart one after another."""
+
+    def __init__(self, capacity, roles, restart_at=None):
+        super().__init__()
+        self._capacity, self._roles, self._restart_at = capacity, roles, restart_at
+        self._ids = ids = map(str, itertools.count())
+        # No client gives up, however overloaded the fleet is. All else is the default.
+        self._cluster = Cluster(Policy(queue_timeout=86_400, history_size=0), lambda: next(ids))
+        self._cluster.watch_transfers(False)
+        self._instances, self._asking, self._hand_over = {}, {}, {}
+        self.pulled = 0
+
+    async def run(self, prompts):
+        self._join(_GATEWAY, types.ROLE_DECODE, {"state": "INSTANCE_STATE_STARTING"})
+        for number, role in enumerate(self._roles):
+            self._start(f"i{number}", role)
+        async with asyncio.TaskGroup() as tasks:
+            heartbeats = tasks.create_task(self._beat())
+            await asyncio.gather(super().run(prompts), self._restart_all())
+            heartbeats.cancel()
+
+    # Requests.
+
+    async def serve(self, prompt):
+        keys = prompt.keys
+        if prompt.repeats_answer and prompt.parent.extents and not IS_RELEASED:
+            keys = sorted([*keys, prompt.parent.answer_key], key=lambda key: key[0])
+        sent = now()
+        await self._request(prompt, keys, lambda: self.first_tokens.append(now() - sent))
+
+    async def _request(self, prompt, keys, on_first_token=lambda: None, **move):
+        """Return whether the request ran. Only a move can be declined."""
+        request_id = next(self._ids)
+        answer = self._asking[request_id] = asyncio.get_running_loop().create_future()
+        prefix = {"keys": [key for _, key, _ in keys], "end_tokens": [end for end, _, _ in keys]}
+        ask = {"request_id": request_id, "model": "m", "prompt_tokens": prompt.tokens}
+        self._send(_GATEWAY, pair=ask | {"prefix": prefix} | ({"move": move} if move else {}))
+        if not (planned := await answer):
+            assert move, "a client's request was refused"
+            return False
+        sources, (*source_instances, decode) = planned
+        finished = {"request_id": request_id, "answered": True}
+        with ExitStack() as ending:
+            ending.callback(self._send, _GATEWAY, request_finished=finished)
+            ending.callback(self._end_leg, decode)
+            last = ending.enter_context(Leg(decode, prompt))
+            decode.forget_earlier_turns(prompt)
+            legs = [*(Leg(instance, prompt) for instance in source_instances), last]
+            await self._fill(sources, legs, keys)
+            on_first_token()
+            if await self._write_answer(last, keys, ending.close):
+                if prompt.output >= _SHORTEST_KEYED_ANSWER and prompt.extents and not IS_RELEASED:
+                    keys = [*keys, prompt.answer_key]
+                    finished["answer_keys"] = [keys[-1][1]]
+                    decode.hold_keys(keys[-1:])
+                decode.remember(prompt, keys)
+        return True
+
+    async def _fill(self, sources, legs, keys):
+        """Take a plan's chain up to the first token."""
+        chain = list(zip(sources, legs, legs[1:], strict=False))
+        for ticket, _, sink in chain:
+            waiting = {"transfer_id": ticket.transfer_id, "prompt_tokens": sink.prompt.tokens}
+            sink.engine.report(load_waiting=waiting)
+        computes_itself = True
+        for ticket, source, sink in chain:
+            with source:
+                if not IS_RELEASED and ticket.cached_only:
+                    await self._lend(ticket, source, sink)
+                else:
+                    computes_itself = await self._prefill(ticket, source, sink, keys)
+            self._end_leg(source.engine)
+        if computes_itself:
+            await legs[-1].compute()
+        else:
+            legs[-1].engine.computed += 1  # The last token again, to sample from.
+        legs[-1].engine.hold_keys(keys)
+
+    async def _lend(self, ticket, lender, sink):
+        await asyncio.sleep(DECODE_SECONDS)
+        lender.engine.computed += 1
+        tokens, load = lender.prompt.tokens, {"transfer_id": ticket.transfer_id}
+        lent, cached = lender.find(tokens - _LEFT_TO_SINK), sink.find(tokens - 1)
+        pulled = lent - cached if lent - cached > BLOCK else 0
+        if lent:
+            lender.hold(lent)
+            self._announce(ticket, lender, 0, lent, end_token=lent)
+        else:
+            failure = {"reason": types.FAILURE_REASON_NOT_CACHED}
+            lender.engine.report(lease_ended={"lease_id": ticket.lease_id, "failure": failure})
+        if pulled:
+            sink.hold(lent)
+            sink.engine.report(load_reserved=load | {"tokens_cached": cached})
+            await asyncio.sleep(_wire_seconds(pulled))
+            self._arrive(ticket, sink, cached, lent, 0)
+        counts = {"prompt_tokens": tokens, "tokens_cached": cached, "tokens_pulled": pulled}
+        sink.engine.report(load_finished=load | counts)
+
+    async def _prefill(self, ticket, source, sink, keys):
+        """Return whether the sink lacks so little that it computes that itself."""
+        tokens, load = source.prompt.tokens, {"transfer_id": ticket.transfer_id}
+        cached = sink.find(tokens - 1)
+        if tokens - cached <= BLOCK:
+            sink.engine.report(load_finished=load | {"tokens_cached": cached})
+            return True
+        announced, wire_free, last_step = 0, 0.0, None
+
+        async def step(end, step_tokens, seconds):
+            nonlocal announced, cached, wire_free, last_step
+            self._announce(ticket, source, announced, end, step_tokens=step_tokens)
+            if not announced:
+                cached, wire_free = sink.find(tokens - 1), now()
+                sink.hold(tokens)
+                sink.engine.report(load_reserved=load | {"tokens_cached": cached})
+            start, announced = max(announced, cached), end
+            wire_free = max(wire_free, now()) + _wire_seconds(max(0, end - start))
+            await asyncio.sleep(seconds)
+            if end == tokens:
+                last_step = start, end, seconds
+            elif start < end:
+                self._arrive(ticket, sink, start, end, seconds)
+
+        await source.compute(step)
+        source.engine.hold_keys(keys)
+        self._send(_GATEWAY, prefill_finished={"lease_id": ticket.lease_id, "status": 200})
+        await asyncio.sleep(wire_free - now())
+        self._arrive(ticket, sink, *last_step)
+        counts = {"tokens_cached": cached, "tokens_pulled": tokens - cached}
+        sink.engine.report(load_finished=load | counts)
+        return False
+
+    def _announce(self, ticket, source, start, end, **more):
+        chunk = {"start_token": start, "end_token": end}
+        lease = {"lease_id": ticket.lease_id, "prompt_tokens": source.prompt.tokens}
+        source.engine.report(chunk_announced=lease | {"chunk": chunk} | more)
+
+    def _arrive(self, ticket, sink, start, end, compute_seconds):
+        self.pulled += end - start
+        computed = 1000 * compute_seconds
+        timeline = types.ChunkTimeline(
+            start_token=start,
+            end_token=end,
+            layer_computed_ms=[computed],
+            layer_pulled_ms=[computed + 1000 * _wire_seconds(end - start)],
+        )
+        arrived = {"transfer_id": ticket.transfer_id, "attempt": 1, "timeline": timeline}
+        sink.engine.report(chunk_arrived=arrived | {"bytes_pulled": (end - start) * TOKEN_BYTES})
+
+    async def _write_answer(self, leg, keys, on_moved):
+        """Return whether it was finished here. A stream moves on if its instance drains."""
+        prompt, instance, began = leg.prompt, leg.engine, now()
+        leg.hold(prompt.tokens + prompt.output)
+        done = began + prompt.output * DECODE_SECONDS
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(done):
+                await instance.draining.wait()
+        written = max(1, int((now() - began) / DECODE_SECONDS))
+        if written < prompt.output - 1:
+            rest = replace(prompt, tokens=prompt.tokens + written, output=prompt.output - written)
+            instance.remember(prompt, keys)
+            if await self._request(rest, keys, on_moved, holder=instance.name, has_client=True):
+                return False
+        await asyncio.sleep(done - now())
+        return True
+
+    def _end_leg(self, instance):
+        instance.legs -= 1
+        instance.report_cache()
+
+    # Restarts.
+
+    async def _restart_all(self):
+        if self._restart_at is None:
+            return
+        await asyncio.sleep(self._restart_at)
+        for instance in list(self._instances.values()):
+            instance.draining.set()
+            instance.send(status=instance.status)
+            if order := self._hand_over.pop(instance.name, None):
+                await self._hand_conversations_over(instance, order.max_age.seconds)
+                instance.send(handed_over={})
+            while instance.legs:
+                await asyncio.sleep(0.1)
+            del self._instances[instance.name]
+            self._perform(self._cluster.leave(now(), instance.name))
+            await asyncio.sleep(RESTART_SECONDS)
+            self._start(instance.name, instance.role)
+            await asyncio.sleep(1)
+
+    async def _hand_conversations_over(self, instance, max_age):
+        """As the sidecar's `Handover` does: the latest first, and one at a time."""
+        deadline, failures, was_idle = now() + HANDOVER_SECONDS, 0, False
+        while now() < deadline and failures < _FAILURES_IN_A_ROW:
+            conversation = instance.take_latest_conversation()
+            if conversation is None or now() - conversation.finished > max_age:
+                if was_idle:
+                    return
+                was_idle = not instance.legs
+                await asyncio.sleep(0.1)
+            elif cached := instance.cache.find(conversation.prompt.extents):
+                prompt = replace(conversation.prompt, tokens=cached + _LEFT_TO_SINK, output=1)
+                prompt.extents = prompt.up_to(cached)
+                keys = [key for key in conversation.keys if key[0] <= cached]
+                moved = await self._request(prompt, keys, holder=instance.name)
+                failures = 0 if moved else failures + 1
+
+    # The control plane.
+
+    def _start(self, name, role):
+        send = functools.partial(self._send, name)
+        instance = Instance(name, role, len(self.engines), self._capacity, send)
+        self._instances[name] = instance
+        self.engines.append(instance)
+        self._join(name, role, instance.status)
+
+    def _join(self, name, role, status):
+        register = cluster.Register(
+            protocol_version=PROTOCOL_VERSION,
+            instance_id=name,
+            sidecar_incarnation=next(self._ids),
+            role=role,
+            status=status,
+        )
+        self._perform(self._cluster.join(now(), register))
+
+    async def _beat(self):
+        while True:
+            self._send(_GATEWAY, heartbeat={})
+            for instance in self._instances.values():
+                instance.beat()
+            self._perform(self._cluster.tick(now()))
+            await asyncio.sleep(self._cluster.policy.timings.heartbeat_interval)
+
+    def _send(self, name, **kind):
+        self._perform(self._cluster.receive(now(), name, cluster.JoinRequest(**kind)))
+
+    def _perform(self, effects):
+        for send in (effect for effect in effects if isinstance(effect, Send)):
+            message = send.message
+            match message.WhichOneof("kind"):
+                case "pairing":
+                    self._paired(message.pairing)
+                case "refusal":
+                    self._asking.pop(message.refusal.request_id).set_result(None)
+                case "hand_over":
+                    self._hand_over[send.instance_id] = message.hand_over
+                case "command" if message.command.HasField("resync"):
+                    self._instances[send.instance_id].resync()
+                case "prefill_leg":
+                    raise AssertionError("a transfer was retried, though nothing fails here")
+
+    def _paired(self, pairing):
+        sources = [] if IS_RELEASED else list(pairing.earlier_legs)
+        sources += [pairing.prefill] if pairing.HasField("prefill") else []
+        instances = [self._instances[n] for n in (*(s.prefill for s in sources), pairing.decode)]
+        for instance in instances:
+            instance.legs += 1
+        self._asking.pop(pairing.request_id or pairing.prefill.request_id).set_result(
+            (sources, instances)
+        )
