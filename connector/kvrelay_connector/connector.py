@@ -1,8 +1,12 @@
-"""The class that vLLM loads. It passes each hook on to the connector's scheduler or worker."""
+"""The classes that vLLM loads.
+
+`KvRelayConnector` passes each hook on to the connector's scheduler or worker. `MultiConnector` runs
+it beside the connectors of host and disk tiers.
+"""
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast
 
@@ -17,19 +21,26 @@ from kvrelay_connector.adapter.vllm_versions import (
 # isort: split
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
+from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvrelay_connector.adapter.compatibility import check_supported, refuse_replacement
+from kvrelay_connector.adapter.compatibility import (
+    check_children,
+    check_supported,
+    refuse_replacement,
+)
 from kvrelay_connector.adapter.grammars import Grammars
 from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
+from kvrelay_connector.adapter.offloading import Offloaders, publishes_events, with_events
 from kvrelay_connector.adapter.scheduler import ConnectorScheduler, start_loads_while_full
 from kvrelay_connector.adapter.startup import RankHandshake, describe_engine, start_worker
+from kvrelay_connector.adapter.tiers import OURS, Tiers
 from kvrelay_connector.adapter.untested import changed_hooks
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.messages import Copied, Instruction, Progress, Result, Settled
@@ -101,6 +112,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         TRANSPORTS[self._config.transport].check(self._config, ClusterCredentials.from_env())
         self._grammars = Grammars(vllm_config)
         self._close: Callable[[], None] = lambda: None
+        self._before_siblings_plan: Callable[[list[Instruction]], None] = lambda _: None
         self._unreported: list[Result] = []
         self._settled: list[Settled | Copied] = []
         if role is base.KVConnectorRole.SCHEDULER:
@@ -187,7 +199,9 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     @log_exceptions(otherwise=StepInstructions([]))
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepInstructions:
         self._scheduler.prepare_step(scheduler_output)
-        return StepInstructions(self._scheduler.plan_step(scheduler_output))
+        instructions = self._scheduler.plan_step(scheduler_output)
+        self._before_siblings_plan(instructions)
+        return StepInstructions(instructions)
 
     @log_exceptions()
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -201,6 +215,12 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler.finish(request)
         # A lease has its own references, so vLLM need not delay freeing the request's.
         return False, None
+
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """vLLM calls this instead, if a sibling can deal with only one KV cache group."""
+        return self.request_finished_all_groups(request, (block_ids,))
 
     def has_pending_push_work(self) -> bool:
         # Only the engine's thread may unpin blocks, and nothing can wake it once it is idle.
@@ -270,6 +290,96 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         return self._worker.puller.take_results()
 
 
+class MultiConnector(multi_connector.MultiConnector):
+    """kvrelay's connector and then its siblings: see `adapter/tiers.py`.
+
+    It must have this name, by which vLLM knows to look at the children's settings. kvrelay's comes
+    first, since it may cut a request's prompt before the others read it.
+    """
+
+    _tiers: Tiers
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        transfer = vllm_config.kv_transfer_config
+        assert transfer is not None
+        check_children(transfer.kv_connector_extra_config)
+        # vLLM reads the outer settings, and kvrelay's own connector is shown only a child's.
+        check_supported(vllm_config, cache_groups(kv_cache_config))
+        super().__init__(with_events(vllm_config), role, kv_cache_config)
+        self._ours = cast(KvRelayConnector, self._connectors[OURS])
+        self._offloaders = Offloaders(self._connectors)
+        self._publishes_events = publishes_events(vllm_config)
+        if role is base.KVConnectorRole.SCHEDULER:
+            warn_of_forced_embeddings(vllm_config)
+            self._restore_role = ask_to_defer_frees(transfer)
+            self._ours._before_siblings_plan = self._offloaders.announce_writes
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        check_children(extra_config)  # On a GPU, vLLM asks this before it loads any weights.
+        return super().requires_piecewise_for_cudagraph(extra_config)
+
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._restore_role()
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        if all(isinstance(handshake, RankHandshake) for handshake in metadata.values()):
+            # Older releases keep only the first child's handshake, and would give it to all.
+            self._ours.set_xfer_handshake_metadata_pp_aware(metadata)
+        else:
+            super().set_xfer_handshake_metadata_pp_aware(metadata)
+        self._tiers = Tiers(self._ours._scheduler, self._connectors)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        if (offer := self._tiers.choose(request, num_computed_tokens)) is None:
+            return None, False
+        self._requests_to_connector[request.request_id] = offer.loader
+        return offer.tokens, bool(offer.tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        if num_external_tokens and self._requests_to_connector[request.request_id] != OURS:
+            self._ours._scheduler.loads_from_tier(request, blocks.get_block_ids())
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        super().update_connector_output(connector_output)
+        self._ours._scheduler.counts.tier_answered(*connector_output.finished_recving or ())
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        self._tiers.forget(request.request_id)
+        return super().request_finished_all_groups(request, block_ids)
+
+    def take_events(self) -> Iterable[KVCacheEvent]:
+        events = list(super().take_events())
+        self._follow(events)
+        return events if self._publishes_events else []
+
+    def reset_cache(self) -> bool:
+        self._follow([AllBlocksCleared()])
+        return super().reset_cache()
+
+    def handle_preemptions(self, kv_connector_metadata: base.KVConnectorMetadata) -> None:
+        """A worker's first hook in each step."""
+        super().handle_preemptions(kv_connector_metadata)
+        assert isinstance(kv_connector_metadata, multi_connector.MultiKVConnectorMetadata)
+        steps = kv_connector_metadata.metadata
+        self._offloaders.await_copies(cast(StepInstructions, steps[OURS]).instructions, steps)
+
+    @log_exceptions()
+    def _follow(self, events: list[KVCacheEvent]) -> None:
+        if events:
+            self._tiers.follow(events)
+
+
 def __getattr__(name: str) -> NoReturn:
     """vLLM looks up the connector's class here by name, before it loads any weights."""
     refuse_replacement(name)
@@ -277,4 +387,5 @@ def __getattr__(name: str) -> NoReturn:
 
 
 refuse_if_lacking(changed_hooks(KvRelayConnector, base.KVConnectorBase_V1, base.SupportsHMA))
+refuse_if_lacking(changed_hooks(MultiConnector, multi_connector.MultiConnector))
 warn_if_untested()

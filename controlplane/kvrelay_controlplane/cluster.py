@@ -32,6 +32,7 @@ from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.fleet.tiers import Tiers
 from kvrelay_controlplane.membership import Membership
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.planner import Planner
@@ -74,10 +75,11 @@ class Cluster:
         self._candidates = candidates = CandidateSets(index, speeds)
         self._ledger = ledger = Ledger(on_change=candidates.note_change)
         self._registry = registry = Registry(context, ledger, candidates)
-        self._caches = caches = Caches(context, registry, index)
+        self._tiers = tiers = Tiers(context, index, speeds)
+        self._caches = caches = Caches(context, registry, index, tiers)
         rests = Rests(context, registry)
-        loans = Loans(registry, ledger, index, links, speeds)
-        planner = Planner(context, ledger, candidates, index, links, speeds, rests, loans)
+        loans = Loans(registry, ledger, index, links, speeds, tiers)
+        planner = Planner(context, ledger, candidates, index, links, speeds, rests, loans, tiers)
         self._planner = planner
         self._tracker = tracker = Tracker(context, registry, ledger, links, rests, planner)
         self._reports = reports = Reports(context, ledger, tracker, speeds)
@@ -286,6 +288,7 @@ class Cluster:
                 self._caches.update(instance, report.cache)
             case "leg_counted":
                 self._reports.leg_counted(instance.id, report.leg_counted)
+                self._tiers.note_leg(instance, report.leg_counted)
             case "conversation":
                 pass  # It is meant for the sidecar.
             case "usage":

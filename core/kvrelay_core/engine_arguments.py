@@ -1,6 +1,7 @@
 """Reads a few of vLLM's options as vLLM would, without the seconds that importing it takes."""
 
 import argparse
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,11 +22,15 @@ class EngineArguments(argparse.ArgumentParser):
         self.add_argument("--config", type=Path)
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
-        """Any spelling that vLLM takes is understood, and the command overrides its --config."""
+        """Any spelling that vLLM takes is understood, and the command overrides its --config.
+
+        The result's `others` has the words that were ignored.
+        """
         words = [_with_dashes(word) for word in arguments if not self._is_foreign_short(word)]
-        found, _ = self.parse_known_args(words)
+        found, others = self.parse_known_args(words)
         if found.config:
-            found, _ = self.parse_known_args([*_words_in(found.config), *words])
+            found, others = self.parse_known_args([*_words_in(found.config), *words])
+        found.others = others
         return found
 
     def error(self, message: str) -> NoReturn:
@@ -45,6 +50,10 @@ def _with_dashes(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
+def _text(value: object) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
+
+
 def _words_in(config: Path) -> list[str]:
     try:
         options = yaml.safe_load(config.read_bytes()) or {}
@@ -53,7 +62,7 @@ def _words_in(config: Path) -> list[str]:
     if not isinstance(options, dict):
         raise SetupError(f"the engine's --config {config} must map options to values")
     return [
-        _with_dashes(f"--{name}" if value is True else f"--{name}={value}")
+        _with_dashes(f"--{name}" if value is True else f"--{name}={_text(value)}")
         for name, value in options.items()
         if value is not False and value is not None
     ]

@@ -1,10 +1,12 @@
 """What a sidecar tells its connector through vLLM: once at start-up, and with each leg."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
 
 from kvrelay_core.errors import SetupError
+from kvrelay_core.siblings import TransferConfig
 
 DEFAULT_CONNECTOR_ADDRESS = "127.0.0.1:7072"
 
@@ -35,9 +37,9 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
         except msgspec.ValidationError as error:
             raise SetupError(f"kv_connector_extra_config: {error}") from error
 
-    def kv_transfer_config(self) -> str:
-        """The value of vLLM's `--kv-transfer-config`."""
-        config = {
+    def kv_transfer_config(self, siblings: Sequence[TransferConfig] = ()) -> str:
+        """The value of vLLM's `--kv-transfer-config`, with these connectors after kvrelay's."""
+        config: TransferConfig = {
             "kv_connector": "KvRelayConnector",
             "kv_connector_module_path": "kvrelay_connector.connector",
             # Every engine both prefills and decodes under this role. A consumer's role would
@@ -46,6 +48,13 @@ class ConnectorConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True, o
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": self,
         }
+        if siblings:
+            children = [dict(child) for child in (config, *siblings)]
+            # vLLM makes the outer id unique to each data-parallel rank, and passes it down.
+            ids = [child.pop("engine_id") for child in children if "engine_id" in child]
+            config |= {"engine_id": ids[0]} if ids else {}
+            config["kv_connector"] = "MultiConnector"
+            config["kv_connector_extra_config"] = {"connectors": children}
         return msgspec.json.encode(config).decode()
 
 

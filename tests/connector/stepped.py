@@ -36,7 +36,7 @@ from kvrelay_connector.adapter.vllm_versions import cache_groups
 from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.timing import Timings
-from tests.connector import cache_plans
+from tests.connector import cache_plans, offloading
 from tests.connector.families import BLOCK, FAMILIES
 from tests.engines.models import tiny_model
 
@@ -106,7 +106,8 @@ class Link(SidecarLink):
 class Worker:
     """Does with a step what vLLM's GPU model runner does, in the same order."""
 
-    def __init__(self, config, caches, stage, stages):
+    def __init__(self, config, caches, stage, stages, device):
+        self._device = device
         tensors = cache_plans.allocate(config, caches)
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, caches)
         shards = SimpleNamespace(rank_in_group=0, world_size=1, broadcast_object=lambda x: x)
@@ -139,6 +140,7 @@ class Worker:
             return lambda: output
 
         hooks.pre_forward(planned)
+        self._device.before_forward()
         self._forward(step)
         hooks.finish_forward()
         # Releases that poll add the transfers' results to an output only as it is collected.
@@ -192,15 +194,26 @@ def _tags(tokens):
 
 
 class Engine:
-    def __init__(self, family="full", *, stages=1, edit=lambda config: None, **options):
+    def __init__(
+        self, family="full", *, stages=1, edit=lambda config: None, siblings=(), **options
+    ):
         self.config = config = make_config(**options)
+        if siblings:
+            combined = ConnectorConfig().kv_transfer_config(siblings)
+            config.kv_transfer_config = KVTransferConfig(**json.loads(combined))
         layers = {f"model.layers.{n}.attn": kind for n, kind in enumerate(FAMILIES[family])}
         if options.get("speculation") == "draft_model":
             layers["draft_model.model.layers.0.attn"] = "full"
-        config.parallel_config.pipeline_parallel_size = stages
+        config.parallel_config.pipeline_parallel_size = config.parallel_config.world_size = stages
         self.caches, shared = cache_plans.plan(config, layers, stages)
         edit(config)
-        self.workers = [Worker(config, caches, n, stages) for n, caches in enumerate(self.caches)]
+        self.device = offloading.Device()
+        """It makes the copies to and from a host tier."""
+        with offloading.copying_on(self.device):
+            self.workers = [
+                Worker(config, caches, n, stages, self.device)
+                for n, caches in enumerate(self.caches)
+            ]
 
         block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(shared, config)
         kv_cache_utils.init_none_hash(sha256)
@@ -222,7 +235,8 @@ class Engine:
         ready = {(n, 0): w.connector.get_handshake_metadata() for n, w in enumerate(self.workers)}
         with mock.patch("kvrelay_connector.adapter.scheduler.SidecarLink", Link):
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ready)
-        self.link = self.scheduler.connector._scheduler._link
+        ours = getattr(self.scheduler.connector, "_ours", self.scheduler.connector)
+        self.link = ours._scheduler._link
         self.description = self.link.engine
 
     def add(self, name, tokens, max_tokens=1, params=None, **sampling):
@@ -240,7 +254,8 @@ class Engine:
         if len(self._scheduled) > self.config.scheduler_config.async_scheduling:
             self.launch()
             self.collect()
-        return planned.kv_connector_metadata.instructions
+        metadata = planned.kv_connector_metadata
+        return getattr(metadata, "metadata", [metadata])[0].instructions
 
     def schedule(self):
         planned = self.scheduler.schedule()

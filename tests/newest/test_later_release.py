@@ -8,14 +8,14 @@ import sys
 import pytest
 
 from kvrelay_connector.adapter import untested
-from kvrelay_connector.adapter.vllm_surface import CONNECTOR
+from kvrelay_connector.adapter.vllm_surface import CONNECTOR, OFFLOADING
 from kvrelay_core.errors import SetupError
 from kvrelay_experts.vllm_surface import EXPERTS
 from tests.project.tools import ROOT
 
 pytestmark = pytest.mark.slow
 
-SURFACE = {**CONNECTOR, **EXPERTS} | {
+SURFACE = {**CONNECTOR, **OFFLOADING, **EXPERTS} | {
     path: f"{CONNECTOR[path]} {EXPERTS[path]}" for path in CONNECTOR.keys() & EXPERTS.keys()
 }
 # The adapters use these on objects that are in no list, and listed classes happen to have them too.

@@ -1,12 +1,14 @@
 """Which engines the connector can serve."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 from kvrelay_connector.adapter.vllm_versions import CacheGroup
 from kvrelay_core.errors import SetupError
+from kvrelay_core.siblings import EXTRA, siblings_in
 
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector")
 
@@ -52,10 +54,25 @@ def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
 def refuse_replacement(class_name: str) -> None:
     """Raise SetupError if vLLM looks for this class in kvrelay's module because of offloading.
 
-    For `--kv-offloading-size`, vLLM overwrites the connector's name and keeps its module.
+    For `--kv-offloading-size`, vLLM overwrites the connector's name and keeps its module. A sidecar
+    replaces that option, unless the engine is attached or a wrapper script adds it.
     """
     if class_name in _OFFLOADING_CONNECTORS:
         raise SetupError(
-            "kvrelay does not support --kv-offloading-size, "
-            f"with which vLLM replaces its connector by {class_name}"
+            f"with --kv-offloading-size, vLLM replaces kvrelay's connector by {class_name}. "
+            "Give that option in the command that the sidecar starts, or else list both connectors "
+            "in --kv-transfer-config, as docs/tiers.md shows"
         )
+
+
+def check_children(extra_config: dict[str, Any]) -> None:
+    """Raise SetupError unless a `MultiConnector` has kvrelay's connector and then safe siblings."""
+    match extra_config.get("connectors"):
+        case [{"kv_connector": "KvRelayConnector"}, *siblings]:
+            others = extra_config | {"connectors": siblings}
+            if siblings_in({"kv_connector": "MultiConnector", EXTRA: others}) != siblings:
+                raise SetupError(
+                    "kvrelay's MultiConnector cannot have another among its connectors"
+                )
+        case _:
+            raise SetupError("the first of a MultiConnector's connectors must be KvRelayConnector")

@@ -20,11 +20,12 @@ from kvrelay_connector.adapter.cached_prefix import longest_cached
 from kvrelay_connector.adapter.requests import is_plain_text
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.cached_keys import CachedKeys
+from kvrelay_connector.state.tier_contents import digest_of
 from kvrelay_core.engine_config import PrefixKeys
 
 _POOLS_REMEMBERED = 4
 """Conversations are kept up to this many times the block pool's tokens. They can share blocks, so
-the pool may well cache more than its size of them."""
+the pool may well cache more than its size of them. What a host tier has stored comes on top."""
 
 
 @dataclass(eq=False, slots=True)
@@ -87,7 +88,7 @@ class Conversations:
                 self._drop(entry.last_prompt_hash)
             self._finished[entry.last_prompt_hash] = self._by_key[entry.prompt_key] = entry
             self._room -= len(entry.token_ids)
-            while self._room < 0:
+            while self._room + self._host_tokens() < 0:
                 self._drop(next(iter(self._finished)))
 
     def hold_answer(self, answer: AnswerKeys) -> None:
@@ -125,10 +126,23 @@ class Conversations:
     def _cached_ends(self, entry: _Entry) -> list[int]:
         """A chat template may not give the answer back token for token. The next turn then resumes
         at the prompt's end, for which windows and states need blocks of their own."""
-        ends = {self._cached_end(entry)}
+        ends = {self._held_end(entry)}
         if not self._groups.can_rewind:
-            ends.add(self._cached_end(entry, most=entry.prompt_tokens))
+            ends.add(self._held_end(entry, most=entry.prompt_tokens))
         return sorted(ends - {0})
+
+    def _held_end(self, entry: _Entry, most: int = sys.maxsize) -> int:
+        """Like `_cached_end`, but it also counts the lower tiers, from which a lender can load."""
+        in_pool, tiers = self._cached_end(entry, most), self._cached_keys.tiers
+        step, per_hash = self._groups.cache_granularity, self._pool.hash_block_size
+        most = min(most, len(entry.hashes) * per_hash) if tiers else 0
+        for end in range(most - most % step, in_pool, -step):
+            if tiers.medium(digest_of(entry.hashes[end // per_hash - 1])):
+                return end
+        return in_pool
+
+    def _host_tokens(self) -> int:
+        return self._cached_keys.tiers.host_blocks * self._groups.cache_granularity
 
     def _cached_end(self, entry: _Entry, most: int = sys.maxsize) -> int:
         step = self._groups.cache_granularity

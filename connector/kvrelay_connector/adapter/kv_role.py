@@ -23,13 +23,15 @@ def ask_to_defer_frees(transfer: KVTransferConfig) -> Callable[[], None]:
     Such a scheduler reads the role once, between making its connector and giving it the block
     pool. So the role is `kv_both` for that moment, and in the scheduler's process alone.
     """
-    declared = transfer.kv_role
+    # Some releases read a MultiConnector's own role, and others those of its children.
+    [ours, *_] = transfer.kv_connector_extra_config.get("connectors", [{}])
+    declared = transfer.kv_role, ours.get("kv_role")
 
     def restore() -> None:
-        transfer.kv_role = declared
+        transfer.kv_role, ours["kv_role"] = declared
 
     if not hasattr(KVConnectorBase_V1, "has_unordered_loads"):
-        transfer.kv_role = "kv_both"
+        transfer.kv_role = ours["kv_role"] = "kv_both"
     return restore
 
 

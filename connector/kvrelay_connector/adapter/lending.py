@@ -62,6 +62,15 @@ class Lending:
         """Whether vLLM must pass over the request, because its prompt has yet to be cut."""
         return (loan := self._loans.get(request_id)) is not None and not loan.is_loading
 
+    def falls_short(self, request_id: str, tokens: int) -> bool:
+        """vLLM is about to schedule a request with only its first `tokens` cached or loaded. If it
+        is a loan that counted on more, hold it back to be cut again, lest vLLM compute the rest."""
+        loan = self._loans.get(request_id)
+        if loan is None or tokens >= loan.request.num_prompt_tokens - 1:
+            return False
+        loan.most, loan.is_loading = tokens // loan.step * loan.step, False
+        return True
+
     def forget(self, request_id: str) -> None:
         self._loans.pop(request_id, None)
 
@@ -80,7 +89,7 @@ class Lending:
             return
         held = min(cached.tokens + more, loan.most) // loan.step * loan.step
         if held > cached.tokens:
-            loan.is_loading = True
+            loan.most, loan.is_loading = held, True
             cut_prompt(loan.request, held + 1, self._pool.hash_block_size)
         else:
             self._lend(loan, cached)

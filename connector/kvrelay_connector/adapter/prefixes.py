@@ -11,6 +11,7 @@ from vllm.v1.request import Request
 
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.cached_keys import CachedKeys
+from kvrelay_connector.state.tier_contents import TierContents
 from kvrelay_core.engine_config import PrefixKeys
 
 _NEAR_CHECKPOINT = 7 / 8
@@ -24,7 +25,8 @@ class Prefixes:
     that caches its block."""
 
     def __init__(self, pool: BlockPool, groups: Groups) -> None:
-        self.cached_keys = CachedKeys(self._find_checkpoint if groups.states else self._find)
+        tiers = TierContents(len(groups), needs_all_groups=bool(groups.states))
+        self.cached_keys = CachedKeys(self._find_checkpoint if groups.states else self._find, tiers)
         self._pool = pool
         self._block_size = groups.cache_granularity
         self._groups = groups

@@ -73,7 +73,8 @@ class ConnectorScheduler:
         self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
         self._samples = Samples(pool, groups)
         self._conversations = Conversations(pool, groups, self._prefixes.cached_keys)
-        self._counts = LegCounts(groups.cache_granularity)
+        self.cached_keys = self._prefixes.cached_keys
+        self.counts = LegCounts(groups.cache_granularity, self.cached_keys)
         self._legs: dict[str, tuple[Request, int]] = {}
         """Each unfinished request that has a ticket, with its transfer's end, by request id."""
         self._step_clock = StepClock()
@@ -93,8 +94,7 @@ class ConnectorScheduler:
                 self._conversations.add(request, prefix)
         if ticket:
             self._admit(request, ticket)
-        if not (ticket and ticket.cached_only):
-            self._counts.add(request, ticket.lease_id if ticket else "", prefix)
+        self.counts.add(request, ticket, prefix)
 
     def _admit(self, request: Request, ticket: Ticket) -> None:
         prompt = prompt_of(request, can_rewind=self._can_rewind)
@@ -126,7 +126,7 @@ class ConnectorScheduler:
         return self._samples.match(request.request_id, cached_tokens) if tokens == 0 else tokens
 
     def reserve(self, request: Request, tables: Tables) -> None:
-        self._counts.reserved(request.request_id, copies=self._samples.can_copy(request.request_id))
+        self.counts.reserved(request.request_id, copies=self._samples.can_copy(request.request_id))
         if self._samples.can_copy(request.request_id):
             self._samples.copy_into(request.request_id, tables)
         else:
@@ -139,6 +139,11 @@ class ConnectorScheduler:
         ):
             stats.num_cached_tokens = stats.num_local_cached_tokens
 
+    def loads_from_tier(self, request: Request, tables: Tables) -> None:
+        """vLLM has allocated these blocks for another connector to fill."""
+        self.counts.waits_for_tier(request.request_id)
+        self._prefixes.allocated(tables)
+
     def scheduled(self, request: Request) -> None:
         """The engine computes the request from here on, and loads nothing more for it."""
         self.transfers.loads.forgo(request.request_id)
@@ -146,7 +151,7 @@ class ConnectorScheduler:
 
     def finish(self, request: Request) -> None:
         self._conversations.finish(time.monotonic(), request)
-        self._counts.forget(request.request_id)
+        self.counts.forget(request.request_id)
         if self._legs.pop(request.request_id, None) is not None:
             self.lending.forget(request.request_id)
             self.transfers.request_finished(request.request_id)
@@ -168,7 +173,7 @@ class ConnectorScheduler:
             for request_id in step.preempted_req_ids or ():
                 self.transfers.leases.cut_short(request_id, "preempted")
 
-        for counted in self._counts.count(step):
+        for counted in self.counts.count(step):
             self.transfers.report(Report(leg_counted=counted))
         self.lending.prepare_step(step)
         state = step.kv_connector_block_state

@@ -8,6 +8,7 @@ CONNECTOR = {
     "vllm.config:CacheConfig": "cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype",
     "vllm.config:CompilationConfig": "static_forward_context",
     "vllm.config:DeviceConfig": "device_type",
+    "vllm.config:KVEventsConfig": "enable_kv_cache_events publisher",
     "vllm.config:KVTransferConfig": """
         is_kv_consumer kv_connector_extra_config kv_load_failure_policy kv_role""",
     "vllm.config:ModelConfig": """
@@ -21,12 +22,16 @@ CONNECTOR = {
     "vllm.config:SpeculativeConfig": "draft_model_config method",
     "vllm.config:StructuredOutputsConfig": "reasoning_parser",
     "vllm.config:VllmConfig": """
-        aux_output_config cache_config compilation_config device_config kv_transfer_config
-        max_in_flight_tokens model_config num_lookahead_tokens num_prefill_lookahead_tokens
-        parallel_config scheduler_config speculative_config structured_outputs_config""",
+        aux_output_config cache_config compilation_config device_config kv_events_config
+        kv_transfer_config max_in_flight_tokens model_config num_lookahead_tokens
+        num_prefill_lookahead_tokens parallel_config scheduler_config speculative_config
+        structured_outputs_config""",
     "vllm.config.aux_output:AuxOutputConfig": "enabled",
     "vllm.config.kv_transfer:KVCacheAccess": "IN_PROCESS REGISTERS",
     "vllm.config.model_arch:ModelArchitectureConfig": "total_num_kv_heads",
+    "vllm.distributed.kv_events": "AllBlocksCleared KVCacheEvent MEDIUM_CPU MEDIUM_GPU",
+    "vllm.distributed.kv_events:BlockRemoved": "block_hashes group_idx medium",
+    "vllm.distributed.kv_events:BlockStored": "block_hashes group_idx medium",
     "vllm.distributed.kv_transfer.kv_connector.v1.base": """
         KVConnectorHandshakeMetadata KVConnectorMetadata KVConnectorWorkerMetadata SupportsHMA""",
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": """
@@ -34,6 +39,10 @@ CONNECTOR = {
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorRole": "SCHEDULER",
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorTransferResults": """
         failed_recving finished_recving""",
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": """
+        _connectors _requests_to_connector""",
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiKVConnectorMetadata": """
+        metadata""",
     "vllm.distributed.parallel_state": "get_pp_group get_tp_group",
     "vllm.distributed.parallel_state:GroupCoordinator": "broadcast_object rank_in_group world_size",
     "vllm.engine.protocol:EngineClient": "generate renderer vllm_config",
@@ -57,6 +66,7 @@ CONNECTOR = {
     "vllm.v1.core.block_pool:BlockPool": """
         blocks cache_full_blocks cached_block_hash_to_block enable_caching free_blocks
         get_cached_block get_new_blocks get_num_free_blocks hash_block_size null_block touch""",
+    "vllm.v1.core.kv_cache_manager": "KVCacheManager",
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
     "vllm.v1.core.kv_cache_utils": "BlockHash",
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_id",
@@ -88,7 +98,7 @@ CONNECTOR = {
         components shapes split state_content_size_bytes tp_replicated""",
     "vllm.v1.kv_cache_interface:ManagerConfig": "params",
     "vllm.v1.metrics.stats:PrefillStats": "num_cached_tokens num_local_cached_tokens",
-    "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
+    "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",
     "vllm.v1.request:Request": """
         _all_token_ids block_hashes cache_salt kv_transfer_params lora_request max_tokens
         mm_features num_computed_tokens num_prompt_tokens prefill_stats prompt_embeds
@@ -96,3 +106,15 @@ CONNECTOR = {
         use_structured_output""",
     "vllm.v1.structured_output:StructuredOutputManager": "accept_tokens",
 }
+
+_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
+
+OFFLOADING = {
+    f"{_OFFLOADING}.common:OffloadingConnectorMetadata": "jobs_to_flush",
+    f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler": """
+        _current_batch_write_candidate_block_ids""",
+    f"{_OFFLOADING}.worker:OffloadingConnectorWorker": "worker",
+    f"{_OFFLOADING}_connector:OffloadingConnector": "connector_scheduler connector_worker",
+    "vllm.v1.kv_offload.base:OffloadingWorker": "wait",
+}
+"""What `offloading.py` uses. Only an engine that has an `OffloadingConnector` needs it."""

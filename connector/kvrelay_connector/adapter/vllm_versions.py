@@ -135,6 +135,15 @@ def token_list(token_ids: Iterable[int]) -> list[int]:
     return token_ids if isinstance(token_ids, list) else list(token_ids)
 
 
+def blocks_to_be_written(offloading_scheduler: Any) -> set[int]:
+    """The blocks that an `OffloadingConnector` takes the coming step to overwrite."""
+    older = getattr(offloading_scheduler, "_current_batch_allocated_block_ids", None)
+    blocks: set[int] = (
+        offloading_scheduler._current_batch_write_candidate_block_ids if older is None else older
+    )
+    return blocks
+
+
 class NewerHooks:
     """What only later releases ask of a connector's class."""
 

@@ -40,6 +40,8 @@ class _Load:
     """Where this one ends. It can only fall, and only until the load is reserved."""
     expires: float
     cached_tokens: int = 0
+    tier_end: int = 0
+    """Up to where the engine could load the prompt from a lower tier of its own cache."""
     attempt: int = 0
     """The latest attempt that has sent an order. Orders of earlier attempts are ignored."""
     failed_attempt: int = 0
@@ -114,6 +116,18 @@ class Loads:
             self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
             return 0
         return missing if load.held_orders else None
+
+    def compare_with_tier(self, request_id: str, tier_end: int) -> bool:
+        """End the request's load, and say so, if what a lower tier lacks is not worth pulling.
+
+        vLLM lets only one connector load a request, so a pull would bring the tier's part too.
+        """
+        if not self.expects(request_id) or (load := self._by_request[request_id]).reserved:
+            return False
+        load.tier_end = tier_end
+        if load.end_token - tier_end <= self._groups.not_worth_pulling:
+            self._finish(load, arrived_tokens=load.cached_tokens, needed_tokens=load.cached_tokens)
+        return load.finished
 
     def is_loan(self, request_id: str) -> bool:
         return (load := self._by_request.get(request_id)) is not None and (
@@ -234,6 +248,7 @@ class Loads:
             transfer_id=load.transfer_id,
             prompt_tokens=load.prompt_end,
             tokens_cached=load.cached_tokens,
+            tokens_loaded=0 if load.reserved else max(0, load.tier_end - load.cached_tokens),
             tokens_pulled=arrived_tokens - load.cached_tokens,
             tokens_recomputed=needed_tokens - arrived_tokens,
             failure=load.failure if arrived_tokens < needed_tokens else None,

@@ -12,6 +12,7 @@ from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.tiers import Tiers
 
 MAX_ANSWER_KEYS = 16
 
@@ -31,15 +32,18 @@ class _Feed:
 
 
 class Caches:
-    """The only writer of engines' keys in the prefix index.
+    """The only writer of engines' keys in the prefix index, and in `Tiers`.
 
     After a lost update an engine's keys are stale, yet better than none. So they are kept until its
     complete list replaces them.
     """
 
-    def __init__(self, context: Context, registry: Registry, index: PrefixIndex) -> None:
+    def __init__(
+        self, context: Context, registry: Registry, index: PrefixIndex, tiers: Tiers
+    ) -> None:
         self._context = context
         self._index = index
+        self._tiers = tiers
         self._registry = registry
         self._feeds: dict[str, _Feed] = {}
         self.resyncs = 0
@@ -56,6 +60,7 @@ class Caches:
 
     def forget(self, instance: Instance) -> None:
         self._feeds.pop(instance.id, None)
+        self._tiers.forget(instance.id)
         if self._index.bit(instance.id):
             self._index.forget(instance.id)
             self._registry.update_candidate(instance)
@@ -78,6 +83,7 @@ class Caches:
             feed.sequence = sequence
             self._index.evict(bit, update.evicted[:])
             self._index.store(bit, update.stored[:])
+            self._tiers.update(instance.id, update)
 
     def note_answer(self, instance_id: str, prompt_key: int, keys: Sequence[int]) -> None:
         """Count an answer as cached on the engine that wrote it, and have that engine follow it.

@@ -9,6 +9,7 @@ from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import Hits, PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.fleet.tiers import NO_LOAD, Tiers
 from kvrelay_controlplane.planning.plan import Candidate, Loan
 from kvrelay_controlplane.planning.request import Request
 
@@ -29,6 +30,7 @@ class Loans:
     _index: PrefixIndex
     _links: Links
     _speeds: Speeds
+    _tiers: Tiers
 
     def lenders(self, request: Request, hits: Hits, draw: int) -> list[Candidate]:
         """`hits` must leave promises out, since a lender does not wait for its cache to fill."""
@@ -43,7 +45,10 @@ class Loans:
             if instance and self._can_lend(instance, request):
                 account = self._ledger[name]
                 speed = self._speeds.tokens_per_second(instance.model)
-                wait = min(account.pending_tokens, STEP_TOKENS) / speed
+                load = self._tiers.load(instance, request.keys, request.end_tokens, tokens)
+                # A lender that has to load from a lower tier goes through its engine's queue.
+                queued = account.pending_tokens
+                wait = (queued if load.tokens else min(queued, STEP_TOKENS)) / speed + load.seconds
                 found.append(Candidate(instance, account, cached=tokens, speed=speed, wait=wait))
         return found
 
@@ -54,8 +59,8 @@ class Loans:
 
         A move always borrows, because the index may know only the start of its prompt.
         """
-        sink, found = borrower.instance, borrower.cached
-        least = 0 if request.holder else found + sink.block_size + 1
+        sink, found = borrower.instance, borrower.found
+        least = 0 if request.holder else borrower.cached + sink.block_size + 1
         loans = []
         for lender in lenders if sink.takes_loans else ():
             source = lender.instance
@@ -65,8 +70,9 @@ class Loans:
         if not loans:
             return None
         loan = min(loans, key=lambda loan: loan.seconds - loan.tokens / borrower.speed)
-        compute = (request.prompt_tokens - loan.lender.cached) / borrower.speed
-        return replace(borrower, cached=loan.lender.cached, compute=compute, loan=loan)
+        cached = loan.lender.cached
+        compute = (request.prompt_tokens - cached) / borrower.speed
+        return replace(borrower, cached=cached, compute=compute, loan=loan, load=NO_LOAD)
 
     def _can_lend(self, instance: Instance, request: Request) -> bool:
         """Pins take room that admission may have promised to a load, unless none can come. A lender

@@ -9,6 +9,7 @@ from kvrelay_controlplane.fleet.candidates import CandidateSet, Phase, SetMember
 from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import Hits, tokens_held
 from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.fleet.tiers import Tiers
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.plan import Candidate
 from kvrelay_controlplane.planning.request import Request
@@ -31,6 +32,7 @@ class PairSearch:
     score: Callable[[Request, Phase, Candidate], float]
     """The `Strategy.score` in force."""
     loans: Loans
+    tiers: Tiers
     lenders: list[Candidate] = field(default_factory=list)
 
     @property
@@ -59,6 +61,9 @@ class PairSearch:
             speed = speeds.tokens_per_second(instance.model) / speeds.slowdowns.get(instance, 1.0)
             wait, compute = account.pending_tokens / speed, (tokens - cached) / speed
             candidate = Candidate(instance, account, member.turn, cached, speed, wait, compute)
+            if held:
+                keys, end_tokens = self.request.keys, self.request.end_tokens
+                candidate.load = self.tiers.load(instance, keys, end_tokens, cached)
             candidate.cost = self.score(self.request, phase, candidate)
             found.append(candidate)
         found.sort(key=_CHEAPEST_FIRST)

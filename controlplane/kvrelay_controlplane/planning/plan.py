@@ -20,6 +20,7 @@ from typing import Self
 from kvrelay.v1.admin_pb2 import Forecast
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Account, Claim
+from kvrelay_controlplane.fleet.tiers import NO_LOAD, TierLoad
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Loan:
 
     lender: "Candidate"
     found: int
-    """What the borrower has cached itself. It pulls from there up to `lender.cached`."""
+    """What the borrower has in its block pool. It pulls from there up to `lender.cached`."""
     seconds: float
     """The predicted time until it has done so. None of that overlaps with its own computing."""
 
@@ -57,11 +58,14 @@ class Candidate:
     cost: float = 0.0
     """The strategy's score, in the strategy's own unit. Lower is better."""
     loan: Loan | None = None
+    load: TierLoad = NO_LOAD
+    """The part of `cached` that is only in a lower tier. An engine that pulls cannot also load, so
+    it pulls this part too."""
 
     @property
     def found(self) -> int:
-        """How many of the prompt's tokens it has cached before any loan."""
-        return self.loan.found if self.loan else self.cached
+        """How many of the prompt's tokens it has in its block pool, before any loan or load."""
+        return self.loan.found if self.loan else self.cached - self.load.tokens
 
 
 @dataclass(slots=True)

@@ -20,6 +20,7 @@ from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import Hits, PrefixIndex
 from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.fleet.tiers import Tiers
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.plan import Candidate, Leg, Plan, Unplaced
@@ -43,6 +44,7 @@ class Planner:
     _speeds: Speeds
     _rests: Rests
     _loans: Loans
+    _tiers: Tiers
     _strategies: dict[int, Strategy] = field(default_factory=load_strategies, init=False)
     """All are loaded at start-up, so that a broken one shows before an operator picks it."""
     _strategy: Strategy = field(init=False)
@@ -153,8 +155,8 @@ class Planner:
         strategy, policy = self._strategy, self._context.policy
         looks_up = strategy.uses_prefix_cache
         hits = self._index.find(request.keys, request.end_tokens) if looks_up else []
-        links, speeds = self._links, self._speeds
-        return PairSearch(request, policy, hits, links, speeds, strategy.score, self._loans)
+        links, speeds, tiers = self._links, self._speeds, self._tiers
+        return PairSearch(request, policy, hits, links, speeds, strategy.score, self._loans, tiers)
 
     def _find_lenders(self, search: PairSearch) -> None:
         """Note how much of the prompt the cluster holds, and who may lend it.

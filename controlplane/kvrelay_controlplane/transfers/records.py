@@ -58,11 +58,12 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
 def _sink_counts(transfer: Transfer) -> types.TokenCounts:
     """The record is closed before the sink's leg is scheduled, so these come from its load."""
     request, load, length = transfer.request, transfer.load, transfer.prompt_tokens
-    start = min(load.tokens_cached + load.tokens_pulled, length)
+    start = min(load.tokens_cached + load.tokens_loaded + load.tokens_pulled, length)
     held = min(request.tokens_held * length // (request.prompt_tokens or 1), length - 1)
     held -= held % (transfer.lease.source.block_size or 1)
     return types.TokenCounts(
         found=load.tokens_cached,
+        loaded=load.tokens_loaded,
         pulled=load.tokens_pulled,
         computed=length - start,
         wasted=max(0, held - start),

@@ -267,6 +267,7 @@ class Load:
     reserved: bool = False
     finished: bool = False
     tokens_cached: int = 0
+    tokens_loaded: int = 0
     tokens_pulled: int = 0
     tokens_recomputed: int = 0
     held: int = 0
@@ -472,6 +473,7 @@ class Transfer:
         """Take the sink's final counts. `failure` is the one that the sink reports, if any."""
         load = self.load
         load.tokens_cached, load.tokens_pulled = finished.tokens_cached, finished.tokens_pulled
+        load.tokens_loaded = finished.tokens_loaded
         load.tokens_recomputed, load.finished = finished.tokens_recomputed, True
         if self.is_loan:  # Until its first order, the sink takes it for the whole prompt's.
             undelivered = self.end_token - load.tokens_cached - load.tokens_pulled

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from kvrelay.v1 import types_pb2 as kvrelay_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/connector.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16kvrelay/v1/types.proto\"\x89\x01\n\rAttachRequest\x12$\n\x06\x65ngine\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.EngineH\x00\x12$\n\x06report\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.ReportH\x00\x12\r\n\x05\x62\x61tch\x18\x03 \x03(\x0c\x12\x15\n\rreads_batches\x18\x04 \x01(\x08\x42\x06\n\x04kind\"\x8c\x01\n\x0e\x41ttachResponse\x12$\n\x06timing\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.TimingH\x00\x12&\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.CommandH\x00\x12\x15\n\rreads_batches\x18\x03 \x01(\x08\x12\r\n\x05\x62\x61tch\x18\x04 \x03(\x0c\x42\x06\n\x04kind\"\xcc\x04\n\x06Report\x12(\n\x08holdings\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.HoldingsH\x00\x12&\n\x05usage\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.PoolUsageH\x00\x12\x35\n\x0f\x63hunk_announced\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.ChunkAnnouncedH\x00\x12-\n\x0blease_ended\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.LeaseEndedH\x00\x12/\n\x0cload_waiting\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.LoadWaitingH\x00\x12\x31\n\rload_reserved\x18\x06 \x01(\x0b\x32\x18.kvrelay.v1.LoadReservedH\x00\x12\x31\n\rchunk_arrived\x18\x07 \x01(\x0b\x32\x18.kvrelay.v1.ChunkArrivedH\x00\x12-\n\x0bpull_failed\x18\x08 \x01(\x0b\x32\x16.kvrelay.v1.PullFailedH\x00\x12\x31\n\rload_finished\x18\t \x01(\x0b\x32\x18.kvrelay.v1.LoadFinishedH\x00\x12(\n\x05\x63\x61\x63he\x18\n \x01(\x0b\x32\x17.kvrelay.v1.CacheUpdateH\x00\x12-\n\x0bleg_counted\x18\x0b \x01(\x0b\x32\x16.kvrelay.v1.LegCountedH\x00\x12\x30\n\x0c\x63onversation\x18\x0c \x01(\x0b\x32\x18.kvrelay.v1.ConversationH\x00\x42\x06\n\x04kind\"\x96\x03\n\x07\x43ommand\x12&\n\x07renewal\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.RenewalH\x00\x12&\n\x07release\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.ReleaseH\x00\x12+\n\npull_order\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.PullOrderH\x00\x12&\n\x07\x61\x62\x61ndon\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.AbandonH\x00\x12$\n\x06resync\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.ResyncH\x00\x12 \n\x04warm\x18\x06 \x01(\x0b\x32\x10.kvrelay.v1.WarmH\x00\x12,\n\ndisconnect\x18\x07 \x01(\x0b\x32\x16.kvrelay.v1.DisconnectH\x00\x12-\n\x0b\x61nswer_keys\x18\x08 \x01(\x0b\x32\x16.kvrelay.v1.AnswerKeysH\x00\x12\x39\n\x11next_conversation\x18\t \x01(\x0b\x32\x1c.kvrelay.v1.NextConversationH\x00\x42\x06\n\x04kind\"\xfc\x01\n\x08Holdings\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12=\n\rload_progress\x18\x02 \x03(\x0b\x32&.kvrelay.v1.Holdings.LoadProgressEntry\x12$\n\x05usage\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.PoolUsage\x12\x16\n\x0e\x63\x61\x63he_sequence\x18\x04 \x01(\x04\x12+\n\x08step_age\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x33\n\x11LoadProgressEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"R\n\x0b\x43\x61\x63heUpdate\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x10\n\x08\x63omplete\x18\x02 \x01(\x08\x12\x0e\n\x06stored\x18\x03 \x03(\x06\x12\x0f\n\x07\x65victed\x18\x04 \x03(\x06\".\n\nAnswerKeys\x12\x12\n\nprompt_key\x18\x01 \x01(\x06\x12\x0c\n\x04keys\x18\x02 \x03(\x06\">\n\x10NextConversation\x12*\n\x07max_age\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"{\n\x0c\x43onversation\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\t\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x13\n\x0b\x63\x61\x63hed_ends\x18\x04 \x03(\r\x12\x0c\n\x04keys\x18\x05 \x03(\x06\x12\x10\n\x08key_ends\x18\x06 \x03(\r\"G\n\nLegCounted\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\'\n\x06tokens\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.TokenCounts\"M\n\tPoolUsage\x12\x15\n\rpinned_blocks\x18\x01 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x02 \x01(\r\x12\x14\n\x0c\x65mpty_blocks\x18\x03 \x01(\r\"\xaf\x01\n\x0e\x43hunkAnnounced\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x15\n\rprompt_digest\x18\x04 \x01(\x0c\x12 \n\x05\x63hunk\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Chunk\x12\x13\n\x0bstep_tokens\x18\x06 \x01(\r\x12\x11\n\tend_token\x18\x07 \x01(\r\"Y\n\nLeaseEnded\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.Failure\"9\n\x0bLoadWaiting\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\":\n\x0cLoadReserved\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x15\n\rtokens_cached\x18\x02 \x01(\r\"\xb3\x01\n\x0c\x43hunkArrived\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x14\n\x0c\x62ytes_pulled\x18\x03 \x01(\x04\x12+\n\x08timeline\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.ChunkTimeline\x12\x12\n\nelapsed_ms\x18\x05 \x01(\x01\x12\x17\n\nexposed_ms\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_exposed_ms\"X\n\nPullFailed\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.Failure\"\xa9\x01\n\x0cLoadFinished\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x15\n\rtokens_cached\x18\x03 \x01(\r\x12\x15\n\rtokens_pulled\x18\x04 \x01(\r\x12\x19\n\x11tokens_recomputed\x18\x05 \x01(\r\x12$\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.kvrelay.v1.Failure\"2\n\x07Renewal\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x14\n\x0ctransfer_ids\x18\x02 \x03(\t\"\x1b\n\x07Release\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"\xcd\x02\n\tPullOrder\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x12\n\nread_token\x18\x04 \x01(\t\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12\x1f\n\x05ranks\x18\x06 \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12\x15\n\rprompt_digest\x18\x07 \x01(\x0c\x12!\n\x06\x63hunks\x18\x08 \x03(\x0b\x32\x11.kvrelay.v1.Chunk\x12$\n\x07overlap\x18\t \x01(\x0e\x32\x13.kvrelay.v1.Overlap\x12\x10\n\x08\x63hecksum\x18\n \x01(\x08\x12\x11\n\ttransport\x18\x0b \x01(\t\x12&\n\x08topology\x18\x0c \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12\x11\n\tend_token\x18\r \x01(\r\"\x08\n\x06Resync\"w\n\x04Warm\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x1f\n\x05ranks\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12&\n\x08topology\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12\x11\n\ttransport\x18\x04 \x01(\t\"!\n\nDisconnect\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\x1e\n\x07\x41\x62\x61ndon\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t2W\n\x10\x43onnectorService\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/connector.proto\x12\nkvrelay.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16kvrelay/v1/types.proto\"\x89\x01\n\rAttachRequest\x12$\n\x06\x65ngine\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.EngineH\x00\x12$\n\x06report\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.ReportH\x00\x12\r\n\x05\x62\x61tch\x18\x03 \x03(\x0c\x12\x15\n\rreads_batches\x18\x04 \x01(\x08\x42\x06\n\x04kind\"\x8c\x01\n\x0e\x41ttachResponse\x12$\n\x06timing\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.TimingH\x00\x12&\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.CommandH\x00\x12\x15\n\rreads_batches\x18\x03 \x01(\x08\x12\r\n\x05\x62\x61tch\x18\x04 \x03(\x0c\x42\x06\n\x04kind\"\xcc\x04\n\x06Report\x12(\n\x08holdings\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.HoldingsH\x00\x12&\n\x05usage\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.PoolUsageH\x00\x12\x35\n\x0f\x63hunk_announced\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.ChunkAnnouncedH\x00\x12-\n\x0blease_ended\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.LeaseEndedH\x00\x12/\n\x0cload_waiting\x18\x05 \x01(\x0b\x32\x17.kvrelay.v1.LoadWaitingH\x00\x12\x31\n\rload_reserved\x18\x06 \x01(\x0b\x32\x18.kvrelay.v1.LoadReservedH\x00\x12\x31\n\rchunk_arrived\x18\x07 \x01(\x0b\x32\x18.kvrelay.v1.ChunkArrivedH\x00\x12-\n\x0bpull_failed\x18\x08 \x01(\x0b\x32\x16.kvrelay.v1.PullFailedH\x00\x12\x31\n\rload_finished\x18\t \x01(\x0b\x32\x18.kvrelay.v1.LoadFinishedH\x00\x12(\n\x05\x63\x61\x63he\x18\n \x01(\x0b\x32\x17.kvrelay.v1.CacheUpdateH\x00\x12-\n\x0bleg_counted\x18\x0b \x01(\x0b\x32\x16.kvrelay.v1.LegCountedH\x00\x12\x30\n\x0c\x63onversation\x18\x0c \x01(\x0b\x32\x18.kvrelay.v1.ConversationH\x00\x42\x06\n\x04kind\"\x96\x03\n\x07\x43ommand\x12&\n\x07renewal\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.RenewalH\x00\x12&\n\x07release\x18\x02 \x01(\x0b\x32\x13.kvrelay.v1.ReleaseH\x00\x12+\n\npull_order\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.PullOrderH\x00\x12&\n\x07\x61\x62\x61ndon\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.AbandonH\x00\x12$\n\x06resync\x18\x05 \x01(\x0b\x32\x12.kvrelay.v1.ResyncH\x00\x12 \n\x04warm\x18\x06 \x01(\x0b\x32\x10.kvrelay.v1.WarmH\x00\x12,\n\ndisconnect\x18\x07 \x01(\x0b\x32\x16.kvrelay.v1.DisconnectH\x00\x12-\n\x0b\x61nswer_keys\x18\x08 \x01(\x0b\x32\x16.kvrelay.v1.AnswerKeysH\x00\x12\x39\n\x11next_conversation\x18\t \x01(\x0b\x32\x1c.kvrelay.v1.NextConversationH\x00\x42\x06\n\x04kind\"\xfc\x01\n\x08Holdings\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12=\n\rload_progress\x18\x02 \x03(\x0b\x32&.kvrelay.v1.Holdings.LoadProgressEntry\x12$\n\x05usage\x18\x03 \x01(\x0b\x32\x15.kvrelay.v1.PoolUsage\x12\x16\n\x0e\x63\x61\x63he_sequence\x18\x04 \x01(\x04\x12+\n\x08step_age\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x33\n\x11LoadProgressEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"y\n\x0b\x43\x61\x63heUpdate\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x10\n\x08\x63omplete\x18\x02 \x01(\x08\x12\x0e\n\x06stored\x18\x03 \x03(\x06\x12\x0f\n\x07\x65victed\x18\x04 \x03(\x06\x12%\n\x07only_in\x18\x05 \x03(\x0b\x32\x14.kvrelay.v1.TierKeys\"<\n\x08TierKeys\x12\"\n\x06medium\x18\x01 \x01(\x0e\x32\x12.kvrelay.v1.Medium\x12\x0c\n\x04keys\x18\x02 \x03(\x06\".\n\nAnswerKeys\x12\x12\n\nprompt_key\x18\x01 \x01(\x06\x12\x0c\n\x04keys\x18\x02 \x03(\x06\">\n\x10NextConversation\x12*\n\x07max_age\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"{\n\x0c\x43onversation\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\t\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x13\n\x0b\x63\x61\x63hed_ends\x18\x04 \x03(\r\x12\x0c\n\x04keys\x18\x05 \x03(\x06\x12\x10\n\x08key_ends\x18\x06 \x03(\r\"\x9e\x01\n\nLegCounted\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\'\n\x06tokens\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.TokenCounts\x12\'\n\x0bload_medium\x18\x03 \x01(\x0e\x32\x12.kvrelay.v1.Medium\x12,\n\tload_time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"M\n\tPoolUsage\x12\x15\n\rpinned_blocks\x18\x01 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x02 \x01(\r\x12\x14\n\x0c\x65mpty_blocks\x18\x03 \x01(\r\"\xaf\x01\n\x0e\x43hunkAnnounced\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x15\n\rprompt_digest\x18\x04 \x01(\x0c\x12 \n\x05\x63hunk\x18\x05 \x01(\x0b\x32\x11.kvrelay.v1.Chunk\x12\x13\n\x0bstep_tokens\x18\x06 \x01(\r\x12\x11\n\tend_token\x18\x07 \x01(\r\"Y\n\nLeaseEnded\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.Failure\"9\n\x0bLoadWaiting\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\":\n\x0cLoadReserved\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x15\n\rtokens_cached\x18\x02 \x01(\r\"\xb3\x01\n\x0c\x43hunkArrived\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x14\n\x0c\x62ytes_pulled\x18\x03 \x01(\x04\x12+\n\x08timeline\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.ChunkTimeline\x12\x12\n\nelapsed_ms\x18\x05 \x01(\x01\x12\x17\n\nexposed_ms\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_exposed_ms\"X\n\nPullFailed\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.kvrelay.v1.Failure\"\xc0\x01\n\x0cLoadFinished\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x15\n\rtokens_cached\x18\x03 \x01(\r\x12\x15\n\rtokens_pulled\x18\x04 \x01(\r\x12\x19\n\x11tokens_recomputed\x18\x05 \x01(\r\x12$\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x13.kvrelay.v1.Failure\x12\x15\n\rtokens_loaded\x18\x07 \x01(\r\"2\n\x07Renewal\x12\x11\n\tlease_ids\x18\x01 \x03(\t\x12\x14\n\x0ctransfer_ids\x18\x02 \x03(\t\"\x1b\n\x07Release\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"\xcd\x02\n\tPullOrder\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x12\n\nread_token\x18\x04 \x01(\t\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12\x1f\n\x05ranks\x18\x06 \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12\x15\n\rprompt_digest\x18\x07 \x01(\x0c\x12!\n\x06\x63hunks\x18\x08 \x03(\x0b\x32\x11.kvrelay.v1.Chunk\x12$\n\x07overlap\x18\t \x01(\x0e\x32\x13.kvrelay.v1.Overlap\x12\x10\n\x08\x63hecksum\x18\n \x01(\x08\x12\x11\n\ttransport\x18\x0b \x01(\t\x12&\n\x08topology\x18\x0c \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12\x11\n\tend_token\x18\r \x01(\r\"\x08\n\x06Resync\"w\n\x04Warm\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x1f\n\x05ranks\x18\x02 \x03(\x0b\x32\x10.kvrelay.v1.Rank\x12&\n\x08topology\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.Topology\x12\x11\n\ttransport\x18\x04 \x01(\t\"!\n\nDisconnect\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"\x1e\n\x07\x41\x62\x61ndon\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t*B\n\x06Medium\x12\x16\n\x12MEDIUM_UNSPECIFIED\x10\x00\x12\x0f\n\x0bMEDIUM_HOST\x10\x01\x12\x0f\n\x0bMEDIUM_DISK\x10\x02\x32W\n\x10\x43onnectorService\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HOLDINGS_LOADPROGRESSENTRY']._loaded_options = None
   _globals['_HOLDINGS_LOADPROGRESSENTRY']._serialized_options = b'8\001'
+  _globals['_MEDIUM']._serialized_start=3768
+  _globals['_MEDIUM']._serialized_end=3834
   _globals['_ATTACHREQUEST']._serialized_start=99
   _globals['_ATTACHREQUEST']._serialized_end=236
   _globals['_ATTACHRESPONSE']._serialized_start=239
@@ -48,45 +50,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOLDINGS_LOADPROGRESSENTRY']._serialized_start=1583
   _globals['_HOLDINGS_LOADPROGRESSENTRY']._serialized_end=1634
   _globals['_CACHEUPDATE']._serialized_start=1636
-  _globals['_CACHEUPDATE']._serialized_end=1718
-  _globals['_ANSWERKEYS']._serialized_start=1720
-  _globals['_ANSWERKEYS']._serialized_end=1766
-  _globals['_NEXTCONVERSATION']._serialized_start=1768
-  _globals['_NEXTCONVERSATION']._serialized_end=1830
-  _globals['_CONVERSATION']._serialized_start=1832
-  _globals['_CONVERSATION']._serialized_end=1955
-  _globals['_LEGCOUNTED']._serialized_start=1957
-  _globals['_LEGCOUNTED']._serialized_end=2028
-  _globals['_POOLUSAGE']._serialized_start=2030
-  _globals['_POOLUSAGE']._serialized_end=2107
-  _globals['_CHUNKANNOUNCED']._serialized_start=2110
-  _globals['_CHUNKANNOUNCED']._serialized_end=2285
-  _globals['_LEASEENDED']._serialized_start=2287
-  _globals['_LEASEENDED']._serialized_end=2376
-  _globals['_LOADWAITING']._serialized_start=2378
-  _globals['_LOADWAITING']._serialized_end=2435
-  _globals['_LOADRESERVED']._serialized_start=2437
-  _globals['_LOADRESERVED']._serialized_end=2495
-  _globals['_CHUNKARRIVED']._serialized_start=2498
-  _globals['_CHUNKARRIVED']._serialized_end=2677
-  _globals['_PULLFAILED']._serialized_start=2679
-  _globals['_PULLFAILED']._serialized_end=2767
-  _globals['_LOADFINISHED']._serialized_start=2770
-  _globals['_LOADFINISHED']._serialized_end=2939
-  _globals['_RENEWAL']._serialized_start=2941
-  _globals['_RENEWAL']._serialized_end=2991
-  _globals['_RELEASE']._serialized_start=2993
-  _globals['_RELEASE']._serialized_end=3020
-  _globals['_PULLORDER']._serialized_start=3023
-  _globals['_PULLORDER']._serialized_end=3356
-  _globals['_RESYNC']._serialized_start=3358
-  _globals['_RESYNC']._serialized_end=3366
-  _globals['_WARM']._serialized_start=3368
-  _globals['_WARM']._serialized_end=3487
-  _globals['_DISCONNECT']._serialized_start=3489
-  _globals['_DISCONNECT']._serialized_end=3522
-  _globals['_ABANDON']._serialized_start=3524
-  _globals['_ABANDON']._serialized_end=3554
-  _globals['_CONNECTORSERVICE']._serialized_start=3556
-  _globals['_CONNECTORSERVICE']._serialized_end=3643
+  _globals['_CACHEUPDATE']._serialized_end=1757
+  _globals['_TIERKEYS']._serialized_start=1759
+  _globals['_TIERKEYS']._serialized_end=1819
+  _globals['_ANSWERKEYS']._serialized_start=1821
+  _globals['_ANSWERKEYS']._serialized_end=1867
+  _globals['_NEXTCONVERSATION']._serialized_start=1869
+  _globals['_NEXTCONVERSATION']._serialized_end=1931
+  _globals['_CONVERSATION']._serialized_start=1933
+  _globals['_CONVERSATION']._serialized_end=2056
+  _globals['_LEGCOUNTED']._serialized_start=2059
+  _globals['_LEGCOUNTED']._serialized_end=2217
+  _globals['_POOLUSAGE']._serialized_start=2219
+  _globals['_POOLUSAGE']._serialized_end=2296
+  _globals['_CHUNKANNOUNCED']._serialized_start=2299
+  _globals['_CHUNKANNOUNCED']._serialized_end=2474
+  _globals['_LEASEENDED']._serialized_start=2476
+  _globals['_LEASEENDED']._serialized_end=2565
+  _globals['_LOADWAITING']._serialized_start=2567
+  _globals['_LOADWAITING']._serialized_end=2624
+  _globals['_LOADRESERVED']._serialized_start=2626
+  _globals['_LOADRESERVED']._serialized_end=2684
+  _globals['_CHUNKARRIVED']._serialized_start=2687
+  _globals['_CHUNKARRIVED']._serialized_end=2866
+  _globals['_PULLFAILED']._serialized_start=2868
+  _globals['_PULLFAILED']._serialized_end=2956
+  _globals['_LOADFINISHED']._serialized_start=2959
+  _globals['_LOADFINISHED']._serialized_end=3151
+  _globals['_RENEWAL']._serialized_start=3153
+  _globals['_RENEWAL']._serialized_end=3203
+  _globals['_RELEASE']._serialized_start=3205
+  _globals['_RELEASE']._serialized_end=3232
+  _globals['_PULLORDER']._serialized_start=3235
+  _globals['_PULLORDER']._serialized_end=3568
+  _globals['_RESYNC']._serialized_start=3570
+  _globals['_RESYNC']._serialized_end=3578
+  _globals['_WARM']._serialized_start=3580
+  _globals['_WARM']._serialized_end=3699
+  _globals['_DISCONNECT']._serialized_start=3701
+  _globals['_DISCONNECT']._serialized_end=3734
+  _globals['_ABANDON']._serialized_start=3736
+  _globals['_ABANDON']._serialized_end=3766
+  _globals['_CONNECTORSERVICE']._serialized_start=3836
+  _globals['_CONNECTORSERVICE']._serialized_end=3923
 # @@protoc_insertion_point(module_scope)

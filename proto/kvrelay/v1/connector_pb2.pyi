@@ -16,6 +16,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvrelay.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -27,6 +28,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Medium:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _MediumEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Medium.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MEDIUM_UNSPECIFIED: _Medium.ValueType  # 0
+    """No such tier."""
+    MEDIUM_HOST: _Medium.ValueType  # 1
+    """The host's memory."""
+    MEDIUM_DISK: _Medium.ValueType  # 2
+    """A disk, or any other storage."""
+
+class Medium(_Medium, metaclass=_MediumEnumTypeWrapper):
+    """Where a tier below an engine's block pool keeps KV."""
+
+MEDIUM_UNSPECIFIED: Medium.ValueType  # 0
+"""No such tier."""
+MEDIUM_HOST: Medium.ValueType  # 1
+"""The host's memory."""
+MEDIUM_DISK: Medium.ValueType  # 2
+"""A disk, or any other storage."""
+Global___Medium: _TypeAlias = Medium  # noqa: Y015
 
 @_typing.final
 class AttachRequest(_message.Message):
@@ -372,6 +397,7 @@ class CacheUpdate(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    ONLY_IN_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """The update's number, counted from 1 in each incarnation of the engine. After a gap in the
     numbers, the control plane sends Resync.
@@ -380,11 +406,15 @@ class CacheUpdate(_message.Message):
     """Whether `stored` lists every key, and so replaces all earlier updates."""
     @_builtins.property
     def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The keys that the engine has begun to hold."""
+        """The keys that the engine has begun to hold, or that have moved between the tiers of its cache."""
 
     @_builtins.property
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The keys that the engine has ceased to hold."""
+        """The keys that the engine has ceased to hold in any tier."""
+
+    @_builtins.property
+    def only_in(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierKeys]:
+        """Those of `stored` that are only in a tier below the block pool. The others are in the pool."""
 
     def __init__(
         self,
@@ -393,14 +423,43 @@ class CacheUpdate(_message.Message):
         complete: _builtins.bool = ...,
         stored: _abc.Iterable[_builtins.int] | None = ...,
         evicted: _abc.Iterable[_builtins.int] | None = ...,
+        only_in: _abc.Iterable[Global___TierKeys] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "evicted", b"evicted", "sequence", b"sequence", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "evicted", b"evicted", "only_in", b"only_in", "sequence", b"sequence", "stored", b"stored"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CacheUpdate: _TypeAlias = CacheUpdate  # noqa: Y015
+
+@_typing.final
+class TierKeys(_message.Message):
+    """Keys whose blocks an engine would have to load from one medium."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIUM_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    medium: Global___Medium.ValueType
+    """The fastest medium that has them."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The keys."""
+
+    def __init__(
+        self,
+        *,
+        medium: Global___Medium.ValueType = ...,
+        keys: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "medium", b"medium"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierKeys: _TypeAlias = TierKeys  # noqa: Y015
 
 @_typing.final
 class AnswerKeys(_message.Message):
@@ -516,21 +575,31 @@ class LegCounted(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    LOAD_MEDIUM_FIELD_NUMBER: _builtins.int
+    LOAD_TIME_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The id of the leg's lease, or empty for a leg that answers a client."""
+    load_medium: Global___Medium.ValueType
+    """If it has loaded tokens, the slowest medium that they came from."""
     @_builtins.property
     def tokens(self) -> _types_pb2.TokenCounts:
         """The counts."""
+
+    @_builtins.property
+    def load_time(self) -> _duration_pb2.Duration:
+        """If it has loaded tokens, how long it waited for the tier to find and to load them."""
 
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
         tokens: _types_pb2.TokenCounts | None = ...,
+        load_medium: Global___Medium.ValueType = ...,
+        load_time: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load_time", b"load_time", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "load_medium", b"load_medium", "load_time", b"load_time", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -803,6 +872,7 @@ class LoadFinished(_message.Message):
     TOKENS_PULLED_FIELD_NUMBER: _builtins.int
     TOKENS_RECOMPUTED_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    TOKENS_LOADED_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
     """The transfer's id."""
     prompt_tokens: _builtins.int
@@ -813,6 +883,10 @@ class LoadFinished(_message.Message):
     """The number of tokens that arrived, over all attempts."""
     tokens_recomputed: _builtins.int
     """The number of tokens that should have arrived and did not, which the engine now computes."""
+    tokens_loaded: _builtins.int
+    """The number of tokens past `tokens_cached` that the engine loads from a lower tier of its own
+    cache. It does that only if it has pulled nothing.
+    """
     @_builtins.property
     def failure(self) -> _types_pb2.Failure:
         """Set if the connector gave up by itself. It is absent after Abandon, whose sender already knows
@@ -828,10 +902,11 @@ class LoadFinished(_message.Message):
         tokens_pulled: _builtins.int = ...,
         tokens_recomputed: _builtins.int = ...,
         failure: _types_pb2.Failure | None = ...,
+        tokens_loaded: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prompt_tokens", b"prompt_tokens", "tokens_cached", b"tokens_cached", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prompt_tokens", b"prompt_tokens", "tokens_cached", b"tokens_cached", "tokens_loaded", b"tokens_loaded", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,8 +15,9 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.parallelism import Parallelism
 from kvrelay_core.replay import MIDDLEWARE
 from kvrelay_core.telemetry import otlp_traces_endpoint, otlp_traces_protocol
+from kvrelay_sidecar.engine.tiers import take_tiers
 
-_SET_BY_SIDECAR = ("--host", "--port", "--uds", "--kv-transfer-config")
+_SET_BY_SIDECAR = ("--host", "--port", "--uds")
 _API_SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 _HEADLESS_MODULE = "kvrelay_connector.adapter.headless"
 
@@ -41,9 +42,15 @@ def flag_values(command: Sequence[str], flag: str) -> list[str] | None:
 
 def parallelism(command: Sequence[str]) -> Parallelism | None:
     """The parallel sizes that the command asks for, or None if a wrapper script hides them."""
+    start = _start_of_arguments(command)
+    return Parallelism.of(command[start:]) if start else None
+
+
+def _start_of_arguments(command: Sequence[str]) -> int | None:
+    """Where vLLM's own arguments begin, or None if the command does not name vLLM."""
     for position, (before, word) in enumerate(pairwise(command)):
         if word == _API_SERVER_MODULE or (Path(before).name, word) == ("vllm", "serve"):
-            return Parallelism.of(command[position + 2 :])
+            return position + 2
     return None
 
 
@@ -52,12 +59,15 @@ def plan_launch(command: Sequence[str], socket_path: Path, connector: ConnectorC
     for flag in _SET_BY_SIDECAR:
         if flag_values(command, flag) is not None:
             raise SetupError(f"the sidecar sets the engine's {flag} itself: remove it")
+    start = _start_of_arguments(command)
+    arguments, siblings = take_tiers(command[start or 1 :], reads_config=bool(start))
+    command = [*command[: start or 1], *arguments]
     asked = parallelism(command)
     headless = bool(asked and asked.span and asked.span.is_headless)
     argv = [*_program(command, headless), "--uds", str(socket_path)]
     if headless and flag_values(command, "--headless") is None:
         argv.append("--headless")  # So every node's command is the same, but for --node-rank.
-    argv += ["--kv-transfer-config", connector.kv_transfer_config()]
+    argv += ["--kv-transfer-config", connector.kv_transfer_config(siblings)]
     env = dict(os.environ)
     if env.get("VLLM_USE_RUST_FRONTEND", "0") == "0":  # Only the Python API server can load it.
         argv += ["--middleware", MIDDLEWARE]  # vLLM adds it to any that the operator has given.

@@ -62,7 +62,7 @@ def test_a_cache_that_would_be_served_wrongly_is_refused_by_name(start, family, 
 @pytest.mark.parametrize(
     ("backend", "simple"), [("native", "0"), ("native", "1"), ("lmcache", "0")]
 )
-def test_kv_offloading_is_refused_by_name_when_vllm_looks_for_the_connector(
+def test_a_kv_offloading_size_that_no_sidecar_has_replaced_is_refused_by_name(
     engine_env, monkeypatch, backend, simple
 ):
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -73,7 +73,7 @@ def test_kv_offloading_is_refused_by_name_when_vllm_looks_for_the_connector(
     config = make_config()
     config.cache_config.kv_offloading_size, config.cache_config.kv_offloading_backend = 1, backend
     config._post_init_kv_transfer_config()
-    with pytest.raises(SetupError, match="kvrelay does not support --kv-offloading-size"):
+    with pytest.raises(SetupError, match="with --kv-offloading-size, vLLM replaces"):
         KVConnectorFactory.get_connector_class(config.kv_transfer_config)
 
 

@@ -24,7 +24,7 @@ JUDGED = {
         "distributed/kv_transfer/kv_checksum/scheduler.py:add_recv": 2,
         "distributed/kv_transfer/kv_checksum/scheduler.py:on_scheduled": 1,
     },
-    "kvrelay refuses --kv-offloading-size, with which vLLM replaces the connector.": {
+    "The sidecar turns --kv-offloading-size into a sibling connector, or kvrelay refuses it.": {
         "config/vllm.py:_post_init_kv_transfer_config": 5,
     },
     "kvrelay refuses context parallelism.": {

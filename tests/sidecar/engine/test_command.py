@@ -14,9 +14,7 @@ def plan(*words):
     return command.plan_launch(words, Path("engine.sock"), ConnectorConfig())
 
 
-@pytest.mark.parametrize(
-    "flag", ["--port", "--host=::", "--uds", "--kv_transfer_config", "--kv-transfer-config.kv_role"]
-)
+@pytest.mark.parametrize("flag", ["--port", "--host=::", "--uds"])
 def test_the_sidecars_own_flags_are_refused(flag):
     with pytest.raises(SetupError, match="itself"):
         plan("vllm", "serve", "m", flag, "1")

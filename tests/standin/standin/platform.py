@@ -23,6 +23,9 @@ class StandinPlatform(Platform):
     def check_and_update_config(cls, config):
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        from standin import offloading
+
+        offloading.install()
         cache, parallel = config.cache_config, config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "standin.worker.StandinWorker"

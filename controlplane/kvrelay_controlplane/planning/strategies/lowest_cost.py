@@ -55,11 +55,13 @@ class LowestCost(Strategy):
         waits = candidate.wait + (loan.seconds if loan else 0.0)
         if phase is PREFILL:
             pull = PULL_SHARE * loan.tokens / candidate.speed if loan else 0.0
+            waits += candidate.load.seconds
             return waits + pull + candidate.compute * (WORK_WEIGHT + account.streams)
         missing = request.prompt_tokens - candidate.found
         lacking = account.blocks_for(missing) - instance.free_blocks
         preempted = lacking * instance.block_size if lacking > 0 else 0
-        tokens = STREAM_TOKENS * account.streams + PULL_SHARE * missing + preempted
+        pulled = missing - candidate.load.tokens  # `_link_cost` charges for what a tier has.
+        tokens = STREAM_TOKENS * account.streams + PULL_SHARE * pulled + preempted
         if request.holder:
             tokens += EVICTION_SHARE * max(0, missing - instance.empty_blocks * instance.block_size)
         return waits + tokens / candidate.speed
@@ -70,9 +72,9 @@ class LowestCost(Strategy):
         if not (found := search.cheapest_pair(sources, sinks, _link_cost, HANDOFF_SECONDS)):
             return None
         (p, d, cost), tokens = found, search.request.prompt_tokens
-        wire, bandwidth = search.speeds.wire(p.instance, d.instance, tokens - d.cached)
+        wire, bandwidth = search.speeds.wire(p.instance, d.instance, tokens - _in_pool(p, d))
         exposed = exposed_seconds(p.compute, wire, search.policy.overlap)
-        exposed += p.loan.seconds if p.loan else 0.0
+        exposed += p.loan.seconds if p.loan else p.load.seconds
         first_token_ms = 1000 * max(p.wait + p.compute + exposed, d.wait)
         choice = (
             f"{why}: {p.instance.id} (tokens cached {p.cached}, queued {p.account.pending_tokens}) "
@@ -121,7 +123,7 @@ class LowestCost(Strategy):
             if stalls and source and candidate.account.streams:
                 cost += source.wait
             if source and not (stalls or candidate.loan):
-                cost = min(cost, candidate.cost + source.cost)
+                cost = min(cost, candidate.cost + candidate.load.seconds + source.cost)
             if cost < best_cost:
                 reason = LocalReason.FASTER_ALONE if stalls else LocalReason.CACHED_ON_DECODE
                 best, best_cost = Plan.local(candidate, search.request.prompt_tokens, reason), cost
@@ -134,15 +136,24 @@ def exposed_seconds(compute: float, wire: float, overlap: Overlap.ValueType) -> 
 
 
 def _link_cost(search: PairSearch, source: Candidate, sink: Candidate) -> float:
-    missing = search.request.prompt_tokens - sink.cached
+    missing = search.request.prompt_tokens - (in_pool := _in_pool(source, sink))
     wire, _ = search.speeds.wire(source.instance, sink.instance, missing)
-    return exposed_seconds(source.compute, wire, search.policy.overlap)
+    pull = PULL_SHARE * (sink.cached - in_pool) / sink.speed
+    return pull + exposed_seconds(source.compute, wire, search.policy.overlap)
+
+
+def _in_pool(source: Candidate, sink: Candidate) -> int:
+    """The tokens that the sink need not pull. What only its tier has counts if it is also the
+    source's lender, since it then loads that in order to lend it."""
+    lends = source.loan and source.loan.lender.instance is sink.instance
+    return sink.cached if lends else sink.found
 
 
 def _cost_alone(candidate: Candidate, stalls: bool) -> float:
-    """The cost if a decode candidate computes the tokens that it lacks instead of pulling them."""
+    """The cost if a decode candidate loads or computes the tokens that it would otherwise pull."""
     stalled = candidate.account.streams + LATE_STREAMS if stalls else 0
-    return candidate.cost + candidate.compute * (WORK_WEIGHT - PULL_SHARE + stalled)
+    computing = candidate.compute * (WORK_WEIGHT - PULL_SHARE + stalled)
+    return candidate.cost + candidate.load.seconds + computing
 
 
 STRATEGY = LowestCost()

@@ -61,7 +61,7 @@
 {{- $option := toString . | splitList "=" | first | replace "_" "-" | splitList "." | first }}
 {{- if regexMatch "^(-(tp|pp|dp)|--(tensor|pipeline|data)-parallel-size)$" $option }}
 {{- $problems = append $problems (printf "vllmArgs cannot have %s: set the pool's tensorParallel, pipelineParallel or dataParallel, which its GPUs and ports follow" $option) }}
-{{- else if has $option (list "--host" "--port" "--uds" "--kv-transfer-config") }}
+{{- else if has $option (list "--host" "--port" "--uds") }}
 {{- $problems = append $problems (printf "vllmArgs cannot have %s, which the sidecar sets" $option) }}
 {{- else if eq $option "--api-key" }}
 {{- $problems = append $problems "vllmArgs cannot have --api-key, which anyone who reads pods would see: use credentials.apiKey" }}

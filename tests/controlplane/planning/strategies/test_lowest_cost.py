@@ -13,6 +13,7 @@ from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL, SetMember
 from kvrelay_controlplane.fleet.instance import Decision, Instance
 from kvrelay_controlplane.fleet.ledger import Account
 from kvrelay_controlplane.fleet.profiles import EngineProfiles
+from kvrelay_controlplane.fleet.tiers import Tiers
 from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.strategies import lowest_cost as costs
 from tests.controlplane import messages as m
@@ -27,8 +28,9 @@ def score(phase, cached, free_blocks=100, **load):
     instance.take_status(m.status("p0", blocks=free_blocks, block_size=100), EngineProfiles())
     account = Account(total_blocks=100, groups=((100, float("inf")),), **load)
     speeds = SimpleNamespace(tokens_per_second=lambda _: 1000, slowdowns={})
-    request = SimpleNamespace(prompt_tokens=1000, holder="")
-    search = PairSearch(request, None, [(cached, 1)], None, speeds, costs.STRATEGY.score, None)
+    request = SimpleNamespace(prompt_tokens=1000, holder="", keys=[], end_tokens=[])
+    hits, tiers = [(cached, 1)], Tiers(None, None, speeds)
+    search = PairSearch(request, None, hits, None, speeds, costs.STRATEGY.score, None, tiers)
     (candidate,) = search.candidates(phase, [SetMember(instance, account, bit=1)])
     return candidate.cost
 
