@@ -65,6 +65,8 @@ class Engine:
         )
         self.alive, self.hung = True, False
         self.pool, self.memory, self.jobs, self.inbox = Pool(world.pool_size), {}, {}, []
+        self.keys = set()
+        """What the index would hold for it if no update were lost."""
         self.answered = []
         """The texts that it has answered, for a handover."""
         self.transfers = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
@@ -88,7 +90,7 @@ class Engine:
 
     def command(self, command):
         if command.HasField("resync"):
-            self._send(pb.Report(cache=self.pool.cached_keys.take_update(complete=True)))
+            self._report_keys(complete=True)
             return
         borrows = command.pull_order.end_token
         require(self.description.features or not borrows, "a released engine was told to borrow")
@@ -279,9 +281,11 @@ class Engine:
         if job.computed == job.text.tokens and not (job.ticket and job.ticket.lease_id):
             self.answered.append(job.text)
 
-    def _report_keys(self):
-        if self.pool.cached_keys.has_news:
-            self._send(pb.Report(cache=self.pool.cached_keys.take_update()))
+    def _report_keys(self, complete=False):
+        if complete or self.pool.cached_keys.has_news:
+            update = self.pool.cached_keys.take_update(complete=complete)
+            self.keys = {*update.stored, *(() if complete else self.keys - {*update.evicted})}
+            self._send(pb.Report(cache=update))
 
     def _report(self):
         self._report_keys()

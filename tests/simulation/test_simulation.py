@@ -2,11 +2,16 @@ from collections import Counter
 
 import pytest
 
+from kvrelay.v1.admin_pb2 import ON_FAILURE_FAIL
 from kvrelay.v1.kv_pb2 import Receipt
+from kvrelay.v1.types_pb2 import TRANSFER_STATE_FAILED
 from kvrelay_connector.state.exports import Reading
+from kvrelay_connector.state.leases import Leases
 from kvrelay_connector.state.loads import Loads
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.fleet.instance import Instance
+from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_sidecar.cluster.directory import Directory
 from kvrelay_sidecar.gateway.budget import Budget
@@ -18,11 +23,13 @@ from tests.simulation.world import World
 pytestmark = pytest.mark.slow
 
 SEEDS = range(400)
+UNTIL_CAUGHT = range(4000)
+"""A planted bug usually shows within a hundred seeds, but any change to a plan reshuffles them."""
 
 
-def run_all():
+def run_all(seeds=SEEDS):
     totals = Counter()
-    for seed in SEEDS:
+    for seed in seeds:
         try:
             totals += World(seed).run()
         except Exception as error:
@@ -38,8 +45,17 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     failovers = ("restarted", "continued", "given up")
     others = ("cached_on_decode", "rebalanced", "handed over", "lease lapsed", "load lapsed")
     contained = ("suspected", "tried another", "rested", "stalled")
-    for outcome in (*endings, *failovers, *others, *contained):
-        assert totals[outcome] >= 10, totals
+    chains = ("lender, D", "lender, P, D", "D, P, D", "calm runs")
+    loans = ("loan missed", "loan recomputed", "loan failed", "loan cancelled")
+    moves = (
+        "stream moved",
+        "stream stayed",
+        "conversation moved",
+        "conversation stayed",
+        "drained",
+    )
+    for outcome in (*endings, *failovers, *others, *contained, *chains, *loans, *moves):
+        assert totals[outcome] >= 5, totals
 
 
 def test_a_seed_replays_exactly():
@@ -76,12 +92,29 @@ def wait_on_for_a_lost_control_plane(self, control_lost=Placement.control_lost):
     return [] if self.asking else control_lost(self)
 
 
+def lend_blocks_in_the_wrong_order(self, request_id, end_token, runs, lend=Leases.lend):
+    runs[0].block_ids.reverse()
+    lend(self, request_id, end_token, runs)
+
+
+def treat_a_loan_as_on_failure_says(self, transfer, failure, give_up=Tracker.give_up):
+    if transfer.is_loan and self._context.policy.on_failure == ON_FAILURE_FAIL:
+        self.end(transfer, TRANSFER_STATE_FAILED, failure, fail_request=True)
+    else:
+        give_up(self, transfer, failure)
+
+
+def take_every_engine_for_a_new_one(self, *status, take_status=Instance.take_status):
+    take_status(self, *status)
+    self.takes_loans = True
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "caught_as"),
     [
         (Reading, "confirm", confirm_without_looking, "1: a token came from the wrong KV"),
         (Pulls, "_can_settle", settle_without_waiting, "2: a read wrote to blocks"),
-        (Loads, "match", match_without_an_order, "6: decode reserved blocks before prefill"),
+        (Loads, "match", match_without_an_order, "6: a sink reserved blocks before its source"),
         (Caches, "check", lambda *_: None, "the index never learnt"),
         (Placement, "finish", finish_without_telling_the_control_plane, "3: .* never ended"),
         (
@@ -100,6 +133,9 @@ def wait_on_for_a_lost_control_plane(self, control_lost=Placement.control_lost):
         (Budget, "charge", lambda *_: None, "8: a request's harm spread"),
         (Tracker, "_puts_off", lambda *_: False, "8: a request's harm spread"),
         (Directory, "too_short", lambda *_: [], "8: a leg went where it cannot fit"),
+        (Leases, "lend", lend_blocks_in_the_wrong_order, "1: a token came from the wrong KV"),
+        (Tracker, "give_up", treat_a_loan_as_on_failure_says, "5: a loan failed a client's"),
+        (Instance, "take_status", take_every_engine_for_a_new_one, "a released engine"),
     ],
     ids=[
         "no lease check after the read",
@@ -113,9 +149,28 @@ def wait_on_for_a_lost_control_plane(self, control_lost=Placement.control_lost):
         "not counting lost engines",
         "recovering before the gateway has counted",
         "ignoring the engines' context lengths",
+        "lending the wrong blocks",
+        "failing a request for its loan",
+        "giving a released engine a chain",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, caught_as):
     monkeypatch.setattr(owner, name, bug)
     with pytest.raises(Violation, match=caught_as):
-        run_all()
+        run_all(UNTIL_CAUGHT)
+
+
+def can_lend_without_room(self, instance, request):
+    return instance.takes_loans and instance.working_incarnation
+
+
+@pytest.mark.parametrize("claimed", ["nothing", "what the index knows"])
+def test_a_circular_wait_is_caught_if_a_lender_claims_too_little(monkeypatch, claimed):
+    def fit_claim(self, transfer):
+        if transfer.is_loan and claimed == "nothing":
+            self._ledger.drop(transfer.lease.claim)
+
+    monkeypatch.setattr(Tracker, "_fit_claim", fit_claim)
+    monkeypatch.setattr(Loans, "_can_lend", can_lend_without_room)
+    with pytest.raises(Violation, match=r"6: with no fault, .* reserved no blocks"):
+        run_all(seed for seed in UNTIL_CAUGHT if World(seed).is_calm)

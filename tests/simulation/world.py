@@ -280,7 +280,7 @@ class World:
         ]
         if sum(idle) < len(sidecars) or cluster.view.live_transfers:
             return False
-        wrong = next((s.id for s in sidecars if self._believed(s.id) != _held(s.engine)), None)
+        wrong = next((s.id for s in sidecars if self._believed(s.id) != s.engine.keys), None)
         self._idle_since = self._idle_since or self.loop.now
         late = self.loop.now - self._idle_since > RESYNC_SECONDS
         require(not (wrong and late), f"the index never learnt what {wrong} holds")
@@ -289,7 +289,3 @@ class World:
     def _believed(self, name):
         held = partial(tokens_cached, self.control.cluster)
         return {key for key in KEYS if held(name, Prefix(keys=[key], end_tokens=[1]))}
-
-
-def _held(engine):
-    return engine.pool.cached_keys._blocks.keys()

@@ -262,7 +262,9 @@ class Placement:
         source.live = False
         if ended.failure.reason in LIKE_A_CRASH:
             self._note_failure(now, source)
-        self.awaits_control = self.asking or any(s.live for s in self._sources.values())
+        # A loan cannot outlast the transfer after it, though a new leader never says that it ended.
+        others = any(s.live and not s.leg.cached_only for s in self._sources.values())
+        self.awaits_control = self.asking or others
         effects = self._stop([source]) if ended.stop_prefill else []
         if ended.fail_request:
             reason = ended.failure.reason

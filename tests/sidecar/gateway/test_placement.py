@@ -141,3 +141,5 @@ def test_a_new_leader_is_offered_a_chains_last_transfer_and_told_of_its_loan(cha
     assert chained.control_lost() == [StopLeg("lent")]
     running = chained.running(2)
     assert (running.open.lease_id, running.earlier_transfers) == ("middle", {"loan": "lender"})
+    chained.receive(3, pb.JoinResponse(transfer_ended=pb.TransferEnded(transfer_id="u")))
+    assert not chained.awaits_control
