@@ -1,4 +1,4 @@
-"""The vLLM KV connector. This package is internal, but for `connector.KvRelayConnector`.
+"""The vLLM KV connector. This package is internal, but for the two connectors in `connector`.
 
 A transfer copies a prompt's KV from a source engine into a sink engine, up to an `end_token`.
 Usually the source is a prefill engine and the sink a decode engine, and any engine can be either.

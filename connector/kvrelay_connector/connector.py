@@ -113,6 +113,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self._grammars = Grammars(vllm_config)
         self._close: Callable[[], None] = lambda: None
         self._before_siblings_plan: Callable[[list[Instruction]], None] = lambda _: None
+        """`MultiConnector` sets this, to be shown each step's instructions."""
         self._unreported: list[Result] = []
         self._settled: list[Settled | Copied] = []
         if role is base.KVConnectorRole.SCHEDULER:
@@ -333,6 +334,7 @@ class MultiConnector(multi_connector.MultiConnector):
             super().set_xfer_handshake_metadata_pp_aware(metadata)
         self._tiers = Tiers(self._ours._scheduler, self._connectors)
 
+    @log_exceptions(otherwise=(0, False))
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
@@ -345,7 +347,7 @@ class MultiConnector(multi_connector.MultiConnector):
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens and self._requests_to_connector[request.request_id] != OURS:
-            self._ours._scheduler.loads_from_tier(request, blocks.get_block_ids())
+            self._note_tier_load(request, blocks)
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -373,6 +375,10 @@ class MultiConnector(multi_connector.MultiConnector):
         assert isinstance(kv_connector_metadata, multi_connector.MultiKVConnectorMetadata)
         steps = kv_connector_metadata.metadata
         self._offloaders.await_copies(cast(StepInstructions, steps[OURS]).instructions, steps)
+
+    @log_exceptions()
+    def _note_tier_load(self, request: Request, blocks: KVCacheBlocks) -> None:
+        self._ours._scheduler.loads_from_tier(request, blocks.get_block_ids())
 
     @log_exceptions()
     def _follow(self, events: list[KVCacheEvent]) -> None:

@@ -3,6 +3,8 @@
 import contextlib
 import json
 from collections import Counter
+from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -17,7 +19,7 @@ from tests.engines.processes import eventually
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]
 
-POOL_BLOCKS = 16
+POOL_BLOCKS = 24
 TOKEN_BYTES = TINY_LAYERS * 2 * 2 * 32 * 4  # Keys and values of two heads, in float32.
 FOUND = "vllm:prompt_tokens_by_source_total:local_cache_hit"
 LOADED_BYTES = "vllm:kv_offload_load_bytes_total"
@@ -27,7 +29,7 @@ HOST, DISK = "decode-host", "decode-disk"
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Pools of 2,000 tokens. One decode engine has a large host tier, from the command line. The
+    """Pools of 3,000 tokens. One decode engine has a large host tier, from the command line. The
     other has a host tier no larger than its pool and a disk behind it, from a `--config` file."""
     folder, model = tmp_path_factory.mktemp("tiers"), tiny_model()
     args = tiny_args(blocks=POOL_BLOCKS + 1, max_len=POOL_BLOCKS * BLOCK)
@@ -36,7 +38,7 @@ def cluster(tmp_path_factory):
         "cpu_bytes_to_use": POOL_BLOCKS * BLOCK * TOKEN_BYTES,
         "secondary_tiers": [{"type": "fs", "root_dir": str(folder / "kv")}],
     }
-    own = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+    own = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "engine_id": str(uuid4())}
     own["kv_connector_extra_config"] = extra
     (config := folder / "vllm.yaml").write_text(f"kv-transfer-config: {json.dumps(own)}\n")
     with (
@@ -50,6 +52,8 @@ def cluster(tmp_path_factory):
         fleet.wait_ready()
         with fleet.policy(min_remote_tokens=2 * BLOCK):
             yield fleet, plain
+    # An engine that is killed leaves this behind.
+    Path(f"/dev/shm/vllm_offload_{own['engine_id']}.mmap").unlink(missing_ok=True)
 
 
 def counters(fleet):
@@ -86,7 +90,9 @@ def turn(fleet, chat, words):
     return chain, counted
 
 
-def assert_loaded(counts, tokens=8 * BLOCK):
+def assert_loaded(counted, holder, tokens=8 * BLOCK):
+    counts, medium = counted[holder], holder.removeprefix("decode-")
+    assert counts[f"vllm:prompt_tokens_cached_by_source_total:{medium}"] == tokens
     assert (counts[TRANSFERRED], counts[LOADED_BYTES]) == (tokens, tokens * TOKEN_BYTES)
 
 
@@ -95,7 +101,7 @@ def test_the_engine_whose_tier_has_a_history_gets_its_next_turn(cluster, holder)
     fleet, plain = cluster
     chain, counted = turn(fleet, offloaded(fleet, plain, holder), 30)
     assert not chain and counted[holder][FOUND] == 0
-    assert_loaded(counted[holder])
+    assert_loaded(counted, holder)
     fleet.assert_clean()
 
 
@@ -107,7 +113,7 @@ def test_another_decode_engine_borrows_it(cluster, holder, other):
         [loan], counted = turn(fleet, chat, 30)
     assert (loan.prefill, loan.decode, loan.cached_only) == (holder, other, True)
     assert loan.prefill_tokens.loaded == loan.tokens_pulled == 8 * BLOCK
-    assert_loaded(counted[holder])
+    assert_loaded(counted, holder)
     assert counted[holder][COMPUTED] == 1
     assert (counted[other][TRANSFERRED], counted[other][LOADED_BYTES]) == (8 * BLOCK, 0)
     fleet.assert_clean()

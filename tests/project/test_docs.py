@@ -152,6 +152,13 @@ def test_every_exit_code_is_listed():
     assert set(map(int, listed)) == {0, *Exit, 130}
 
 
+def test_the_attach_example_with_a_tier_is_what_a_sidecar_would_pass():
+    shown = json.loads(re.search(r"--kv-transfer-config '(.*?)'", page("tiers.md"), re.S)[1])
+    ours, *siblings = shown["kv_connector_extra_config"]["connectors"]
+    config = ConnectorConfig.parse(ours["kv_connector_extra_config"])
+    assert json.loads(config.kv_transfer_config(siblings)) == shown
+
+
 def test_the_attach_example_is_what_a_sidecar_would_pass():
     shown = json.loads(re.search(r"--kv-transfer-config '(.*?)'", page("deployment.md"), re.S)[1])
     config = ConnectorConfig.parse(shown["kv_connector_extra_config"])

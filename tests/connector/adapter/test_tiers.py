@@ -5,6 +5,7 @@ The toy model checks every block and state that it resumes from, wherever it cam
 
 import functools
 import json
+import sys
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from kvrelay.v1 import connector_pb2 as pb
 from kvrelay_core.engine_config import ConnectorConfig, PrefixKeys, Ticket
 from kvrelay_core.errors import SetupError
 from kvrelay_core.timing import duration, seconds
+from kvrelay_sidecar.engine.command import plan_launch
 from tests.connector.chains import Chain
 from tests.connector.families import BLOCK
 from tests.connector.transfers import Transfer, finish, fresh, warm
@@ -182,6 +184,42 @@ def test_a_pull_never_overtakes_the_copy_of_a_freed_block_to_the_tier(start, fam
     assert d.computed["turn"] == 9
 
 
+def test_all_samples_of_a_request_share_one_load_from_the_tier(tiered):
+    d = tiered()
+    prompt, ticket = offload(d, fresh(HISTORY)) + fresh(9), Ticket("decode", "t")
+    for number in range(3):
+        d.add(f"{number}_r", prompt, 2, ticket.to_params())
+    d.link.reports.clear()
+    run_dry(d)
+    assert [d.computed[f"{number}_r"] for number in range(3)] == [9] * 3
+    assert sorted(leg.tokens.loaded for leg in d.link.reported("leg_counted")) == [0, 0, HISTORY]
+    assert [load.tokens_loaded for load in d.link.reported("load_finished")] == [HISTORY]
+
+
+def test_a_load_that_waits_for_its_source_asks_the_tier_once(start):
+    d = start(siblings=host_tier())
+    d.add("leg", HISTORY, params=Ticket("decode", "t").to_params())
+    lookup = offloader(d).get_num_new_matched_tokens
+    with mock.patch.object(offloader(d), "get_num_new_matched_tokens", wraps=lookup) as asked:
+        for _ in range(5):
+            d.step()
+    assert (asked.call_count, d.computed["leg"]) == (1, 0)
+
+
+def test_events_are_turned_on_for_disks_and_for_every_block_of_a_chunk(start):
+    from kvrelay_connector.adapter.offloading import with_events
+
+    def settings(config):
+        children = config.kv_transfer_config.kv_connector_extra_config["connectors"]
+        return children[1]["kv_connector_extra_config"]
+
+    config = start(siblings=host_tier()).config
+    settings(config).update(blocks_per_chunk=2, secondary_tiers=[{"type": "fs"}])
+    theirs = settings(with_events(config))
+    assert theirs["self_describing_kv_events"] and theirs["secondary_tiers"][0]["enable_kv_events"]
+    assert settings(config)["secondary_tiers"] == [{"type": "fs"}]
+
+
 def test_a_synchronous_load_is_declined(start):
     d = start(siblings=host_tier())
     history = offload(d, fresh(HISTORY))
@@ -243,3 +281,20 @@ def test_an_attached_engines_own_list_is_checked(engine_env, edit, named):
     edit(extra["connectors"])
     with pytest.raises(SetupError, match=named):
         MultiConnector.requires_piecewise_for_cudagraph(extra)
+
+
+def test_vllms_own_parser_reads_the_sidecars_command_as_meant(engine_env, tmp_path):
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    (file := tmp_path / "vllm.yaml").write_text("kv-offloading-size: 8\n")
+    server = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    dotted = "--kv-transfer-config.kv_connector_extra_config.block_size=1K"
+    launch = plan_launch([*server, "--config", str(file), dotted], "engine.sock", ConnectorConfig())
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    for option in ("--uds", "--middleware", "--disable-access-log-for-endpoints"):
+        parser.add_argument(option)
+    parsed = parser.parse_args(launch.argv[len(server) :])
+    assert parsed.kv_offloading_size is None
+    _, sibling = parsed.kv_transfer_config.kv_connector_extra_config["connectors"]
+    assert sibling["kv_connector_extra_config"] == {"block_size": 1024, "cpu_bytes_to_use": 8 << 30}

@@ -1,6 +1,7 @@
 """The copy engine that vLLM's OffloadingConnector asks of a platform. All the rest is vLLM's."""
 
 import ctypes
+import time
 
 import numpy as np
 from vllm.platforms import PlatformEnum
@@ -13,14 +14,19 @@ class Stream(CopyStream):
     """Its copies are done as soon as they are submitted."""
 
     def submit(self, batch, num_ops):
+        began = time.monotonic()
         for op in range(num_ops):
             ctypes.memmove(int(batch.dst_ptrs[op]), int(batch.src_ptrs[op]), int(batch.sizes[op]))
+        self._seconds = time.monotonic() - began
+
+    def elapsed_seconds(self):
+        return self._seconds
 
     def done(self):
         return True
 
     wait_for_compute = make_compute_wait = wait_for = lambda self, *_: None
-    abort = synchronize = elapsed_seconds = lambda self: None
+    abort = synchronize = lambda self: None
 
 
 class Engine(CopyEngine):
