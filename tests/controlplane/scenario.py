@@ -64,7 +64,8 @@ class Scenario:
     def wait(self, seconds):
         lines, end = [], self.now + seconds
         while self.now < end:
-            self.now = min(end, self.cluster.next_deadline() or end)
+            due = self.cluster.next_deadline()
+            self.now = end if due is None else min(end, due)
             for name in self.beating:
                 lines += self.say(name, cluster.Heartbeat())
             lines += self.hear(self.cluster.tick(self.now))

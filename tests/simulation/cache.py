@@ -99,6 +99,3 @@ class Pool:
 
     def free(self):
         return len(self.idle)
-
-    def empty(self):
-        return len(self.idle.keys() - self._contents.keys())

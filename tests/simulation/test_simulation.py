@@ -12,6 +12,7 @@ from kvrelay_connector.state.pulls import Pulls
 from kvrelay_controlplane.controllers.cache_sync import Caches
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.planning.loans import Loans
+from kvrelay_controlplane.transfers import deadlocks
 from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_sidecar.cluster.directory import Directory
 from kvrelay_sidecar.gateway.budget import Budget
@@ -160,7 +161,11 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, caught_as):
         run_all(UNTIL_CAUGHT)
 
 
-def can_lend_without_room(self, instance, request):
+def calm_seeds():
+    return (seed for seed in UNTIL_CAUGHT if World(seed).is_calm)
+
+
+def can_lend_without_room(self, instance, request, *_):
     return instance.takes_loans and instance.working_incarnation
 
 
@@ -172,5 +177,17 @@ def test_a_circular_wait_is_caught_if_a_lender_claims_too_little(monkeypatch, cl
 
     monkeypatch.setattr(Tracker, "_fit_claim", fit_claim)
     monkeypatch.setattr(Loans, "_can_lend", can_lend_without_room)
-    with pytest.raises(Violation, match=r"6: with no fault, .* reserved no blocks"):
-        run_all(seed for seed in UNTIL_CAUGHT if World(seed).is_calm)
+    monkeypatch.setattr(World, "estimate", lambda _, tokens: tokens)
+    monkeypatch.setattr(deadlocks, "may_close_a_circle", lambda *_: False)
+    with pytest.raises(Violation, match="with no fault"):
+        run_all(calm_seeds())
+
+
+def test_a_circle_that_low_estimates_close_is_broken_and_would_otherwise_be_caught(monkeypatch):
+    with pytest.raises(Violation, match="with no fault"):
+        for seed in calm_seeds():
+            monkeypatch.undo()
+            if run_all([seed])["circle broken"]:
+                monkeypatch.setattr(deadlocks, "may_close_a_circle", lambda *_: False)
+                run_all([seed])
+    assert deadlocks.may_close_a_circle.__name__ == "<lambda>", "it failed with the rule in force"

@@ -2,7 +2,8 @@
 
 Deadlines would end a circular wait, and so hide it. Some runs are therefore *calm*: they have no
 fault, but bursts of long prompts on pools that hold little more than one. There, no transfer may
-fail but by a miss, and every request must be answered.
+fail but by a miss, and every request must be answered. Only where gateways underestimate prompts
+may a loan also be given up, in order to break a circle.
 """
 
 import itertools
@@ -76,6 +77,8 @@ class World:
         )
         shape = loop.random.choice(CALM_SHAPES if calm else SHAPES)
         self._pinned_role = shape[1]
+        # With low estimates, instances of both roles can wait for each other without any loan.
+        self._underestimates = not calm or (BOTH not in shape and loop.chance(0.5))
         self.control = Control(self, policy, {"i1": Decision(role=shape[1])}, loop.chance(0.6))
         self.sidecars, self._roles, is_mixed = {}, {}, loop.chance(0.2)
         for n, role in enumerate(shape):
@@ -103,8 +106,8 @@ class World:
         return f"x{next(self._ids)}"
 
     def estimate(self, tokens):
-        """A gateway's count. Admission can rule a circular wait out only if that is not too low."""
-        return tokens if self.is_calm else tokens * 3 // 4
+        """A gateway's count of a prompt."""
+        return tokens * 3 // 4 if self._underestimates else tokens
 
     def delay(self):
         slow = self.chaos and not self.is_orderly and self.loop.chance(0.02)
@@ -119,7 +122,9 @@ class World:
         return self.outcomes
 
     def attempt_failed(self, failure):
-        harmless = not self.is_calm or failure.reason in HARMLESS
+        gave_way = self._underestimates and "too many pins" in failure.detail
+        self.outcomes["circle broken"] += gave_way
+        harmless = not self.is_calm or failure.reason in HARMLESS or gave_way
         require(harmless, f"6: with no fault, a transfer waited in vain: {failure.detail}")
 
     def request_failed(self, error):

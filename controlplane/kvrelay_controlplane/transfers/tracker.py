@@ -17,7 +17,7 @@ from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.planning.plan import Leg, Plan
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.planning.request import Request
-from kvrelay_controlplane.transfers import messages, records
+from kvrelay_controlplane.transfers import deadlocks, messages, records
 from kvrelay_controlplane.transfers.transfer import Event, Lease, Load, Outcome, State, Transfer
 from kvrelay_core.timing import seconds
 
@@ -341,8 +341,24 @@ class Tracker:
 
     def _note_new_state(self, transfer: Transfer) -> None:
         self._start_timeout(transfer)
+        if transfer.is_loan and transfer.state is State.ANNOUNCED:
+            self._watch_for_deadlock(transfer)
         if self._context.transfers_watched:
             self._context.emit(TransferChanged(records.describe(transfer, self._context.now)))
+
+    def _watch_for_deadlock(self, loan: Transfer) -> None:
+        """A loan is optional, so it gives way rather than hold two engines for `queue_timeout`."""
+
+        def check() -> None:
+            if deadlocks.may_close_a_circle(loan, self.live.values(), self._registry, self._ledger):
+                detail = "{} and {} each had too many pins for a load".format(*loan.attempt.link)
+                failure = Failure(reason=types.FAILURE_REASON_QUEUE_TIMEOUT, detail=detail)
+                self.give_up(loan, failure)
+            elif loan.state is State.ANNOUNCED:
+                self._watch_for_deadlock(loan)
+
+        due = self._context.now + self._context.policy.silence_timeout
+        self._context.deadlines.set(loan.lease, due, check)
 
     def _start_timeout(self, transfer: Transfer) -> None:
         def time_out() -> None:

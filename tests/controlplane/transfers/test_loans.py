@@ -4,8 +4,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.v1.admin_pb2 import ON_FAILURE_FAIL, ON_FAILURE_RECOMPUTE
-from kvrelay.v1.cluster_pb2 import OpenTransfer, PrefillLeg, RunningRequest
-from kvrelay.v1.connector_pb2 import Holdings, LegCounted
+from kvrelay.v1.cluster_pb2 import Move, OpenTransfer, PrefillLeg, RunningRequest
+from kvrelay.v1.connector_pb2 import Holdings, LegCounted, PoolUsage
 from kvrelay.v1.types_pb2 import TokenCounts
 from kvrelay_controlplane.fleet.instance import Hold
 from kvrelay_controlplane.shell.election import LeaderStatus
@@ -169,6 +169,24 @@ def test_a_loans_progress_renews_the_deadline_of_the_transfer_after_it():
     s.wait(11)
     assert s.state(transfer).endswith("(queue_timeout)")
     assert s.state(loan) == "cancelled (request_ended)"
+
+
+@pytest.mark.parametrize("real, given_up", [(TURN, 0), (TURN * 3 // 2, 1)])
+def test_one_of_two_loans_gives_way_if_low_estimates_leave_neither_any_room(real, given_up):
+    s = Lending()
+    for name in ("d0", "d1"):
+        s.join(name, blocks=2 * TURN // m.BLOCK)
+    loans = []
+    for lender in ("d0", "d1"):
+        s.ask(f"from {lender}", move=Move(holder=lender, has_client=True))
+        loans += s.sources()
+    for loan, sink in zip(loans, ("d1", "d0"), strict=True):
+        s.say(sink, m.waiting(loan, real))
+        usage = PoolUsage(pinned_blocks=real // m.BLOCK - 1)
+        s.say(loan.prefill, m.lent(loan, real - m.BLOCK, real), usage)
+    said = s.wait(20)
+    assert sum("abandon" in line for line in said) == given_up
+    assert [s.state(loan) for loan in loans].count("announced") == 2 - given_up
 
 
 @pytest.mark.parametrize("fault", ["lost", "refuses"])
