@@ -2,7 +2,10 @@
 
 import asyncio
 import itertools
+import math
 from collections import OrderedDict
+
+from benchmarks.shared_cache.clock import now
 
 TOKENS_PER_SECOND, STEP_TOKENS, DECODE_SECONDS = 25_000, 8192, 0.008
 """The speeds that the projection assumes for an 8B model on one GPU."""
@@ -45,12 +48,24 @@ class Cache:
         if evicted:
             self._on_evicted(evicted)
 
+    def idle_seconds(self, parts=16):
+        """What a connector would report as `Holdings.idle_seconds`."""
+        seconds, reached = [], 0
+        empty = max(0, self.capacity - self.cached_tokens), -math.inf
+        idle = ((extent.size, since) for extent, since in self._idle.items())
+        for tokens, since in itertools.chain([empty], idle):
+            reached += tokens
+            while reached > (len(seconds) + 0.5) * self.capacity / parts:
+                seconds.append(now() - since)
+        return seconds + [0] * (parts - len(seconds))
+
     def release(self, extents):
+        time = now()
         for extent in reversed(extents):
             if users := self._users.pop(extent) - 1:
                 self._users[extent] = users
             else:
-                self._idle[extent] = True
+                self._idle[extent] = time
                 self.held_tokens -= extent.size
 
 

@@ -1,36 +1,11 @@
 """Replays traffic in simulated time, on engines among which each session keeps to one."""
 
 import asyncio
-import selectors
 
+from benchmarks.shared_cache.clock import now, simulate
 from benchmarks.shared_cache.engine import DECODE_SECONDS, Cache, Engine, Leg
 
 ENGINES = 8
-
-
-class _TimeMachine(selectors.SelectSelector):
-    now = 0.0
-
-    def select(self, timeout=None):
-        if timeout is None:
-            raise RuntimeError("every simulated task waits for another")
-        self.now += timeout
-        return []
-
-
-class _SimulatedLoop(asyncio.SelectorEventLoop):
-    """Where it would sleep, its clock jumps."""
-
-    def __init__(self):
-        self._machine = _TimeMachine()
-        super().__init__(self._machine)
-
-    def time(self):
-        return self._machine.now
-
-
-def now():
-    return asyncio.get_running_loop().time()
 
 
 class Fleet:
@@ -46,8 +21,7 @@ class Fleet:
         return sum(engine.computed for engine in self.engines)
 
     def replay(self, prompts):
-        with asyncio.Runner(loop_factory=_SimulatedLoop) as runner:
-            runner.run(self.run(prompts))
+        simulate(self.run(prompts))
         return self
 
     async def run(self, prompts):

@@ -1,13 +1,12 @@
 """A simulated engine with what its connector and sidecar would tell the control plane."""
 
 import asyncio
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
 from benchmarks.agent_trace import BLOCK
+from benchmarks.shared_cache.clock import now
 from benchmarks.shared_cache.engine import Cache, Engine
-from benchmarks.shared_cache.fleet import now
 from benchmarks.shared_cache.product import IS_RELEASED
 from benchmarks.shared_cache.traffic import Prompt
 from kvrelay.v1 import types_pb2 as types
@@ -27,7 +26,8 @@ class Instance(Engine):
     def __init__(self, name, role, life, capacity, send):
         """`send` takes the fields of a `JoinRequest`."""
         super().__init__(Cache(capacity, self._drop_keys))
-        self._keys, self._evicted, self._sequence = defaultdict(set), [], itertools.count(1)
+        self._keys, self._evicted = defaultdict(set), []
+        self._sequence, self._last_holdings = 0, None
         self.name, self.role, self.send = name, role, send
         self.legs = 0
         self.draining = asyncio.Event()
@@ -54,20 +54,25 @@ class Instance(Engine):
     def report_cache(self, stored=()):
         evicted, self._evicted = self._evicted, []
         if stored or evicted:
-            sequence = next(self._sequence)
-            self.report(cache={"sequence": sequence, "stored": stored, "evicted": evicted})
+            self._update(stored=stored, evicted=evicted)
 
     def resync(self):
         held, self._evicted = [key for keys in self._keys.values() for key in keys], []
-        self.report(cache={"sequence": next(self._sequence), "complete": True, "stored": held})
+        self._update(complete=True, stored=held)
+
+    def _update(self, **update):
+        self._sequence += 1
+        self.report(cache=update | {"sequence": self._sequence})
 
     def beat(self):
         self.report_cache()
         cache = self.cache
         usage = {"free_blocks": max(0, cache.capacity - cache.held_tokens) // BLOCK}
-        if not IS_RELEASED:
-            usage["empty_blocks"] = max(0, cache.capacity - cache.cached_tokens) // BLOCK
-        self.report(usage=usage)
+        holdings = {"usage": usage, "cache_sequence": self._sequence}
+        if holdings != self._last_holdings:  # Otherwise a sidecar passes nothing on.
+            idle = {} if IS_RELEASED else {"idle_seconds": cache.idle_seconds()}
+            self.report(holdings=holdings | idle)
+            self._last_holdings = holdings
         self.send(heartbeat={"active_legs": self.legs})
 
     def hold_keys(self, keys):

@@ -11,8 +11,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from benchmarks.agent_trace import BLOCK
+from benchmarks.shared_cache.clock import now
 from benchmarks.shared_cache.engine import DECODE_SECONDS, Leg
-from benchmarks.shared_cache.fleet import Fleet, now
+from benchmarks.shared_cache.fleet import Fleet
 from benchmarks.shared_cache.instance import Instance
 from benchmarks.shared_cache.product import IS_RELEASED, PROTOCOL_VERSION, Cluster, Policy, Send
 from kvrelay.v1 import cluster_pb2 as cluster
@@ -24,6 +25,7 @@ RESTART_SECONDS, HANDOVER_SECONDS = 60, 150
 """How long an instance is away, and half of a sidecar's default `--drain-timeout`."""
 _GATEWAY = "gateway"
 _LEFT_TO_SINK, _SHORTEST_KEYED_ANSWER, _FAILURES_IN_A_ROW = 2, 16, 8
+_PAUSES_BEFORE_TRIES = (0, 0.1, 0.2, 0.4)
 
 
 def _wire_seconds(tokens):
@@ -234,7 +236,11 @@ class PlannedFleet(Fleet):
                 prompt = replace(conversation.prompt, tokens=cached + _LEFT_TO_SINK, output=1)
                 prompt.extents = prompt.up_to(cached)
                 keys = [key for key in conversation.keys if key[0] <= cached]
-                moved = await self._request(prompt, keys, holder=instance.name)
+                moved = False
+                for pause in _PAUSES_BEFORE_TRIES:
+                    if not moved:
+                        await asyncio.sleep(pause)
+                        moved = await self._request(prompt, keys, holder=instance.name)
                 failures = 0 if moved else failures + 1
 
     # The control plane.

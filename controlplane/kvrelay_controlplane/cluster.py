@@ -297,6 +297,7 @@ class Cluster:
                 holdings = report.holdings
                 self._reports.holdings(instance.id, holdings, lenient=self._handover.is_open)
                 self._caches.check(instance, holdings.cache_sequence)
+                instance.take_idle_seconds(self._context.now, holdings.idle_seconds)
                 self._take_usage(instance, holdings.usage)
             case _ if not (self._handover.is_open and self._handover.keeps(instance.id, report)):
                 self._reports.receive(instance.id, kind, report)

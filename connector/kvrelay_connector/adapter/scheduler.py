@@ -12,6 +12,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import Command, Holdings, Report
 from kvrelay_connector.adapter.checkpoints import Checkpoints
 from kvrelay_connector.adapter.conversations import Conversations
+from kvrelay_connector.adapter.idle_blocks import IdleBlocks
 from kvrelay_connector.adapter.leg_counts import LegCounts
 from kvrelay_connector.adapter.lending import Lending
 from kvrelay_connector.adapter.prefixes import Prefixes
@@ -54,10 +55,6 @@ class _EnginePool:
     def free(self) -> int:
         return self._pool.get_num_free_blocks()
 
-    def empty(self) -> int:
-        uncached = len(self._pool.blocks) - len(self._pool.cached_block_hash_to_block)
-        return max(0, min(uncached, self.free()))
-
 
 class ConnectorScheduler:
     """The connector's side in vLLM's scheduler. Its public methods run on the engine's thread."""
@@ -78,6 +75,7 @@ class ConnectorScheduler:
         self._legs: dict[str, tuple[Request, int]] = {}
         """Each unfinished request that has a ticket, with its transfer's end, by request id."""
         self._step_clock = StepClock()
+        self._idle_blocks = IdleBlocks(pool)
         credentials = ClusterCredentials.from_env()
         cached_keys = self._prefixes.cached_keys if pool.enable_caching else None
         self._command_sender = CommandSender(engine, credentials)
@@ -150,6 +148,7 @@ class ConnectorScheduler:
         self._samples.scheduled(request.request_id)
 
     def finish(self, request: Request) -> None:
+        self._idle_blocks.note_use(time.monotonic())
         self._conversations.finish(time.monotonic(), request)
         self.counts.forget(request.request_id)
         if self._legs.pop(request.request_id, None) is not None:
@@ -217,6 +216,7 @@ class ConnectorScheduler:
     def _holdings(self) -> Holdings:
         """The content of a heartbeat. The sidecar link's thread calls this, also during a step."""
         holdings = self.transfers.holdings()
+        holdings.idle_seconds.extend(self._idle_blocks.seconds(time.monotonic()))
         if (age := self._step_clock.age(time.monotonic())) is not None:
             holdings.step_age.CopyFrom(duration(age))
         return holdings

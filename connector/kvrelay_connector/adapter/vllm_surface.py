@@ -64,12 +64,12 @@ CONNECTOR = {
         presence_penalty prompt_logprobs repetition_detection seed stop watermarking""",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.core.block_pool:BlockPool": """
-        blocks cache_full_blocks cached_block_hash_to_block enable_caching free_blocks
+        blocks cache_full_blocks enable_caching free_blocks
         get_cached_block get_new_blocks get_num_free_blocks hash_block_size null_block touch""",
     "vllm.v1.core.kv_cache_manager": "KVCacheManager",
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
     "vllm.v1.core.kv_cache_utils": "BlockHash",
-    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_id",
+    "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id ref_cnt",
     "vllm.v1.core.sched.output:CachedRequestData": "new_block_ids",
     "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
     "vllm.v1.core.sched.output:NewRequestData": "block_ids num_computed_tokens req_id",

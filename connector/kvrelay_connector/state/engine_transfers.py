@@ -131,5 +131,4 @@ class EngineTransfers:
         return Holdings(lease_ids=self.leases.ids(), load_progress=progress, usage=self._usage())
 
     def _usage(self) -> PoolUsage:
-        pinned, free, empty = self.leases.pinned_blocks, self._pool.free(), self._pool.empty()
-        return PoolUsage(pinned_blocks=pinned, free_blocks=free, empty_blocks=empty)
+        return PoolUsage(pinned_blocks=self.leases.pinned_blocks, free_blocks=self._pool.free())

@@ -27,9 +27,6 @@ class BlockPinner(Protocol):
     def free(self) -> int:
         """How many blocks nothing holds."""
 
-    def empty(self) -> int:
-        """How many of those have nothing cached either."""
-
 
 @dataclass(slots=True)
 class _Lease:

@@ -1,5 +1,6 @@
 """One instance: what its sidecar says, what operators have decided, and the state that follows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Annotated
@@ -18,6 +19,7 @@ ROLES = (types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH)
 """The roles that an instance with an engine can have, among which an operator may choose."""
 LOANS_PROTOCOL = 2
 """The first protocol version in which a sidecar runs chains of legs and handovers."""
+_MAX_POOL_PARTS = 64
 _DRAINING = (types.INSTANCE_STATE_DRAINING, types.INSTANCE_STATE_DRAINED)
 _WORKING = (types.INSTANCE_STATE_READY, *_DRAINING)
 
@@ -79,8 +81,11 @@ class Instance:
         """None until its connector has described a block pool. So is `profile`."""
         self.models: list[Model] = []
         """The base model first, then its other names. They are kept while the engine restarts."""
-        self.pinned_blocks = self.free_blocks = self.empty_blocks = 0
+        self.pinned_blocks = self.free_blocks = 0
         """As the engine last reported them. Unlike its `Account`, they lag behind admissions."""
+        self.idle_seconds: Sequence[float] = ()
+        """As in the engine's `Holdings` at the time `idle_reported`. Empty if it reports none."""
+        self.idle_reported = 0.0
         self.active_legs: int | None = None
         """The legs that its last heartbeat counted, including any that no leader has planned."""
         self.silent = False
@@ -150,7 +155,9 @@ class Instance:
 
     def take_usage(self, usage: PoolUsage) -> None:
         self.pinned_blocks, self.free_blocks = usage.pinned_blocks, usage.free_blocks
-        self.empty_blocks = usage.empty_blocks
+
+    def take_idle_seconds(self, now: float, seconds: Sequence[float]) -> None:
+        self.idle_seconds, self.idle_reported = seconds[:_MAX_POOL_PARTS], now
 
     def take_heartbeat(self, active_legs: int) -> None:
         self.active_legs = active_legs
@@ -173,8 +180,7 @@ class Instance:
             self.model = status.ffn.model or self.model
             return
         if engine.incarnation != self.incarnation:
-            self.pinned_blocks = 0
-            self.free_blocks = self.empty_blocks = engine.total_blocks
+            self.pinned_blocks, self.free_blocks, self.idle_seconds = 0, engine.total_blocks, ()
         self.takes_loans = types.FEATURE_LOANS in engine.features
         self.models = list(status.models) or self.models
         self.model = self.models[0].name if self.models else ""

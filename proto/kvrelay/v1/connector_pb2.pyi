@@ -345,6 +345,7 @@ class Holdings(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     CACHE_SEQUENCE_FIELD_NUMBER: _builtins.int
     STEP_AGE_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     cache_sequence: _builtins.int
     """The sequence number of the last CacheUpdate sent. It shows the control plane whether it has
     missed that update.
@@ -367,6 +368,13 @@ class Holdings(_message.Message):
     def step_age(self) -> _duration_pb2.Duration:
         """For how long the engine has had work and begun no step. Absent while it is idle."""
 
+    @_builtins.property
+    def idle_seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The block pool is taken in the order of eviction, and cut into equal parts. This has, for each
+        part, about how many seconds its blocks have gone unused: infinity if they cache nothing, and 0
+        if they are in use.
+        """
+
     def __init__(
         self,
         *,
@@ -375,10 +383,11 @@ class Holdings(_message.Message):
         usage: Global___PoolUsage | None = ...,
         cache_sequence: _builtins.int = ...,
         step_age: _duration_pb2.Duration | None = ...,
+        idle_seconds: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["step_age", b"step_age", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_sequence", b"cache_sequence", "lease_ids", b"lease_ids", "load_progress", b"load_progress", "step_age", b"step_age", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_sequence", b"cache_sequence", "idle_seconds", b"idle_seconds", "lease_ids", b"lease_ids", "load_progress", b"load_progress", "step_age", b"step_age", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -613,23 +622,19 @@ class PoolUsage(_message.Message):
 
     PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
     FREE_BLOCKS_FIELD_NUMBER: _builtins.int
-    EMPTY_BLOCKS_FIELD_NUMBER: _builtins.int
     pinned_blocks: _builtins.int
     """The number of blocks that leases pin. A block under two leases counts twice."""
     free_blocks: _builtins.int
     """The number of blocks that no request or lease holds."""
-    empty_blocks: _builtins.int
-    """The number of those that hold nothing cached either."""
     def __init__(
         self,
         *,
         pinned_blocks: _builtins.int = ...,
         free_blocks: _builtins.int = ...,
-        empty_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["empty_blocks", b"empty_blocks", "free_blocks", b"free_blocks", "pinned_blocks", b"pinned_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_blocks", b"free_blocks", "pinned_blocks", b"pinned_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

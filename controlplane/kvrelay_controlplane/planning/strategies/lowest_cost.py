@@ -9,7 +9,7 @@ that extra work. docs/pairing.md lists the terms.
 import math
 
 from kvrelay.v1.admin_pb2 import Forecast
-from kvrelay.v1.types_pb2 import OVERLAP_NONE, Overlap
+from kvrelay.v1.types_pb2 import OVERLAP_NONE, ROLE_PREFILL, Overlap
 from kvrelay_controlplane.fleet.candidates import PREFILL, Phase
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Account
@@ -27,9 +27,18 @@ STREAM_TOKENS = 64
 PULL_SHARE = 1 / 16
 """Pulling a token costs this share of computing it, for the bandwidth and the blocks that it takes
 even when the pull is hidden behind the prefill."""
-EVICTION_SHARE = 1 / 4
-"""For a move, evicting a cached token costs this share of computing it. That sends a draining
-instance's cache to where there is space for it, such as an engine that has just restarted."""
+EVICTION_WEIGHT = 3 * WORK_WEIGHT
+"""The cost of evicting a token that is needed again, in tokens computed. It is more than that one
+token's work, because computing it again evicts yet another."""
+REUSE_SECONDS = 60.0
+"""A cached token that has gone unused for t seconds is taken to be needed again with a chance of
+1 / (1 + t / REUSE_SECONDS)."""
+CROWDED_STREAMS = 64
+"""Joining this many streams costs as much as evicting a prompt's worth of fresh tokens, and joining
+half as many costs a quarter. Otherwise an engine with an empty cache would get every request."""
+COPY_SHARE = 1 / 4
+"""A source that also answers requests pays this share of computing the history that it reuses.
+Otherwise each conversation would keep a second copy alive there, in place of another's only one."""
 LATE_STREAMS = 2
 """How many streams are assumed to arrive on a decode engine, and stall, during a long prefill."""
 HANDOFF_SECONDS = 0.005
@@ -53,17 +62,21 @@ class LowestCost(Strategy):
         many tokens of other requests as do not fit in its free blocks."""
         instance, account, loan = candidate.instance, candidate.account, candidate.loan
         waits = candidate.wait + (loan.seconds if loan else 0.0)
+        missing, answers = request.prompt_tokens - candidate.found, instance.role != ROLE_PREFILL
+        # What a prefill instance caches is a second copy, since its sinks have it too.
+        if answers and instance.idle_seconds and account.total_blocks:
+            crowding = request.prompt_tokens * (account.streams / CROWDED_STREAMS) ** 2
+            lost = _lost_tokens(request, candidate, missing)
+            waits += EVICTION_WEIGHT * (lost + crowding) / candidate.speed
         if phase is PREFILL:
+            waits += COPY_SHARE * candidate.cached / candidate.speed if answers else 0.0
             pull = PULL_SHARE * loan.tokens / candidate.speed if loan else 0.0
             waits += candidate.load.seconds
             return waits + pull + candidate.compute * (WORK_WEIGHT + account.streams)
-        missing = request.prompt_tokens - candidate.found
         lacking = account.blocks_for(missing) - instance.free_blocks
         preempted = lacking * instance.block_size if lacking > 0 else 0
         pulled = missing - candidate.load.tokens  # `_link_cost` charges for what a tier has.
         tokens = STREAM_TOKENS * account.streams + PULL_SHARE * pulled + preempted
-        if request.holder:
-            tokens += EVICTION_SHARE * max(0, missing - instance.empty_blocks * instance.block_size)
         return waits + tokens / candidate.speed
 
     def choose_pair(
@@ -133,6 +146,24 @@ class LowestCost(Strategy):
 def exposed_seconds(compute: float, wire: float, overlap: Overlap.ValueType) -> float:
     """The part of a transfer's time that the computation of the prompt does not hide."""
     return HANDOFF_SECONDS + (wire if overlap == OVERLAP_NONE else max(0.0, wire - compute))
+
+
+def _lost_tokens(request: Request, candidate: Candidate, missing: int) -> float:
+    """How many tokens would be needed again, of those evicted to make room for `missing` more.
+
+    The prompts that the instance has yet to compute come first, and take its oldest blocks.
+    """
+    instance, account = candidate.instance, candidate.account
+    part = account.total_blocks / len(instance.idle_seconds)
+    start = account.blocks_for(account.pending_tokens) if account.pending_tokens else 0
+    blocks = account.blocks_for(missing)
+    end, since_report = start + blocks, max(0.0, request.asked - instance.idle_reported)
+    spared = 0.0
+    for number in range(int(start / part), min(math.ceil(end / part), len(instance.idle_seconds))):
+        if (idle := instance.idle_seconds[number] + since_report) > 0:
+            evicted = min(end, (number + 1) * part) - max(start, number * part)
+            spared += evicted * (1 - 1 / (1 + idle / REUSE_SECONDS))
+    return missing * (1 - spared / blocks)
 
 
 def _link_cost(search: PairSearch, source: Candidate, sink: Candidate) -> float:
