@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ import pytest
 from benchmarks import agent_trace
 from benchmarks.figures import Figure
 from benchmarks.shared_cache.engine import MEMORY
-from benchmarks.shared_cache.fleet import ENGINES, Replicas
+from benchmarks.shared_cache.fleet import ENGINES, Replicas, ShrinkingPool
 from benchmarks.shared_cache.planned import PlannedFleet
 from benchmarks.shared_cache.traffic import SECONDS, with_working_set
 from kvrelay.v1.types_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL
@@ -35,6 +36,11 @@ SHAPES = {
 }
 RESTART_AT = SECONDS / 3
 POOLED, STICKY = "one pooled cache", "sticky replicas"
+OURS = f"kvrelay, {RECOMMENDED}"
+COMPUTED = f"Tokens computed, beside {POOLED}"
+RESTARTED = "Tokens computed through a rolling restart, beside none"
+FIRST_TOKEN = "p95 time to first token"
+TARGETS = {(COMPUTED, OURS): 1.15, (RESTARTED, OURS): 1.05}
 
 
 def cases(sessions, rounds=range(ROUNDS)):
@@ -61,51 +67,62 @@ def print_planned():
 
 def run(logs):
     name, sessions = agent_trace.load()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as other_core:
         try:
             env = os.environ | released_env(Path(folder))
         except pytest.skip.Exception as reason:
             raise RuntimeError(reason.msg) from None
         command = [sys.executable, "-c", f"import {__name__}; {__name__}.print_planned()"]
-        lines = subprocess.check_output(command, env=env, cwd=ROOT).splitlines()
+        printed = other_core.submit(subprocess.check_output, command, env=env, cwd=ROOT)
+        measured = [(size, *measure(name, traffic, it)) for traffic, size, it in cases(sessions)]
+        released = map(json.loads, printed.result().splitlines())
 
     samples = defaultdict(list)
-    for (traffic, size, capacity), line in zip(cases(sessions), lines, strict=True):
-        for key, value in measure(name, traffic, capacity, json.loads(line)):
+    for (size, rows, systems), theirs in zip(measured, released, strict=True):
+        systems |= {f"the last release, {shape}": it for shape, it in theirs.items()}
+        for system, it in systems.items():
+            rows[FIRST_TOKEN, system, "s"] = it["p95"]
+            if system != POOLED:
+                rows[COMPUTED, system, "times"] = it["computed"] / systems[POOLED]["computed"]
+        for key, value in rows.items():
             samples[*key, size].append(value)
-    return [
-        Figure(f"{row}: working set of {size}", unit, values, at_most=target, table=table)
-        for (table, row, unit, target, size), values in samples.items()
-    ]
+    order = {COMPUTED: 1, RESTARTED: 2, FIRST_TOKEN: 3}
+    return [figure(samples, *key) for key in sorted(samples, key=lambda key: order.get(key[0], 0))]
 
 
-def measure(trace_name, traffic, capacity, released):
-    """Yield one case's samples, each after its table, row, unit and target."""
+def measure(trace_name, traffic, capacity):
+    """One case's samples by table, row and unit, and each system's outcome without a restart."""
     systems = {
         POOLED: outcome(Replicas(capacity, pooled=True), traffic),
         STICKY: outcome(Replicas(capacity), traffic),
     }
-    restarts = {}
-    for shape, roles in SHAPES.items():
-        steady = systems[f"kvrelay, {shape}"] = outcome(PlannedFleet(capacity, roles), traffic)
-        systems[f"the last release, {shape}"] = released[shape]
-        restarted = outcome(PlannedFleet(capacity, roles, RESTART_AT), traffic)
-        restarts[shape] = restarted["computed"] / steady["computed"]
+    share = 100 * systems[POOLED]["computed"] / sum(prompt.tokens for prompt in traffic.prompts)
+    table = f"An hour of {trace_name}"
+    rows = {
+        (table, "sessions at once", ""): traffic.lanes,
+        (table, "requests", ""): len(traffic.prompts),
+        (table, "tokens that one engine caches", ""): capacity,
+        (table, f"prompt tokens computed with {POOLED}", "%"): share,
+    }
 
-    pooled, table = systems[POOLED]["computed"], f"An hour of {trace_name}"
-    prompt_tokens = sum(prompt.tokens for prompt in traffic.prompts)
-    yield (table, "sessions at once", "", None), traffic.lanes
-    yield (table, "requests", "", None), len(traffic.prompts)
-    yield (table, "tokens that one engine caches", "", None), capacity
-    yield (table, f"prompt tokens computed with {POOLED}", "%", None), 100 * pooled / prompt_tokens
-    for name, result in systems.items():
-        if name != POOLED:
-            target = 1.15 if name == f"kvrelay, {RECOMMENDED}" else None
-            key = f"Tokens computed, beside {POOLED}", name, "times", target
-            yield key, result["computed"] / pooled
-    for shape, factor in restarts.items():
-        target = 1.05 if shape == RECOMMENDED else None
-        table = "Tokens computed through a rolling restart, beside none"
-        yield (table, f"kvrelay, {shape}", "times", target), factor
-    for name, result in systems.items():
-        yield ("p95 time to first token", name, "s", None), result["p95"]
+    def restart(row, fleet, steady):
+        computed = outcome(fleet, traffic)["computed"]
+        rows[RESTARTED, row, "times"] = computed / systems[steady]["computed"]
+
+    for shape, roles in SHAPES.items():
+        systems[name := f"kvrelay, {shape}"] = outcome(PlannedFleet(capacity, roles), traffic)
+        restart(name, PlannedFleet(capacity, roles, RESTART_AT), name)
+    with_spare = PlannedFleet(capacity, SHAPES[RECOMMENDED], RESTART_AT, spare=True)
+    restart(f"{OURS}, with a spare GPU", with_spare, OURS)
+    restart(POOLED, ShrinkingPool(capacity, RESTART_AT), POOLED)
+    return rows, systems
+
+
+def figure(samples, table, row, unit, size):
+    """If a restart costs even the pooled cache more than the target allows, that is the floor."""
+    target = {"at_most": TARGETS.get((table, row))}
+    if (table, row) == (RESTARTED, OURS):
+        target |= {"floor": statistics.median(samples[table, POOLED, unit, size])}
+        target |= {"floor_margin": target["at_most"] - 1}
+    values = samples[table, row, unit, size]
+    return Figure(f"{row}: working set of {size}", unit, values, table=table, **target)

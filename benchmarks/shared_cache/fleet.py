@@ -6,6 +6,8 @@ from benchmarks.shared_cache.clock import now, simulate
 from benchmarks.shared_cache.engine import DECODE_SECONDS, Cache, Engine, Leg
 
 ENGINES = 8
+RESTART_SECONDS = 60
+"""How long an engine takes to start."""
 
 
 class Fleet:
@@ -53,3 +55,21 @@ class Replicas(Fleet):
             self.first_tokens.append(now() - sent)
             leg.hold(prompt.tokens + prompt.output)
             await asyncio.sleep(prompt.output * DECODE_SECONDS)
+
+
+class ShrinkingPool(Replicas):
+    """A pooled cache that lacks one engine's memory for as long as all take to restart in turn.
+
+    That is all that a restart need cost: it loses only what LRU would choose, and moves nothing.
+    """
+
+    def __init__(self, capacity, restart_at):
+        super().__init__(capacity, pooled=True)
+        self._capacity, self._restart_at = capacity, restart_at
+
+    async def run(self, prompts):
+        loop, pool = asyncio.get_running_loop(), self.engines[0].cache
+        back = self._restart_at + ENGINES * RESTART_SECONDS
+        loop.call_at(self._restart_at, setattr, pool, "capacity", pool.capacity - self._capacity)
+        loop.call_at(back, setattr, pool, "capacity", pool.capacity)
+        await super().run(prompts)

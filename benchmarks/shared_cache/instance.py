@@ -23,7 +23,7 @@ class Conversation:
 
 
 class Instance(Engine):
-    def __init__(self, name, role, life, capacity, send):
+    def __init__(self, name, role, capacity, send):
         """`send` takes the fields of a `JoinRequest`."""
         super().__init__(Cache(capacity, self._drop_keys))
         self._keys, self._evicted = defaultdict(set), []
@@ -34,7 +34,7 @@ class Instance(Engine):
         self._conversations = {}
         """By the last extent of the prompt, the oldest first."""
         self._description = types.Engine(
-            incarnation=f"{name}-{life}",
+            incarnation=name,
             block_size=BLOCK,
             total_blocks=capacity // BLOCK,
             transports=["tcp"],

@@ -13,7 +13,7 @@ from dataclasses import replace
 from benchmarks.agent_trace import BLOCK
 from benchmarks.shared_cache.clock import now
 from benchmarks.shared_cache.engine import DECODE_SECONDS, Leg
-from benchmarks.shared_cache.fleet import Fleet
+from benchmarks.shared_cache.fleet import RESTART_SECONDS, Fleet
 from benchmarks.shared_cache.instance import Instance
 from benchmarks.shared_cache.product import IS_RELEASED, PROTOCOL_VERSION, Cluster, Policy, Send
 from kvrelay.v1 import cluster_pb2 as cluster
@@ -21,8 +21,8 @@ from kvrelay.v1 import types_pb2 as types
 
 TOKEN_BYTES, BYTES_PER_SECOND = 131_072, 25e9
 """The KV of an 8B model, on a link of 200 Gbit/s."""
-RESTART_SECONDS, HANDOVER_SECONDS = 60, 150
-"""How long an instance is away, and half of a sidecar's default `--drain-timeout`."""
+HANDOVER_SECONDS = 150
+"""Half of a sidecar's default `--drain-timeout`."""
 _GATEWAY = "gateway"
 _LEFT_TO_SINK, _SHORTEST_KEYED_ANSWER, _FAILURES_IN_A_ROW = 2, 16, 8
 _PAUSES_BEFORE_TRIES = (0, 0.1, 0.2, 0.4)
@@ -33,11 +33,13 @@ def _wire_seconds(tokens):
 
 
 class PlannedFleet(Fleet):
-    """From the second `restart_at`, if there is one, the instances restart one after another."""
+    """From the second `restart_at`, if there is one, the instances restart one after another.
+    With a `spare` GPU, each one's replacement is ready before it drains."""
 
-    def __init__(self, capacity, roles, restart_at=None):
+    def __init__(self, capacity, roles, restart_at=None, spare=False):
         super().__init__()
         self._capacity, self._roles, self._restart_at = capacity, roles, restart_at
+        self._spare = spare
         self._ids = ids = map(str, itertools.count())
         # No client gives up, however overloaded the fleet is. All else is the default.
         self._cluster = Cluster(Policy(queue_timeout=86_400, history_size=0), lambda: next(ids))
@@ -47,8 +49,8 @@ class PlannedFleet(Fleet):
 
     async def run(self, prompts):
         self._join(_GATEWAY, types.ROLE_DECODE, {"state": "INSTANCE_STATE_STARTING"})
-        for number, role in enumerate(self._roles):
-            self._start(f"i{number}", role)
+        for role in self._roles:
+            self._start(role)
         async with asyncio.TaskGroup() as tasks:
             heartbeats = tasks.create_task(self._beat())
             await asyncio.gather(super().run(prompts), self._restart_all())
@@ -209,18 +211,24 @@ class PlannedFleet(Fleet):
             return
         await asyncio.sleep(self._restart_at)
         for instance in list(self._instances.values()):
-            instance.draining.set()
-            instance.send(status=instance.status)
-            if order := self._hand_over.pop(instance.name, None):
-                await self._hand_conversations_over(instance, order.max_age.seconds)
-                instance.send(handed_over={})
-            while instance.legs:
-                await asyncio.sleep(0.1)
-            del self._instances[instance.name]
-            self._perform(self._cluster.leave(now(), instance.name))
+            if not self._spare:
+                await self._stop(instance)
             await asyncio.sleep(RESTART_SECONDS)
-            self._start(instance.name, instance.role)
+            self._start(instance.role)
             await asyncio.sleep(1)
+            if self._spare:
+                await self._stop(instance)
+
+    async def _stop(self, instance):
+        instance.draining.set()
+        instance.send(status=instance.status)
+        if order := self._hand_over.pop(instance.name, None):
+            await self._hand_conversations_over(instance, order.max_age.seconds)
+            instance.send(handed_over={})
+        while instance.legs:
+            await asyncio.sleep(0.1)
+        del self._instances[instance.name]
+        self._perform(self._cluster.leave(now(), instance.name))
 
     async def _hand_conversations_over(self, instance, max_age):
         """As the sidecar's `Handover` does: the latest first, and one at a time."""
@@ -245,9 +253,9 @@ class PlannedFleet(Fleet):
 
     # The control plane.
 
-    def _start(self, name, role):
-        send = functools.partial(self._send, name)
-        instance = Instance(name, role, len(self.engines), self._capacity, send)
+    def _start(self, role):
+        name = f"i{len(self.engines)}"
+        instance = Instance(name, role, self._capacity, functools.partial(self._send, name))
         self._instances[name] = instance
         self.engines.append(instance)
         self._join(name, role, instance.status)
