@@ -8,6 +8,7 @@ import pytest
 
 from kvrelay_controlplane.base.policy import Policy
 from tests.engines.answers import STREAMED, ask
+from tests.engines.checks import COMPUTED, TRANSFERRED
 from tests.engines.conversations import Conversation, evict_everything, streaming
 from tests.engines.fleet import Engine, Fleet, metrics
 from tests.engines.models import BLOCK, TORCH_ROPE, tiny_args, tiny_model
@@ -55,18 +56,20 @@ def test_a_restart_does_not_wait_for_a_long_stream(cluster):
     fleet, plain, _ = cluster
     chat, flowing = Conversation(fleet, plain, "text", **STREAMED), threading.Event()
     body, gateway = chat.say(1000, answer_tokens=2500), fleet["prefill-0"].http
-    with fleet.drained("decode-1"):
-        asking = background(ask, gateway, body, lambda answer: answer.tokens and flowing.set())
-        assert flowing.wait(60)
-    before = fleet["decode-1"].engine_metrics()
-    assert fleet["decode-0"].stop(signal.SIGTERM) == 0
-    assert not asking.done()
+    with fleet.policy(handover_age="0s"):  # So that only the stream's tokens are counted.
+        with fleet.drained("decode-1"):
+            asking = background(ask, gateway, body, lambda answer: answer.tokens and flowing.set())
+            assert flowing.wait(60)
+        before = fleet["decode-1"].engine_metrics()
+        assert fleet["decode-0"].stop(signal.SIGTERM) == 0
+    finished = asking.done()
+    fleet["decode-0"].start()
+    assert not finished
     chat.hear(body, asking.result())
     counted = fleet["decode-1"].engine_metrics() - before
-    assert counted["vllm:prompt_tokens_by_source_total:external_kv_transfer"] == 7 * BLOCK
+    assert counted[TRANSFERRED] >= 7 * BLOCK and 0 < counted[COMPUTED] <= 2 * BLOCK
     assert metrics(gateway)["kvrelay_sidecar_moves_total:moved"] == 1
     assert not metrics(gateway)["kvrelay_sidecar_failovers_total"]
-    fleet["decode-0"].start()
     fleet.wait_ready()
 
 

@@ -35,8 +35,9 @@ def test_a_swap_on_one_wire_fails_the_checksums_of_the_link_that_uses_it(fleet, 
             passing.data[:] = passing.data[half:] + passing.data[:half]
 
     with fleet.policy(link_failure_threshold=1), fleet.kv_rule(swap_halves):
+        blocked = fleet.admin.status().blocked_pairs  # Other tests leave failures behind.
         links, complaint = run_check(fleet, "--to=decode-0", "--all-pairs", expect=Exit.UNSOUND)
-        assert not fleet.admin.status().blocked_pairs
+        assert fleet.admin.status().blocked_pairs == blocked
     assert complaint == "kvrelay: unsound: prefill-1 → decode-0\n"
     assert [link["verdict"] for link in links] == ["sound", "unsound"]
     assert "checksum_mismatch" in links[1]["detail"]
