@@ -58,6 +58,10 @@ class Tiers:
     def forget(self, instance_id: str) -> None:
         self._room += len(self._keys.pop(instance_id, ()))
 
+    def has_tier(self, instance: Instance) -> bool:
+        """Whether its engine has been seen to keep what its block pool evicts."""
+        return instance.id in self._keys
+
     def note_leg(self, instance: Instance, counted: LegCounted) -> None:
         tokens, took = counted.tokens.loaded, seconds(counted.load_time)
         if tokens and took > 0:

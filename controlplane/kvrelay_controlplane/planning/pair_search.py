@@ -61,7 +61,8 @@ class PairSearch:
             speed = speeds.tokens_per_second(instance.model) / speeds.slowdowns.get(instance, 1.0)
             wait, compute = account.pending_tokens / speed, (tokens - cached) / speed
             candidate = Candidate(instance, account, member.turn, cached, speed, wait, compute)
-            if held:
+            if self.tiers.has_tier(instance):
+                candidate.has_tier = True
                 keys, end_tokens = self.request.keys, self.request.end_tokens
                 candidate.load = self.tiers.load(instance, keys, end_tokens, cached)
             candidate.cost = self.score(self.request, phase, candidate)

@@ -61,6 +61,8 @@ class Candidate:
     load: TierLoad = NO_LOAD
     """The part of `cached` that is only in a lower tier. An engine that pulls cannot also load, so
     it pulls this part too."""
+    has_tier: bool = False
+    """Whether a lower tier keeps what its block pool evicts, so that an eviction loses nothing."""
 
     @property
     def found(self) -> int:

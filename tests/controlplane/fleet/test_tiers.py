@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay.v1.connector_pb2 import MEDIUM_DISK, MEDIUM_HOST, LegCounted, TierKeys
+from kvrelay.v1.connector_pb2 import MEDIUM_DISK, MEDIUM_HOST, Holdings, LegCounted, TierKeys
 from kvrelay.v1.types_pb2 import FEATURE_LOANS, TokenCounts
 from kvrelay_controlplane.fleet.speeds import FRESH_SECONDS, UNMEASURED_TOKENS_PER_SECOND
 from kvrelay_core.timing import duration
@@ -104,6 +104,12 @@ def test_a_tier_that_is_slower_than_computing_loses_its_requests():
 def test_a_short_turn_stays_with_the_tier_that_has_its_history():
     s = fleet("p0", "d0", "d1")
     report(s, "d1", 2, host=0)
+    assert plan(s, HELD + 50) == ["d1"]
+
+    # Even if only its pool is full of blocks that were just used, since the tier keeps those too.
+    for name, idle in (("d0", 3600), ("d1", 0)):
+        usage = {"free_blocks": 1000}
+        s.say(name, Holdings(cache_sequence=1 + (name == "d1"), usage=usage, idle_seconds=[idle]))
     assert plan(s, HELD + 50) == ["d1"]
 
 

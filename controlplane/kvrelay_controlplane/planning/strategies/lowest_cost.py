@@ -66,7 +66,7 @@ class LowestCost(Strategy):
         # What a prefill instance caches is a second copy, since its sinks have it too.
         if answers and instance.idle_seconds and account.total_blocks:
             crowding = request.prompt_tokens * (account.streams / CROWDED_STREAMS) ** 2
-            lost = _lost_tokens(request, candidate, missing)
+            lost = 0.0 if candidate.has_tier else _lost_tokens(request, candidate, missing)
             waits += EVICTION_WEIGHT * (lost + crowding) / candidate.speed
         if phase is PREFILL:
             waits += COPY_SHARE * candidate.cached / candidate.speed if answers else 0.0
