@@ -23,7 +23,7 @@ TOKEN_BYTES, BYTES_PER_SECOND = 131_072, 25e9
 """The KV of an 8B model, on a link of 200 Gbit/s."""
 HANDOVER_SECONDS = 150
 """Half of a sidecar's default `--drain-timeout`."""
-_GATEWAY = "gateway"
+_GATEWAY, _HEARTBEAT_SECONDS = "gateway", 1
 _LEFT_TO_SINK, _SHORTEST_KEYED_ANSWER, _FAILURES_IN_A_ROW = 2, 16, 8
 _PAUSES_BEFORE_TRIES = (0, 0.1, 0.2, 0.4)
 
@@ -276,7 +276,7 @@ class PlannedFleet(Fleet):
             for instance in self._instances.values():
                 instance.beat()
             self._perform(self._cluster.tick(now()))
-            await asyncio.sleep(self._cluster.policy.timings.heartbeat_interval)
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
 
     def _send(self, name, **kind):
         self._perform(self._cluster.receive(now(), name, cluster.JoinRequest(**kind)))
