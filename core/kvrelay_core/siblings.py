@@ -56,7 +56,13 @@ def siblings_in(config: object) -> list[TransferConfig]:
         return [config]
     if not isinstance(children := extra.get("connectors"), list):
         raise SetupError(f"in --kv-transfer-config, a MultiConnector's {EXTRA} lacks connectors")
-    return [sibling for child in children for sibling in siblings_in(child)]
+    siblings = [sibling for child in children for sibling in siblings_in(child)]
+    if sum(sibling["kv_connector"] == "OffloadingConnector" for sibling in siblings) > 1:
+        raise SetupError(
+            "kvrelay cannot be combined with two of OffloadingConnector, counting that of "
+            "--kv-offloading-size: they would share one buffer. Use secondary_tiers"
+        )
+    return siblings
 
 
 def secondary_tiers(extra: dict[str, Any]) -> list[dict[str, Any]]:

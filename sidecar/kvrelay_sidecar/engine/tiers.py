@@ -35,13 +35,13 @@ def take_tiers(
         rest += [_SIZE, "None"]  # The command overrides the file.
     # As in vLLM, dotted keys replace a whole value and do not add to it.
     own = dotted or _parse(options.kv_transfer_config)
+    together = {"connectors": _with_offloading(own, options)}
     siblings = [
         # A consumer's role would turn on --enable-mm-embeds.
         sibling | {"kv_role": "kv_producer"}
         if sibling["kv_connector"] in _IGNORE_ROLES
         else sibling
-        for config in _with_offloading(own, options)
-        for sibling in siblings_in(config)
+        for sibling in siblings_in({"kv_connector": "MultiConnector", EXTRA: together})
     ]
     if siblings and "engine_id" in own:  # Keep a MultiConnector's id, though it is taken apart.
         siblings[0] = {"engine_id": own["engine_id"]} | siblings[0]

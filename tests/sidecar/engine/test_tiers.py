@@ -115,6 +115,8 @@ def test_a_wrapper_scripts_own_config_is_not_read():
         (own(multi(LMCACHE, load_policy="range_aware")), "with a load_policy"),
         (own(LMCACHE | {"enable_kv_checksum": True}), "with enable_kv_checksum"),
         (own(LMCACHE | {"kv_load_failure_policy": "fail"}), "kv_load_failure_policy"),
+        (own(multi(offloading(), offloading())), "two of OffloadingConnector"),
+        (own(multi(offloading())) + " --kv-offloading-size 4", "two of OffloadingConnector"),
         (own({"kv_role": "kv_both"}), "names no kv_connector"),
         (own({"kv_connector": "MultiConnector"}), "lacks connectors"),
         (own(multi("OffloadingConnector")), "must be JSON objects"),
