@@ -44,13 +44,10 @@ def longest_cached(
 
     # A window or a state is cached only at some points, so try each from the last to the first.
     for end in range(most - most % step, 0, -step):
-        runs = []
-        for number, group in enumerate(groups):
-            needed = group.needed(0, end, end)
-            ids = whole_tables[number][: len(needed)] if group.keeps_all else cached(number, needed)
-            if len(ids) < len(needed):
-                break
-            runs.append(BlockRun(group=number, first_index=needed.start, block_ids=ids))
-        else:
+        needs = dict(enumerate(group.needed(0, end, end) for group in groups))
+        ids = {n: cached(n, needed) for n, needed in needs.items() if n not in whole_tables}
+        if all(len(ids[number]) == len(needs[number]) for number in ids):
+            ids |= {number: table[: len(needs[number])] for number, table in whole_tables.items()}
+            runs = [BlockRun(group=n, first_index=needs[n].start, block_ids=ids[n]) for n in needs]
             return CachedPrefix(end, runs)
     return CachedPrefix(0, [])

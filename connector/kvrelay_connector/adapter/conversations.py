@@ -26,6 +26,8 @@ from kvrelay_core.engine_config import PrefixKeys
 _POOLS_REMEMBERED = 4
 """Conversations are kept up to this many times the block pool's tokens. They can share blocks, so
 the pool may well cache more than its size of them. What a host tier has stored comes on top."""
+_TEMPLATE_TOKENS = 8
+"""A chat template may spell a prompt's last few tokens differently once an answer follows them."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +40,8 @@ class _Entry:
     hashes: list[BlockHash]
     """The request's own list, which grows with its answer."""
     last_prompt_hash: BlockHash
-    """Every later turn of the conversation has this among its hashes."""
+    """Every later turn of the conversation has this among its hashes. So has any other that begins
+    alike up to there, as with a short question after a long system prompt."""
     token_ids: Sequence[int] = ()
     finished: float = 0.0
 
@@ -53,8 +56,10 @@ class Conversations:
         self._room = _POOLS_REMEMBERED * len(pool.blocks) * groups.cache_granularity
         """How many more tokens `_finished` may hold."""
         self._running: dict[str, _Entry] = {}
-        self._finished: dict[BlockHash, _Entry] = {}
-        """By `last_prompt_hash`, the oldest first."""
+        self._finished: dict[_Entry, None] = {}
+        """An ordered set, the oldest first."""
+        self._by_hash: dict[BlockHash, _Entry] = {}
+        """The latest finished entry that has each `last_prompt_hash`."""
         self._by_key: dict[int, _Entry] = {}
         """The latest entry, running or finished, that has each `prompt_key`."""
         self._lock = threading.Lock()
@@ -75,8 +80,7 @@ class Conversations:
             last_prompt_hash=request.block_hashes[-1],
         )
         with self._lock:
-            for earlier_turn in self._finished.keys() & request.block_hashes:
-                self._drop(earlier_turn)
+            self._drop_earlier_turns(request, request.block_hashes)
             self._running[request.request_id] = self._by_key[entry.prompt_key] = entry
 
     def finish(self, now: float, request: Request) -> None:
@@ -84,9 +88,9 @@ class Conversations:
             if (entry := self._running.pop(request.request_id, None)) is None:
                 return
             entry.token_ids, entry.finished = array("I", request._all_token_ids), now
-            if entry.last_prompt_hash in self._finished:
-                self._drop(entry.last_prompt_hash)
-            self._finished[entry.last_prompt_hash] = self._by_key[entry.prompt_key] = entry
+            self._drop_earlier_turns(request, [entry.last_prompt_hash])
+            self._finished[entry] = None
+            self._by_hash[entry.last_prompt_hash] = self._by_key[entry.prompt_key] = entry
             self._room -= len(entry.token_ids)
             while self._room + self._host_tokens() < 0:
                 self._drop(next(iter(self._finished)))
@@ -120,8 +124,8 @@ class Conversations:
 
     def _take_latest(self, since: float) -> _Entry | None:
         with self._lock:
-            entry = next(reversed(self._finished.values()), None)
-            return self._drop(entry.last_prompt_hash) if entry and entry.finished >= since else None
+            entry = next(reversed(self._finished), None)
+            return self._drop(entry) if entry and entry.finished >= since else None
 
     def _cached_ends(self, entry: _Entry) -> list[int]:
         """A chat template may not give the answer back token for token. The next turn then resumes
@@ -148,9 +152,18 @@ class Conversations:
         step = self._groups.cache_granularity
         return longest_cached(self._pool, self._groups, entry.hashes, most, step).tokens
 
-    def _drop(self, last_prompt_hash: BlockHash) -> _Entry:
-        entry = self._finished.pop(last_prompt_hash)
+    def _drop_earlier_turns(self, request: Request, hashes: Sequence[BlockHash]) -> None:
+        for entry in [self._by_hash[shared] for shared in self._by_hash.keys() & hashes]:
+            unhashed = entry.prompt_tokens % self._pool.hash_block_size
+            tail = slice(entry.prompt_tokens - unhashed, entry.prompt_tokens - _TEMPLATE_TOKENS)
+            if list(entry.token_ids[tail]) == list(request._all_token_ids[tail]):
+                self._drop(entry)
+
+    def _drop(self, entry: _Entry) -> _Entry:
+        del self._finished[entry]
         self._room += len(entry.token_ids)
+        if self._by_hash.get(entry.last_prompt_hash) is entry:
+            del self._by_hash[entry.last_prompt_hash]
         if self._by_key.get(entry.prompt_key) is entry:
             del self._by_key[entry.prompt_key]
         return entry

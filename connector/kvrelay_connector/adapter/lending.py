@@ -55,7 +55,7 @@ class Lending:
             step = math.lcm(self._groups.cache_granularity, alignment or 1)
             most = max(request.num_prompt_tokens - _LEFT_TO_SINK, 0) // step * step
             self._loans[request.request_id] = _Loan(request, most, step)
-        else:
+        else:  # Gateways send no such loan. One that did would hang up on hearing of this miss.
             self._leases.lend(request.request_id, 0, [])
 
     def holds_back(self, request_id: str) -> bool:
@@ -85,7 +85,10 @@ class Lending:
 
     def _decide(self, loan: _Loan) -> None:
         cached = self._find(loan)
-        if (more := self.in_lower_tiers(loan.request, cached.tokens)) is None:
+        is_wanted = loan.request.request_id in self._leases.growing_requests
+        looks_further = is_wanted and cached.tokens < loan.most
+        more = self.in_lower_tiers(loan.request, cached.tokens) if looks_further else 0
+        if more is None:
             return
         held = min(cached.tokens + more, loan.most) // loan.step * loan.step
         if held > cached.tokens:

@@ -1,5 +1,6 @@
 """Translates between vLLM's scheduler and the engine's leases and loads."""
 
+import logging
 import time
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.connector_pb2 import Command, Holdings, Report
+from kvrelay.v1.connector_pb2 import Command, Conversation, Holdings, Report
 from kvrelay_connector.adapter.checkpoints import Checkpoints
 from kvrelay_connector.adapter.conversations import Conversations
 from kvrelay_connector.adapter.idle_blocks import IdleBlocks
@@ -27,6 +28,8 @@ from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import PrefixKeys, Ticket
 from kvrelay_core.timing import duration, seconds
+
+logger = logging.getLogger("vllm.kvrelay")
 
 
 def start_loads_while_full(config: SchedulerConfig) -> None:
@@ -223,15 +226,18 @@ class ConnectorScheduler:
 
     def _obey_at_once(self, command: Command) -> Report | None:
         """Carry out a command that cannot wait for a step. The sidecar link's thread calls this."""
-        match command.WhichOneof("kind"):
-            case "answer_keys":
+        kind = command.WhichOneof("kind")
+        try:
+            if kind == "answer_keys":
                 self._conversations.hold_answer(command.answer_keys)
-            case "next_conversation":
+            elif kind == "next_conversation":
                 since = time.monotonic() - seconds(command.next_conversation.max_age)
                 return Report(conversation=self._conversations.take_latest(since))
-            case _:
+            else:
                 self._command_sender.deliver(command)
-        return None
+        except Exception:  # It would end the stream to the sidecar, and with it every transfer.
+            logger.exception("kvrelay could not carry out %s", kind)
+        return Report(conversation=Conversation()) if kind == "next_conversation" else None
 
     def _begin_pull(self, request: Request, tables: Tables) -> None:
         end_token = self.transfers.loads.end_token(request.request_id)

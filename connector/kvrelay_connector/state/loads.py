@@ -244,13 +244,14 @@ class Loads:
     def _finish(self, load: _Load, arrived_tokens: int, needed_tokens: int) -> None:
         load.finished = True
         del self._open[load.transfer_id]
+        loaded = 0 if load.reserved else max(0, load.tier_end - load.cached_tokens)
         finished = pb.LoadFinished(
             transfer_id=load.transfer_id,
             prompt_tokens=load.prompt_end,
             tokens_cached=load.cached_tokens,
-            tokens_loaded=0 if load.reserved else max(0, load.tier_end - load.cached_tokens),
+            tokens_loaded=loaded,
             tokens_pulled=arrived_tokens - load.cached_tokens,
-            tokens_recomputed=needed_tokens - arrived_tokens,
+            tokens_recomputed=max(0, needed_tokens - arrived_tokens - loaded),
             failure=load.failure if arrived_tokens < needed_tokens else None,
         )
         self._effects.reports.append(pb.Report(load_finished=finished))

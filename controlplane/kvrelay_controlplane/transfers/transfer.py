@@ -476,7 +476,8 @@ class Transfer:
         load.tokens_loaded = finished.tokens_loaded
         load.tokens_recomputed, load.finished = finished.tokens_recomputed, True
         if self.is_loan:  # Until its first order, the sink takes it for the whole prompt's.
-            undelivered = self.end_token - load.tokens_cached - load.tokens_pulled
+            had = load.tokens_cached + load.tokens_loaded
+            undelivered = self.end_token - had - load.tokens_pulled
             load.tokens_recomputed = max(0, min(load.tokens_recomputed, undelivered))
         if failure and failure.reason == types.FAILURE_REASON_REQUEST_ENDED:
             return Outcome(types.TRANSFER_STATE_CANCELLED, failure)

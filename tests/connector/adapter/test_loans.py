@@ -1,4 +1,4 @@
-"""Loans on vLLM's own scheduler. The toy model checks every block and state that it resumes from."""
+"""Loans on vLLM's own scheduler. The toy model checks each block and state it resumes from."""
 
 import functools
 from unittest import mock
@@ -202,6 +202,13 @@ def test_conversations_are_given_once_the_latest_first_and_without_their_earlier
     assert not next_conversation(d, max_age=25).token_ids
     assert next_conversation(d).keys == [1]
     assert not next_conversation(d).token_ids
+
+
+def test_conversations_that_share_only_their_system_prompt_are_all_given(start):
+    d, system = start(), fresh(2 * BLOCK)
+    for key, question in enumerate((20, 24, BLOCK + 9)):
+        answered(d, system + fresh(question), BLOCK, PrefixKeys([key], [BLOCK], 2 * BLOCK))
+    assert list(iter(lambda: next_conversation(d).keys[:], [])) == [[2], [1], [0]]
 
 
 def test_a_conversation_that_is_evicted_is_not_given_and_the_memory_of_them_is_bounded(start):
