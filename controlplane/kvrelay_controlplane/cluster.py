@@ -85,15 +85,17 @@ class Cluster:
         self._reports = reports = Reports(context, ledger, tracker, speeds)
         self._trials = trials = Trials(context, registry)
         self._quarantines = Quarantines(context, registry)
-        admission = Admission(context, registry, ledger, planner, tracker, trials, rests, caches)
-        self._admission = admission
+        drains = Drains(context, registry)
+        self._admission = admission = Admission(
+            context, registry, ledger, planner, tracker, trials, rests, caches, drains
+        )
         self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
         self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
         warming = Warming(context, registry, candidates)
         experts = ExpertPools(context, registry.is_busy)
         self._members = Membership(
             context, registry, admission, tracker, links, rests, caches, speeds, warming,
-            Drains(context, registry, index), experts, handover, dict(decisions or {}),
+            drains, experts, handover, dict(decisions or {}),
         )  # fmt: skip
         self.view = View(
             context, registry, ledger, links, tracker, admission, index, caches, rebalancer, experts

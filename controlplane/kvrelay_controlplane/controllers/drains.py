@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.instance import LOANS_PROTOCOL, Instance
-from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_core.timing import duration
 
@@ -21,7 +20,6 @@ class Drains:
 
     _context: Context
     _registry: Registry
-    _index: PrefixIndex
     _begun: set[str] = field(default_factory=set, init=False)
     """The instances whose current drain has been seen."""
 
@@ -36,9 +34,15 @@ class Drains:
                 instance.set_handing_over(True)
                 order = context.message(instance.id).hand_over
                 order.max_age.CopyFrom(duration(context.policy.handover_age))
-                # The sidecar stops at its own drain timeout. This is for one that never answers.
+                # The sidecar stops at its own drain timeout. This is for one that falls quiet.
                 due = context.now + context.policy.queue_timeout
                 context.deadlines.set((Drains, instance.id), due, on_timeout)
+
+    def note_move(self, holder: str) -> None:
+        """A move shows that the holder's handover is still going on."""
+        if (instance := self._registry.get(holder)) and instance.handing_over:
+            context = self._context
+            context.deadlines.extend((Drains, holder), context.now + context.policy.queue_timeout)
 
     def finish(self, instance: Instance) -> None:
         instance.set_handing_over(False)
@@ -56,7 +60,6 @@ class Drains:
             and policy.handover_age
             and instance.protocol_version >= LOANS_PROTOCOL
             and instance.takes_loans
-            and self._index.bit(instance.id)
             and any(map(_can_borrow, self._registry.serving(instance.model)))
         )
 

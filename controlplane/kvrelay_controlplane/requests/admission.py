@@ -11,6 +11,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import MAX_NAME, Context
 from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.drains import Drains
 from kvrelay_controlplane.fleet.instance import LOANS_PROTOCOL, Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.prefix_index import MAX_PIECES
@@ -49,6 +50,7 @@ class Admission:
     _trials: Trials
     _rests: Rests
     _caches: Caches
+    _drains: Drains
     queue: RequestQueue = field(default_factory=RequestQueue, init=False)
     _orders: Iterator[int] = field(default_factory=itertools.count, init=False)
     _requests: dict[str, dict[str, Request]] = field(default_factory=dict, init=False)
@@ -196,6 +198,7 @@ class Admission:
     def _answer_move(self, request: Request, move: cluster.Move) -> None:
         """A move takes no room that a queued request waits for, and does not wait itself."""
         request.holder, request.has_client = move.holder[:MAX_NAME] or "?", move.has_client
+        self._drains.note_move(request.holder)
         plan = Unplaced.NO_ROOM if self.queue.head(request.model) else self._planner.plan(request)
         if isinstance(plan, Plan):
             self._admit(request, plan)

@@ -46,19 +46,20 @@ def test_a_drain_that_follows_a_resumption_has_a_handover_and_a_deadline_of_its_
     assert s.instance_state("d0") == "draining"
 
 
-def test_a_handover_ends_with_its_engine():
+def test_a_handover_ends_with_its_engine_and_the_next_engine_has_its_own():
     s = Lending("d0", "d1")
     drain(s)
     s.say("d0", m.status("d0", "starting"))
     assert s.instance_state("d0") == "drained"
-    assert s.say("d0", m.status("d0", life=2, **ENGINE)) == []
+    assert s.say("d0", m.status("d0", life=2, **ENGINE)) == ["d0: hand over"]
 
 
 def test_a_handover_is_ordered_again_after_its_sidecar_has_rejoined():
     s = Lending("d0", "d1")
     drain(s)
-    s.join("d0")
-    assert s.say("d0", Heartbeat()) == ["d0: hand over"]
+    # A sidecar's first heartbeat comes before its engine has reported its cache again.
+    said = s.hear(s.cluster.join(s.now, m.register("d0", **ENGINE))) + s.say("d0", Heartbeat())
+    assert said == ["d0: hand over"]
     assert s.instance_state("d0") == "draining"
 
 
@@ -107,6 +108,18 @@ def test_the_ranks_of_one_sidecar_do_not_hand_over_to_each_other():
 
 def move(s, request_id="r1", *, has_client=True, **fields):
     return s.ask(request_id, HISTORY, move=Move(holder="d0", has_client=has_client), **fields)
+
+
+def test_a_handover_may_outlast_the_queue_timeout_while_it_moves_conversations():
+    s = Lending("d0", "d1", queue_timeout=10)
+    drain(s)
+    for number in range(3):
+        s.wait(8)
+        move(s, f"r{number}", has_client=False)
+        s.say("g", m.done(f"r{number}", answered=False))
+        assert s.instance_state("d0") == "draining"
+    s.wait(11)
+    assert s.instance_state("d0") == "drained"
 
 
 def test_a_move_borrows_from_its_holder_whatever_the_index_says():
