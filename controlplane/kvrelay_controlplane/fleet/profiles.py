@@ -5,9 +5,10 @@ transports. A fleet has many instances and few profiles, so profiles are what is
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from kvrelay.v1.types_pb2 import Engine
+from kvrelay.v1.types_pb2 import FEATURE_LOANS, Engine
 from kvrelay_core.topology import mismatch
 
 
@@ -38,6 +39,10 @@ class EngineProfile:
     """An engine's description, without the fields that differ from one instance to the next."""
     _fits: "WeakKeyDictionary[EngineProfile, Fit]" = field(default_factory=WeakKeyDictionary)
 
+    @cached_property
+    def takes_loans(self) -> bool:
+        return FEATURE_LOANS in self.engine.features
+
     def feeding(self, sink: "EngineProfile") -> Fit:
         """How an engine of this profile fits, as the source, with one of `sink`'s."""
         if (known := self._fits.get(sink)) is None:
@@ -58,6 +63,7 @@ class EngineProfiles:
             groups=engine.groups,
             transports=engine.transports,
             topology=engine.topology,
+            features=engine.features,
         )
         return self._known.setdefault(
             shared.SerializeToString(deterministic=True), EngineProfile(shared)

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 
+from kvrelay_controlplane.fleet.candidates import MAX_SCANNED
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.links import Links
@@ -40,7 +41,7 @@ class Loans:
         if request.holder:
             holders = ((name, request.prompt_tokens) for name in (request.holder,))
         found = []
-        for name, held in itertools.islice(holders, MAX_LENDERS):
+        for name, held in itertools.islice(holders, MAX_SCANNED):
             instance, tokens = self._registry.get(name), min(held, request.prompt_tokens)
             if instance and self._can_lend(instance, request):
                 account = self._ledger[name]
@@ -50,6 +51,8 @@ class Loans:
                 queued = account.pending_tokens
                 wait = (queued if load.tokens else min(queued, STEP_TOKENS)) / speed + load.seconds
                 found.append(Candidate(instance, account, cached=tokens, speed=speed, wait=wait))
+                if len(found) == MAX_LENDERS:
+                    break
         return found
 
     def borrowing(

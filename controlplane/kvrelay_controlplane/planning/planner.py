@@ -74,6 +74,7 @@ class Planner:
         decodes = self._candidates.find(DECODE, request.model, avoid)
         if not (prefills or decodes):
             return Unplaced.NO_INSTANCE
+        request.weighs_evictions = all(group.profile.takes_loans for group in decodes)
         search = self._search(request)
         answerers = search.shortlist(DECODE, decodes or prefills, avoid)
         if not answerers:

@@ -58,6 +58,9 @@ class Request:
     """False for a move that only takes a conversation's cache to another engine."""
     tokens_held: int = 0
     """The longest prefix of its prompt that any engine held when it was planned."""
+    weighs_evictions: bool = True
+    """False while some engine that could answer is of a release that does not report its cache's
+    age. That engine would otherwise look free of charge, and get nearly every new prompt."""
     claim: Claim | None = None
     """The claim of the leg that answers. None while the request is queued."""
     transfers: list[str] = field(default_factory=list)

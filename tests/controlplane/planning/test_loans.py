@@ -4,6 +4,7 @@ import pytest
 
 from kvrelay.v1.admin_pb2 import STRATEGY_LEAST_LOADED
 from kvrelay.v1.cluster_pb2 import RequestFinished
+from kvrelay.v1.connector_pb2 import Holdings
 from kvrelay_controlplane.fleet.instance import Hold
 from tests.controlplane import messages as m
 from tests.controlplane.lending import HISTORY, TURN, Lending
@@ -168,3 +169,12 @@ def test_an_answer_counts_as_cached_on_the_engine_that_wrote_it(features, answer
     assert told == [(prompt.keys[-1], whole.keys[-2:])] * counts
     s.say("d0", m.cache(2, evicted=whole))
     assert not tokens_cached(s.cluster, "d0", whole)
+
+
+def test_a_released_engine_does_not_look_cheaper_for_saying_nothing_of_its_cache():
+    s = Lending("p0", "d0")
+    s.join("d1", features=[])
+    s.say("d0", Holdings(usage={"free_blocks": 2000}, idle_seconds=[10] * 16))
+    for number in range(20):
+        s.say("g", m.ask(f"r{number}", prefix=m.prefix(number + 2)))
+    assert s.load()["d0"] == s.load()["d1"]

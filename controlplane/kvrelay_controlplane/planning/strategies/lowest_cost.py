@@ -64,7 +64,7 @@ class LowestCost(Strategy):
         waits = candidate.wait + (loan.seconds if loan else 0.0)
         missing, answers = request.prompt_tokens - candidate.found, instance.role != ROLE_PREFILL
         # What a prefill instance caches is a second copy, since its sinks have it too.
-        if answers and instance.idle_seconds and account.total_blocks:
+        if answers and request.weighs_evictions and instance.idle_seconds and account.total_blocks:
             crowding = request.prompt_tokens * (account.streams / CROWDED_STREAMS) ** 2
             lost = 0.0 if candidate.has_tier else _lost_tokens(request, candidate, missing)
             waits += EVICTION_WEIGHT * (lost + crowding) / candidate.speed
