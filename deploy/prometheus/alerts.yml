@@ -81,7 +81,7 @@ groups:
 
       - alert: KvrelayTransfersFallingBack
         expr: >-
-          sum(rate(kvrelay_transfers_total{state=~"recomputed|failed"}[5m]))
+          sum(rate(kvrelay_transfers_total{state=~"recomputed|failed",reason!="not_cached"}[5m]))
           / sum(rate(kvrelay_transfers_total[5m])) > 0.05
         for: 5m
         labels: { severity: warning }

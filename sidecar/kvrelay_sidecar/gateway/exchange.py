@@ -20,7 +20,7 @@ from kvrelay_sidecar.gateway.job import Job, Prompt, ResponseWriter
 from kvrelay_sidecar.gateway.large_bodies import work_on
 from kvrelay_sidecar.gateway.legs import Legs
 from kvrelay_sidecar.gateway.moves import Moves
-from kvrelay_sidecar.gateway.placement import Assignment
+from kvrelay_sidecar.gateway.placement import Assignment, MoveRefused
 from kvrelay_sidecar.gateway.prompts import Prompts
 from kvrelay_sidecar.gateway.stored import new_response_id
 from kvrelay_sidecar.gateway.stream import read_events
@@ -124,7 +124,8 @@ class Exchange:
             if self._moves.leaving is not legs:
                 raise
             self._moves.fail(decode, error)
-        legs.prompt = await self._prompts.continued()
+            untouched = isinstance(error, MoveRefused)
+        legs.prompt = prompt if untouched else await self._prompts.continued()
         try:
             return await self._try(legs, Assignment(decode))
         except _TryAnother:  # These legs were placed for a shorter prompt, and may have finished.

@@ -53,7 +53,11 @@ class Prompts:
             demand = eligibility.demand(route, body, longest, len(recording.steps))
             if first:
                 self.keyed = key_prompt(route, body, name, demand)
-            return Prompt(body, demand, self.keyed.prefix if self.keyed else None)
+            prefix = self.keyed.prefix if self.keyed else None
+            if prefix and not first:  # The keys still end where they did, in a longer prompt.
+                length = max(prefix.prompt_tokens, demand.prompt_tokens)
+                prefix = replace(prefix, prompt_tokens=length)
+            return Prompt(body, demand, prefix)
 
         prompt = await work_on(self._job.body.size, study)
         if recording.is_complete:

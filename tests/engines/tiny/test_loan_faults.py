@@ -105,7 +105,8 @@ def test_a_chain_survives(fleet, plain, leg, fate, phase):
         assert computed >= transfer.tokens_recomputed > 0
     else:
         assert transfer.attempts[0].failure.reason == types.FAILURE_REASON_DECODE_LOST, transfer
-        assert computed > 0
+        # Whoever answers in the end, no token is computed a second time.
+        assert length - LENT <= computed <= length + 2 * BLOCK
 
 
 def transfers_of(fleet, name):
