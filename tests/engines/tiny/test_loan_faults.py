@@ -5,6 +5,7 @@ The chain is lender > prefill-0 > decode-0. The lender is decode-1, which is dra
 
 import contextlib
 import itertools
+import signal
 import threading
 
 import pytest
@@ -15,7 +16,7 @@ from tests.engines.answers import STREAMED, ask
 from tests.engines.checks import COMPUTED, TRANSFERRED
 from tests.engines.conversations import Conversation
 from tests.engines.models import BLOCK
-from tests.engines.processes import eventually, frozen
+from tests.engines.processes import eventually, frozen, send
 from tests.engines.traps import background
 from tests.kv_proxy import Cut
 
@@ -73,7 +74,10 @@ def test_a_chain_survives(fleet, plain, leg, fate, phase):
         eventually(lambda: assert_planned(fleet, name, lender))
         assert phase == "before" or trap.reached.wait(60)
         if fate == "killed":
+            # All of it, or its workers would go on with the transfer for a moment.
+            processes = victim.engine_processes
             victim.kill_engine()
+            send(processes, signal.SIGKILL)
         elif fate == "frozen":
             stack.enter_context(frozen(victim.engine_processes))
         trap.released.set()
@@ -105,8 +109,9 @@ def test_a_chain_survives(fleet, plain, leg, fate, phase):
         assert computed >= transfer.tokens_recomputed > 0
     else:
         assert transfer.attempts[0].failure.reason == types.FAILURE_REASON_DECODE_LOST, transfer
-        # Whoever answers in the end, no token is computed a second time.
-        assert length - LENT <= computed <= length + 2 * BLOCK
+        # Whoever answers in the end, no token is computed a second time. There can be fewer than
+        # the new ones, since vLLM counts nothing for a leg that is aborted, though it stays cached.
+        assert 0 < computed <= length + 2 * BLOCK
 
 
 def transfers_of(fleet, name):
