@@ -27,7 +27,7 @@ _FIRST_DELAY = 0.05
 _MAX_DELAY = 1.0
 _PAUSE_PER_REQUEST = 0.0001
 _MIN_PAUSE, _MAX_PAUSE = 0.001, 0.004
-_BOOKKEEPING = frozenset({"holdings", "usage", "cache", "load_reserved"})
+_BOOKKEEPING = frozenset({"holdings", "usage", "cache", "load_reserved", "step_times", "progress"})
 _REFUSALS = (
     grpc.StatusCode.ALREADY_EXISTS,
     grpc.StatusCode.FAILED_PRECONDITION,

@@ -71,6 +71,8 @@ class PrefixKeys(msgspec.Struct, frozen=True, omit_defaults=True):
     """The gateway's estimate of the prompt's length."""
     tokens_held: int = 0
     """The longest prefix that any engine is known to hold, on the same scale."""
+    request_id: str = ""
+    """The id under which the engine is to report its progress on this leg, if it is to."""
 
     def to_params(self) -> dict[str, Any]:
         return {"kvrelay_prefix": msgspec.to_builtins(self)}
@@ -88,9 +90,10 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     lease_id: str = ""
     read_token: str = ""
     cached_only: bool = False
-    """Whether the leg only lends its cache. `PrefillLeg` explains this field and the next two."""
+    """Whether the leg only lends its cache. `PrefillLeg` explains this field and the rest."""
     alignment: int = 0
     load_transfer_id: str = ""
+    tail_tokens: int = 0
 
     @property
     def load_id(self) -> str:

@@ -1,11 +1,21 @@
 """Durations as seconds, and the cluster's timings."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
 from google.protobuf.duration_pb2 import Duration
 
 from kvrelay.v1.types_pb2 import Timing
+
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+) ?(ms|s|m|)")
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60}
+
+
+def parse_seconds(text: str) -> float:
+    if parts := _DURATION.fullmatch(text.strip().lower()):
+        return float(parts[1]) * _UNIT_SECONDS[parts[2]]
+    raise ValueError(f"{text[:80]!r} is not a duration, such as 500ms, 2.5s or 1m")
 
 
 def seconds(duration: Duration) -> float:
@@ -27,6 +37,7 @@ class Timings:
     lease_duration: float = 5.0
     step_timeout: float = 60.0
     restart_timeout: float = 60.0
+    token_gap_objective: float = 0.0
 
     @classmethod
     def for_silence(cls, timeout: float, **others: float) -> Self:
@@ -46,6 +57,7 @@ class Timings:
             seconds(timing.lease_duration),
             seconds(timing.step_timeout) or default.step_timeout,
             seconds(timing.restart_timeout) or default.restart_timeout,
+            seconds(timing.token_gap_objective),
         )
 
     def to_proto(self) -> Timing:
@@ -55,4 +67,5 @@ class Timings:
             lease_duration=duration(self.lease_duration),
             step_timeout=duration(self.step_timeout),
             restart_timeout=duration(self.restart_timeout),
+            token_gap_objective=duration(self.token_gap_objective),
         )

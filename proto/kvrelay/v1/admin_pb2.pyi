@@ -116,6 +116,7 @@ class Instance(_message.Message):
     ROLE_SOURCE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     RESTING_FIELD_NUMBER: _builtins.int
+    STEP_TIMES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The instance's name, which stays the same across restarts."""
     role: _types_pb2.Role.ValueType
@@ -148,6 +149,10 @@ class Instance(_message.Message):
     def engine(self) -> _types_pb2.Engine:
         """The engine's description. Absent while the engine is starting."""
 
+    @_builtins.property
+    def step_times(self) -> _types_pb2.StepTimes:
+        """How long its engine's steps take. Absent until the engine has timed some."""
+
     def __init__(
         self,
         *,
@@ -165,10 +170,11 @@ class Instance(_message.Message):
         role_source: Global___RoleSource.ValueType = ...,
         max_model_len: _builtins.int = ...,
         resting: _builtins.bool = ...,
+        step_times: _types_pb2.StepTimes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "step_times", b"step_times"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "max_model_len", b"max_model_len", "model", b"model", "pinned_blocks", b"pinned_blocks", "resting", b"resting", "role", b"role", "role_source", b"role_source", "state", b"state", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "free_blocks", b"free_blocks", "id", b"id", "max_model_len", b"max_model_len", "model", b"model", "pinned_blocks", b"pinned_blocks", "resting", b"resting", "role", b"role", "role_source", b"role_source", "state", b"state", "step_times", b"step_times", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,7 +247,9 @@ class Transfer(_message.Message):
     has cached, and its `decode` instance computes the rest of the prompt.
     """
     end_token: _builtins.int
-    """The transfer covers the prompt up to this token. It is `prompt_tokens` unless this is a loan."""
+    """The transfer covers the prompt up to this token. It is `prompt_tokens` unless this is a loan,
+    or the decode instance was left the prompt's tail to compute.
+    """
     previous_id: _builtins.str
     """The id of the loan from which the prefill instance got the start of the prompt, if any."""
     @_builtins.property
@@ -445,6 +453,9 @@ class Policy(_message.Message):
     RESTART_TIMEOUT_FIELD_NUMBER: _builtins.int
     SHARE_CACHES_FIELD_NUMBER: _builtins.int
     HANDOVER_AGE_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_OBJECTIVE_FIELD_NUMBER: _builtins.int
+    TOKEN_GAP_OBJECTIVE_FIELD_NUMBER: _builtins.int
+    MODEL_OBJECTIVES_FIELD_NUMBER: _builtins.int
     overlap: _types_pb2.Overlap.ValueType
     """How early pulls start."""
     min_remote_tokens: _builtins.int
@@ -479,6 +490,10 @@ class Policy(_message.Message):
     """An instance rests once it has failed this many requests in a row that others then answered."""
     share_caches: _builtins.bool
     """Whether engines borrow prefixes from each other's caches, and drains hand their work over."""
+    model_objectives: _builtins.str
+    """Other values of those two for some models, as "MODEL=FIRST_TOKEN/TOKEN_GAP,...". For example,
+    "chat=2s/50ms,batch=/0" sets both for one model, and turns the second off for another.
+    """
     @_builtins.property
     def queue_timeout(self) -> _duration_pb2.Duration:
         """How long a request may wait for admission, and then for each engine to schedule it."""
@@ -521,6 +536,16 @@ class Policy(_message.Message):
     def handover_age(self) -> _duration_pb2.Duration:
         """A draining instance hands over the conversations that it has answered within this time."""
 
+    @_builtins.property
+    def first_token_objective(self) -> _duration_pb2.Duration:
+        """The longest that a request should wait for its first token. One that would wait longer behind
+        others is refused. 0 for none.
+        """
+
+    @_builtins.property
+    def token_gap_objective(self) -> _duration_pb2.Duration:
+        """The longest that a stream should wait between two tokens. 0 for none."""
+
     def __init__(
         self,
         *,
@@ -550,10 +575,13 @@ class Policy(_message.Message):
         restart_timeout: _duration_pb2.Duration | None = ...,
         share_caches: _builtins.bool = ...,
         handover_age: _duration_pb2.Duration | None = ...,
+        first_token_objective: _duration_pb2.Duration | None = ...,
+        token_gap_objective: _duration_pb2.Duration | None = ...,
+        model_objectives: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["handover_age", b"handover_age", "instance_probe_interval", b"instance_probe_interval", "link_probe_interval", b"link_probe_interval", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_token_objective", b"first_token_objective", "handover_age", b"handover_age", "instance_probe_interval", b"instance_probe_interval", "link_probe_interval", b"link_probe_interval", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "token_gap_objective", b"token_gap_objective"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "handover_age", b"handover_age", "history_size", b"history_size", "instance_failure_threshold", b"instance_failure_threshold", "instance_probe_interval", b"instance_probe_interval", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "on_failure", b"on_failure", "overlap", b"overlap", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "share_caches", b"share_caches", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "strategy", b"strategy", "trace_layers", b"trace_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "first_token_objective", b"first_token_objective", "handover_age", b"handover_age", "history_size", b"history_size", "instance_failure_threshold", b"instance_failure_threshold", "instance_probe_interval", b"instance_probe_interval", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "model_objectives", b"model_objectives", "on_failure", b"on_failure", "overlap", b"overlap", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "share_caches", b"share_caches", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "strategy", b"strategy", "token_gap_objective", b"token_gap_objective", "trace_layers", b"trace_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -582,7 +610,9 @@ class Recommendation(_message.Message):
     prefill_demand: _builtins.float
     """The number of prefill instances that the model's prompts would keep fully busy."""
     decode_demand: _builtins.float
-    """The number of decode instances whose block pools the model's requests would fill."""
+    """The number of decode instances that the model's streams would fill: their block pools or, under
+    objectives, their slots or their token gap.
+    """
     ready_prefill: _builtins.int
     """The number of ready instances with the role prefill."""
     ready_decode: _builtins.int
@@ -718,6 +748,7 @@ class GetStatusResponse(_message.Message):
     EXPERT_POOLS_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
     STORE_PROBLEM_FIELD_NUMBER: _builtins.int
+    ATTAINMENTS_FIELD_NUMBER: _builtins.int
     leader: _builtins.str
     """The address of the control plane that leads."""
     version: _builtins.str
@@ -760,6 +791,10 @@ class GetStatusResponse(_message.Message):
     def expert_pools(self) -> _containers.RepeatedCompositeFieldContainer[_experts_pb2.ExpertPool]:
         """The pools of FFN workers."""
 
+    @_builtins.property
+    def attainments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attainment]:
+        """For each model that has an objective, how its requests have fared."""
+
     def __init__(
         self,
         *,
@@ -777,14 +812,65 @@ class GetStatusResponse(_message.Message):
         expert_pools: _abc.Iterable[_experts_pb2.ExpertPool] | None = ...,
         term: _builtins.int = ...,
         store_problem: _builtins.str = ...,
+        attainments: _abc.Iterable[Global___Attainment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["uptime", b"uptime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked_pairs", b"blocked_pairs", "expert_pools", b"expert_pools", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "recommendations", b"recommendations", "store_problem", b"store_problem", "term", b"term", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attainments", b"attainments", "blocked_pairs", b"blocked_pairs", "expert_pools", b"expert_pools", "finished_transfers", b"finished_transfers", "instances", b"instances", "leader", b"leader", "live_transfers", b"live_transfers", "local_requests", b"local_requests", "queued_requests", b"queued_requests", "ready_instances", b"ready_instances", "recommendations", b"recommendations", "store_problem", b"store_problem", "term", b"term", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class Attainment(_message.Message):
+    """A model's objectives, and the requests that this leader has judged by them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_OBJECTIVE_FIELD_NUMBER: _builtins.int
+    TOKEN_GAP_OBJECTIVE_FIELD_NUMBER: _builtins.int
+    MET_FIELD_NUMBER: _builtins.int
+    LATE_FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    WIDE_TOKEN_GAP_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model's name."""
+    met: _builtins.int
+    """The number of requests that met both."""
+    late_first_token: _builtins.int
+    """The number whose first token came too late, or whose client left after it was due."""
+    wide_token_gap: _builtins.int
+    """The number of the others in which the 95th percentile of the gaps was too wide."""
+    refused: _builtins.int
+    """The number that were refused for overload."""
+    @_builtins.property
+    def first_token_objective(self) -> _duration_pb2.Duration:
+        """Its first token objective, or 0 for none."""
+
+    @_builtins.property
+    def token_gap_objective(self) -> _duration_pb2.Duration:
+        """Its token gap objective, or 0 for none."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        first_token_objective: _duration_pb2.Duration | None = ...,
+        token_gap_objective: _duration_pb2.Duration | None = ...,
+        met: _builtins.int = ...,
+        late_first_token: _builtins.int = ...,
+        wide_token_gap: _builtins.int = ...,
+        refused: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_token_objective", b"first_token_objective", "token_gap_objective", b"token_gap_objective"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_objective", b"first_token_objective", "late_first_token", b"late_first_token", "met", b"met", "model", b"model", "refused", b"refused", "token_gap_objective", b"token_gap_objective", "wide_token_gap", b"wide_token_gap"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Attainment: _TypeAlias = Attainment  # noqa: Y015
 
 @_typing.final
 class InstanceFilter(_message.Message):

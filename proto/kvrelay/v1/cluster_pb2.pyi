@@ -44,7 +44,7 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     REFUSAL_REASON_UNAVAILABLE: _RefusalReason.ValueType  # 2
     """No instance with the model takes work."""
     REFUSAL_REASON_OVERLOADED: _RefusalReason.ValueType  # 3
-    """The queue is full, or the request's time in it ran out."""
+    """The queue is full, the request's time in it ran out, or it would miss its first token objective."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a request cannot run now."""
@@ -55,7 +55,7 @@ REFUSAL_REASON_UNKNOWN_MODEL: RefusalReason.ValueType  # 1
 REFUSAL_REASON_UNAVAILABLE: RefusalReason.ValueType  # 2
 """No instance with the model takes work."""
 REFUSAL_REASON_OVERLOADED: RefusalReason.ValueType  # 3
-"""The queue is full, or the request's time in it ran out."""
+"""The queue is full, the request's time in it ran out, or it would miss its first token objective."""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final
@@ -907,6 +907,7 @@ class PairRequest(_message.Message):
     TRIAL_ID_FIELD_NUMBER: _builtins.int
     LOST_ENGINES_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
+    COMMITTED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A random id, which the gateway chooses."""
     client_request_id: _builtins.str
@@ -932,6 +933,10 @@ class PairRequest(_message.Message):
     lost_engines: _builtins.int
     """How many engines have been lost while they worked on this request. Requests that have lost one
     are kept apart from each other. Absent if the gateway does not count.
+    """
+    committed: _builtins.bool
+    """Whether a part of the client's request has been accepted already, as when a stream is continued
+    or the prompt is not the first of a list. It is then not refused for missing an objective.
     """
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -962,10 +967,11 @@ class PairRequest(_message.Message):
         trial_id: _builtins.str = ...,
         lost_engines: _builtins.int | None = ...,
         move: Global___Move | None = ...,
+        committed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "move", b"move", "prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "committed", b"committed", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lost_engines: _TypeAlias = _typing.Literal["lost_engines"]  # noqa: Y015
     _WhichOneofArgType__lost_engines: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines"]  # noqa: Y015
@@ -1045,6 +1051,7 @@ class Pairing(_message.Message):
     LOCAL_REASON_FIELD_NUMBER: _builtins.int
     EARLIER_LEGS_FIELD_NUMBER: _builtins.int
     TOKENS_HELD_FIELD_NUMBER: _builtins.int
+    REPORTS_PROGRESS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     decode: _builtins.str
@@ -1055,6 +1062,8 @@ class Pairing(_message.Message):
     """The longest prefix of the prompt that any engine is known to hold, on the scale of
     PairRequest.prompt_tokens. Engines count their wasted tokens against it.
     """
+    reports_progress: _builtins.bool
+    """Whether the engine that answers is to report its Progress on the request."""
     @_builtins.property
     def prefill(self) -> Global___PrefillLeg:
         """The request is disaggregated, with this prefill leg. If the gateway is already running a leg
@@ -1074,10 +1083,11 @@ class Pairing(_message.Message):
         local_reason: _builtins.str = ...,
         earlier_legs: _abc.Iterable[Global___PrefillLeg] | None = ...,
         tokens_held: _builtins.int = ...,
+        reports_progress: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["local_reason", b"local_reason", "mode", b"mode", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "earlier_legs", b"earlier_legs", "local_reason", b"local_reason", "mode", b"mode", "prefill", b"prefill", "request_id", b"request_id", "tokens_held", b"tokens_held"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "earlier_legs", b"earlier_legs", "local_reason", b"local_reason", "mode", b"mode", "prefill", b"prefill", "reports_progress", b"reports_progress", "request_id", b"request_id", "tokens_held", b"tokens_held"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_mode: _TypeAlias = _typing.Literal["prefill", "local_reason"]  # noqa: Y015
     _WhichOneofArgType_mode: _TypeAlias = _typing.Literal["mode", b"mode"]  # noqa: Y015
@@ -1099,6 +1109,7 @@ class PrefillLeg(_message.Message):
     CACHED_ONLY_FIELD_NUMBER: _builtins.int
     ALIGNMENT_FIELD_NUMBER: _builtins.int
     LOAD_TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     transfer_id: _builtins.str
@@ -1112,9 +1123,11 @@ class PrefillLeg(_message.Message):
     cached_only: _builtins.bool
     """Whether the transfer is a loan: the instance offers what it has cached, and computes no more."""
     alignment: _builtins.int
-    """A loan must end at a multiple of this many tokens, which is its sink's block size."""
+    """A loan or a head must end at a multiple of this many tokens, which is its sink's block size."""
     load_transfer_id: _builtins.str
     """The id of the transfer that fills this leg's own prefix, if there is one."""
+    tail_tokens: _builtins.int
+    """The instance computes only the prompt's head, and leaves about this many tokens to its sink."""
     def __init__(
         self,
         *,
@@ -1126,10 +1139,11 @@ class PrefillLeg(_message.Message):
         cached_only: _builtins.bool = ...,
         alignment: _builtins.int = ...,
         load_transfer_id: _builtins.str = ...,
+        tail_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cached_only", b"cached_only", "lease_id", b"lease_id", "load_transfer_id", b"load_transfer_id", "prefill", b"prefill", "read_token", b"read_token", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cached_only", b"cached_only", "lease_id", b"lease_id", "load_transfer_id", b"load_transfer_id", "prefill", b"prefill", "read_token", b"read_token", "request_id", b"request_id", "tail_tokens", b"tail_tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1217,12 +1231,21 @@ class RequestFinished(_message.Message):
     ANSWERED_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     ANSWER_KEYS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    TOKEN_GAP_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     answered: _builtins.bool
     """Whether the decode engine answered in full. If so, the engine has already sent LoadFinished,
     which may arrive after this message, so the transfer waits for that report.
     """
+    first_token: _builtins.float
+    """If the answer was streamed, the seconds from the gateway's question to its first token."""
+    token_gap: _builtins.float
+    """The 95th percentile of the seconds between that stream's tokens."""
+    tokens: _builtins.int
+    """How many times that stream brought tokens."""
     @_builtins.property
     def failed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the instances that gave a server error for this request, which another instance then
@@ -1240,12 +1263,17 @@ class RequestFinished(_message.Message):
         answered: _builtins.bool = ...,
         failed: _abc.Iterable[_builtins.str] | None = ...,
         answer_keys: _abc.Iterable[_builtins.int] | None = ...,
+        first_token: _builtins.float | None = ...,
+        token_gap: _builtins.float = ...,
+        tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_keys", b"answer_keys", "answered", b"answered", "failed", b"failed", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "answer_keys", b"answer_keys", "answered", b"answered", "failed", b"failed", "first_token", b"first_token", "request_id", b"request_id", "token_gap", b"token_gap", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__first_token: _TypeAlias = _typing.Literal["first_token"]  # noqa: Y015
+    _WhichOneofArgType__first_token: _TypeAlias = _typing.Literal["_first_token", b"_first_token"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token) -> _WhichOneofReturnType__first_token | None: ...
 
 Global___RequestFinished: _TypeAlias = RequestFinished  # noqa: Y015
 

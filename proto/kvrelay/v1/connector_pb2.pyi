@@ -161,6 +161,8 @@ class Report(_message.Message):
     CACHE_FIELD_NUMBER: _builtins.int
     LEG_COUNTED_FIELD_NUMBER: _builtins.int
     CONVERSATION_FIELD_NUMBER: _builtins.int
+    STEP_TIMES_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def holdings(self) -> Global___Holdings:
         """The connector's heartbeat."""
@@ -209,6 +211,14 @@ class Report(_message.Message):
     def conversation(self) -> Global___Conversation:
         """The answer to NextConversation. It holds a prompt, so the sidecar never relays it."""
 
+    @_builtins.property
+    def step_times(self) -> _types_pb2.StepTimes:
+        """How long the engine's steps take."""
+
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """How far the engine has got with the prompts that it is to answer."""
+
     def __init__(
         self,
         *,
@@ -224,12 +234,14 @@ class Report(_message.Message):
         cache: Global___CacheUpdate | None = ...,
         leg_counted: Global___LegCounted | None = ...,
         conversation: Global___Conversation | None = ...,
+        step_times: _types_pb2.StepTimes | None = ...,
+        progress: Global___Progress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "progress", b"progress", "pull_failed", b"pull_failed", "step_times", b"step_times", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "pull_failed", b"pull_failed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "progress", b"progress", "pull_failed", b"pull_failed", "step_times", b"step_times", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished", "cache", "leg_counted", "conversation"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished", "cache", "leg_counted", "conversation", "step_times", "progress"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -615,6 +627,50 @@ class LegCounted(_message.Message):
 Global___LegCounted: _TypeAlias = LegCounted  # noqa: Y015
 
 @_typing.final
+class Progress(_message.Message):
+    """News of the answering legs whose Pairing asked for it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TokensLeftEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOKENS_LEFT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens_left(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By PairRequest.request_id, the prompt tokens that are left to compute. 0 once the leg streams."""
+
+    def __init__(
+        self,
+        *,
+        tokens_left: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens_left", b"tokens_left"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
 class PoolUsage(_message.Message):
     """The state of an engine's block pool."""
 
@@ -991,6 +1047,7 @@ class PullOrder(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     END_TOKEN_FIELD_NUMBER: _builtins.int
+    IS_HEAD_FIELD_NUMBER: _builtins.int
     transfer_id: _builtins.str
     """The transfer's id."""
     attempt: _builtins.int
@@ -1011,6 +1068,8 @@ class PullOrder(_message.Message):
     """The transport to read with."""
     end_token: _builtins.int
     """Where the transfer ends, as in ChunkAnnounced. The engine computes the rest of the prompt."""
+    is_head: _builtins.bool
+    """Whether the source computes the tokens up to `end_token` for this request, and does not lend them."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Rank]:
         """The prefill engine's workers."""
@@ -1039,10 +1098,11 @@ class PullOrder(_message.Message):
         transport: _builtins.str = ...,
         topology: _types_pb2.Topology | None = ...,
         end_token: _builtins.int = ...,
+        is_head: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checksum", b"checksum", "chunks", b"chunks", "end_token", b"end_token", "incarnation", b"incarnation", "lease_id", b"lease_id", "overlap", b"overlap", "prompt_digest", b"prompt_digest", "ranks", b"ranks", "read_token", b"read_token", "topology", b"topology", "transfer_id", b"transfer_id", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checksum", b"checksum", "chunks", b"chunks", "end_token", b"end_token", "incarnation", b"incarnation", "is_head", b"is_head", "lease_id", b"lease_id", "overlap", b"overlap", "prompt_digest", b"prompt_digest", "ranks", b"ranks", "read_token", b"read_token", "topology", b"topology", "transfer_id", b"transfer_id", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

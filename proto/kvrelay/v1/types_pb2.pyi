@@ -253,6 +253,10 @@ class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.Value
     FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
     FEATURE_LOANS: _Feature.ValueType  # 1
     """The engine can be either end of a loan, which is a transfer of what its source has cached."""
+    FEATURE_PACING: _Feature.ValueType  # 2
+    """The engine reports its StepTimes and its Progress, and keeps its steps to a token gap objective."""
+    FEATURE_TAILS: _Feature.ValueType  # 3
+    """The engine can be either end of a transfer that leaves a tail: see PrefillLeg.tail_tokens."""
 
 class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
     """Something that not every release of the connector can do."""
@@ -260,6 +264,10 @@ class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
 FEATURE_UNSPECIFIED: Feature.ValueType  # 0
 FEATURE_LOANS: Feature.ValueType  # 1
 """The engine can be either end of a loan, which is a transfer of what its source has cached."""
+FEATURE_PACING: Feature.ValueType  # 2
+"""The engine reports its StepTimes and its Progress, and keeps its steps to a token gap objective."""
+FEATURE_TAILS: Feature.ValueType  # 3
+"""The engine can be either end of a transfer that leaves a tail: see PrefillLeg.tail_tokens."""
 Global___Feature: _TypeAlias = Feature  # noqa: Y015
 
 class _Retention:
@@ -351,6 +359,7 @@ class Timing(_message.Message):
     LEASE_DURATION_FIELD_NUMBER: _builtins.int
     STEP_TIMEOUT_FIELD_NUMBER: _builtins.int
     RESTART_TIMEOUT_FIELD_NUMBER: _builtins.int
+    TOKEN_GAP_OBJECTIVE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
         """How often sidecars and connectors send a heartbeat."""
@@ -371,6 +380,10 @@ class Timing(_message.Message):
     def restart_timeout(self) -> _duration_pb2.Duration:
         """How long an engine may be hung or silent before its sidecar restarts it. If absent, 60 s."""
 
+    @_builtins.property
+    def token_gap_objective(self) -> _duration_pb2.Duration:
+        """The longest that a step of this instance's engine should take while it has streams. 0 for none."""
+
     def __init__(
         self,
         *,
@@ -379,10 +392,11 @@ class Timing(_message.Message):
         lease_duration: _duration_pb2.Duration | None = ...,
         step_timeout: _duration_pb2.Duration | None = ...,
         restart_timeout: _duration_pb2.Duration | None = ...,
+        token_gap_objective: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "step_timeout", b"step_timeout", "token_gap_objective", b"token_gap_objective"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "step_timeout", b"step_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_duration", b"lease_duration", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "step_timeout", b"step_timeout", "token_gap_objective", b"token_gap_objective"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -458,6 +472,8 @@ class Engine(_message.Message):
     DP_SIZE_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """A random value that is new each time the engine starts. Block ids are valid only within one
     incarnation.
@@ -470,6 +486,10 @@ class Engine(_message.Message):
     """The number of data-parallel ranks in the engine's server. 0 stands for 1. Each rank has its own
     block pool, so kvrelay treats each as an engine of its own.
     """
+    slots: _builtins.int
+    """The most requests that it runs at once, which is vLLM's --max-num-seqs. 0 if it does not say."""
+    step_tokens: _builtins.int
+    """The most tokens that it computes in one step. 0 if it does not say."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Every setting that affects the bytes in a KV block, by name. Two engines can be paired only if
@@ -512,14 +532,68 @@ class Engine(_message.Message):
         dp_size: _builtins.int = ...,
         groups: _abc.Iterable[Global___BlockGroup] | None = ...,
         features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
+        slots: _builtins.int = ...,
+        step_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "features", b"features", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "ranks", b"ranks", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "features", b"features", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "ranks", b"ranks", "slots", b"slots", "step_tokens", b"step_tokens", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Engine: _TypeAlias = Engine  # noqa: Y015
+
+@_typing.final
+class StepTimes(_message.Message):
+    """What an engine has measured of its own steps. A step takes the sum of the first five, each times
+    its count, in seconds.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIXED_FIELD_NUMBER: _builtins.int
+    PER_STREAM_FIELD_NUMBER: _builtins.int
+    PER_CONTEXT_FIELD_NUMBER: _builtins.int
+    PER_TOKEN_FIELD_NUMBER: _builtins.int
+    PER_PAIR_FIELD_NUMBER: _builtins.int
+    MARGIN_FIELD_NUMBER: _builtins.int
+    STREAM_CONTEXT_FIELD_NUMBER: _builtins.int
+    STEP_MARGIN_FIELD_NUMBER: _builtins.int
+    fixed: _builtins.float
+    """What every step takes, which is mostly the time to read the weights."""
+    per_stream: _builtins.float
+    """For each stream."""
+    per_context: _builtins.float
+    """For each token of KV that the step reads, over all of its requests."""
+    per_token: _builtins.float
+    """For each prompt token."""
+    per_pair: _builtins.float
+    """For each pair of a prompt token and an earlier token that it attends to."""
+    margin: _builtins.float
+    """Nearly every recent step with streams took less than this many times that sum."""
+    stream_context: _builtins.int
+    """The mean length of the engine's recent streams, in tokens of prompt and output."""
+    step_margin: _builtins.float
+    """Like `margin`, but over what the few steps before each led the engine to expect."""
+    def __init__(
+        self,
+        *,
+        fixed: _builtins.float = ...,
+        per_stream: _builtins.float = ...,
+        per_context: _builtins.float = ...,
+        per_token: _builtins.float = ...,
+        per_pair: _builtins.float = ...,
+        margin: _builtins.float = ...,
+        stream_context: _builtins.int = ...,
+        step_margin: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed", b"fixed", "margin", b"margin", "per_context", b"per_context", "per_pair", b"per_pair", "per_stream", b"per_stream", "per_token", b"per_token", "step_margin", b"step_margin", "stream_context", b"stream_context"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepTimes: _TypeAlias = StepTimes  # noqa: Y015
 
 @_typing.final
 class TokenCounts(_message.Message):
