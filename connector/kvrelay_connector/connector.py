@@ -14,6 +14,7 @@ from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast
 from kvrelay_connector.adapter.vllm_versions import (
     NewerHooks,
     cache_groups,
+    chunk_alignment,
     refuse_if_lacking,
     warn_if_untested,
 )
@@ -38,6 +39,7 @@ from kvrelay_connector.adapter.compatibility import (
 from kvrelay_connector.adapter.grammars import Grammars
 from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
 from kvrelay_connector.adapter.offloading import Offloaders, publishes_events, with_events
+from kvrelay_connector.adapter.pacing import Pacing
 from kvrelay_connector.adapter.scheduler import ConnectorScheduler, start_loads_while_full
 from kvrelay_connector.adapter.startup import RankHandshake, describe_engine, start_worker
 from kvrelay_connector.adapter.tiers import OURS, Tiers
@@ -167,7 +169,10 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         ranks = [metadata[place] for place in sorted(metadata)]
         blocks = self._pool.get_num_free_blocks()
         engine = describe_engine(self._vllm_config, self._config, self._groups, ranks, blocks)
-        self._scheduler = ConnectorScheduler(self._config.sidecar, engine, self._groups, self._pool)
+        pacing = Pacing(self._vllm_config, chunk_alignment(self._kv_cache_config))
+        self._scheduler = ConnectorScheduler(
+            self._config.sidecar, engine, self._groups, self._pool, pacing
+        )
         self._close = self._scheduler.close
 
     # The scheduler's hooks, in the order of a request's life.
@@ -184,9 +189,15 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        self._grammars.catch_up(request)
-        tokens = self._scheduler.match(request, num_computed_tokens)
+        tokens = self._tokens_to_pull(request, num_computed_tokens)
+        if tokens is None or not self._scheduler.admits(request, num_computed_tokens, tokens):
+            return None, False
         return tokens, bool(tokens)
+
+    @log_exceptions(otherwise=0)
+    def _tokens_to_pull(self, request: Request, cached_tokens: int) -> int | None:
+        self._grammars.catch_up(request)
+        return self._scheduler.match(request, cached_tokens)
 
     @log_exceptions()
     def update_state_after_alloc(
@@ -199,15 +210,27 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     @log_exceptions(otherwise=StepInstructions([]))
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepInstructions:
+        self._pace(scheduler_output)
         self._scheduler.prepare_step(scheduler_output)
         instructions = self._scheduler.plan_step(scheduler_output)
         self._before_siblings_plan(instructions)
         return StepInstructions(instructions)
 
     @log_exceptions()
+    def _pace(self, step: SchedulerOutput) -> None:
+        self._scheduler.pace(step)
+
+    @log_exceptions()
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.pacing.loads_ended(connector_output.finished_recving or ())
         if isinstance(step := connector_output.kv_connector_worker_meta, StepResults):
             self._scheduler.record(step.results)
+
+    @log_exceptions(otherwise=())
+    def take_events(self) -> Iterable[KVCacheEvent]:
+        """There are none, but this is the one hook that vLLM calls after every step's output."""
+        self._scheduler.end_step()
+        return ()
 
     @log_exceptions(otherwise=(False, None))
     def request_finished_all_groups(
@@ -332,7 +355,8 @@ class MultiConnector(multi_connector.MultiConnector):
             self._ours.set_xfer_handshake_metadata_pp_aware(metadata)
         else:
             super().set_xfer_handshake_metadata_pp_aware(metadata)
-        self._tiers = Tiers(self._ours._scheduler, self._connectors)
+        ours = self._ours
+        self._tiers = Tiers(ours._scheduler, ours._tokens_to_pull, self._connectors[OURS + 1 :])
 
     @log_exceptions(otherwise=(0, False))
     def get_num_new_matched_tokens(

@@ -17,6 +17,12 @@ def fresh(tokens):
     return random.Random(next(_numbers)).choices(range(100, 1000), k=tokens)
 
 
+def host_tier(size=1 << 20):
+    extra = {"cpu_bytes_to_use": size}
+    sibling = {"kv_connector": "OffloadingConnector", "kv_role": "kv_producer"}
+    return [sibling | {"kv_connector_extra_config": extra}]
+
+
 def finish(engine, request):
     while not request.is_finished():
         engine.step()
@@ -46,14 +52,16 @@ def pull_order(source, announced):
 class Transfer:
     """Plays the control plane for one prompt, and gives up once `cut` tokens have arrived."""
 
-    def __init__(self, p, d, prompt, cut=None, answer_tokens=3, keys=None):
+    def __init__(self, p, d, prompt, cut=None, answer_tokens=3, keys=None, tail=0):
         assert mismatch(p.description, d.description) == ""
         self.id, self._p, self._d, self._cut = f"t{next(_numbers)}", p, d, cut
         self.chunks, self.bytes_pulled, self.most_pins, self.finished = [], 0, 0, None
         self.steps = []
         """For each chunk, the tokens of the step that computed it."""
         prefix = keys.to_params() if keys else {}
-        prefill, decode = Ticket("prefill", self.id, self.id, "secret"), Ticket("decode", self.id)
+        head = {"tail_tokens": tail, "alignment": d.description.block_size} if tail else {}
+        prefill = Ticket("prefill", self.id, self.id, "secret", **head)
+        decode = Ticket("decode", self.id)
         p.add(self.id, prompt, params=prefill.to_params() | prefix)
         answer = d.add(self.id, prompt, answer_tokens, decode.to_params() | prefix)
         deadline = time.monotonic() + 60
@@ -102,4 +110,6 @@ class Transfer:
         self.chunks.append(announced.chunk)
         self.steps.append(announced.step_tokens)
         if self._cut is None or announced.chunk.end_token <= self._cut:
-            self._d.link.command(pull_order(self._p, announced))
+            order = pull_order(self._p, announced)
+            order.pull_order.end_token, order.pull_order.is_head = announced.end_token, True
+            self._d.link.command(order)

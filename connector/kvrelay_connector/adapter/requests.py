@@ -1,6 +1,7 @@
 """What of a vLLM request is transferred: its prompt's identity, and where the transfer ends."""
 
 import functools
+import math
 import secrets
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from vllm.v1.request import Request
 
 from kvrelay_connector.adapter.vllm_versions import token_list
 from kvrelay_connector.adapter.weights import sample_weights
+from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.prompt import Prompt
+from kvrelay_core.engine_config import Ticket
 
 
 def prompt_of(request: Request, *, can_rewind: bool = True) -> Prompt:
@@ -30,6 +33,19 @@ def end_token_of(request: Request, *, can_rewind: bool) -> int:
     a window that has already seen that token cannot take it again."""
     stops_early = not can_rewind and _has_only_token_ids(request) and _can_stop_early(request)
     return request.num_prompt_tokens - stops_early
+
+
+def head_of(request: Request, ticket: Ticket, groups: Groups) -> int:
+    """Where a source's leg ends if it leaves a tail to its sink, or 0 if it computes all.
+
+    The end fills whole blocks on both engines, and is as near to the planned one as that allows.
+    """
+    may_cut = ticket.leg == "prefill" and not ticket.load_id and groups.keeps_prefix
+    if not (may_cut and ticket.tail_tokens > 0 and is_plain_text(request)):
+        return 0
+    step, length = math.lcm(groups.block_size, ticket.alignment or 1), request.num_prompt_tokens
+    end = max(round((length - ticket.tail_tokens) / step), 1) * step
+    return end if end < length - 1 else 0
 
 
 def cut_prompt(request: Request, tokens: int, hash_block_size: int) -> None:

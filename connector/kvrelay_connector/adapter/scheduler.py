@@ -16,8 +16,9 @@ from kvrelay_connector.adapter.conversations import Conversations
 from kvrelay_connector.adapter.idle_blocks import IdleBlocks
 from kvrelay_connector.adapter.leg_counts import LegCounts
 from kvrelay_connector.adapter.lending import Lending
+from kvrelay_connector.adapter.pacing import Pacing
 from kvrelay_connector.adapter.prefixes import Prefixes
-from kvrelay_connector.adapter.requests import cut_prompt, end_token_of, prompt_of
+from kvrelay_connector.adapter.requests import cut_prompt, end_token_of, head_of, prompt_of
 from kvrelay_connector.adapter.samples import Samples
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
@@ -62,11 +63,14 @@ class _EnginePool:
 class ConnectorScheduler:
     """The connector's side in vLLM's scheduler. Its public methods run on the engine's thread."""
 
-    def __init__(self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool) -> None:
+    def __init__(
+        self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool, pacing: Pacing
+    ) -> None:
+        self.pacing = pacing
         self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
         self.lending = Lending(pool, groups, self.transfers.leases)
         self._pool = pool
-        self._can_rewind = groups.can_rewind
+        self._groups, self._can_rewind = groups, groups.can_rewind
         # Pins keep a prefix in the cache, but not the window or the state that goes with it.
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
         self._prefixes = Prefixes(pool, groups)
@@ -89,9 +93,12 @@ class ConnectorScheduler:
         self._step_clock.request_added(time.monotonic())
         prefix = PrefixKeys.from_params(request.kv_transfer_params)
         ticket = Ticket.from_params(request.kv_transfer_params)
+        answers = ticket is None or ticket.leg == "decode"
+        reported_as = prefix.request_id if prefix and answers else ""
+        self.pacing.add(request, reported_as, self._link.timings.token_gap_objective)
         if prefix and self._pool.enable_caching:
             self._prefixes.add(request, prefix)
-            if ticket is None or ticket.leg == "decode":
+            if answers:
                 self._conversations.add(request, prefix)
         if ticket:
             self._admit(request, ticket)
@@ -110,7 +117,11 @@ class ConnectorScheduler:
             self.transfers.admit(now, request.request_id, ticket, prompt, end_token)
         if ticket.cached_only:
             self.lending.add(request, ticket.alignment)
-        elif ticket.leg == "prefill" and end_token < prompt.tokens:
+            return
+        if head := head_of(request, ticket, self._groups):
+            self.transfers.leases.end_early(request.request_id, end_token := head)
+            self._legs[request.request_id] = request, end_token
+        if ticket.leg == "prefill" and end_token < prompt.tokens:
             cut_prompt(request, end_token, self._pool.hash_block_size)
 
     def may_load(self, request: Request) -> bool:
@@ -125,6 +136,12 @@ class ConnectorScheduler:
             self._handle_commands()
         tokens = self.transfers.match(request.request_id, cached_tokens)
         return self._samples.match(request.request_id, cached_tokens) if tokens == 0 else tokens
+
+    def admits(self, request: Request, cached_tokens: int, tokens_to_load: int) -> bool:
+        """Whether the token gap objective lets a waiting request begin in this step."""
+        if not (is_admitted := self.pacing.admits(request, cached_tokens, tokens_to_load)):
+            self.transfers.loads.put_off(request.request_id)
+        return is_admitted
 
     def reserve(self, request: Request, tables: Tables) -> None:
         self.counts.reserved(request.request_id, copies=self._samples.can_copy(request.request_id))
@@ -151,6 +168,7 @@ class ConnectorScheduler:
         self._samples.scheduled(request.request_id)
 
     def finish(self, request: Request) -> None:
+        self.pacing.forget(request.request_id)
         self._idle_blocks.note_use(time.monotonic())
         self._conversations.finish(time.monotonic(), request)
         self.counts.forget(request.request_id)
@@ -192,6 +210,13 @@ class ConnectorScheduler:
         self._link.send(self.transfers.take_reports())
         return instructions
 
+    def pace(self, step: SchedulerOutput) -> None:
+        self.pacing.step_scheduled(time.monotonic(), step, self._link.timings.token_gap_objective)
+
+    def end_step(self) -> None:
+        token_gap = self._link.timings.token_gap_objective
+        self._link.send(list(self.pacing.step_ended(time.monotonic(), token_gap)))
+
     def record(self, results: Iterable[Result]) -> None:
         for result in results:
             kept_tokens = self.transfers.loads.record(result)
@@ -210,6 +235,7 @@ class ConnectorScheduler:
         busy = self.transfers.busy or self._samples.holding
         if not busy:
             self._step_clock.went_idle()
+            self.pacing.meter.went_idle()
         return busy
 
     def close(self) -> None:

@@ -10,9 +10,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandsha
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvrelay.v1.types_pb2 import FEATURE_LOANS, BlockGroup, Engine, Rank, RankCache
+from kvrelay.v1.types_pb2 import (
+    FEATURE_LOANS,
+    FEATURE_PACING,
+    FEATURE_TAILS,
+    BlockGroup,
+    Engine,
+    Rank,
+    RankCache,
+)
 from kvrelay_connector.adapter.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.adapter.layers import runs_once
+from kvrelay_connector.adapter.pacing import obstacle_to_pacing
 from kvrelay_connector.adapter.sharding import layer_specs
 from kvrelay_connector.adapter.vllm_versions import cache_groups
 from kvrelay_connector.layout.groups import Groups
@@ -99,5 +108,11 @@ def describe_engine(
         transports=offered(config.transport),
         topology=topology,
         groups=[] if groups.keeps_prefix else demands,
-        features=[FEATURE_LOANS],
+        features=[
+            FEATURE_LOANS,
+            *([] if obstacle_to_pacing(vllm) else [FEATURE_PACING]),
+            *([FEATURE_TAILS] if groups.keeps_prefix else []),
+        ],
+        slots=vllm.scheduler_config.max_num_seqs,
+        step_tokens=vllm.scheduler_config.max_num_batched_tokens,
     )

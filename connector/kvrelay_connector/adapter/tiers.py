@@ -6,7 +6,7 @@ so nearly all of it that the rest is not worth pulling. The load then ends empty
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from vllm.distributed import kv_events
@@ -33,9 +33,16 @@ class Offer(NamedTuple):
 class Tiers:
     """Its methods run on the engine's thread."""
 
-    def __init__(self, scheduler: ConnectorScheduler, children: Sequence[KVConnectorBase_V1]):
+    def __init__(
+        self,
+        scheduler: ConnectorScheduler,
+        pull: Callable[[Request, int], int | None],
+        siblings: Sequence[KVConnectorBase_V1],
+    ) -> None:
+        """`pull` says how many tokens past a cached prefix a request pulls from another engine."""
         self._scheduler = scheduler
-        self._ours, *self._siblings = children
+        self._pull = pull
+        self._siblings = siblings
         self._compared: set[str] = set()
         """The requests whose tiers have answered at least once."""
         self._warned: set[int] = set()
@@ -44,7 +51,7 @@ class Tiers:
     def choose(self, request: Request, cached_tokens: int) -> Offer | None:
         """Who is to load what for a waiting request, or None to ask again later."""
         request_id, loads = request.request_id, self._scheduler.transfers.loads
-        pull, _ = self._ours.get_num_new_matched_tokens(request, cached_tokens)
+        pull = self._pull(request, cached_tokens)
         # A lookup walks the whole prompt, so it is not repeated while a load waits for its source.
         if pull is None and (request_id in self._compared or not loads.expects(request_id)):
             return None
@@ -54,10 +61,12 @@ class Tiers:
         if self._scheduler.lending.falls_short(request_id, cached_tokens + offer.tokens):
             return None
         if loads.compare_with_tier(request_id, cached_tokens + offer.tokens):
-            pull, _ = self._ours.get_num_new_matched_tokens(request, cached_tokens)
+            pull = self._pull(request, cached_tokens)
         if pull is None:
             return None
-        return Offer(OURS, pull) if pull else offer
+        offer = Offer(OURS, pull) if pull else offer
+        is_admitted = self._scheduler.admits(request, cached_tokens, offer.tokens)
+        return offer if is_admitted else None
 
     def forget(self, request_id: str) -> None:
         self._compared.discard(request_id)

@@ -18,14 +18,16 @@ CONNECTOR = {
     "vllm.config:ParallelConfig": """
         data_parallel_rank_local decode_context_parallel_size nnodes_within_dp node_rank
         prefill_context_parallel_size tensor_parallel_size use_ray use_ubatching""",
-    "vllm.config:SchedulerConfig": "max_num_seqs",
+    "vllm.config:SchedulerConfig": """
+        disable_chunked_mm_input enable_chunked_prefill long_prefill_token_threshold
+        long_prefill_token_threshold_adaptive max_num_batched_tokens max_num_seqs""",
     "vllm.config:SpeculativeConfig": "draft_model_config method",
     "vllm.config:StructuredOutputsConfig": "reasoning_parser",
     "vllm.config:VllmConfig": """
         aux_output_config cache_config compilation_config device_config kv_events_config
         kv_transfer_config max_in_flight_tokens model_config num_lookahead_tokens
         num_prefill_lookahead_tokens parallel_config scheduler_config speculative_config
-        structured_outputs_config""",
+        structured_outputs_config num_speculative_tokens""",
     "vllm.config.aux_output:AuxOutputConfig": "enabled",
     "vllm.config.kv_transfer:KVCacheAccess": "IN_PROCESS REGISTERS",
     "vllm.config.model_arch:ModelArchitectureConfig": "total_num_kv_heads",
@@ -103,7 +105,8 @@ CONNECTOR = {
         _all_token_ids block_hashes cache_salt kv_transfer_params lora_request max_tokens
         mm_features num_computed_tokens num_prompt_tokens prefill_stats prompt_embeds
         prompt_token_ids request_id sampling_params update_block_hashes all_token_ids
-        use_structured_output""",
+        use_structured_output num_output_tokens num_tokens status""",
+    "vllm.v1.request:RequestStatus": "RUNNING WAITING_FOR_REMOTE_KVS",
     "vllm.v1.structured_output:StructuredOutputManager": "accept_tokens",
 }
 

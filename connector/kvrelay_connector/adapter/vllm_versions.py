@@ -131,6 +131,13 @@ def _unusual(group: Any, policy: Any, cacheable: bool) -> list[str]:
     return [feature for feature, present in features.items() if present]
 
 
+def chunk_alignment(caches: Any) -> int:
+    """A step must cut a prompt at a multiple of this, as some recurrent kernels demand."""
+    managers = (getattr(group, "manager_config", None) for group in caches.kv_cache_groups)
+    params = (getattr(manager, "params", None) for manager in managers)
+    return max((getattr(it, "prefill_chunk_alignment", 1) for it in params), default=1)
+
+
 def token_list(token_ids: Iterable[int]) -> list[int]:
     return token_ids if isinstance(token_ids, list) else list(token_ids)
 

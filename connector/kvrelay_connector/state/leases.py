@@ -35,7 +35,7 @@ class _Lease:
     prompt_end: int
     """Where a transfer of the whole prompt ends."""
     end_token: int
-    """Where this one ends, which for a loan is earlier."""
+    """Where this one ends, which for a loan or a head is earlier."""
     request_id: str
     expires: float
     announced_tokens: int = 0
@@ -82,6 +82,11 @@ class Leases:
         if ticket.lease_id not in self._by_id:
             lease = _Lease(ticket, prompt, end_token, end_token, request_id, expires)
             self._by_id[ticket.lease_id] = self._growing[request_id] = lease
+
+    def end_early(self, request_id: str, end_token: int) -> None:
+        """The lease covers only the prompt's head. Call this before its first announcement."""
+        if lease := self._growing.get(request_id):
+            lease.end_token = end_token
 
     def announce(
         self,

@@ -6,7 +6,8 @@ Otherwise two full pools could each be waiting for the other.
 Once a load has blocks, only the workers can end it, by settling: until then something may be
 writing to those blocks. A failed attempt leaves the load open, since the next may bring the rest.
 
-A load expects the whole prompt, unless its first order says that the source lends only a prefix.
+A load expects the whole prompt, unless its first order says that it brings only a prefix: a
+loan, or a head that leaves the tail to this engine.
 """
 
 from collections.abc import Iterable
@@ -39,6 +40,7 @@ class _Load:
     end_token: int
     """Where this one ends. It can only fall, and only until the load is reserved."""
     expires: float
+    is_loan: bool = False
     cached_tokens: int = 0
     tier_end: int = 0
     """Up to where the engine could load the prompt from a lower tier of its own cache."""
@@ -130,9 +132,7 @@ class Loads:
         return load.finished
 
     def is_loan(self, request_id: str) -> bool:
-        return (load := self._by_request.get(request_id)) is not None and (
-            load.end_token < load.prompt_end
-        )
+        return (load := self._by_request.get(request_id)) is not None and load.is_loan
 
     def end_token(self, request_id: str) -> int:
         return self._by_request[request_id].end_token
@@ -150,6 +150,11 @@ class Loads:
         load.held_orders.clear()
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
         self._effects.reports.append(pb.Report(load_reserved=reserved))
+
+    def put_off(self, request_id: str) -> None:
+        """The request waits for a place among the streams, which no freed block would give it."""
+        if load := self._by_request.get(request_id):
+            load.steps_due = 0
 
     def forgo(self, request_id: str) -> None:
         """End the request's load, because the engine has begun to compute the prompt itself."""
@@ -180,6 +185,7 @@ class Loads:
             self._effects.instructions.append(Order(order, silence_timeout))
         else:
             load.end_token = min(load.end_token, order.end_token or load.prompt_end)
+            load.is_loan = load.end_token < load.prompt_end and not order.is_head
             load.held_orders.append(Order(order, silence_timeout))
 
     def stop(self, transfer_id: str, failure: types.Failure | None = None) -> None:

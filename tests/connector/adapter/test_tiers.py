@@ -17,19 +17,13 @@ from kvrelay_core.timing import duration, seconds
 from kvrelay_sidecar.engine.command import plan_launch
 from tests.connector.chains import Chain
 from tests.connector.families import BLOCK
-from tests.connector.transfers import Transfer, finish, fresh, warm
+from tests.connector.transfers import Transfer, finish, fresh, host_tier, warm
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 HISTORY = 5 * BLOCK
 FAMILIES = ["full", "window", "recurrent"]
 KEYS = PrefixKeys([1, 2], [2 * BLOCK, HISTORY], HISTORY + 1)
-
-
-def host_tier(size=1 << 20):
-    extra = {"cpu_bytes_to_use": size}
-    sibling = {"kv_connector": "OffloadingConnector", "kv_role": "kv_producer"}
-    return [sibling | {"kv_connector_extra_config": extra}]
 
 
 @pytest.fixture

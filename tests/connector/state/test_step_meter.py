@@ -1,0 +1,90 @@
+"""What a connector learns from the steps of an engine whose true times are known."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from kvrelay_connector.state.step_meter import StepMeter
+from kvrelay_connector.state.step_reports import StepReports
+from kvrelay_core.step_times import StepTimes, Work
+
+TRUE = StepTimes(fixed=0.02, per_stream=0.001, per_context=1e-6, per_token=5e-4, per_pair=2e-7)
+UNSEEN = [Work(40, 60_000), Work(3, 900).with_chunk(6000, 50), Work().with_chunk(0, 1000)]
+
+
+class Engine:
+    def __init__(self):
+        self.meter, self.now, self._random = StepMeter(), 0.0, random.Random(0)
+
+    def run(self, steps, slowdown=lambda: 1, in_flight=1):
+        under_way = []
+        for _ in range(steps):
+            streams, tokens = self._random.randrange(24), self._random.choice([0, 0, 20, 500])
+            work = Work(streams, streams * self._random.randrange(2000))
+            work = work.with_chunk(self._random.randrange(4000), tokens) if tokens else work
+            self.meter.step_scheduled(self.now, work)
+            under_way.append(work)
+            if len(under_way) == in_flight:
+                self.now += TRUE.seconds(under_way.pop(0)) * slowdown()
+                self.meter.step_ended(self.now, token_gap=0)
+
+    def errors(self):
+        return [self.meter.times.seconds(work) / TRUE.seconds(work) for work in UNSEEN]
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_each_cost_is_found_also_with_asynchronous_scheduling(in_flight):
+    (engine := Engine()).run(300, in_flight=in_flight)
+    assert engine.errors() == pytest.approx([1] * 3, rel=0.01)
+    assert engine.meter.times.margin < 1.05
+
+
+def test_rare_stalls_change_nothing():
+    rng = random.Random(1)
+    (engine := Engine()).run(2000, lambda: 50 if rng.random() < 0.005 else 1)
+    assert engine.errors() == pytest.approx([1] * 3, rel=0.03)
+
+
+def test_noise_widens_the_margin_and_a_slower_machine_the_costs():
+    rng = random.Random(1)
+    (engine := Engine()).run(1000, lambda: rng.lognormvariate(0, 0.08))
+    assert 1.1 < engine.meter.times.margin < 1.3
+    engine.run(2000, lambda: 2)
+    assert engine.errors() == pytest.approx([2] * 3, rel=0.1)
+
+
+def test_slow_spells_widen_the_margin_for_streams_but_prompts_follow_them():
+    spells = itertools.cycle([1] * 150 + [1.25] * 50)
+    (engine := Engine()).run(1000, lambda: next(spells))
+    times = engine.meter.times
+    assert times.step_margin < 1.1 < times.margin and engine.meter.drift > 1.1
+
+
+def test_the_drift_recovers_from_a_spell_that_made_the_steps_short():
+    (engine := Engine()).run(300, lambda: 1)
+    meter, gap, streams = engine.meter, 0.3, Work(1, 100)
+    for slowdown in [1, 1.6] * 30 + [3] * 10 + [1] * 20:
+        work = streams.with_chunk(0, meter.times.allowance(gap, streams, 0, meter.drift))
+        meter.step_scheduled(engine.now, work)
+        engine.now += TRUE.seconds(work) * slowdown
+        meter.step_ended(engine.now, gap)
+    assert meter.drift < 1.05
+
+
+def test_time_without_work_is_no_part_of_a_step():
+    meter = StepMeter()
+    for now in (0, 100, 200):
+        meter.step_scheduled(now, work := Work().with_chunk(0, 100))
+        meter.step_ended(now + 0.1, token_gap=0)
+        meter.went_idle()
+    assert meter.times.seconds(work) == pytest.approx(0.1)
+
+
+def test_only_news_is_reported_at_once():
+    reports, slower = StepReports(), replace(TRUE, fixed=0.03)
+    sent = [(0, TRUE), (1, replace(TRUE, fixed=0.0201)), (2, slower), (3, slower), (8, slower)]
+    assert [now for now, times in sent if reports.step_times(now, times)] == [0, 2, 8]
+    sent = [(0, 90), (0.01, 80), (0.2, 70), (0.21, 0)]
+    assert [left for now, left in sent if reports.progress(now, {"r": left})] == [90, 70, 0]
