@@ -9,6 +9,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -34,6 +35,7 @@ from kvrelay_sidecar.cluster.membership import Membership
 from kvrelay_sidecar.cluster.peer_server import LEG_ALLOWANCE_BYTES, PeerServer
 from kvrelay_sidecar.config import SidecarConfig
 from kvrelay_sidecar.drain import Drain
+from kvrelay_sidecar.engine.calibration import calibrate
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.command import flag_values, parallelism, plan_launch
 from kvrelay_sidecar.engine.experts import ExpertRelay
@@ -158,7 +160,9 @@ async def _started_instance(
 
         def start_rank(dp_rank: int) -> None:
             instance = server.instances[dp_rank]
-            monitor = Monitor(instance, engine, connector if config.engine_url else None)
+            # An engine with remote experts can compute nothing until its pool is complete.
+            timing = None if server.experts else partial(calibrate, engine, dp_rank=dp_rank)
+            monitor = Monitor(instance, engine, connector if config.engine_url else None, timing)
             if dp_rank:
                 link = ControlLink(config.control, config.credentials)
                 member = Membership(identity, dp_rank, link, directory, server, engine)

@@ -64,7 +64,7 @@ def error(status, message):
 class FakeConnector:
     """Attaches to a sidecar and sends heartbeats, and records the commands that it gets."""
 
-    def __init__(self, address, token, interval=0.05, on_command=None, dp=0):
+    def __init__(self, address, token, interval=0.05, on_command=None, dp=0, features=()):
         self.commands = []
         self._on_command = on_command or self.commands.append
         self.conversations = []
@@ -81,6 +81,7 @@ class FakeConnector:
             total_blocks=1000,
             transports=["tcp"],
             topology=TOPOLOGY,
+            features=features,
         )
         self._outbox.put_nowait(AttachRequest(engine=engine))
         self.task = asyncio.create_task(self._attach(address, token))

@@ -146,9 +146,9 @@ class Rig:
             self.attach(node)
         return node
 
-    def attach(self, node, token=None):
+    def attach(self, node, token=None, **options):
         token = self.credentials.token if token is None else token
-        node.connector = FakeConnector(node.sidecar.connector_address, token)
+        node.connector = FakeConnector(node.sidecar.connector_address, token, **options)
         node.stack.push_async_callback(node.connector.close)
 
     async def all_ready(self):

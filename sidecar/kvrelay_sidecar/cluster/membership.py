@@ -70,7 +70,7 @@ class Membership:
                 self._relay.send_timing()
             case "directory" if message.directory.complete:
                 self._relay.relay_to(self._report)
-                self._report_usage()
+                self._report_latest()
             case "directory" if self._handover and self._is_resumed(message):
                 self._stop_handover()
             case "hand_over":
@@ -100,12 +100,11 @@ class Membership:
     def _status_changed(self, status: InstanceStatus) -> None:
         self.control.send(JoinRequest(status=status))
         self._directory.observe_own(time.monotonic(), self._dp_rank, status)
-        self._report_usage()
+        self._report_latest()
 
     def _report(self, report: Report) -> None:
         self.control.send(JoinRequest(report=report))
 
-    def _report_usage(self) -> None:
-        """Report the block pool's usage at once, so that the control plane need not wait for it."""
-        if self._relay.usage and self._instance.is_up:
-            self._report(Report(usage=self._relay.usage))
+    def _report_latest(self) -> None:
+        for report in self._relay.latest() if self._instance.is_up else ():
+            self._report(report)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from kvrelay.v1.connector_pb2 import Report
 
+_ABOUT_LOADS = {"load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished"}
+
 
 @dataclass(slots=True)
 class _Entry:
@@ -30,10 +32,10 @@ class Journal:
                 return
             case "chunk_announced" | "lease_ended":
                 name = getattr(report, kind).lease_id
-            case "usage" | "cache" | "leg_counted" | None:
-                return
-            case _:
+            case str() if kind in _ABOUT_LOADS:
                 name = getattr(report, kind).transfer_id
+            case _:
+                return
         entry = self._entries.get(name) or self._entries.setdefault(name, _Entry(now))
         entry.mentioned = now
         entry.reports.append((now, report))

@@ -43,6 +43,9 @@ class ConnectorRelay:
     def usage(self) -> PoolUsage | None:
         return self._state.usage
 
+    def latest(self) -> list[Report]:
+        return self._state.latest()
+
     async def serve(
         self,
         first: AttachRequest,

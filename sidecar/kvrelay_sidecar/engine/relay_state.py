@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 from kvrelay.v1.connector_pb2 import Abandon, Command, PoolUsage, Release, Renewal, Report
+from kvrelay.v1.types_pb2 import StepTimes
 from kvrelay_core.timing import Timings
 from kvrelay_sidecar.engine.journal import Journal
 
@@ -36,6 +37,7 @@ class RelayState:
 
     def connector_gone(self) -> None:
         self.usage: PoolUsage | None = None
+        self.step_times: StepTimes | None = None
         self.journal = Journal()
         self._leases: set[str] = set()
         self._loads: set[str] = set()
@@ -72,6 +74,8 @@ class RelayState:
                 self.usage, self._cache_sequence = news
             case "usage":
                 self.usage = report.usage
+            case "step_times":
+                self.step_times = report.step_times
             case "chunk_announced":
                 leases = [report.chunk_announced.lease_id]
             case "lease_ended":
@@ -87,6 +91,11 @@ class RelayState:
         if kind == "holdings" and self._mode is _Mode.AWAITING_LEADER:
             return [report, *self._renew()]
         return [report]
+
+    def latest(self) -> list[Report]:
+        """What a control plane needs to know of the engine before its next reports."""
+        reports = [Report(usage=self.usage)] if self.usage else []
+        return reports + ([Report(step_times=self.step_times)] if self.step_times else [])
 
     def _renew(self) -> list[Effect]:
         renewal = Renewal(lease_ids=sorted(self._leases), transfer_ids=sorted(self._loads))

@@ -1,6 +1,7 @@
 """Carries one prompt from its client to an engine and back, through any failovers."""
 
 import logging
+import time
 from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
@@ -187,8 +188,10 @@ class Exchange:
             self._moves.fail(decode, error)
 
     async def _send(self, legs: Legs, arrived: bytes) -> None:
-        if self._moves.leaving and arrived:
-            self._moves.succeed()
+        if arrived:
+            legs.latency.note_tokens(time.monotonic())
+            if self._moves.leaving:
+                self._moves.succeed()
         if self._prompts.keyed:
             self._reader.take_events(arrived)
             if events.ends_stream(arrived):

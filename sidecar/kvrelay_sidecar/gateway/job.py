@@ -36,6 +36,8 @@ class Job(msgspec.Struct, frozen=True):
     budget: Budget
     trial_id: str = ""
     """Set only by the control plane's order, never from anything that a client sends."""
+    committed: bool = False
+    """As in `PairRequest`."""
 
     @property
     def priority(self) -> int:
@@ -57,6 +59,7 @@ class Prompt(msgspec.Struct, frozen=True):
     prefix: PrefixKeys | None
     move: Move | None = None
     """Set if the prompt is to run only with a loan from the draining instance that has it."""
+    is_continued: bool = False
 
 
 class ResponseWriter(Protocol):

@@ -19,6 +19,7 @@ from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.job import Job, Prompt
 from kvrelay_sidecar.gateway.large_bodies import work_on
+from kvrelay_sidecar.gateway.latency import Latency
 from kvrelay_sidecar.gateway.placement import Assignment, Effect, Placement, StopLeg, ticket_of
 from kvrelay_sidecar.gateway.stored import with_id
 from kvrelay_sidecar.http.client import Reply
@@ -42,6 +43,7 @@ class Legs:
         self.blamed: Sequence[str] = ()
         """The instances that gave a server error before that."""
         self.answer_keys: Sequence[int] = ()
+        self.latency = Latency(time.monotonic())
         self.prompt = prompt
         """What the next leg is made from. It grows if a stream fails to move, and stays."""
         self._context = context
@@ -59,6 +61,7 @@ class Legs:
             traceparent=job.trace.traceparent,
             trial_id=job.trial_id,
             move=prompt.move,
+            committed=job.committed or prompt.is_continued,
         )
         if prompt.prefix:
             request.prefix.keys.extend(prompt.prefix.keys)
@@ -79,7 +82,10 @@ class Legs:
         """Stop the source legs, and have the control plane free the request's room."""
         if self._context.requests.pop(self._id, None):
             ending = self._placement.finish(
-                answered=self.answered, blamed=self.blamed, answer_keys=self.answer_keys
+                answered=self.answered,
+                blamed=self.blamed,
+                answer_keys=self.answer_keys,
+                latency=self.latency,
             )
             self._perform(ending)
 
@@ -165,6 +171,9 @@ class Legs:
         """
         params = body.get("kv_transfer_params") or {}
         prefix, held = self.prompt.prefix, self._placement.tokens_held
-        for part in (ticket, replace(prefix, tokens_held=held) if prefix and held else prefix):
+        name = self._id if self._placement.reports_progress else ""
+        if prefix and (held or name):
+            prefix = replace(prefix, tokens_held=held, request_id=name)
+        for part in (ticket, prefix):
             params |= part.to_params() if part else {}
         return body.edited(kv_transfer_params=params) if params else body

@@ -21,6 +21,7 @@ from kvrelay_core.reasons import LIKE_A_CRASH, LocalReason
 from kvrelay_core.timing import duration, seconds
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.gateway.budget import Budget
+from kvrelay_sidecar.gateway.latency import Latency
 from kvrelay_sidecar.gateway.view import ClusterView
 
 SOURCE_GRACE_SECONDS = 0.02
@@ -57,6 +58,7 @@ def ticket_of(leg: pb.PrefillLeg) -> Ticket:
         leg.cached_only,
         leg.alignment,
         leg.load_transfer_id,
+        leg.tail_tokens,
     )
 
 
@@ -70,7 +72,7 @@ class _Source(msgspec.Struct):
     adoptable_since: float | None
     """When the transfer was paired, or None if a new leader could not carry it on. A new leader
     can adopt only a first attempt whose leg we have not stopped, since the number of a later
-    attempt is known only to the leader that ordered it. It adopts no loan."""
+    attempt is known only to the leader that ordered it. It adopts no loan and no head."""
     live: bool = True
     """False once the transfer has ended. The leg itself may run on."""
     in_flight: bool = True
@@ -91,7 +93,7 @@ class Placement:
         """Whether a PairRequest is unanswered."""
         self.awaits_control = False
         """Whether the request waits for a pairing, or for its transfer to end."""
-        self.tokens_held = 0
+        self.tokens_held, self.reports_progress = 0, False
         """As in the latest Pairing."""
         self._view = view
         self._request = request
@@ -171,7 +173,12 @@ class Placement:
         return [*effects, self._answer(self._choose_alone())] if self.asking else effects
 
     def finish(
-        self, *, answered: bool, blamed: Sequence[str] = (), answer_keys: Sequence[int] = ()
+        self,
+        *,
+        answered: bool,
+        blamed: Sequence[str] = (),
+        answer_keys: Sequence[int] = (),
+        latency: Latency | None = None,
     ) -> list[Effect]:
         self.asking = self.awaits_control = False
         effects = self._stop(self._sources.values(), SOURCE_GRACE_SECONDS if answered else 0.0)
@@ -180,6 +187,8 @@ class Placement:
             finished.failed.extend(blamed)
         if answer_keys:
             finished.answer_keys.extend(answer_keys)
+        if latency:
+            latency.fill(finished)
         return [*effects, pb.JoinRequest(request_finished=finished)]
 
     def running(self, now: float) -> pb.RunningRequest | None:
@@ -211,7 +220,7 @@ class Placement:
 
     def _paired(self, now: float, pairing: pb.Pairing) -> list[Effect]:
         legs = [*pairing.earlier_legs, pairing.prefill] if pairing.HasField("prefill") else []
-        self.tokens_held = pairing.tokens_held
+        self.tokens_held, self.reports_progress = pairing.tokens_held, pairing.reports_progress
         effects = self._keep_only(legs) if self._sources else []
         for leg in legs:
             effects += self._run_source(now, leg)
@@ -290,7 +299,8 @@ class Placement:
             earlier.adoptable_since = None
             return []
         effects = self._stop([self._sources.pop(earlier.leg.lease_id)]) if earlier else []
-        self._sources[leg.lease_id] = _Source(leg, None if earlier or leg.cached_only else now)
+        is_adoptable = not (earlier or leg.cached_only or leg.tail_tokens)
+        self._sources[leg.lease_id] = _Source(leg, now if is_adoptable else None)
         return [*effects, leg]
 
     def _keep_only(self, legs: Iterable[pb.PrefillLeg]) -> list[Effect]:

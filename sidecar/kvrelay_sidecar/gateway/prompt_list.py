@@ -93,7 +93,8 @@ class PromptList:
 
     async def _serve(self, index: int) -> Answer | None:
         async with self._slots:
-            job = replace(self._job, body=self._job.body.edited(prompt=self._prompts[index]))
+            body = self._job.body.edited(prompt=self._prompts[index])
+            job = replace(self._job, body=body, committed=index > 0)
             answer = await Exchange(self._context, job, _PromptWriter(self, index)).run()
         if answer and answer.status != 200:
             raise _Stopped(answer)

@@ -57,7 +57,7 @@ class Prompts:
             if prefix and not first:  # The keys still end where they did, in a longer prompt.
                 length = max(prefix.prompt_tokens, demand.prompt_tokens)
                 prefix = replace(prefix, prompt_tokens=length)
-            return Prompt(body, demand, prefix)
+            return Prompt(body, demand, prefix, is_continued=not first)
 
         prompt = await work_on(self._job.body.size, study)
         if recording.is_complete:
