@@ -33,16 +33,19 @@ from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.fleet.tiers import Tiers
+from kvrelay_controlplane.fleet.traffic import Traffic
 from kvrelay_controlplane.membership import Membership
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.requests.handover import Handover
+from kvrelay_controlplane.requests.outcomes import Outcomes
 from kvrelay_controlplane.requests.quarantines import Quarantines
 from kvrelay_controlplane.requests.trials import Trials
 from kvrelay_controlplane.transfers.reports import Reports
 from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_controlplane.view import View
+from kvrelay_core.step_times import StepTimes
 
 _HEARTBEAT = JoinResponse(heartbeat=Heartbeat())
 
@@ -73,24 +76,26 @@ class Cluster:
         index, links = PrefixIndex(), Links(context)
         self._speeds = speeds = Speeds(context)
         self._candidates = candidates = CandidateSets(index, speeds)
-        self._ledger = ledger = Ledger(on_change=candidates.note_change)
+        self._ledger = ledger = Ledger(context, on_change=candidates.note_change)
         self._registry = registry = Registry(context, ledger, candidates)
         self._tiers = tiers = Tiers(context, index, speeds)
         self._caches = caches = Caches(context, registry, index, tiers)
         rests = Rests(context, registry)
         loans = Loans(registry, ledger, index, links, speeds, tiers)
-        planner = Planner(context, ledger, candidates, index, links, speeds, rests, loans, tiers)
-        self._planner = planner
+        traffic = Traffic()
+        self._planner = planner = Planner(
+            context, ledger, candidates, index, links, speeds, rests, loans, tiers, traffic
+        )
         self._tracker = tracker = Tracker(context, registry, ledger, links, rests, planner)
         self._reports = reports = Reports(context, ledger, tracker, speeds)
         self._trials = trials = Trials(context, registry)
         self._quarantines = Quarantines(context, registry)
-        drains = Drains(context, registry)
+        drains, outcomes = Drains(context, registry), Outcomes(context, ledger, traffic)
         self._admission = admission = Admission(
-            context, registry, ledger, planner, tracker, trials, rests, caches, drains
+            context, registry, ledger, planner, tracker, trials, rests, caches, drains, outcomes
         )
         self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
-        self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds)
+        self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds, traffic)
         warming = Warming(context, registry, candidates)
         experts = ExpertPools(context, registry.is_busy)
         self._members = Membership(
@@ -98,8 +103,9 @@ class Cluster:
             drains, experts, handover, dict(decisions or {}),
         )  # fmt: skip
         self.view = View(
-            context, registry, ledger, links, tracker, admission, index, caches, rebalancer, experts
-        )
+            context, registry, ledger, links, tracker, admission, index, caches, rebalancer,
+            experts, traffic,
+        )  # fmt: skip
 
     def take_over(self, now: float) -> list[Effect]:
         """Begin to adopt the transfers of an earlier leader, which the sidecars may still have."""
@@ -291,6 +297,11 @@ class Cluster:
             case "leg_counted":
                 self._reports.leg_counted(instance.id, report.leg_counted)
                 self._tiers.note_leg(instance, report.leg_counted)
+            case "progress":
+                self._ledger.note_progress(instance.id, report.progress.tokens_left)
+            case "step_times":
+                instance.take_step_times(StepTimes.from_proto(report.step_times))
+                self._speeds.note_step_times(instance)
             case "conversation":
                 pass  # It is meant for the sidecar.
             case "usage":

@@ -155,7 +155,7 @@ class Membership:
         until = self._context.now + old_silence_timeout
         self._old_timings_until = max(self._old_timings_until, until)
         for instance in self._registry:
-            self._context.send(instance.id, self._context.settings(instance.protocol_version))
+            self._registry.send_settings(instance)
             if not instance.silent:
                 self._start_silence_timeout(instance)
             if instance.rebalanced_to and not self._context.policy.rebalance:

@@ -19,9 +19,11 @@ from kvrelay_controlplane.fleet.links import Links
 from kvrelay_controlplane.fleet.prefix_index import PrefixIndex
 from kvrelay_controlplane.fleet.profiles import EngineProfile
 from kvrelay_controlplane.fleet.registry import Registry
+from kvrelay_controlplane.fleet.traffic import Outcome, Traffic
 from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.transfers.records import Entry, describe
 from kvrelay_controlplane.transfers.tracker import Tracker
+from kvrelay_core.timing import duration
 
 
 class Gauges(NamedTuple):
@@ -49,6 +51,7 @@ class View:
     _caches: Caches
     _rebalancer: Rebalancer
     _experts: ExpertPools
+    _traffic: Traffic
 
     @property
     def live_transfers(self) -> int:
@@ -96,6 +99,17 @@ class View:
 
     def recommendations(self) -> list[admin.Recommendation]:
         return list(self._rebalancer.recommendations(self._registry))
+
+    def attainments(self) -> Iterator[admin.Attainment]:
+        objectives = {i.model: i.objectives for i in self._registry if i.engine and i.objectives}
+        for model, its in sorted(objectives.items()):
+            outcomes = self._traffic[model].outcomes
+            yield admin.Attainment(
+                model=model,
+                first_token_objective=duration(its.first_token),
+                token_gap_objective=duration(its.token_gap),
+                **{outcome.value: outcomes[outcome] for outcome in Outcome},
+            )
 
     def expert_pools(self) -> list[ExpertPool]:
         return list(self._experts.describe())

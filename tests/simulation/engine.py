@@ -24,6 +24,9 @@ from tests.simulation.wire import read
 
 LAYERS, STEP_TOKENS = 2, 10
 LEFT_TO_SINK = 2
+FEATURES = [types.FEATURE_LOANS, types.FEATURE_PACING, types.FEATURE_TAILS]
+STEP_TIMES = types.StepTimes(fixed=0.1, per_stream=0.001, per_token=0.03, margin=1, step_margin=1)
+"""What it tells the planner. It is not really paced, and reports no progress."""
 
 
 @dataclass(eq=False)
@@ -59,7 +62,9 @@ class Engine:
             ranks=[types.Rank(address=address)],
             block_size=BLOCK,
             total_blocks=world.pool_size,
-            features=[types.FEATURE_LOANS] if takes_loans else [],
+            features=FEATURES if takes_loans else [],
+            slots=64,
+            step_tokens=STEP_TOKENS,
             transports=["tcp"],
             topology=topology_of([self.cache.description]),
         )
@@ -80,10 +85,14 @@ class Engine:
     def add(self, job):
         self.jobs[job.id] = job
         if ticket := job.ticket:
-            is_new = ticket.cached_only or ticket.load_transfer_id
+            is_new = ticket.cached_only or ticket.load_transfer_id or ticket.tail_tokens
             require(self.description.features or not is_new, "a released engine got a chain's leg")
             self.transfers.admit(self.host.now, job.id, ticket, job.text.prompt, job.text.tokens)
             job.lends = ticket.cached_only
+            head = (job.text.tokens - ticket.tail_tokens) // BLOCK * BLOCK
+            if ticket.tail_tokens and head > 0:
+                self.transfers.leases.end_early(job.id, head)
+                job.text = replace(job.text, tokens=head)
         if not self._stepping:
             self._stepping = True
             self.loop.spawn(self.host, self._run())
@@ -135,6 +144,8 @@ class Engine:
             holdings = self.transfers.holdings()
             holdings.cache_sequence = self.pool.cached_keys.sequence
             self._send(pb.Report(holdings=holdings))
+            if self.world.has_objectives and self.description.features:
+                self._send(pb.Report(step_times=STEP_TIMES))
             yield self.transfers.timings.heartbeat_interval
 
     def _run(self):

@@ -57,6 +57,7 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     )
     for outcome in (*endings, *failovers, *others, *contained, *chains, *loans, *moves):
         assert totals[outcome] >= 5, totals
+    assert totals["head and tail"], totals
 
 
 def test_a_seed_replays_exactly():

@@ -61,7 +61,12 @@ class World:
         self._lenders, self._drained = {}, ""
         # With few keys, the index knows only the start of what a lender will pin.
         self._keyed = loop.random.choice([2, PIECES] if calm else [3, PIECES, PIECES])
+        self.has_objectives = loop.chance(0.25)
         policy = Policy(
+            first_token_objective=self.has_objectives
+            and not calm
+            and loop.random.choice([0, 3.5, 4.5]),
+            token_gap_objective=self.has_objectives * 0.15,
             overlap=loop.random.choice(OVERLAPS),
             on_failure=admin.ON_FAILURE_FAIL if loop.chance(0.1) else admin.ON_FAILURE_RECOMPUTE,
             min_remote_tokens=loop.random.choice([0, 0, 4]),
@@ -94,6 +99,8 @@ class World:
                 # Two conversations come twice, each time at once, so that their loans can cross.
                 family = n % 2 + n // (2 * burst) * 2
                 start = 2 + n // burst * 2.5 + loop.random.uniform(0, 0.02)
+            elif self.has_objectives:  # Only a queue leads to tails and refusals.
+                start = 3 + n // 4 * 3 + loop.random.uniform(0, 0.2)
             loop.spawn(None, self._client(family, poison if n == 0 else ""), start)
         # News of a lost engine must get through for a request's budget to hold.
         self.is_orderly = bool(poison) and loop.chance(0.7)
@@ -139,6 +146,7 @@ class World:
         elif state == "completed" and transfer.tokens_pulled:
             lender = self._lenders.get(transfer.previous_id)
             self.outcomes["lender, P, D"] += lender not in (None, transfer.decode)
+            self.outcomes["head and tail"] += transfer.end_token < transfer.prompt_tokens
             self.outcomes["D, P, D"] += lender == transfer.decode
         self.outcomes["retried"] += len(transfer.attempts) > 1
         if state == "completed" and "earlier leader" in transfer.attempts[0].choice:
@@ -199,7 +207,7 @@ class World:
         loop = self.loop
         gateway = loop.random.choice(list(self.sidecars.values()))
         tokens = loop.random.randint(BLOCK + 1 if poison else 1, 24)
-        if self.is_calm or (not poison and loop.chance(0.3)):
+        if self.is_calm or (not poison and loop.chance(0.3 + self.has_objectives)):
             tokens = loop.random.randint(17, 24)
         text = Text(family, tokens, self._keyed)
         streams = loop.chance(0.5)

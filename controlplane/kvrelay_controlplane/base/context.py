@@ -7,6 +7,7 @@ from kvrelay.v1.cluster_pb2 import JoinResponse
 from kvrelay.v1.connector_pb2 import Command
 from kvrelay_controlplane.base.deadlines import Deadlines
 from kvrelay_controlplane.base.effects import Broadcast, Effect, Send
+from kvrelay_controlplane.base.objectives import Objectives
 from kvrelay_controlplane.base.policy import Policy
 
 MAX_NAME = 256
@@ -49,8 +50,8 @@ class Context:
         self.effects.append(Send(instance_id, message))
         return message
 
-    def settings(self, protocol_version: int) -> JoinResponse:
-        message = JoinResponse(settings=self.policy.settings())
+    def settings(self, protocol_version: int, objectives: Objectives) -> JoinResponse:
+        message = JoinResponse(settings=self.policy.settings(objectives))
         message.settings.term, message.settings.protocol_version = self.term, protocol_version
         return message
 

@@ -51,6 +51,14 @@ class RequestAnswered:
 
 
 @dataclass(slots=True)
+class FirstTokenTimed:
+    """A request's seconds to its first token, beside those that its plan had forecast."""
+
+    seconds: float
+    forecast: float
+
+
+@dataclass(slots=True)
 class TransferChanged:
     """A live transfer began, changed state or began another attempt."""
 
@@ -97,6 +105,7 @@ Effect = (
     | Disconnect
     | InstanceChanged
     | RequestAnswered
+    | FirstTokenTimed
     | TransferChanged
     | TransferFinished
     | AttemptFailed

@@ -7,12 +7,13 @@ docs and the Helm chart. Stores keep a field by its name, so a field cannot be r
 """
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Annotated, Any, Self, get_args
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.cluster_pb2 import Settings
 from kvrelay.v1.types_pb2 import OVERLAP_LAYER, Overlap
+from kvrelay_controlplane.base.objectives import MAX_SECONDS, Objectives, parse_overrides
 from kvrelay_core.names import words
 from kvrelay_core.timing import Timings, duration, seconds
 
@@ -110,10 +111,21 @@ class Policy:
     handover_age: Annotated[
         float, Spec("A drain hands over the conversations of this many seconds.", (0, _DAY))
     ] = 3600.0
+    first_token_objective: Annotated[
+        float, Spec("The longest wait for a first token. 0: none.", (0, MAX_SECONDS))
+    ] = 0.0
+    token_gap_objective: Annotated[
+        float, Spec("The longest wait between two tokens. 0: none.", (0, MAX_SECONDS))
+    ] = 0.0
+    model_objectives: Annotated[str, Spec("Those two by model, as chat=2s/50ms,batch=1m/0.")] = ""
 
     def __post_init__(self) -> None:
         for field in FIELDS.values():
             field.check(getattr(self, field.name))
+        try:
+            parse_overrides(self.model_objectives)
+        except ValueError as error:
+            raise PolicyError(f"model_objectives: {error}") from error
         if self.stall_timeout < 2 * self.timings.heartbeat_interval:
             raise PolicyError(
                 f"stall_timeout ({self.stall_timeout:g} s) must be at least half of "
@@ -129,9 +141,15 @@ class Policy:
             restart_timeout=self.restart_timeout,
         )
 
-    def settings(self) -> Settings:
+    def objectives(self, names: Iterable[str]) -> Objectives:
+        """Those of an engine that serves under these names. The first with an override counts."""
+        overrides = parse_overrides(self.model_objectives)
+        override = next((overrides[name] for name in names if name in overrides), {})
+        return Objectives(self.first_token_objective, self.token_gap_objective).overridden(override)
+
+    def settings(self, objectives: Objectives) -> Settings:
         return Settings(
-            timing=self.timings.to_proto(),
+            timing=replace(self.timings, token_gap_objective=objectives.token_gap).to_proto(),
             queue_timeout=duration(self.queue_timeout),
             stall_timeout=duration(self.stall_timeout),
             max_attempts=self.max_attempts,

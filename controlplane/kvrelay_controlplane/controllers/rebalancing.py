@@ -11,15 +11,20 @@ from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.candidates import DECODE, PREFILL, Phase
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
+from kvrelay_controlplane.fleet.outlook import Outlook
 from kvrelay_controlplane.fleet.speeds import Speeds
+from kvrelay_controlplane.fleet.traffic import Traffic
 
 TARGET_UTILISATION = 0.7
 """A saturated role cannot show its true demand. A target below 1 makes such a role still grow."""
+LEAST_TARGET, MOST_TARGET = 0.3, 0.9
+"""The bounds of prefill's target under a first token objective."""
 MARGIN = 0.75
 """A role gives up an instance only if its utilisation afterwards is below this share of the other
 role's before. So the condition for the reverse move can never hold after a move."""
 LARGEST_STEP = 0.1
 """The share of a model's instances that may move at once, if that is more than one."""
+_LEAST_ADMITTED = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +38,15 @@ class RoleLoad:
     minimum: int
     shared: int = 0
     """Instances with the role `both`, half of each of which counts here."""
+    target: float = TARGET_UTILISATION
 
     @property
     def recommended(self) -> int:
-        return max(self.minimum, math.ceil(self.demand / TARGET_UTILISATION))
+        return max(self.minimum, math.ceil(self.demand / self.target))
 
     def utilisation(self, change: int = 0) -> float:
-        capacity = self.own + change + self.shared / 2
+        """As a share of its target."""
+        capacity = (self.own + change + self.shared / 2) * self.target
         return self.demand / capacity if capacity > 0 else math.inf
 
 
@@ -51,7 +58,7 @@ def instances_to_move(donor: RoleLoad, recipient: RoleLoad) -> int:
     while count < most:
         too_few = recipient.own + recipient.shared + count < recipient.minimum
         before = recipient.utilisation(count)
-        helps = before > TARGET_UTILISATION and donor.utilisation(-count - 1) < MARGIN * before
+        helps = before > 1 and donor.utilisation(-count - 1) < MARGIN * before
         if not (too_few or helps):
             break
         count += 1
@@ -68,6 +75,8 @@ class _Demand:
     weight: float = 0.0
     prefill: float = 0.0
     decode: float = 0.0
+    offered_prefill: float = 0.0
+    """The model's `ModelTraffic.offered_prefill` at the latest sample."""
     short: Phase | None = None
     """The phase that has called for more instances at every sample from `short_since` on."""
     short_since: float = 0.0
@@ -82,7 +91,8 @@ class _Demand:
 class Rebalancer:
     """Recommends instance counts and, if the policy's `rebalance` is on, changes roles."""
 
-    def __init__(self, context: Context, ledger: Ledger, speeds: Speeds) -> None:
+    def __init__(self, context: Context, ledger: Ledger, speeds: Speeds, traffic: Traffic) -> None:
+        self._traffic = traffic
         self._context = context
         self._ledger = ledger
         self._speeds = speeds
@@ -96,7 +106,10 @@ class Rebalancer:
         self._demands = {model: self._demands.get(model) or _Demand(now, now) for model in fleets}
         for model, fleet in fleets.items():
             demand = self._demands[model]
-            demand.add(now, policy.rebalance_interval / 2, *self._sample(model, fleet))
+            is_paced = _is_paced(fleet)
+            sample = self._sample_offered(demand, fleet) if is_paced else self._sample(fleet)
+            demand.add(now, policy.rebalance_interval / 2, *sample)
+            demand.offered_prefill = self._traffic[model].offered_prefill
             if policy.rebalance:
                 yield from self._rebalance(demand, fleet)
             else:
@@ -120,14 +133,14 @@ class Rebalancer:
                 ready_both=prefill.shared,
             )
 
-    def _sample(self, model: str, fleet: list[Instance]) -> tuple[float, float]:
+    def _sample(self, fleet: list[Instance]) -> tuple[float, float]:
         """The present demand on prefill and on decode, in instances.
 
         Prefill's is the instances that are computing, and enough more to clear their queues within
         one interval. Decode's is the sum of the occupied shares of the block pools.
         """
         interval = self._context.policy.rebalance_interval
-        per_interval = self._speeds.tokens_per_second(model) * interval
+        per_interval = self._speeds.tokens_per_second(fleet[0].model) * interval
         prefill = decode = 0.0
         for instance in fleet:
             account, role = self._ledger[instance.id], instance.role
@@ -138,11 +151,39 @@ class Rebalancer:
                 decode += max(0.0, 1 - instance.free_blocks / account.total_blocks)
         return prefill, decode
 
+    def _sample_offered(self, demand: _Demand, fleet: list[Instance]) -> tuple[float, float]:
+        """The same under objectives, where any engine does either work and some is refused.
+
+        Prefill's is the work that was asked for since the last sample. Decode's is what streams
+        take of block pools, slots or token gaps, and as much again as the refused ones would have.
+        """
+        now, traffic = self._context.now, self._traffic[fleet[0].model]
+        offered, elapsed = traffic.offered_prefill - demand.offered_prefill, now - demand.sampled
+        decode = 0.0
+        for instance in fleet:
+            if (account := self._ledger[instance.id]).streaming and (times := instance.step_times):
+                outlook = Outlook(now, instance, account, times, traffic)
+                occupied = 1 - instance.free_blocks / account.total_blocks
+                decode += max(occupied, outlook.streaming / outlook.capacity)
+        admitted = max(1 - traffic.refused_share, _LEAST_ADMITTED)
+        return offered / elapsed if elapsed > 0 else 0.0, decode / admitted
+
+    def _prefill_target(self, instance: Instance) -> float:
+        """The utilisation at which nine in ten of the long prompts would be in time.
+
+        With random arrivals, nine in ten wait for less than about u / (1 - u) long prompts.
+        """
+        if not (objective := instance.objectives.first_token):
+            return TARGET_UTILISATION
+        target = 1 - self._traffic[instance.model].long_prefill / objective
+        return min(max(target, LEAST_TARGET), MOST_TARGET)
+
     def _loads(self, demand: _Demand, fleet: list[Instance]) -> dict[Phase, RoleLoad]:
         policy, roles = self._context.policy, Counter(instance.role for instance in fleet)
-        both = roles[types.ROLE_BOTH]
+        both, prefills = roles[types.ROLE_BOTH], roles[types.ROLE_PREFILL]
+        target = self._prefill_target(fleet[0]) if _is_paced(fleet) else TARGET_UTILISATION
         return {
-            PREFILL: RoleLoad(demand.prefill, roles[types.ROLE_PREFILL], policy.min_prefill, both),
+            PREFILL: RoleLoad(demand.prefill, prefills, policy.min_prefill, both, target),
             DECODE: RoleLoad(demand.decode, roles[types.ROLE_DECODE], policy.min_decode, both),
         }
 
@@ -170,6 +211,11 @@ def _ready_by_model(instances: Iterable[Instance]) -> dict[str, list[Instance]]:
         if instance.state == types.INSTANCE_STATE_READY and instance.profile and instance.model:
             fleets[instance.model].append(instance)
     return fleets
+
+
+def _is_paced(fleet: list[Instance]) -> bool:
+    """Whether the model's requests are planned by objectives."""
+    return bool(fleet[0].objectives) and all(i.profile and i.profile.paces for i in fleet)
 
 
 def _has_partner(instance: Instance, phase: Phase, fleet: list[Instance]) -> bool:

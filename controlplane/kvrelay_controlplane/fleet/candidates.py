@@ -98,9 +98,9 @@ class CandidateSet:
         `draw` is a pseudo-random number that varies which holders are tried where there are many.
         """
         if len(self.members) <= SMALL_SET:
-            return _fitting(self.members.values(), tokens, avoid)
+            return fitting(self.members.values(), tokens, avoid)
         least_loaded = itertools.islice(self._by_load.in_order(), MAX_SCANNED)
-        chosen = _fitting(least_loaded, tokens, avoid, MAX_LEAST_LOADED)
+        chosen = fitting(least_loaded, tokens, avoid, MAX_LEAST_LOADED)
         chosen = chosen or list(itertools.islice(self.with_room(tokens, avoid), MAX_LEAST_LOADED))
         listed, wanted = 0, MAX_CACHE_HOLDERS
         for member in chosen:
@@ -112,7 +112,7 @@ class CandidateSet:
                 # The better of two drawn at random spreads load nearly as well as the best of all.
                 candidates = positions(ours, draw % ours.bit_length())
                 drawn = list(itertools.islice(candidates, min(2, wanted)))
-                chosen += _fitting(map(self._by_position.__getitem__, drawn), tokens, avoid)
+                chosen += fitting(map(self._by_position.__getitem__, drawn), tokens, avoid)
                 wanted -= len(drawn)
         return chosen
 
@@ -132,7 +132,7 @@ def _roomiest_first(member: SetMember) -> tuple[float, int]:
     return MAX_MEASURE - room if account.blocks else 0, member.turn
 
 
-def _fitting(
+def fitting(
     members: Iterable[SetMember], tokens: int, avoid: Collection[str], most: int = -1
 ) -> list[SetMember]:
     found = []

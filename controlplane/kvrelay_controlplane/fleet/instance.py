@@ -12,14 +12,18 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer, Register
 from kvrelay.v1.connector_pb2 import PoolUsage, PullOrder
 from kvrelay_controlplane.base.context import MAX_DETAIL
+from kvrelay_controlplane.base.objectives import Objectives
 from kvrelay_controlplane.fleet.ledger import Account
 from kvrelay_controlplane.fleet.profiles import EngineProfile, EngineProfiles
+from kvrelay_core.step_times import StepTimes
 
 ROLES = (types.ROLE_PREFILL, types.ROLE_DECODE, types.ROLE_BOTH)
 """The roles that an instance with an engine can have, among which an operator may choose."""
 LOANS_PROTOCOL = 2
 """The first protocol version in which a sidecar runs chains of legs and handovers."""
 _MAX_POOL_PARTS = 64
+_UNSAID = 2048
+"""Stands for the slots and the step's tokens of a released engine, which reports neither."""
 _DRAINING = (types.INSTANCE_STATE_DRAINING, types.INSTANCE_STATE_DRAINED)
 _WORKING = (types.INSTANCE_STATE_READY, *_DRAINING)
 
@@ -86,6 +90,10 @@ class Instance:
         self.idle_seconds: Sequence[float] = ()
         """As in the engine's `Holdings` at the time `idle_reported`. Empty if it reports none."""
         self.idle_reported = 0.0
+        self.step_times: StepTimes | None = None
+        """As its engine last reported them."""
+        self.objectives = Objectives()
+        """Those that the policy sets for its model."""
         self.active_legs: int | None = None
         """The legs that its last heartbeat counted, including any that no leader has planned."""
         self.silent = False
@@ -99,7 +107,7 @@ class Instance:
 
         # Copied from the status, since each request needs them and protobuf is slow to read.
         self.model = self.incarnation = ""
-        self.block_size = 0
+        self.block_size = self.slots = self.step_tokens = 0
         self.takes_loans = False
         """Whether its engine can be either end of a loan."""
         self.dp_rank: int | None = None
@@ -159,6 +167,12 @@ class Instance:
     def take_idle_seconds(self, now: float, seconds: Sequence[float]) -> None:
         self.idle_seconds, self.idle_reported = seconds[:_MAX_POOL_PARTS], now
 
+    def take_step_times(self, times: StepTimes | None) -> None:
+        self.step_times = times or self.step_times
+
+    def set_objectives(self, objectives: Objectives) -> None:
+        self.objectives = objectives
+
     def take_heartbeat(self, active_legs: int) -> None:
         self.active_legs = active_legs
 
@@ -181,6 +195,8 @@ class Instance:
             return
         if engine.incarnation != self.incarnation:
             self.pinned_blocks, self.free_blocks, self.idle_seconds = 0, engine.total_blocks, ()
+            self.step_times = None
+        self.slots, self.step_tokens = engine.slots or _UNSAID, engine.step_tokens or _UNSAID
         self.takes_loans = types.FEATURE_LOANS in engine.features
         self.models = list(status.models) or self.models
         self.model = self.models[0].name if self.models else ""
@@ -241,6 +257,7 @@ class Instance:
             role_source=self._role_source(),
             max_model_len=self._max_model_len(),
             resting=bool(self.rest),
+            step_times=self.step_times.to_proto() if self.step_times else None,
         )
 
     def _max_model_len(self) -> int:

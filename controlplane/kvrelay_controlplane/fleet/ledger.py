@@ -5,10 +5,11 @@ preempt a pin or a load, so those are what must fit.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvrelay.v1.types_pb2 import Engine
+from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.prefix_index import Promise
 
 
@@ -25,6 +26,10 @@ class Claim:
     blocks: int = 0
     pending_tokens: int = 0
     """The prompt tokens that the instance has yet to compute for this leg."""
+    pending_pairs: int = 0
+    """The sum of those tokens' positions in the prompt. The deeper a token, the more it costs."""
+    request_id: str = ""
+    """Set if the instance reports its progress on the leg."""
     promise: Promise | None = None
     """Makes the prompt count as cached on the instance for as long as the claim lasts."""
     suspect: bool = False
@@ -43,9 +48,18 @@ class Account:
     blocks: int = 0
     """The sum over `claims`. It can exceed `total_blocks` once a low estimate is corrected."""
     pending_tokens: int = 0
-    """The sum over `claims`."""
+    pending_pairs: int = 0
+    """Both are sums over `claims`."""
     streams: int = 0
     """How many of `claims` answer a client."""
+    streaming: dict[Claim, float] = field(default_factory=dict)
+    """Those that have given their first token, with the time of that, the earliest first."""
+    last_due: float = 0.0
+    """By when all the others were forecast to."""
+    progressed: float = 0.0
+    """When `pending_tokens` was last known to be exact. The engine has worked on since."""
+    followed: dict[str, Claim] = field(default_factory=dict)
+    """By request id, the claims whose progress the instance has yet to report in full."""
     suspects: int = 0
     """How many of `claims` are suspect."""
 
@@ -72,7 +86,8 @@ class Ledger:
     breaks and the sidecar joins again. Changes to a claim that has been dropped are ignored.
     """
 
-    def __init__(self, on_change: Callable[[str], None]) -> None:
+    def __init__(self, context: Context, on_change: Callable[[str], None]) -> None:
+        self._context = context
         self._on_change = on_change
         self._accounts: dict[str, Account] = {}
         self.gained_room: dict[str, None] = {}
@@ -95,7 +110,8 @@ class Ledger:
         self, instance_id: str, end_token: int, *, answers: bool, promise: Promise | None = None
     ) -> Claim:
         account = self._open(instance_id)
-        claim = Claim(instance_id, end_token, answers, account.blocks_for(end_token), 0, promise)
+        blocks = account.blocks_for(end_token)
+        claim = Claim(instance_id, end_token, answers, blocks, promise=promise)
         account.claims.add(claim)
         account.blocks += claim.blocks
         account.streams += answers
@@ -120,9 +136,34 @@ class Ledger:
 
     def set_pending(self, claim: Claim, tokens: int) -> None:
         if tokens != claim.pending_tokens and (account := self._holding(claim)):
+            if tokens < claim.pending_tokens or not account.pending_tokens:
+                account.progressed = self._context.now
             account.pending_tokens += tokens - claim.pending_tokens
-            claim.pending_tokens = tokens
+            pairs = tokens * max(0, claim.end_token - tokens // 2)
+            account.pending_pairs += pairs - claim.pending_pairs
+            claim.pending_tokens, claim.pending_pairs = tokens, pairs
             self._on_change(claim.instance_id)
+
+    def expect_stream(self, claim: Claim, due: float, request_id: str) -> None:
+        """`request_id` is that under which the instance will report its progress, if it will."""
+        if account := self._holding(claim):
+            account.last_due = max(account.last_due, due)
+            if request_id:
+                claim.request_id, account.followed[request_id] = request_id, claim
+
+    def note_progress(self, instance_id: str, tokens_left: Mapping[str, int]) -> None:
+        followed = self[instance_id].followed
+        for request_id in sorted(followed.keys() & tokens_left):
+            if left := tokens_left[request_id]:
+                self.set_pending(followed[request_id], left)
+            else:
+                self.begin_stream(followed[request_id])
+
+    def begin_stream(self, claim: Claim) -> None:
+        self.set_pending(claim, 0)
+        if account := self._holding(claim):
+            account.streaming.setdefault(claim, self._context.now)
+            account.followed.pop(claim.request_id, None)
 
     def drop(self, claim: Claim) -> None:
         if account := self._holding(claim):
@@ -130,6 +171,9 @@ class Ledger:
             account.blocks -= claim.blocks
             account.pending_tokens -= claim.pending_tokens
             account.streams -= claim.answers
+            account.pending_pairs -= claim.pending_pairs
+            account.streaming.pop(claim, None)
+            account.followed.pop(claim.request_id, None)
             account.suspects -= claim.suspect
             if claim.promise:
                 claim.promise.withdraw()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from kvrelay.v1.types_pb2 import FEATURE_LOANS, Engine
+from kvrelay.v1.types_pb2 import FEATURE_LOANS, FEATURE_PACING, FEATURE_TAILS, Engine
 from kvrelay_core.topology import mismatch
 
 
@@ -42,6 +42,14 @@ class EngineProfile:
     @cached_property
     def takes_loans(self) -> bool:
         return FEATURE_LOANS in self.engine.features
+
+    @cached_property
+    def paces(self) -> bool:
+        return FEATURE_PACING in self.engine.features
+
+    @cached_property
+    def takes_tails(self) -> bool:
+        return FEATURE_TAILS in self.engine.features
 
     def feeding(self, sink: "EngineProfile") -> Fit:
         """How an engine of this profile fits, as the source, with one of `sink`'s."""

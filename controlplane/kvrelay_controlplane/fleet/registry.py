@@ -7,6 +7,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.cluster_pb2 import Directory, InstanceStatus, JoinResponse, Register
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.base.effects import InstanceChanged
+from kvrelay_controlplane.base.objectives import Objectives
 from kvrelay_controlplane.fleet.candidates import CandidateSets
 from kvrelay_controlplane.fleet.instance import Decision, Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
@@ -78,7 +79,7 @@ class Registry:
         self._take_status(instance, register.status)
         self._instances[instance.id] = instance
         self._by_sidecar.setdefault(sidecar_id(instance.id), {})[instance.id] = instance
-        self._context.send(instance.id, self._context.settings(protocol_version))
+        self.send_settings(instance)
         self.publish(instance)
         directory = self._context.message(instance.id).directory
         directory.complete = True
@@ -101,6 +102,14 @@ class Registry:
         """The caller must then call `publish`."""
         self._unlist_models(instance)
         self._take_status(instance, status)
+        if self._objectives_of(instance) != instance.objectives:
+            self.send_settings(instance)
+
+    def send_settings(self, instance: Instance) -> None:
+        """They follow from the policy, and from the names of the instance's model."""
+        instance.set_objectives(self._objectives_of(instance))
+        settings = self._context.settings(instance.protocol_version, instance.objectives)
+        self._context.send(instance.id, settings)
 
     def derive_state(self, instance: Instance) -> types.InstanceState.ValueType:
         """Rank 0, which has its sidecar's id, is drained only once all other ranks are too.
@@ -133,6 +142,9 @@ class Registry:
         """Bring the instance's entries in the candidate sets up to date, unless it has left."""
         if self.get(instance.id) is instance:
             self._candidates.update(instance, self._ledger[instance.id])
+
+    def _objectives_of(self, instance: Instance) -> Objectives:
+        return self._context.policy.objectives(model.name for model in instance.models)
 
     def _tell_peers(self, change: Directory) -> None:
         self._context.broadcast(tuple(self._peers), JoinResponse(directory=change))

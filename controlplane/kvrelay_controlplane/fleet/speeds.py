@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.links import Link
+from kvrelay_core.step_times import Work
 
 UNMEASURED_TOKENS_PER_SECOND = 10_000.0
-"""The speed that is assumed until a model's first chunk. It favours no instance over another."""
+"""The speed that is assumed of released engines, which time no steps, until their first chunk."""
 TOLERANCE = 1.25
 """A speed within this factor of the typical one counts as typical. Without that, noise would
 send all of a quiet cluster's work to one instance, and leave the others' caches unused."""
 FRESH_SECONDS = 120.0
 """An older measurement is ignored, so that whatever was slow once is tried again."""
 MAX_LINKS = 32_768
+_TYPICAL_STEP_TOKENS, _SHORTEST_STEP = 2048, 1e-5
 _DECAY = 0.875
 """The weight that a rate's earlier measurements keep each time that one is added."""
 
@@ -64,6 +66,8 @@ class _Typical:
     bandwidth: Rate
     bytes_per_token: Rate
     tokens_per_second: float = 0.0
+    reported: float = UNMEASURED_TOKENS_PER_SECOND
+    """The speed that an engine last reported. It stands in until a chunk has been measured."""
 
 
 class Speeds:
@@ -81,7 +85,9 @@ class Speeds:
     def tokens_per_second(self, model: str) -> float:
         """The model's typical prefill speed. Divide by its slowdown for one instance's speed."""
         typical = self._models.get(model)
-        return (typical and typical.tokens_per_second) or UNMEASURED_TOKENS_PER_SECOND
+        if typical is None:
+            return UNMEASURED_TOKENS_PER_SECOND
+        return typical.tokens_per_second or typical.reported
 
     def wire(self, source: Instance, sink: Instance, tokens: int) -> tuple[float, float]:
         """The seconds that these tokens' KV would take, and the bandwidth. Both 0 if unmeasured."""
@@ -98,6 +104,12 @@ class Speeds:
         rate.add(self._context.now, tokens, seconds)
         typical = self._typical(source.model)
         typical.tokens_per_second = typical.tokens_per_second or rate.value
+
+    def note_step_times(self, instance: Instance) -> None:
+        if times := instance.step_times:
+            tokens = min(instance.step_tokens, _TYPICAL_STEP_TOKENS)
+            seconds = max(times.seconds(Work().with_chunk(0, tokens)), _SHORTEST_STEP)
+            self._typical(instance.model).reported = tokens / seconds
 
     def note_pull(self, model: str, link: Link, tokens: int, size: int, seconds: float) -> None:
         now, typical = self._context.now, self._typical(model)

@@ -7,11 +7,13 @@ from operator import attrgetter
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.fleet.candidates import CandidateSet, Phase, SetMember
 from kvrelay_controlplane.fleet.links import Links
+from kvrelay_controlplane.fleet.outlook import Outlook
 from kvrelay_controlplane.fleet.prefix_index import Hits, tokens_held
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.fleet.tiers import Tiers
+from kvrelay_controlplane.fleet.traffic import Traffic
 from kvrelay_controlplane.planning.loans import Loans
-from kvrelay_controlplane.planning.plan import Candidate
+from kvrelay_controlplane.planning.plan import Candidate, Plan
 from kvrelay_controlplane.planning.request import Request
 
 _CHEAPEST_FIRST = attrgetter("cost", "turn")
@@ -33,6 +35,7 @@ class PairSearch:
     """The `Strategy.score` in force."""
     loans: Loans
     tiers: Tiers
+    traffic: Traffic
     lenders: list[Candidate] = field(default_factory=list)
 
     @property
@@ -107,6 +110,26 @@ class PairSearch:
                     if not best or cost < best[2]:
                         best = source, sink, cost
         return best
+
+    def first_token(self, plan: Plan) -> float:
+        """The seconds to a strategy's plan's first token, or 0 if the strategy predicts none."""
+        last = plan.legs[-1]
+        is_pair = len(plan.legs) > 1 and not plan.legs[-2].cached_only
+        if is_pair:
+            return last.forecast.first_token_ms / 1000 if last.forecast else 0.0
+        it = last.candidate
+        fetching = it.loan.seconds if it.loan else it.load.seconds
+        return max(it.wait, self.slot_wait(it)) + fetching + it.compute
+
+    def slot_wait(self, candidate: Candidate) -> float:
+        """The seconds until enough of its requests have ended for it to run one more."""
+        instance, account = candidate.instance, candidate.account
+        if account.streams < instance.slots or not (times := instance.step_times):
+            return 0.0
+        traffic = self.traffic[instance.model]
+        return Outlook(self.request.asked, instance, account, times, traffic).stream_wait(
+            self.request.prompt_tokens
+        )
 
     def is_worth_pulling(self, sink: Candidate) -> bool:
         """Whether the sink lacks at least the policy's `min_remote_tokens` of the prompt.

@@ -10,7 +10,8 @@ the *lender*. A lender offers what it has cached and computes nothing. So there 
 
     D        P -> D        lender -> D        lender -> P -> D
 
-In the last, the lender is often D itself, which holds the history of the chat that it answers.
+In the last, the lender is often D itself, which holds the history of the chat that it answers. In
+P -> D, P may compute only the prompt's *head*, and leave its *tail* to D.
 """
 
 from dataclasses import dataclass, field
@@ -89,12 +90,18 @@ class Leg:
     """Why that transfer is between these two instances, in words for an operator."""
     forecast: Forecast | None = None
 
-    # Only a lender has these.
+    # Only a source has these.
+    tail_tokens: int = 0
     cached_only: bool = False
     alignment: int = 0
-    """The loan must end at a multiple of this, which is its sink's block size."""
+    """A loan or a head must end at a multiple of this, which is its sink's block size."""
     saves: float = 0.0
     """The seconds that its sink would otherwise take to compute the lent tokens."""
+
+    def leave_tail(self, tokens: int, alignment: int) -> None:
+        if tokens:
+            self.tail_tokens, self.alignment = tokens, alignment
+            self.end_token -= tokens
 
 
 @dataclass(slots=True)
@@ -142,5 +149,7 @@ class Unplaced(Enum):
 
     NO_ROOM = auto()
     """The block pools are too full for it, so it can wait."""
+    TOO_LATE = auto()
+    """It would miss its first token objective behind other requests, so it is refused."""
     NO_INSTANCE = auto()
     """No ready instance could serve it, so it is refused."""

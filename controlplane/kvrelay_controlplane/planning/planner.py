@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
+from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_PREFILL
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.fleet.candidates import (
     DECODE,
@@ -13,6 +13,7 @@ from kvrelay_controlplane.fleet.candidates import (
     CandidateSets,
     Phase,
     SetMember,
+    fitting,
 )
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
@@ -21,7 +22,9 @@ from kvrelay_controlplane.fleet.prefix_index import Hits, PrefixIndex
 from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.fleet.tiers import Tiers
+from kvrelay_controlplane.fleet.traffic import Traffic
 from kvrelay_controlplane.planning.loans import Loans
+from kvrelay_controlplane.planning.objective_search import ObjectiveSearch
 from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.plan import Candidate, Leg, Plan, Unplaced
 from kvrelay_controlplane.planning.request import Request, Trial
@@ -45,6 +48,7 @@ class Planner:
     _rests: Rests
     _loans: Loans
     _tiers: Tiers
+    _traffic: Traffic
     _strategies: dict[int, Strategy] = field(default_factory=load_strategies, init=False)
     """All are loaded at start-up, so that a broken one shows before an operator picks it."""
     _strategy: Strategy = field(init=False)
@@ -57,7 +61,51 @@ class Planner:
         self._candidates.order_by(self._strategy.order)
 
     def plan(self, request: Request) -> Plan | Unplaced:
-        """Plan a new request, in three steps.
+        """Plan a new request, by its model's objectives if it has any, and else by the strategy.
+
+        Objectives need engines that can keep to them. Those of the last release cannot.
+        """
+        prefills = self._candidates.find(PREFILL, request.model, request.avoid)
+        decodes = self._candidates.find(DECODE, request.model, request.avoid)
+        if not (sets := prefills + decodes):
+            return Unplaced.NO_INSTANCE
+        any_instance = next(iter(sets[0].members.values())).instance
+        request.served_model, request.objectives = any_instance.model, any_instance.objectives
+        request.weighs_evictions = all(group.profile.takes_loans for group in decodes)
+        request.is_paced = bool(request.objectives) and all(s.profile.paces for s in sets)
+        if request.is_paced and not request.holder:
+            return self._plan_to_objectives(request, prefills, decodes)
+        search = self._search(request, self._strategy)
+        plan = self._plan_by_strategy(search, prefills, decodes)
+        if isinstance(plan, Plan):
+            first_token = search.first_token(plan)
+            request.forecast = first_token and self._context.now - request.asked + first_token
+        return plan
+
+    def _plan_to_objectives(
+        self, request: Request, prefills: list[CandidateSet], decodes: list[CandidateSet]
+    ) -> Plan | Unplaced:
+        search, avoid = self._search(request, None), request.avoid
+        traffic, tokens = self._traffic[request.served_model], request.prompt_tokens
+        spare = [m for group in prefills if (m := group.members.get(traffic.spare_prefill))]
+        listed = [
+            *search.shortlist(DECODE, decodes, avoid),
+            *search.shortlist(PREFILL, prefills, avoid),
+            *search.candidates(PREFILL, fitting(spare, tokens, avoid)),
+        ]
+        if not (candidates := list({it.instance: it for it in listed}.values())):
+            request.prefill_seconds = tokens / self._speeds.tokens_per_second(request.served_model)
+            return Unplaced.NO_ROOM
+        self._find_lenders(search, uses_cache=True)
+        reason = request.local_reason or self._why_no_pair(prefills, decodes, avoid)
+        objective_search = ObjectiveSearch(self._context.now, search, request.objectives, traffic)
+        request.reports_progress = request.may_borrow and bool(request.keys)
+        return objective_search.plan(candidates, reason)
+
+    def _plan_by_strategy(
+        self, search: PairSearch, prefills: list[CandidateSet], decodes: list[CandidateSet]
+    ) -> Plan | Unplaced:
+        """There are three steps.
 
         1. Shortlist the instances that could answer it. Those are decode instances, or prefill
            instances if there are none, since every engine can answer.
@@ -69,17 +117,12 @@ class Planner:
         A link that is due for a probe takes the best pair's place only after step 3. A costly probe
         would otherwise lose to one engine every time, and its link would never come back.
         """
-        strategy, tokens, avoid = self._strategy, request.prompt_tokens, request.avoid
-        prefills = self._candidates.find(PREFILL, request.model, avoid)
-        decodes = self._candidates.find(DECODE, request.model, avoid)
-        if not (prefills or decodes):
-            return Unplaced.NO_INSTANCE
-        request.weighs_evictions = all(group.profile.takes_loans for group in decodes)
-        search = self._search(request)
+        strategy, request = self._strategy, search.request
+        tokens, avoid = request.prompt_tokens, request.avoid
         answerers = search.shortlist(DECODE, decodes or prefills, avoid)
         if not answerers:
             return Unplaced.NO_ROOM
-        self._find_lenders(search)
+        self._find_lenders(search, uses_cache=strategy.uses_prefix_cache)
         if request.holder:
             borrowers = search.borrowing(DECODE, answerers)
             return Plan.local(borrowers[0], tokens, "") if borrowers else Unplaced.NO_ROOM
@@ -105,7 +148,7 @@ class Planner:
         """Use the instances that an operator named, whatever their cost or their link's record."""
         reason = request.local_reason or ("" if trial.prefill else LocalReason.CHECK)
         ends = [(DECODE, sink)] if reason else [(DECODE, sink), (PREFILL, source)]
-        search, tokens, chosen = self._search(request), request.prompt_tokens, {}
+        search, tokens, chosen = self._search(request, self._strategy), request.prompt_tokens, {}
         for phase, instance in ends:
             if not instance or instance.state != INSTANCE_STATE_READY or request.avoid:
                 return Unplaced.NO_INSTANCE
@@ -123,7 +166,7 @@ class Planner:
         """Find another instance for one end of a transfer, while `partner` keeps the other end."""
         if partner is None or request.trial:
             return None
-        search, avoid = self._search(request), {*request.avoid, *tried}
+        search, avoid = self._search(request, self._strategy), {*request.avoid, *tried}
         sets = self._candidates.find(phase, request.model)
         kept = search.candidates(phase.other, [self._member(partner)])
 
@@ -146,25 +189,30 @@ class Planner:
         leg.claim = self._ledger.claim(instance_id, leg.end_token, answers=answers, promise=promise)
         if not leg.cached_only:
             self._candidates.note_turn(DECODE if answers else PREFILL, instance_id)
+        if answers and leg.instance.role == ROLE_PREFILL:
+            self._traffic[leg.instance.model].spare_prefill = instance_id
         self._rests.note_leg(leg.instance)
         if request.suspect:
             self._ledger.suspect(leg.claim)
         if computes:
             self._ledger.set_pending(leg.claim, max(0, leg.end_token - candidate.cached))
 
-    def _search(self, request: Request) -> PairSearch:
-        strategy, policy = self._strategy, self._context.policy
-        looks_up = strategy.uses_prefix_cache
+    def _search(self, request: Request, strategy: Strategy | None) -> PairSearch:
+        """Without a strategy, candidates are looked up in the caches and left unscored."""
+        looks_up = strategy is None or strategy.uses_prefix_cache
         hits = self._index.find(request.keys, request.end_tokens) if looks_up else []
-        links, speeds, tiers = self._links, self._speeds, self._tiers
-        return PairSearch(request, policy, hits, links, speeds, strategy.score, self._loans, tiers)
+        score = strategy.score if strategy else lambda *_: 0.0
+        return PairSearch(
+            request, self._context.policy, hits, self._links, self._speeds, score, self._loans,
+            self._tiers, self._traffic,
+        )  # fmt: skip
 
-    def _find_lenders(self, search: PairSearch) -> None:
+    def _find_lenders(self, search: PairSearch, *, uses_cache: bool) -> None:
         """Note how much of the prompt the cluster holds, and who may lend it.
 
         A request that has lost an engine borrows nothing, lest it take a lender down too.
         """
-        request, uses_cache = search.request, self._strategy.uses_prefix_cache
+        request = search.request
         held: Hits = []
         if search.hits or not uses_cache:
             held = self._index.find(request.keys, request.end_tokens, soon=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.v1.admin_pb2 import Transfer
 from kvrelay.v1.cluster_pb2 import TrialAnswer
+from kvrelay_controlplane.base.objectives import Objectives
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Claim
 
@@ -30,7 +31,8 @@ class Trial:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """One prompt that a gateway has asked about. `Admission` writes all of it but `suspect`."""
+    """One prompt that a gateway has asked about. `Admission` writes all of it but `suspect`, and
+    what the `Planner` has found out."""
 
     id: str
     gateway: str
@@ -61,6 +63,23 @@ class Request:
     weighs_evictions: bool = True
     """False while some engine that could answer is of a release that does not report its cache's
     age. That engine would otherwise look free of charge, and get nearly every new prompt."""
+    committed: bool = False
+    """Whether it must not be refused for missing an objective: see `PairRequest`."""
+    served_model: str = ""
+    """The engines' own name for its model, once it has been planned."""
+    objectives: Objectives = field(default_factory=Objectives)
+    is_paced: bool = False
+    """Whether it is planned by those. It is judged by them in any case."""
+    forecast: float = 0.0
+    """The seconds from `asked` to its first token under its latest plan, or 0 if not predicted."""
+    unhindered: float = 0.0
+    """If no other request was forecast to delay it, that forecast without overheads. Else 0."""
+    prefill_seconds: float = 0.0
+    """How long an idle engine would take to compute what the cluster lacks of its prompt."""
+    step_seconds: float = 0.0
+    """How long each token of its answer was forecast to take."""
+    reports_progress: bool = False
+    """Whether the engine that answers it says how far it has got."""
     claim: Claim | None = None
     """The claim of the leg that answers. None while the request is queued."""
     transfers: list[str] = field(default_factory=list)

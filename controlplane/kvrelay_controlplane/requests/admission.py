@@ -21,6 +21,7 @@ from kvrelay_controlplane.planning.plan import Leg, Plan, Unplaced
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.planning.request import Request
 from kvrelay_controlplane.requests import answers
+from kvrelay_controlplane.requests.outcomes import Outcomes
 from kvrelay_controlplane.requests.queue import RequestQueue, urgency
 from kvrelay_controlplane.requests.trials import Trials
 from kvrelay_controlplane.transfers.tracker import Tracker
@@ -51,6 +52,7 @@ class Admission:
     _rests: Rests
     _caches: Caches
     _drains: Drains
+    _outcomes: Outcomes
     queue: RequestQueue = field(default_factory=RequestQueue, init=False)
     _orders: Iterator[int] = field(default_factory=itertools.count, init=False)
     _requests: dict[str, dict[str, Request]] = field(default_factory=dict, init=False)
@@ -85,6 +87,7 @@ class Admission:
             keys=prefix.keys[:pieces],
             end_tokens=prefix.end_tokens[:pieces],
             may_borrow=gateway.protocol_version >= LOANS_PROTOCOL and not ask.local_reason,
+            committed=ask.committed or earlier is not None,
         )
         _take_losses(request, ask)
         if ask.trial_id:
@@ -106,6 +109,7 @@ class Admission:
         request = self._requests.get(gateway, {}).get(finished.request_id)
         if request is None:
             return
+        self._outcomes.finished(request, finished, others_wait=bool(self.queue.head(request.model)))
         self._forget(request)
         if finished.answered and request.claim:
             self._rests.succeeded(request.claim.instance_id)
@@ -160,6 +164,8 @@ class Admission:
                 traceparent=found.open.traceparent[:MAX_NAME],
                 claim=self._ledger.claim(found.decode, found.prompt_tokens, answers=True),
             )
+            if request.claim:
+                self._ledger.begin_stream(request.claim)
             for transfer_id, source in sorted(found.earlier_transfers.items()):
                 loan = cluster.RunningRequest(model=found.model, prompt_tokens=found.prompt_tokens)
                 loan.transfer_id, loan.prefill, loan.decode = transfer_id, source, found.prefill
@@ -193,6 +199,8 @@ class Admission:
             self._admit(request, plan)
         elif plan is Unplaced.NO_INSTANCE:
             self._refuse(request, *answers.why_unserved(self._registry, request))
+        elif plan is Unplaced.TOO_LATE:
+            self._refuse_as_late(request)
         return plan is not Unplaced.NO_ROOM
 
     def _answer_move(self, request: Request, move: cluster.Move) -> None:
@@ -236,6 +244,7 @@ class Admission:
             answers.send_pairing(self._context, request, decode, self._active(request))
             return True
         request.avoid.update(ask.avoid)
+        request.committed = True
         _take_losses(request, ask)
         self._context.deadlines.clear(request)
         self._ledger.drop(request.claim)
@@ -260,12 +269,22 @@ class Admission:
         return False
 
     def _enqueue(self, request: Request) -> None:
-        policy = self._context.policy
-        late = f"no instance had room for the request within {policy.queue_timeout:g} s"
+        policy, head = self._context.policy, self.queue.head(request.model)
+        if head:  # It has not been planned, and is taken to be like the one that has.
+            request.served_model, request.objectives = head.served_model, head.objectives
+            request.is_paced, request.prefill_seconds = head.is_paced, head.prefill_seconds
+        timeout = policy.queue_timeout
+        if request.is_paced and request.objectives.first_token and not request.committed:
+            timeout = min(timeout, request.objectives.first_token)
+            request.forecast = self._outcomes.queue_wait(request, self.queue.place(request))
+            if head and request.forecast > timeout:
+                self._refuse_as_late(request)
+                return
+        late = f"no instance had room for the request within {timeout:g} s"
         self.queue.add(request)
         self._context.deadlines.set(
             request,
-            self._context.now + policy.queue_timeout,
+            self._context.now + timeout,
             lambda: self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, late),
         )
         self.admit_waiting()
@@ -275,6 +294,7 @@ class Admission:
 
     def _admit(self, request: Request, plan: Plan) -> None:
         self._dequeue(request)
+        self._outcomes.admitted(request)
         request.local_reason, transfer = plan.local_reason, None
         for source, sink in itertools.pairwise(plan.legs):
             transfer = self._tracker.open(request, source, sink)
@@ -286,15 +306,20 @@ class Admission:
     def _assign_last_leg(self, request: Request, leg: Leg, transfer: Transfer | None) -> None:
         """Claim room for the leg that answers, which `transfer` fills, and tell the gateway.
 
-        No engine reports its progress on a prompt that it computes for itself, so that work counts
-        as pending for as long as it was predicted to take.
+        Unless the engine reports its progress, what it computes for itself counts as pending for as
+        long as it was predicted to take.
         """
         computes = transfer is None or transfer.is_loan
         self._planner.claim(request, leg, answers=True, computes=computes)
         claim = request.claim = leg.claim
-        if computes:
-            done = self._context.now + leg.candidate.wait + leg.candidate.compute
-            self._context.deadlines.set(request, done, lambda: self._ledger.set_pending(claim, 0))
+        due = request.asked + request.forecast
+        self._ledger.expect_stream(claim, due, request.id if request.reports_progress else "")
+        if transfer and transfer.lease.tail_tokens:
+            self._ledger.set_pending(claim, transfer.lease.tail_tokens)
+        if not request.reports_progress and (computes or request.is_paced):
+            if not request.is_paced:
+                due = self._context.now + leg.candidate.wait + leg.candidate.compute
+            self._context.deadlines.set(request, due, lambda: self._ledger.begin_stream(claim))
         transfers = self._active(request)
         pairing = answers.send_pairing(self._context, request, claim.instance_id, transfers)
         answers.record(self._context, request, pairing)
@@ -302,7 +327,13 @@ class Admission:
     def _active(self, request: Request) -> list[Transfer]:
         return [transfer for transfer in self._tracker.transfers_of(request) if transfer.is_active]
 
+    def _refuse_as_late(self, request: Request) -> None:
+        detail = answers.why_too_late(self._context, request)
+        self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, detail)
+
     def _refuse(self, request: Request, reason: answers.Reason, detail: str) -> None:
+        if reason == cluster.REFUSAL_REASON_OVERLOADED:
+            self._outcomes.refused(request)
         answers.send_refusal(self._context, self.queue, request, reason, detail)
         self._forget(request)
 

@@ -26,7 +26,7 @@ def send_pairing(
     """`transfers` are in chain order, so the last one fills `decode`."""
     pairing = context.message(request.gateway).pairing
     pairing.request_id, pairing.decode = request.id, decode
-    pairing.tokens_held = request.tokens_held
+    pairing.tokens_held, pairing.reports_progress = request.tokens_held, request.reports_progress
     if transfers:
         fill_prefill_leg(pairing.prefill, transfers[-1])
         for earlier in transfers[:-1]:
@@ -39,12 +39,14 @@ def send_pairing(
 def send_refusal(
     context: Context, queue: RequestQueue, request: Request, reason: Reason, detail: str
 ) -> None:
-    """`retry_after` is the wait so far of the first in line, which shows how slowly that moves."""
+    """`retry_after` is how much too late the request would have been, or else the wait so far of
+    the first in line, which shows how slowly that moves."""
     refusal = cluster.Refusal(request_id=request.id, reason=reason, detail=detail)
     if reason != cluster.REFUSAL_REASON_UNKNOWN_MODEL:
         head = queue.head(request.model)
         wait = context.now - head.asked if head else 0.0
-        wait = min(max(_MIN_RETRY_AFTER, wait), _MAX_RETRY_AFTER)
+        excess = request.forecast - _limit(context, request) if request.is_paced else 0.0
+        wait = min(max(_MIN_RETRY_AFTER, wait, excess), _MAX_RETRY_AFTER)
         refusal.retry_after.CopyFrom(duration(wait))
     context.send(request.gateway, cluster.JoinResponse(refusal=refusal))
     record(context, request, refusal)
@@ -55,6 +57,18 @@ def decline_move(context: Context, request: Request, detail: str) -> None:
     refusal = context.message(request.gateway).refusal
     refusal.request_id, refusal.detail = request.id, detail
     refusal.reason = cluster.REFUSAL_REASON_OVERLOADED
+
+
+def why_too_late(context: Context, request: Request) -> str:
+    limit = _limit(context, request)
+    return (
+        f"the cluster is overloaded: the first token was forecast in {request.forecast:.3g} s, "
+        f"which leaves too little of the {limit:g} s allowed"
+    )
+
+
+def _limit(context: Context, request: Request) -> float:
+    return request.objectives.first_token or context.policy.queue_timeout
 
 
 def why_unserved(registry: Registry, request: Request) -> tuple[Reason, str]:

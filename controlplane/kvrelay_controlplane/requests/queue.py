@@ -23,9 +23,12 @@ class RequestQueue:
         bisect.insort(self._lines.setdefault(request.model, []), request, key=urgency)
         self.size += 1
 
+    def place(self, request: Request) -> int:
+        """How many of its model's requests go before it."""
+        return bisect.bisect_left(self._lines.get(request.model, []), urgency(request), key=urgency)
+
     def discard(self, request: Request) -> None:
-        line = self._lines.get(request.model, [])
-        place = bisect.bisect_left(line, urgency(request), key=urgency)
+        line, place = self._lines.get(request.model, []), self.place(request)
         if place < len(line) and line[place] is request:
             del line[place]
             self.size -= 1

@@ -16,6 +16,8 @@ def fill_prefill_leg(leg: PrefillLeg, transfer: Transfer) -> None:
     leg.prefill, leg.lease_id, leg.read_token = lease.source.id, lease.id, lease.read_token
     if transfer.is_loan:
         leg.cached_only, leg.alignment = True, lease.alignment
+    elif lease.tail_tokens:
+        leg.tail_tokens, leg.alignment = lease.tail_tokens, lease.alignment
     elif transfer.previous_id and lease is transfer.attempts[0].lease:
         leg.load_transfer_id = transfer.previous_id
 
@@ -28,8 +30,8 @@ def fill_pull_order(order: PullOrder, transfer: Transfer, chunks: list[Chunk]) -
     order.prompt_digest, order.transport = lease.digest, attempt.transport
     order.overlap, order.checksum = attempt.overlap, attempt.checksum
     order.chunks.extend(chunks)
-    if transfer.is_loan:
-        order.end_token = lease.end_token
+    if transfer.is_partial:
+        order.end_token, order.is_head = lease.end_token, not transfer.is_loan
 
 
 def fill_transfer_ended(

@@ -100,7 +100,7 @@ class Tracker:
 
     def learn_length(self, transfer: Transfer, prompt_tokens: int) -> None:
         """An engine has counted the prompt, of which admission had only an estimate."""
-        if prompt_tokens and (prompt_tokens != transfer.prompt_tokens or transfer.is_loan):
+        if prompt_tokens and (prompt_tokens != transfer.prompt_tokens or transfer.is_partial):
             transfer.set_length(prompt_tokens)
             self._fit_claim(transfer)
             if transfer.request.claim:
@@ -136,7 +136,7 @@ class Tracker:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
         elif transfer.attempt.has_delivered:
             self.close(transfer)
-        elif transfer.is_loan or failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
+        elif transfer.is_partial or failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
             self.give_up(transfer, failure)
         elif self._puts_off(transfer, failure):
             pass
@@ -225,7 +225,7 @@ class Tracker:
 
     def _replacement(self, transfer: Transfer, phase: Phase) -> Plan | None:
         """A plan in which an instance that has not been tried takes this phase's end."""
-        if transfer.is_loan or len(transfer.attempts) >= self._context.policy.max_attempts:
+        if transfer.is_partial or len(transfer.attempts) >= self._context.policy.max_attempts:
             return None
         sources, sinks = zip(*(attempt.link for attempt in transfer.attempts), strict=True)
         partner, tried = (sinks[-1], sources) if phase is PREFILL else (sources[-1], sinks)

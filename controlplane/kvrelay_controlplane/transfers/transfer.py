@@ -11,6 +11,9 @@ the `end_token`, and the sink computes the rest. A loan only saves time, so it h
 its failure never fails a client's request. Its sink may be the source of the request's next
 transfer.
 
+A source may also compute only the prompt's *head*. As in a loan, its first announcement then fixes
+the `end_token`, the sink computes the rest, and there is one attempt.
+
 The source's end is a `Lease`. Each step of the source computes a *chunk* of the prompt. Before the
 step runs, the source pins the chunk's blocks and *announces* them to the control plane.
 
@@ -186,6 +189,7 @@ class Lease:
         """The source engine's serialized `PullOrder` fields, as of the grant."""
         self.claim = leg.claim
         self.is_loan, self.alignment = leg.cached_only, leg.alignment
+        self.tail_tokens = leg.tail_tokens
         self.tokens: types.TokenCounts | None = None
         """Where the source got the prompt's KV from, once its connector has said."""
         self.expected_cached = leg.candidate.cached
@@ -218,7 +222,8 @@ class Lease:
         """Keep a chunk and return True, unless it is a repeat or does not fit the prompt."""
         chunk, length = announcement.chunk, self.prompt_tokens or announcement.prompt_tokens
         start, end = chunk.start_token, chunk.end_token
-        last = self.end_token or (self.is_loan and announcement.end_token) or length
+        may_end_early = self.is_loan or self.tail_tokens
+        last = self.end_token or (may_end_early and announcement.end_token) or length
         if not (self.announced <= start < end <= last <= length and start not in self.chunks):
             return False
         self.prompt_tokens, self.end_token = length, last
@@ -373,6 +378,8 @@ class Transfer:
         self.end_token = source.end_token
         """The transfer fills the sink's prefix up to here. It is at most `prompt_tokens`."""
         self.is_loan, self._saves = source.cached_only, source.saves
+        self.is_partial = self.is_loan or bool(source.tail_tokens)
+        """Whether it is meant to end before the prompt does."""
         self.previous_id = request.transfers[-1] if request.transfers else ""
         """The loan that fills the first attempt's source, if there is one."""
         self.attempts: list[Attempt] = []
@@ -437,10 +444,10 @@ class Transfer:
                 return Outcome(types.TRANSFER_STATE_RECOMPUTED, failed_with or failure)
 
     def set_length(self, prompt_tokens: int) -> None:
-        """Take an engine's count of the prompt. A loan's end stays an estimate until its chunk is
-        announced, and is only scaled to match."""
+        """Take an engine's count of the prompt. The end of a loan or a head stays an estimate until
+        it is announced, and is only scaled to match."""
         scaled = self.end_token * prompt_tokens // (self.prompt_tokens or 1)
-        self.end_token = (self.lease.end_token or scaled) if self.is_loan else prompt_tokens
+        self.end_token = (self.lease.end_token or scaled) if self.is_partial else prompt_tokens
         self.prompt_tokens = prompt_tokens
 
     def miss(self) -> None:
@@ -475,7 +482,7 @@ class Transfer:
         load.tokens_cached, load.tokens_pulled = finished.tokens_cached, finished.tokens_pulled
         load.tokens_loaded = finished.tokens_loaded
         load.tokens_recomputed, load.finished = finished.tokens_recomputed, True
-        if self.is_loan:  # Until its first order, the sink takes it for the whole prompt's.
+        if self.is_partial:  # Until its first order, the sink takes it for the whole prompt's.
             had = load.tokens_cached + load.tokens_loaded
             undelivered = self.end_token - had - load.tokens_pulled
             load.tokens_recomputed = max(0, min(load.tokens_recomputed, undelivered))

@@ -9,6 +9,7 @@ from kvrelay.v1.connector_pb2 import PoolUsage
 from kvrelay.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvrelay_controlplane.controllers.rebalancing import RoleLoad, instances_to_move
 from tests.controlplane import messages as m
+from tests.controlplane.objectives import LOOSE, TIGHT, Paced
 from tests.controlplane.scenario import Scenario
 
 
@@ -116,3 +117,27 @@ def test_turning_it_off_restores_the_roles():
     assert len(with_role(s, ROLE_PREFILL)) == 2
     s.cluster.set_policy(s.now, replace(s.cluster.policy, rebalance=False))
     assert with_role(s, ROLE_PREFILL) == ["p0"]
+
+
+def offered(s, seconds, tokens):
+    """One prompt a second, each of which ends at once."""
+    for _ in range(seconds):
+        s.ask(tokens)
+        s.finish()
+        s.wait(1)
+
+
+@pytest.mark.parametrize(("first_token", "count"), [(60, 3), (5, 5)])
+def test_a_tighter_first_token_objective_calls_for_more_prefill(first_token, count):
+    s = Paced("p0", "d0", first_token=first_token, rebalance_interval=10)
+    offered(s, 40, 2300)
+    assert recommended(s) == (count, 1)
+
+
+@pytest.mark.parametrize(("gap", "count", "moved"), [(LOOSE, 1, []), (TIGHT, 2, ["p1"])])
+def test_a_tighter_gap_calls_for_more_decode_and_rebalancing_follows(gap, count, moved):
+    s = Paced("p1", "p0", "d0", gap=gap, rebalance=True, rebalance_interval=10)
+    s.stream("d0", 5)
+    s.wait(60)
+    assert recommended(s) == (1, count)
+    assert with_role(s, ROLE_DECODE) == ["d0", "g", *moved]

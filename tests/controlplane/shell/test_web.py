@@ -55,7 +55,8 @@ async def browse(url, folder):
 
 @pytest.mark.slow
 async def test_the_page_draws_the_cluster_and_keeps_markup_as_text(tmp_path):
-    async with control_plane(tmp_path, admin_token=Token("sesame")) as plane:
+    policy = {"token_gap_objective": 0.25}
+    async with control_plane(tmp_path, admin_token=Token("sesame"), policy=policy) as plane:
         for name in ("p0", "d0"):
             await plane.join(name, models=[MARKUP])
         await plane.join("d1", "starting")
@@ -71,7 +72,8 @@ async def test_the_page_draws_the_cluster_and_keeps_markup_as_text(tmp_path):
     ]
     assert {"Recommended instances", "Predicted first token"} <= set(page.texts)
     assert {"Experts", "layers.0.mlp to layers.1.mlp", "none"} <= set(page.texts)
-    assert page.texts.count(MARKUP) == 3
+    assert {"Requests by their objectives", "0.25 s"} <= set(page.texts)
+    assert page.texts.count(MARKUP) == 4
     assert f"model {MARKUP} · request {MARKUP}" in page.texts
     assert not [e for e in page.elements if e["tag"] == "blink" or "onerror" in e]
 

@@ -62,14 +62,11 @@ class LowestCost(Strategy):
         many tokens of other requests as do not fit in its free blocks."""
         instance, account, loan = candidate.instance, candidate.account, candidate.loan
         waits = candidate.wait + (loan.seconds if loan else 0.0)
-        missing, answers = request.prompt_tokens - candidate.found, instance.role != ROLE_PREFILL
-        # What a prefill instance caches is a second copy, since its sinks have it too.
-        if answers and request.weighs_evictions and instance.idle_seconds and account.total_blocks:
-            crowding = request.prompt_tokens * (account.streams / CROWDED_STREAMS) ** 2
-            lost = 0.0 if candidate.has_tier else _lost_tokens(request, candidate, missing)
-            waits += EVICTION_WEIGHT * (lost + crowding) / candidate.speed
+        missing = request.prompt_tokens - candidate.found
+        if instance.idle_seconds:
+            waits += eviction_tokens(request, candidate) / candidate.speed
         if phase is PREFILL:
-            waits += COPY_SHARE * candidate.cached / candidate.speed if answers else 0.0
+            waits += copy_tokens(candidate) / candidate.speed
             pull = PULL_SHARE * loan.tokens / candidate.speed if loan else 0.0
             waits += candidate.load.seconds
             return waits + pull + candidate.compute * (WORK_WEIGHT + account.streams)
@@ -85,16 +82,11 @@ class LowestCost(Strategy):
         if not (found := search.cheapest_pair(sources, sinks, _link_cost, HANDOFF_SECONDS)):
             return None
         (p, d, cost), tokens = found, search.request.prompt_tokens
-        wire, bandwidth = search.speeds.wire(p.instance, d.instance, tokens - _in_pool(p, d))
+        wire, bandwidth = search.speeds.wire(p.instance, d.instance, tokens - in_pool(p, d))
         exposed = exposed_seconds(p.compute, wire, search.policy.overlap)
         exposed += p.loan.seconds if p.loan else p.load.seconds
-        first_token_ms = 1000 * max(p.wait + p.compute + exposed, d.wait)
-        choice = (
-            f"{why}: {p.instance.id} (tokens cached {p.cached}, queued {p.account.pending_tokens}) "
-            f"and {d.instance.id} (tokens cached {d.cached}, requests {d.account.streams}), "
-            f"first token expected in {round(first_token_ms)} ms"
-        )
-        plan = Plan.pair(p, d, tokens, choice, cost)
+        first_token_ms = 1000 * max(p.wait + p.compute + exposed, d.wait, search.slot_wait(d))
+        plan = Plan.pair(p, d, tokens, explain(why, p, d, first_token_ms), cost)
         plan.legs[-1].forecast = Forecast(
             first_token_ms=first_token_ms,
             wait_ms=1000 * p.wait,
@@ -148,6 +140,31 @@ def exposed_seconds(compute: float, wire: float, overlap: Overlap.ValueType) -> 
     return HANDOFF_SECONDS + (wire if overlap == OVERLAP_NONE else max(0.0, wire - compute))
 
 
+def explain(why: str, p: Candidate, d: Candidate, first_token_ms: float) -> str:
+    return (
+        f"{why}: {p.instance.id} (tokens cached {p.cached}, queued {p.account.pending_tokens}) "
+        f"and {d.instance.id} (tokens cached {d.cached}, requests {d.account.streams}), "
+        f"first token expected in {round(first_token_ms)} ms"
+    )
+
+
+def eviction_tokens(request: Request, candidate: Candidate) -> float:
+    """The cost, in tokens computed, of the room that the prompt takes in the candidate's cache."""
+    instance, account = candidate.instance, candidate.account
+    # What a prefill instance caches is a second copy, since its sinks have it too.
+    is_known = request.weighs_evictions and instance.idle_seconds and account.total_blocks
+    if instance.role == ROLE_PREFILL or not is_known:
+        return 0.0
+    crowding = request.prompt_tokens * (account.streams / CROWDED_STREAMS) ** 2
+    missing = request.prompt_tokens - candidate.found
+    lost = 0.0 if candidate.has_tier else _lost_tokens(request, candidate, missing)
+    return EVICTION_WEIGHT * (lost + crowding)
+
+
+def copy_tokens(source: Candidate) -> float:
+    return 0.0 if source.instance.role == ROLE_PREFILL else COPY_SHARE * source.cached
+
+
 def _lost_tokens(request: Request, candidate: Candidate, missing: int) -> float:
     """How many tokens would be needed again, of those evicted to make room for `missing` more.
 
@@ -167,13 +184,13 @@ def _lost_tokens(request: Request, candidate: Candidate, missing: int) -> float:
 
 
 def _link_cost(search: PairSearch, source: Candidate, sink: Candidate) -> float:
-    missing = search.request.prompt_tokens - (in_pool := _in_pool(source, sink))
+    missing = search.request.prompt_tokens - (found := in_pool(source, sink))
     wire, _ = search.speeds.wire(source.instance, sink.instance, missing)
-    pull = PULL_SHARE * (sink.cached - in_pool) / sink.speed
+    pull = PULL_SHARE * (sink.cached - found) / sink.speed
     return pull + exposed_seconds(source.compute, wire, search.policy.overlap)
 
 
-def _in_pool(source: Candidate, sink: Candidate) -> int:
+def in_pool(source: Candidate, sink: Candidate) -> int:
     """The tokens that the sink need not pull. What only its tier has counts if it is also the
     source's lender, since it then loads that in order to lend it."""
     lends = source.loan and source.loan.lender.instance is sink.instance

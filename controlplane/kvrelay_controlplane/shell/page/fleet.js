@@ -1,6 +1,18 @@
-// The cluster by model: how many instances its work calls for, and who holds its experts.
+// The cluster by model: its objectives, the instances its work calls for, and who holds its experts.
 
 import { count, element, note, table } from "./dom.js";
+
+const OUTCOMES = ["met", "lateFirstToken", "wideTokenGap", "refused"];
+
+const OBJECTIVE_COLUMNS = [
+  { title: "Model", cell: (a) => a.model },
+  { title: "First token", cell: (a) => objective(a.firstTokenObjective) },
+  { title: "Token gap", cell: (a) => objective(a.tokenGapObjective) },
+  { title: "Met", number: true, cell: met },
+  { title: "Late", number: true, cell: (a) => count(Number(a.lateFirstToken)) },
+  { title: "Wide gaps", number: true, cell: (a) => count(Number(a.wideTokenGap)) },
+  { title: "Refused", number: true, cell: (a) => count(Number(a.refused)) },
+];
 
 const SIZE_COLUMNS = [
   { title: "Model", cell: (r) => r.model },
@@ -17,6 +29,17 @@ const SHARD_COLUMNS = [
   { title: "Loading", cell: ({ loading }) => loading.join(", ") },
 ];
 
+function objective(duration) {
+  const seconds = parseFloat(duration);
+  return seconds ? `${seconds} s` : "none";
+}
+
+function met(attainment) {
+  const all = OUTCOMES.reduce((sum, outcome) => sum + Number(attainment[outcome]), 0);
+  const share = all ? note(`${((100 * attainment.met) / all).toFixed(1)}%`) : "";
+  return element("span", "", element("b", "", count(Number(attainment.met))), share);
+}
+
 function size(recommended, ready, demand) {
   const facts = note(`${count(ready)} ready, with work for ${demand.toFixed(1)}`);
   return element("span", "", element("b", "", count(recommended)), facts);
@@ -25,6 +48,12 @@ function size(recommended, ready, demand) {
 function layers(names) {
   const ends = names.length > 1 ? `${names[0]} to ${names.at(-1)}` : names[0];
   return element("span", "", count(names.length), note(ends));
+}
+
+export function objectives(attainments) {
+  if (!attainments.length) return [];
+  const rows = element("div", "scroll", table(OBJECTIVE_COLUMNS, attainments));
+  return [element("h2", "", "Requests by their objectives"), rows];
 }
 
 export function sizes(recommendations) {

@@ -1,5 +1,5 @@
 import { badge, count, element, explain, figures, note, table, time, word } from "./dom.js";
-import { expertPool, sizes } from "./fleet.js";
+import { expertPool, objectives, sizes } from "./fleet.js";
 import { waterfall } from "./waterfall.js";
 
 const REFRESH_MS = 1000;
@@ -146,6 +146,7 @@ function render({ status, instances, transfers, selected }) {
     table(INSTANCE_COLUMNS, instances, "No sidecar has joined."),
     unlisted > 0 ? element("p", "empty muted", more) : "",
   );
+  showIfAny("objectives", objectives(status.attainments));
   showIfAny("sizes", sizes(status.recommendations));
   showIfAny("pools", status.expertPools.flatMap(expertPool));
   show("transfers", table(TRANSFER_COLUMNS, transfers, "No request has been disaggregated yet."));

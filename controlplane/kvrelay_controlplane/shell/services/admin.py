@@ -78,6 +78,7 @@ class AdminService:
             blocked_pairs=itertools.islice(self._view.blocked_pairs(), MAX_BLOCKED_PAIRS),
             recommendations=self._view.recommendations(),
             expert_pools=self._view.expert_pools(),
+            attainments=self._view.attainments(),
         )
 
     async def GetStatus(self, _: pb.GetStatusRequest, __: Context) -> pb.GetStatusResponse:

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrelay.v1 import types_pb2 as types
+from kvrelay_controlplane.fleet.traffic import Outcome
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.view import View
 from kvrelay_core.names import words
@@ -69,6 +70,7 @@ class ClusterGauges(Collector):
         yield CounterMetricFamily("kvrelay_role_changes", "By rebalancing.", view.role_changes)
         yield self._instances()
         yield self._recommendations()
+        yield self._attainments()
         yield self._shards()
 
     def _instances(self) -> Metric:
@@ -86,6 +88,14 @@ class ClusterGauges(Collector):
         for recommended in self._view.recommendations():
             family.add_metric([recommended.model, "prefill"], recommended.prefill)
             family.add_metric([recommended.model, "decode"], recommended.decode)
+        return family
+
+    def _attainments(self) -> Metric:
+        family = CounterMetricFamily(
+            "kvrelay_objective_requests", "Judged by objectives.", labels=["model", "outcome"]
+        )
+        for attainment, outcome in itertools.product(self._view.attainments(), Outcome):
+            family.add_metric([attainment.model, outcome.value], getattr(attainment, outcome))
         return family
 
     def _shards(self) -> Metric:

@@ -13,6 +13,7 @@ from kvrelay.v1.connector_pb2 import LegCounted
 from kvrelay_controlplane.base.effects import (
     AttemptFailed,
     Effect,
+    FirstTokenTimed,
     RequestAnswered,
     TransferFinished,
 )
@@ -30,11 +31,12 @@ from kvrelay_core.reasons import LocalReason
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 8)
+_ERRORS = (0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2, 10)
 _LEGS = ("prefill", "decode")
 _ORIGINS = ("found", "loaded", "pulled", "computed")
 _PLANNER_REASONS = (
     *(LocalReason.SHORT_PROMPT, LocalReason.CACHED_ON_DECODE, LocalReason.FASTER_ALONE),
-    *(LocalReason.NO_PREFILL, LocalReason.NO_DECODE),
+    *(LocalReason.PACED, LocalReason.SPARE_PREFILL, LocalReason.NO_PREFILL, LocalReason.NO_DECODE),
     *(LocalReason.INCOMPATIBLE, LocalReason.LINK_DOWN),
 )
 
@@ -63,6 +65,11 @@ class Metrics:
         self._reused = counter("tokens_reused", "Those that prefill engines were known to have.")
         self._forecast = histogram("forecast_seconds", "The predicted time to first token.")
         self._overrun = histogram("forecast_ratio", "A transfer's time over that.", buckets=_RATIOS)
+        self._error = histogram(
+            "forecast_error_ratio",
+            "A first token forecast's error, over the truth.",
+            buckets=_ERRORS,
+        )
         legs = counter(
             "leg_tokens", "Prompt tokens of legs, by their KV's origin.", "leg", "origin"
         )
@@ -79,6 +86,8 @@ class Metrics:
             self._count_answer(effect.answer, effect.waited)
         elif isinstance(effect, LegCounted):
             self._count_leg(effect)
+        elif isinstance(effect, FirstTokenTimed):
+            self._error.observe(abs(effect.forecast - effect.seconds) / effect.seconds)
         elif isinstance(effect, AttemptFailed):
             self._failures.labels(_reason(effect.attempt.failure)).inc()
 

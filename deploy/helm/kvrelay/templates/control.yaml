@@ -42,8 +42,10 @@ spec:
             {{- range $field, $value := $control.policy }}
             {{- if kindIs "bool" $value }}
             - --{{ ternary "" "no-" $value }}{{ replace "_" "-" $field }}
+            {{- else if kindIs "string" $value }}
+            - {{ printf "--%s=%s" (replace "_" "-" $field) $value | include "kvrelay.text" }}
             {{- else }}
-            - --{{ replace "_" "-" $field }}={{ toJson $value | trimAll "\"" }}
+            - --{{ replace "_" "-" $field }}={{ toJson $value }}
             {{- end }}
             {{- end }}
           env:

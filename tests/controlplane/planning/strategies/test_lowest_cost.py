@@ -30,7 +30,7 @@ def score(phase, cached, free_blocks=100, **load):
     speeds = SimpleNamespace(tokens_per_second=lambda _: 1000, slowdowns={})
     request = SimpleNamespace(prompt_tokens=1000, holder="", keys=[], end_tokens=[])
     hits, tiers = [(cached, 1)], Tiers(None, None, speeds)
-    search = PairSearch(request, None, hits, None, speeds, costs.STRATEGY.score, None, tiers)
+    search = PairSearch(request, None, hits, None, speeds, costs.STRATEGY.score, None, tiers, None)
     (candidate,) = search.candidates(phase, [SetMember(instance, account, bit=1)])
     return candidate.cost
 
