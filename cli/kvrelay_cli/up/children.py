@@ -30,13 +30,15 @@ class Child:
             with part.log.open("wb") as log:
                 self._process = subprocess.Popen(
                     (*wrapper, *python, "kvrelay_cli", *part.arguments),
-                    env={**env, **self.part.assignment.env},
+                    env={**env, **part.assignment.env, **part.cores.env},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     # Ctrl-C then reaches only `up`, which stops the parts in order.
                     start_new_session=True,
                 )
+            if part.cores.cores:  # It has yet to start a thread or a process, so all inherit this.
+                os.sched_setaffinity(self._process.pid, part.cores.cores)
         except OSError as error:
             raise SetupError(f"cannot start {part.name}: {error}") from error
 

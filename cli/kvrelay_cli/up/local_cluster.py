@@ -18,7 +18,7 @@ from kvrelay.v1 import types_pb2
 from kvrelay.v1.admin_pb2 import Instance
 from kvrelay_cli import admin, options
 from kvrelay_cli.output import printable
-from kvrelay_cli.up import gpus, plan
+from kvrelay_cli.up import cores, gpus, plan
 from kvrelay_cli.up.api_key import api_key
 from kvrelay_cli.up.children import Child
 from kvrelay_cli.up.inventory import find_gpus
@@ -42,10 +42,13 @@ class _Stopped(Exception):
 def run(options: plan.Options, state_dir: Path | None) -> None:
     addresses = plan.Addresses.claim(options.port, options.control_port)
     defaults = engine_defaults()
-    assignments = gpus.assign(find_gpus() if defaults.uses_gpus else [], plan.gpu_demands(options))
+    demands = plan.gpu_demands(options)
+    assignments = gpus.assign(find_gpus() if defaults.uses_gpus else [], demands)
+    host_cores = [] if defaults.uses_gpus else cores.find_cores()
+    own_cores = cores.assign(host_cores, demands, cores.find_quota())
     with admin.dial(addresses.control) as client:
         directory = _prepare(state_dir)
-        parts = plan.ClusterPlan(options, addresses, directory, defaults, assignments)
+        parts = plan.ClusterPlan(options, addresses, directory, defaults, assignments, own_cores)
         cluster = LocalCluster(parts, client)
         try:
             cluster.start()
@@ -96,6 +99,8 @@ class LocalCluster:
         )
         for line in gpus.describe(assignments, plan.gpu_demands(options)) if assignments else ():
             _say(printable(line))
+        for line in cores.describe(self._plan.cores):
+            _say(line)
         *others, front = self._sidecars
         members = [*self._sidecars, *self._workers]
         with Progress(members) as progress:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from kvrelay_cli.up.cores import CoreAssignment
 from kvrelay_cli.up.gpus import MEMORY_OPTION, GpuAssignment, GpuDemand
 from kvrelay_cli.up.pool import PoolOptions
 from kvrelay_cli.up.vllm_build import EngineDefaults
@@ -94,6 +95,7 @@ class Part:
     log: Path
     engine_log: Path | None = None
     assignment: GpuAssignment = field(default_factory=GpuAssignment)
+    cores: CoreAssignment = field(default_factory=CoreAssignment)
 
 
 def gpu_demands(options: Options) -> list[GpuDemand]:
@@ -111,6 +113,7 @@ class ClusterPlan:
     state_dir: Path
     defaults: EngineDefaults = field(default_factory=EngineDefaults)
     assignments: Mapping[str, GpuAssignment] = field(default_factory=dict)
+    cores: Mapping[str, CoreAssignment] = field(default_factory=dict)
 
     def control(self) -> Part:
         options, addresses = self.options, self.addresses
@@ -152,7 +155,8 @@ class ClusterPlan:
 
     def _part(self, name: str, arguments: Sequence[str], engine_log: Path | None = None) -> Part:
         gpus = self.assignments.get(name, GpuAssignment())
-        return Part(name, tuple(arguments), self.state_dir / f"{name}.log", engine_log, gpus)
+        cores = self.cores.get(name, CoreAssignment())
+        return Part(name, tuple(arguments), self.state_dir / f"{name}.log", engine_log, gpus, cores)
 
 
 def environment(defaults: EngineDefaults) -> Mapping[str, str]:

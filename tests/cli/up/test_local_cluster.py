@@ -61,6 +61,10 @@ def test_a_clusters_life(tmp_path, env):
         with connect(str(addresses.control)) as client:
             assert client.policy().overlap == OVERLAP_CHUNK
 
+        engines = [psutil.Process(each.engine_pid) for each in instances(addresses).values()]
+        first, second = (set(engine.cpu_affinity()) for engine in engines)
+        assert first.isdisjoint(second) == (len(os.sched_getaffinity(0)) > 1)
+
         cluster.family()
         psutil.Process(instances(addresses)["prefill-0"].engine_pid).parent().kill()
         cluster.wait_for(lambda: "prefill-0 got signal 9" in cluster.output)
