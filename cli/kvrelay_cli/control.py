@@ -26,7 +26,7 @@ def _policy_option(field: PolicyField) -> inspect.Parameter:
     elif value_type is bool:
         default = "on" if field.default else "off"
     else:
-        default = str(field.default).removesuffix(".0")
+        default = str(field.default).removesuffix(".0") or "none"
     # Typer names the flag after the parameter, and gives a switch its --no- form too.
     flag = typer.Option(
         envvar=f"KVRELAY_{field.name.upper()}",

@@ -10,12 +10,10 @@ from kvrelay_cli import output
 from kvrelay_cli.admin import Control, Exit, Json, connected, fail, parse_word
 from kvrelay_cli.options import DEFAULT_CONTROL
 from kvrelay_controlplane.base.policy import FIELDS, PolicyField, changes_to_proto
+from kvrelay_core.timing import parse_seconds
 
 app = typer.Typer(help="Read and change timeouts and thresholds.", no_args_is_help=True)
 
-_NUMBER = re.compile(r"\d{1,9}(?:\.\d+)?|\.\d+")
-_DURATION = re.compile(f"({_NUMBER.pattern})(ms|s|m|)")
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60}
 _MAX_UINT32 = 2**32 - 1
 # Typer does not wrap a paragraph that begins with a line of \b.
 _FIELD_LIST = "\b\nFields:\n" + "\n".join(f"  {n:24}{f.spec.help}" for n, f in FIELDS.items())
@@ -65,13 +63,12 @@ def _parse(field: PolicyField, text: str) -> Any:
             return text == "true"
         expected = "true or false"
     elif field.is_duration:
-        if parts := _DURATION.fullmatch(text):
-            return float(parts[1]) * _UNIT_SECONDS[parts[2]]
-        expected = "a duration, such as 500ms, 2.5s or 1m"
-    elif isinstance(field.default, float):
-        if _NUMBER.fullmatch(text):
-            return float(text)
-        expected = "a number"
+        try:
+            return parse_seconds(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from error
+    elif isinstance(field.default, str):
+        return text
     else:
         if re.fullmatch(r"\d{1,10}", text) and int(text) <= _MAX_UINT32:
             return int(text)
@@ -83,4 +80,5 @@ def _print(policy: Policy, json: bool) -> None:
     if json:
         output.print_json(policy)
     else:
-        output.print_fields({k: str(v).lower() for k, v in output.as_json(policy).items()})
+        values = output.as_json(policy).items()
+        output.print_fields({k: v if isinstance(v, str) else str(v).lower() for k, v in values})

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from datetime import timedelta
 
-from kvrelay.v1.admin_pb2 import Recommendation
+from kvrelay.v1.admin_pb2 import Attainment, Recommendation
 from kvrelay.v1.experts_pb2 import ExpertPool
 from kvrelay_cli import output
 from kvrelay_cli.admin import Control, Json, connected
 from kvrelay_cli.options import DEFAULT_CONTROL
+from kvrelay_core.timing import seconds
 
 
 def status(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
@@ -30,6 +31,10 @@ def status(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
             "local requests": _counts(cluster.local_requests),
         }
     )
+    if cluster.attainments:
+        print("\nObjectives, and the requests that have been judged by them:")
+        titles = ("MODEL", "FIRST TOKEN", "TOKEN GAP", "MET", "LATE", "WIDE GAPS", "REFUSED")
+        output.print_table(titles, map(_attainment, cluster.attainments))
     if cluster.recommendations:
         print("\nInstances by role, and how many the recent work calls for:")
         headings = ("MODEL", "PREFILL", "WANTED", "DECODE", "WANTED", "BOTH")
@@ -42,6 +47,13 @@ def status(control: Control = DEFAULT_CONTROL, json: Json = False) -> None:
         print("\nPairs that are not in use:")
         rows = [(pair.prefill, pair.decode, pair.detail) for pair in cluster.blocked_pairs]
         output.print_table(("PREFILL", "DECODE", "WHY"), rows)
+
+
+def _attainment(a: Attainment) -> tuple[output.Cell, ...]:
+    objectives = (seconds(it) for it in (a.first_token_objective, a.token_gap_objective))
+    missed = a.late_first_token, a.wide_token_gap, a.refused
+    met = f"{a.met:,} ({a.met / judged:.1%})" if (judged := a.met + sum(missed)) else 0
+    return a.model, *(f"{it:g} s" if it else "none" for it in objectives), met, *missed
 
 
 def _roles(r: Recommendation) -> tuple[output.Cell, ...]:

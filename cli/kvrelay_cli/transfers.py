@@ -136,6 +136,7 @@ def _print_summary(transfer: Transfer) -> None:
             "tokens": f"{transfer.prompt_tokens:,} in the prompt: {transfer.tokens_cached:,} "
             f"cached, {transfer.tokens_pulled:,} pulled, {transfer.tokens_recomputed:,} recomputed",
             "loan": _loan(transfer),
+            "tail": _tail(transfer),
             "on prefill": _counts(transfer.prefill_tokens),
             "on decode": _counts(transfer.decode_tokens),
             "pulled": decimal(transfer.bytes_pulled),
@@ -148,6 +149,11 @@ def _loan(transfer: Transfer) -> str:
     if transfer.cached_only:
         return f"{transfer.prefill} lends its cache, up to token {transfer.end_token:,}"
     return transfer.previous_id and f"the prefill began with the loan {transfer.previous_id}"
+
+
+def _tail(transfer: Transfer) -> str:
+    is_head = not transfer.cached_only and 0 < transfer.end_token < transfer.prompt_tokens
+    return f"{transfer.decode} computes from token {transfer.end_token:,}" if is_head else ""
 
 
 def _counts(counts: TokenCounts) -> str:

@@ -41,6 +41,7 @@ def test_json_has_every_field_even_at_its_default(admin):
         "role_source": "unspecified",
         "max_model_len": 0,
         "resting": False,
+        "step_times": None,
     }
 
 

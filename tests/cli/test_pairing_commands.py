@@ -43,3 +43,22 @@ def test_a_transfer_shows_its_loan_and_what_each_end_wasted(admin):
     transfer.cached_only, transfer.end_token = True, 896
     assert "lends its cache, up to token 896" in " ".join(kvrelay("transfers get t-0").split())
     assert kvrelay("transfers list").count("(loan)") == 1
+
+
+def test_status_says_how_many_requests_meet_their_objectives(admin):
+    counts = {"met": 1800, "late_first_token": 100, "wide_token_gap": 40, "refused": 60}
+    admin.status.attainments.add(model="m", token_gap_objective={"nanos": 50_000_000}, **counts)
+    rows = {" ".join(line.split()) for line in kvrelay("status").splitlines()}
+    assert "m none 0.05 s 1,800 (90.0%) 100 40 60" in rows
+
+
+def test_objectives_are_set_as_durations_and_a_models_name_keeps_its_case(admin):
+    kvrelay(
+        "policy set first_token_objective=5S token_gap_objective=200ms model_objectives=Qwen=/0"
+    )
+    policy = admin.requests[-1].policy
+    assert (policy.first_token_objective.seconds, policy.token_gap_objective.nanos) == (
+        5,
+        2 * 10**8,
+    )
+    assert policy.model_objectives == "Qwen=/0"
