@@ -172,9 +172,9 @@ def tiny_model(family="llama"):
     return _generated(f"tiny-{family}", model_type, _TINY | own_settings)
 
 
-def smollm_shaped():
-    """The path of a model that takes as long as SmolLM2-135M, and has random weights."""
-    return _generated("random-smollm", "llama", _SMOLLM_SHAPE)
+def smollm_shaped(layers=30):
+    """The path of a model with random weights, which with 30 layers is as slow as SmolLM2-135M."""
+    return _generated("random-smollm", "llama", _SMOLLM_SHAPE | {"num_hidden_layers": layers})
 
 
 def granite_shaped():
