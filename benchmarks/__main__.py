@@ -23,6 +23,8 @@ BENCHMARKS = [
     "first_token_avx2",
     "overlap",
     "token_gaps",
+    "goodput",
+    "goodput_at_scale",
     "projection",
     "transport",
     "staging",

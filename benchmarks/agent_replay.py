@@ -3,11 +3,11 @@
 KVRELAY_BENCH_AGENT_TRACE names the trace. Without it, a synthetic one stands in.
 """
 
+import contextlib
 import dataclasses
 import json
 import math
 import random
-import re
 import statistics
 import tempfile
 import time
@@ -23,12 +23,12 @@ from benchmarks.agent_trace import Turn
 from benchmarks.figures import Figure
 from benchmarks.network import in_private_network
 from benchmarks.router import Router
-from benchmarks.systems import CHUNK, Testbed
+from benchmarks.systems import CHUNK, DefaultFleet, Testbed, words_of
 from tests.engines.answers import STREAMED, ask
 from tests.engines.checks import COMPUTED, TRANSFERRED
-from tests.engines.fleet import Fleet, metrics
+from tests.engines.fleet import metrics
 from tests.engines.models import engine_args, smollm_shaped
-from tests.engines.processes import Process, eventually, family
+from tests.engines.processes import eventually, family
 from tests.released import released_env
 
 SCALE = 32
@@ -43,6 +43,10 @@ ENGINE_ARGS = [*engine_args(CHUNK, BLOCKS, CONTEXT), "--served-model-name", "smo
 ROUTER_ARGS = ["--policy", "cache_aware", "--cache-threshold", 0.1]
 """Sessions share nothing, so so low a threshold keeps each on its replica, even on a long turn."""
 
+GAP_OBJECTIVE = 0.15
+"""About three decode steps. Without it, D computes each short turn in one step."""
+
+PACED = "kvrelay with a gap objective"
 OURS, REPLICAS, RELEASED = "kvrelay", "two replicas", "the last release"
 _PROMPTS = "vllm:prompt_tokens_total"
 
@@ -103,21 +107,13 @@ class Replicas:
         return sum((metrics(engine.http) for engine in self._engines), Counter())
 
 
-class _DefaultFleet(Fleet):
-    """With the product's default policy, and not that of the tests."""
-
-    def control_plane(self, listen):
-        command = ["kvrelay_cli", "control", "--listen", listen, "--http", "127.0.0.1:0"]
-        return Process([*command, "--store", self.store], self.folder / "control.log", self.env)
-
-
 class Disaggregated:
     """One prefill and one decode instance. `env` can make all of it run the released code."""
 
     def __init__(self, bed, name, env=None):
         self.name = name
         (folder := bed.logs / name.replace(" ", "-")).mkdir()
-        self.fleet = bed.own(_DefaultFleet(folder, env))
+        self.fleet = bed.own(DefaultFleet(folder, env))
         self._instances = [
             self.fleet.serve(instance, bed.model, ENGINE_ARGS, proxied=False)
             for instance in ("prefill-0", "decode-0")
@@ -133,6 +129,19 @@ class Disaggregated:
         return sum((instance.engine_metrics() for instance in self._instances), Counter())
 
 
+class Paced:
+    """The same instances as `pair`, which have the objective only during this system's turns."""
+
+    name = PACED
+
+    def __init__(self, pair):
+        self._pair, self.counts = pair, pair.counts
+        self.http, self.on_own_core = pair.http, pair.on_own_core
+
+    def serving(self):
+        return self._pair.fleet.policy(token_gap_objective=f"{GAP_OBJECTIVE}s")
+
+
 def run(logs):
     name, sessions = agent_trace.load()
     with tempfile.TemporaryDirectory() as folder:
@@ -145,7 +154,7 @@ def run(logs):
 
 
 def measure(logs, model, rounds, released):
-    observed, words = defaultdict(Observed), _words(model)
+    observed, words = defaultdict(Observed), words_of(model)
     with Testbed(logs, model) as bed, (logs / "turns.jsonl").open("w") as log:
         ours = Disaggregated(bed, OURS)
         systems = [Replicas(bed), ours, Disaggregated(bed, RELEASED, released)]
@@ -153,9 +162,13 @@ def measure(logs, model, rounds, released):
         for system in systems:
             # An engine compiles its kernels anew for each batch size that it meets.
             replay(bed, system, _warm_up(), words, "warm-up", Observed(), log)
+        systems.append(paced := Paced(ours))
         for number, starts in enumerate(rounds):
             for system in reversed(systems) if number % 2 else systems:
-                replay(bed, system, starts, words, number, observed[system.name], log)
+                # It shares its engines' caches with another system, so it needs other words.
+                seed = f"{number} again" if system is paced else number
+                with paced.serving() if system is paced else contextlib.nullcontext():
+                    replay(bed, system, starts, words, seed, observed[system.name], log)
         ours.fleet.assert_clean()
     return dict(observed)
 
@@ -209,12 +222,6 @@ def _stream(client, prompt, output):
     return answer, times
 
 
-def _words(model):
-    """Words that are one token of four bytes, which is about the mean of real text."""
-    vocabulary = json.loads((Path(model) / "tokenizer.json").read_text())["model"]["vocab"]
-    return sorted(f" {token[1:]}" for token in vocabulary if re.fullmatch("Ġ[a-z]{3}", token))
-
-
 def _warm_up():
     return [(0, [Turn(0, 0, 300 * SCALE, output * SCALE)]) for output in (30, 20, 10)]
 
@@ -248,11 +255,14 @@ def figures(trace_name, observed):
         *(
             Figure(f"{row}: {name}", unit, [value(observed[name])], table=title)
             for row, (unit, value) in measures.items()
-            for name in (OURS, REPLICAS, RELEASED)
+            for name in (OURS, PACED, REPLICAS, RELEASED)
         ),
         ratio(computed, OURS, REPLICAS, at_most=1.1),
         ratio(first_token, OURS, REPLICAS, at_most=1),
         ratio(gap, REPLICAS, OURS, at_least=3),
+        ratio(computed, PACED, REPLICAS, at_most=1.1),
+        ratio(first_token, PACED, REPLICAS, at_most=1),
+        ratio(gap, REPLICAS, PACED, at_least=3),
         ratio(computed, OURS, RELEASED),
         ratio(first_token, OURS, RELEASED),
         ratio(gap, RELEASED, OURS),

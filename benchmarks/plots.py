@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from benchmarks import projection
+from benchmarks.goodput import report
+from benchmarks.goodput.cells import GAPS, MIXES
 from benchmarks.tables import number
 
 _OURS, _PEER, _GREYS = "#0072b2", "#e69f00", ("#8c8c8c", "#c8c8c8")
@@ -32,6 +34,8 @@ def draw(results, folder):
             _save(_first_token(figures), folder / "first-token.png")
         if "token_gaps" in figures:
             _save(_token_gaps(figures["token_gaps"]), folder / "token-gaps.png")
+        if "goodput" in figures:
+            _save(_goodput(figures["goodput"]), folder / "goodput.png")
         if "projection" in figures:
             _save(_projection(), folder / "projection.png")
 
@@ -70,6 +74,25 @@ def _token_gaps(figures):
         axes.set(title=f"{measure}\n({better} is better)", ylabel=figure.unit, xticks=[])
     plot.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     plot.suptitle("While long prompts arrive, on the same two cores")
+    return plot
+
+
+def _goodput(figures):
+    plot = Figure((9, 3.2))
+    for axes, mix in zip(plot.subplots(1, len(MIXES)), MIXES, strict=True):
+        for system, colour in ((report.OURS, _OURS), (report.REPLICAS, _GREYS[0])):
+            its = _grid(figures, f"{report.RATES}, {system}")[mix].values()
+            low, median, high = np.array(
+                [(min(f.samples), f.median, max(f.samples)) for f in its]
+            ).T
+            style = {"color": colour, "label": system, "marker": "o"}
+            axes.errorbar([*GAPS.values()], median, [median - low, high - median], **style)
+        axes.set(title=mix, xscale="log", xlabel="token gap objective, in decode steps", ylim=0)
+        axes.set_xticks(list(GAPS.values()), map(str, GAPS.values()))
+        axes.minorticks_off()
+    plot.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    plot.supylabel("requests a second", size=9)
+    plot.suptitle("Goodput on the same two cores (higher is better)")
     return plot
 
 

@@ -7,8 +7,10 @@ engine whose turn it is. Everything else, the client included, shares the other.
 import contextlib
 import json
 import os
+import re
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.network import free_loopback, limit_loopback, loopback_bytes
 from benchmarks.router import Router
@@ -16,7 +18,7 @@ from tests.engines.answers import ask
 from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled
 from tests.engines.fleet import Engine, Fleet, metrics
 from tests.engines.models import BLOCK, engine_args
-from tests.engines.processes import cpu_seconds, eventually, family, free_port
+from tests.engines.processes import Process, cpu_seconds, eventually, family, free_port
 
 CHUNK = 512
 LAYERS = 30
@@ -66,6 +68,22 @@ def set_link(link):
         limit_loopback(f"{mbit}mbit")
     else:
         free_loopback()
+
+
+def words_of(model):
+    """Words that are one token of four bytes, which is about the mean of real text."""
+    vocabulary = json.loads((Path(model) / "tokenizer.json").read_text())["model"]["vocab"]
+    return sorted(f" {token[1:]}" for token in vocabulary if re.fullmatch("Ġ[a-z]{3}", token))
+
+
+class DefaultFleet(Fleet):
+    """With the product's default policy, and not that of the tests."""
+
+    def control_plane(self, listen):
+        self.status_url = f"http://127.0.0.1:{free_port()}"
+        command = ["kvrelay_cli", "control", "--listen", listen, "--store", self.store]
+        command += ["--http", self.status_url.removeprefix("http://")]
+        return Process(command, self.folder / "control.log", self.env)
 
 
 class Testbed(contextlib.ExitStack):

@@ -3,9 +3,7 @@
 KVRELAY_BENCH_TRACE names the trace. Without it, a synthetic one stands in.
 """
 
-import os
 import statistics
-from pathlib import Path
 
 from benchmarks.figures import Figure
 from benchmarks.prefix_hits import trace
@@ -61,7 +59,5 @@ def compare(prompts):
 
 
 def run(logs):
-    path = os.environ.get("KVRELAY_BENCH_TRACE")
-    prompts = trace.read(Path(path)) if path else trace.synthesize()
-    name = Path(path).name if path else "a synthetic trace"
+    name, prompts = trace.load()
     return [Figure(f"requests in {name}", "", [len(prompts)]), *compare(prompts)]

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 BLOCK = 512
 
@@ -14,6 +16,8 @@ class Prompt:
     tokens: int
     blocks: list
     """Two prompts have the same id here only if they agree up to that block's end."""
+    output: int = 340
+    """The default is the mean of Mooncake's conversation trace."""
 
 
 def read(path):
@@ -21,7 +25,8 @@ def read(path):
     for number, line in enumerate(path.read_text().splitlines(), 1):
         try:
             row = json.loads(line)
-            prompts.append(Prompt(row["timestamp"] / 1000, row["input_length"], row["hash_ids"]))
+            fields = row["timestamp"] / 1000, row["input_length"], row["hash_ids"]
+            prompts.append(Prompt(*fields, max(1, row.get("output_length", Prompt.output))))
         except (ValueError, KeyError, TypeError) as error:
             needs = "timestamp, input_length and hash_ids"
             raise ValueError(f"{path}, line {number}: not an object with {needs}") from error
@@ -45,3 +50,10 @@ def synthesize(seconds=3600, tokens_per_second=40_000, seed=0):
                 blocks = blocks[: tokens // BLOCK]
                 time, tokens = time + rng.expovariate(1 / 150), tokens + rng.randint(200, 1500)
     return sorted(prompts, key=lambda prompt: prompt.time)
+
+
+def load():
+    """The name and the prompts of the trace in KVRELAY_BENCH_TRACE, or else of a synthetic one."""
+    if path := os.environ.get("KVRELAY_BENCH_TRACE"):
+        return Path(path).name, read(Path(path))
+    return "a synthetic trace", synthesize()

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from benchmarks.shared_cache.clock import now, simulate
-from benchmarks.shared_cache.engine import DECODE_SECONDS, Cache, Engine, Leg
+from benchmarks.simulated.clock import now, simulate
+from benchmarks.simulated.engine import DECODE_SECONDS, Cache, Engine, Leg
 
 ENGINES = 8
 RESTART_SECONDS = 60
@@ -51,7 +51,7 @@ class Replicas(Fleet):
     async def serve(self, prompt):
         sent = now()
         with Leg(self.engines[prompt.lane % ENGINES], prompt) as leg:
-            await leg.compute()
+            await leg.engine.begin_answer(leg, pulled=False)
             self.first_tokens.append(now() - sent)
             leg.hold(prompt.tokens + prompt.output)
             await asyncio.sleep(prompt.output * DECODE_SECONDS)

@@ -17,10 +17,10 @@ import pytest
 
 from benchmarks import agent_trace
 from benchmarks.figures import Figure
-from benchmarks.shared_cache.engine import MEMORY
-from benchmarks.shared_cache.fleet import ENGINES, Replicas, ShrinkingPool
-from benchmarks.shared_cache.planned import PlannedFleet
-from benchmarks.shared_cache.traffic import SECONDS, with_working_set
+from benchmarks.simulated.engine import MEMORY
+from benchmarks.simulated.fleet import ENGINES, Replicas, ShrinkingPool
+from benchmarks.simulated.planned import PlannedFleet
+from benchmarks.simulated.traffic import SECONDS, with_working_set
 from kvrelay.v1.types_pb2 import ROLE_BOTH, ROLE_DECODE, ROLE_PREFILL
 from tests.project.tools import ROOT
 from tests.released import released_env

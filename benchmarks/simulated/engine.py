@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import math
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from benchmarks.shared_cache.clock import now
+from benchmarks.simulated.clock import now
 
 TOKENS_PER_SECOND, STEP_TOKENS, DECODE_SECONDS = 25_000, 8192, 0.008
 """The speeds that the projection assumes for an 8B model on one GPU."""
@@ -74,6 +76,10 @@ class Leg:
 
     def __init__(self, engine, prompt):
         self.engine, self.prompt, self._held = engine, prompt, []
+        # Only a leg that answers has these.
+        self.request_id, self.asked = "", now()
+        self.finished = {}
+        """The fields of its request's `RequestFinished`."""
 
     def __enter__(self):
         return self
@@ -93,21 +99,43 @@ class Leg:
         self.engine.cache.release(self._held)
         self._held = []
 
-    async def compute(self, step=None):
-        """Compute what is not cached, after all earlier prompts. `step` takes each step's time."""
-        tokens = self.prompt.tokens
-        async with self.engine.prefilling:
-            cached = self.find(tokens - 1)
-            self.engine.computed += tokens - cached
-            self.hold(tokens)
-            for done in range(cached, tokens, STEP_TOKENS):
-                end = min(tokens, done + STEP_TOKENS)
-                seconds = (end - done) / TOKENS_PER_SECOND
-                await (step(end, end - done, seconds) if step else asyncio.sleep(seconds))
+
+def _ignore(*_):
+    pass
+
+
+@dataclass
+class Watcher:
+    """Is told of each step on a prompt."""
+
+    began: Callable = _ignore
+    """Takes the token at which the step's chunk ends, and the tokens of the whole step."""
+    ended: Callable = _ignore
+    """Takes the step's seconds."""
 
 
 class Engine:
     """Computes one prompt at a time. Its streams slow neither that nor each other."""
 
     def __init__(self, cache):
-        self.cache, self.computed, self.prefilling = cache, 0, asyncio.Lock()
+        self.cache, self.computed, self._prefilling = cache, 0, asyncio.Lock()
+
+    async def compute(self, leg, tokens, watcher=None):
+        """Compute what is not cached of a prompt's first `tokens`, after all earlier prompts."""
+        watcher = watcher or Watcher()
+        async with self._prefilling:
+            cached = leg.find(tokens - 1)
+            self.computed += tokens - cached
+            leg.hold(tokens)
+            for done in range(cached, tokens, STEP_TOKENS):
+                end = min(tokens, done + STEP_TOKENS)
+                watcher.began(end, end - done)
+                await asyncio.sleep(seconds := (end - done) / TOKENS_PER_SECOND)
+                watcher.ended(seconds)
+
+    async def begin_answer(self, leg, *, pulled):
+        """Return at the first token. A prompt that was `pulled` has one token left to compute."""
+        if pulled:
+            self.computed += 1
+        else:
+            await self.compute(leg, leg.prompt.tokens)

@@ -11,11 +11,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from benchmarks.agent_trace import BLOCK
-from benchmarks.shared_cache.clock import now
-from benchmarks.shared_cache.engine import DECODE_SECONDS, Leg
-from benchmarks.shared_cache.fleet import RESTART_SECONDS, Fleet
-from benchmarks.shared_cache.instance import Instance
-from benchmarks.shared_cache.product import IS_RELEASED, PROTOCOL_VERSION, Cluster, Policy, Send
+from benchmarks.simulated.clock import now
+from benchmarks.simulated.engine import DECODE_SECONDS, Leg, Watcher
+from benchmarks.simulated.fleet import RESTART_SECONDS, Fleet
+from benchmarks.simulated.instance import Instance
+from benchmarks.simulated.product import IS_RELEASED, PROTOCOL_VERSION, Cluster, Policy, Send
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
 
@@ -28,21 +28,21 @@ _LEFT_TO_SINK, _SHORTEST_KEYED_ANSWER, _FAILURES_IN_A_ROW = 2, 16, 8
 _PAUSES_BEFORE_TRIES = (0, 0.1, 0.2, 0.4)
 
 
-def _wire_seconds(tokens):
-    return tokens * TOKEN_BYTES / BYTES_PER_SECOND
-
-
 class PlannedFleet(Fleet):
     """From the second `restart_at`, if there is one, the instances restart one after another.
     With a `spare` GPU, each one's replacement is ready before it drains."""
 
-    def __init__(self, capacity, roles, restart_at=None, spare=False):
+    token_seconds = TOKEN_BYTES / BYTES_PER_SECOND
+    """How long one token's KV is on the wire."""
+
+    def __init__(self, capacity, roles, restart_at=None, spare=False, **policy):
         super().__init__()
         self._capacity, self._roles, self._restart_at = capacity, roles, restart_at
         self._spare = spare
         self._ids = ids = map(str, itertools.count())
         # No client gives up, however overloaded the fleet is. All else is the default.
-        self._cluster = Cluster(Policy(queue_timeout=86_400, history_size=0), lambda: next(ids))
+        policy = Policy(queue_timeout=86_400, history_size=0, **policy)
+        self._cluster = Cluster(policy, lambda: next(ids))
         self._cluster.watch_transfers(False)
         self._instances, self._asking, self._hand_over = {}, {}, {}
         self.pulled = 0
@@ -63,17 +63,20 @@ class PlannedFleet(Fleet):
         if prompt.repeats_answer and prompt.parent.extents and not IS_RELEASED:
             keys = sorted([*keys, prompt.parent.answer_key], key=lambda key: key[0])
         sent = now()
-        await self._request(prompt, keys, lambda: self.first_tokens.append(now() - sent))
+        if not await self._request(prompt, keys, lambda: self.first_tokens.append(now() - sent)):
+            self._refused(prompt)
+
+    def _refused(self, prompt):
+        raise AssertionError("a client's request was refused")
 
     async def _request(self, prompt, keys, on_first_token=lambda: None, **move):
-        """Return whether the request ran. Only a move can be declined."""
-        request_id = next(self._ids)
+        """Return whether the request ran."""
+        request_id, asked = next(self._ids), now()
         answer = self._asking[request_id] = asyncio.get_running_loop().create_future()
         prefix = {"keys": [key for _, key, _ in keys], "end_tokens": [end for end, _, _ in keys]}
         ask = {"request_id": request_id, "model": "m", "prompt_tokens": prompt.tokens}
         self._send(_GATEWAY, pair=ask | {"prefix": prefix} | ({"move": move} if move else {}))
         if not (planned := await answer):
-            assert move, "a client's request was refused"
             return False
         sources, (*source_instances, decode) = planned
         finished = {"request_id": request_id, "answered": True}
@@ -81,6 +84,7 @@ class PlannedFleet(Fleet):
             ending.callback(self._send, _GATEWAY, request_finished=finished)
             ending.callback(self._end_leg, decode)
             last = ending.enter_context(Leg(decode, prompt))
+            last.request_id, last.asked, last.finished = request_id, asked, finished
             decode.forget_earlier_turns(prompt)
             legs = [*(Leg(instance, prompt) for instance in source_instances), last]
             await self._fill(sources, legs, keys)
@@ -107,10 +111,7 @@ class PlannedFleet(Fleet):
                 else:
                     computes_itself = await self._prefill(ticket, source, sink, keys)
             self._end_leg(source.engine)
-        if computes_itself:
-            await legs[-1].compute()
-        else:
-            legs[-1].engine.computed += 1  # The last token again, to sample from.
+        await legs[-1].engine.begin_answer(legs[-1], pulled=not computes_itself)
         legs[-1].engine.hold_keys(keys)
 
     async def _lend(self, ticket, lender, sink):
@@ -128,43 +129,46 @@ class PlannedFleet(Fleet):
         if pulled:
             sink.hold(lent)
             sink.engine.report(load_reserved=load | {"tokens_cached": cached})
-            await asyncio.sleep(_wire_seconds(pulled))
+            await asyncio.sleep(self.token_seconds * pulled)
             self._arrive(ticket, sink, cached, lent, 0)
         counts = {"prompt_tokens": tokens, "tokens_cached": cached, "tokens_pulled": pulled}
         sink.engine.report(load_finished=load | counts)
 
     async def _prefill(self, ticket, source, sink, keys):
-        """Return whether the sink lacks so little that it computes that itself."""
-        tokens, load = source.prompt.tokens, {"transfer_id": ticket.transfer_id}
-        cached = sink.find(tokens - 1)
+        """Return whether the sink has tokens to compute: a tail, or too few to be worth a pull."""
+        tail, load = 0 if IS_RELEASED else ticket.tail_tokens, {"transfer_id": ticket.transfer_id}
+        tokens = source.prompt.tokens - tail
+        cached, head = sink.find(tokens - 1), {"end_token": tokens} if tail else {}
         if tokens - cached <= BLOCK:
             sink.engine.report(load_finished=load | {"tokens_cached": cached})
             return True
-        announced, wire_free, last_step = 0, 0.0, None
+        start, announced, wire_free, last_step = 0, 0, 0.0, None
 
-        async def step(end, step_tokens, seconds):
-            nonlocal announced, cached, wire_free, last_step
-            self._announce(ticket, source, announced, end, step_tokens=step_tokens)
+        def began(end, step_tokens):
+            nonlocal start, announced, cached, wire_free
+            self._announce(ticket, source, announced, end, step_tokens=step_tokens, **head)
             if not announced:
                 cached, wire_free = sink.find(tokens - 1), now()
                 sink.hold(tokens)
                 sink.engine.report(load_reserved=load | {"tokens_cached": cached})
             start, announced = max(announced, cached), end
-            wire_free = max(wire_free, now()) + _wire_seconds(max(0, end - start))
-            await asyncio.sleep(seconds)
-            if end == tokens:
-                last_step = start, end, seconds
-            elif start < end:
-                self._arrive(ticket, sink, start, end, seconds)
+            wire_free = max(wire_free, now()) + self.token_seconds * max(0, end - start)
 
-        await source.compute(step)
+        def ended(seconds):
+            nonlocal last_step
+            if announced == tokens:
+                last_step = start, announced, seconds
+            elif start < announced:
+                self._arrive(ticket, sink, start, announced, seconds)
+
+        await source.engine.compute(source, tokens, Watcher(began, ended))
         source.engine.hold_keys(keys)
         self._send(_GATEWAY, prefill_finished={"lease_id": ticket.lease_id, "status": 200})
         await asyncio.sleep(wire_free - now())
         self._arrive(ticket, sink, *last_step)
         counts = {"tokens_cached": cached, "tokens_pulled": tokens - cached}
         sink.engine.report(load_finished=load | counts)
-        return False
+        return bool(tail)
 
     def _announce(self, ticket, source, start, end, **more):
         chunk = {"start_token": start, "end_token": end}
@@ -178,7 +182,7 @@ class PlannedFleet(Fleet):
             start_token=start,
             end_token=end,
             layer_computed_ms=[computed],
-            layer_pulled_ms=[computed + 1000 * _wire_seconds(end - start)],
+            layer_pulled_ms=[computed + 1000 * self.token_seconds * (end - start)],
         )
         arrived = {"transfer_id": ticket.transfer_id, "attempt": 1, "timeline": timeline}
         sink.engine.report(chunk_arrived=arrived | {"bytes_pulled": (end - start) * TOKEN_BYTES})
@@ -255,10 +259,16 @@ class PlannedFleet(Fleet):
 
     def _start(self, role):
         name = f"i{len(self.engines)}"
-        instance = Instance(name, role, self._capacity, functools.partial(self._send, name))
+        instance = self._new_instance(
+            name, role, self._capacity, functools.partial(self._send, name)
+        )
         self._instances[name] = instance
         self.engines.append(instance)
         self._join(name, role, instance.status)
+        instance.joined()
+
+    def _new_instance(self, *description):
+        return Instance(*description)
 
     def _join(self, name, role, status):
         register = cluster.Register(

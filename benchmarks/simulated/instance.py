@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from benchmarks.agent_trace import BLOCK
-from benchmarks.shared_cache.clock import now
-from benchmarks.shared_cache.engine import Cache, Engine
-from benchmarks.shared_cache.product import IS_RELEASED
-from benchmarks.shared_cache.traffic import Prompt
+from benchmarks.simulated.clock import now
+from benchmarks.simulated.engine import Cache, Engine
+from benchmarks.simulated.product import IS_RELEASED
+from benchmarks.simulated.traffic import Prompt
 from kvrelay.v1 import types_pb2 as types
 
 _TOPOLOGY = types.Topology(block_size=BLOCK, tp_size=1, stage_layers=[1], layers=[0], formats=[{}])
@@ -33,7 +33,7 @@ class Instance(Engine):
         self.draining = asyncio.Event()
         self._conversations = {}
         """By the last extent of the prompt, the oldest first."""
-        self._description = types.Engine(
+        self.description = types.Engine(
             incarnation=name,
             block_size=BLOCK,
             total_blocks=capacity // BLOCK,
@@ -46,7 +46,10 @@ class Instance(Engine):
     def status(self):
         state = "DRAINING" if self.draining.is_set() else "READY"
         models = [{"name": "m"}]
-        return {"state": f"INSTANCE_STATE_{state}", "engine": self._description, "models": models}
+        return {"state": f"INSTANCE_STATE_{state}", "engine": self.description, "models": models}
+
+    def joined(self):
+        """The control plane has accepted its registration."""
 
     def report(self, **kind):
         self.send(report=kind)

@@ -1,0 +1,187 @@
+"""Goodput on real engines: kvrelay under objectives, beside two replicas tuned for each cell.
+
+KVRELAY_BENCH_ROUNDS sets the number of rounds. The first takes about 45 minutes, because it also
+tunes the replicas, and each other about 25.
+"""
+
+import itertools
+import json
+import os
+from collections import defaultdict
+
+from benchmarks.goodput import simulation
+from benchmarks.goodput.cells import (
+    FIRST_TOKEN,
+    GAPS,
+    MIXES,
+    Objectives,
+    Search,
+    arrivals,
+    attainment,
+)
+from benchmarks.goodput.engines import POLICIES, Testbed, median_between
+from benchmarks.goodput.report import OURS, REPLICAS, SHIFT, SPLIT, Samples, figures
+from benchmarks.systems import CHUNK
+from tests.engines.models import smollm_shaped
+
+LAYERS, SECONDS = 15, 18
+"""Half of SmolLM2's layers, so that a trial of this length has enough requests."""
+OTHER_STEPS = (0.8, 1.25)
+"""Besides the step that the simulation finds best for the replicas, they try these multiples."""
+SHIFTING, SHIFT_GAP = ("prefill-heavy", "decode-heavy"), "middle"
+OVERLOADED, OVERLOAD = ("prefill-heavy", "middle"), 3
+
+
+def run(logs):
+    with Testbed(logs, smollm_shaped(LAYERS)) as bed, (logs / "trials.jsonl").open("w", 1) as log:
+        bed.start()
+        comparison = Comparison(bed, log)
+        for number in range(int(os.environ.get("KVRELAY_BENCH_ROUNDS", 3))):
+            comparison.round(number)
+        bed.fleet.assert_clean()
+    return figures(comparison.samples)
+
+
+class Comparison:
+    def __init__(self, bed, log):
+        self._bed, self._log = bed, log
+        self._warm_up()
+        self._hardware, step, prompt = bed.hardware()
+        self._objectives = {
+            gap: Objectives(FIRST_TOKEN * prompt, n * step) for gap, n in GAPS.items()
+        }
+        self.samples = Samples(step, FIRST_TOKEN * prompt)
+        self._settings, self._policies = {}, {}
+        """The replicas' best step and policy for each cell, and that policy for each mix."""
+        self._searches = defaultdict(dict)
+        """By cell and system, those of the latest round."""
+        self._note(step=step, prompt=prompt, hardware=str(self._hardware))
+
+    def round(self, number):
+        """Each round has other arrivals, and every system gets the same."""
+        self._seed = number
+        # The middle gap comes first, since its cell chooses the mix's policy.
+        for mix, gap in itertools.product(MIXES, sorted(GAPS, key=lambda gap: gap != "middle")):
+            self._cell(mix, gap)
+        self._shift()
+        self._overload()
+
+    def _warm_up(self):
+        """An engine compiles its kernels anew for each batch size that it meets."""
+        load = arrivals(MIXES["balanced"], 12, 5, seed=0)
+        self._bed.on_replicas(load, None, CHUNK, "round_robin")
+        self._bed.on_kvrelay(load, None, Objectives(60, 0.1))
+
+    def _cell(self, mix, gap):
+        cell, objectives, bed = (mix, gap), self._objectives[gap], self._bed
+
+        def load(rate):
+            return arrivals(MIXES[mix], rate, SECONDS, self._seed)
+
+        simulated, step_tokens = simulation.predict(self._hardware, objectives, load)
+        searches = {name: Search(simulated[name] or 1, bisections=0) for name in (OURS, REPLICAS)}
+        if cell in self._settings:
+            searches = {name: it.again() for name, it in self._searches[cell].items()}
+        else:
+            self._tune(cell, searches[REPLICAS], load, step_tokens)
+        errors = bed.forecast_errors()
+        self._alternate(cell, searches, load, {REPLICAS: self._settings[cell]})
+        self.samples.errors[cell].append(error := median_between(errors, bed.forecast_errors()))
+        self._note(cell=cell, forecast_error=error, simulated=simulated)
+        for name, goodput in simulated.items():
+            self.samples.simulated[cell][name].append(goodput)
+
+    def _tune(self, cell, search, load, step_tokens):
+        """Find the replicas' best settings at the rate where their goodput is expected to lie.
+
+        The best trial then counts as the search's first, which favours the replicas.
+        """
+        (mix, gap), attained = cell, {}
+
+        def best_of(settings):
+            for it in settings:
+                if it not in attained:
+                    attained[it] = self._trial(cell, REPLICAS, search.rate, load, gap, it)
+            return max(attained, key=attained.get)
+
+        if mix not in self._policies:
+            self._policies[mix] = best_of((step_tokens, policy) for policy in reversed(POLICIES))[1]
+        steps = [step_tokens, *(min(round(it * step_tokens), CHUNK) for it in OTHER_STEPS)]
+        best = self._settings[cell] = best_of((tokens, self._policies[mix]) for tokens in steps)
+        self.samples.settings[cell] = best
+        search.note(attained[best])
+
+    def _shift(self):
+        """A rate here is a multiple of the replicas' goodput on each half's own mix."""
+        cells = [(mix, SHIFT_GAP) for mix in SHIFTING]
+        rates = [self._searches[cell][REPLICAS].again().rate for cell in cells]
+
+        def load(share):
+            halves = enumerate(zip(SHIFTING, rates, strict=True))
+            parts = (
+                arrivals(MIXES[m], share * r, SECONDS, self._seed, n * SECONDS)
+                for n, (m, r) in halves
+            )
+            return list(itertools.chain(*parts))
+
+        searches = {name: Search(it, bisections=0) for name, it in _FIRST_SHARES.items()}
+        if SHIFT in self._settings:
+            searches = {name: it.again() for name, it in self._searches[SHIFT].items()}
+        else:
+            rate, settings = searches[REPLICAS].rate, {self._settings[cell] for cell in cells}
+            attained = {
+                it: self._trial(SHIFT, REPLICAS, rate, load, SHIFT_GAP, it) for it in settings
+            }
+            self._settings[SHIFT] = max(attained, key=attained.get)
+            searches[REPLICAS].note(max(attained.values()))
+        self._alternate(SHIFT, searches, load, {REPLICAS: self._settings[SHIFT]})
+
+    def _overload(self):
+        (mix, gap), search = OVERLOADED, self._searches[OVERLOADED][OURS]
+        objectives, rate = self._objectives[gap], OVERLOAD * search.again().rate
+        load = arrivals(MIXES[mix], rate, SECONDS, self._seed)
+        served = sorted(self._bed.on_kvrelay(load, objectives.first_token, objectives))
+        peak = max(rate * attained for rate, attained in search.trials.items())
+        others, longest = served[: (cut := len(served) * 2 // 3)], served[cut:]
+        fairness = attainment(longest, objectives) / attainment(others, objectives)
+        self.samples.overload.append((rate * attainment(served, objectives) / peak, fairness))
+        self._note(overload=self.samples.overload[-1])
+
+    def _alternate(self, cell, searches, load, settings):
+        gap = SHIFT_GAP if cell == SHIFT else cell[1]
+        while going := [name for name, search in searches.items() if not search.is_done]:
+            for name in reversed(going) if self._seed % 2 else going:
+                search = searches[name]
+                search.note(self._trial(cell, name, search.rate, load, gap, settings.get(name)))
+        self._searches[cell] = searches
+        for name, search in searches.items():
+            self.samples.goodput[cell][name].append(search.goodput)
+        self._note(cell=cell, goodput={name: it.goodput for name, it in searches.items()})
+
+    def _trial(self, cell, system, rate, load, gap, settings):
+        """A client leaves only when its first token is long overdue."""
+        bed, objectives = self._bed, self._objectives[gap]
+        patience, tokens = 1.5 * objectives.first_token, bed.tokens()
+        if system == REPLICAS:
+            served = bed.on_replicas(load(rate), patience, *settings)
+        else:
+            served = bed.on_kvrelay(load(rate), patience, objectives if system == OURS else (0, 0))
+        self._note(
+            cell=cell,
+            system=system,
+            settings=settings,
+            rate=round(rate, 2),
+            attained=round(attained := attainment(served, objectives), 3),
+            requests=len(served),
+            refused=sum(it.first_token == float("inf") for it in served),
+            late=sum(objectives.first_token < it.first_token < float("inf") for it in served),
+            wide=sum(it.token_gap > objectives.token_gap for it in served),
+            tokens=[now - then for now, then in zip(bed.tokens(), tokens, strict=True)],
+        )
+        return attained
+
+    def _note(self, **facts):
+        self._log.write(json.dumps(facts) + "\n")
+
+
+_FIRST_SHARES = {OURS: 1.1, REPLICAS: 0.9, SPLIT: 0.6}
