@@ -1,4 +1,4 @@
-"""Finds the circular waits that loans make possible when gateways underestimate their prompts.
+"""Finds the circular waits that become possible when gateways underestimate their prompts.
 
 Admission rules a circular wait out by claiming room for every leg, but it has only estimates:
 
@@ -6,7 +6,8 @@ Admission rules a circular wait out by claiming room for every leg, but it has o
 2. The prompts prove longer than estimated, so on neither engine does the load fit beside the pins.
 3. Each engine's pins stay until the other's load has run.
 
-Where instances have one role each, KV flows back only through a loan, so every circle has one.
+Where instances have one role each, KV flows back only through a loan, or in a plan by objectives.
+So those are the transfers that are watched.
 """
 
 from collections.abc import Iterable
@@ -17,9 +18,9 @@ from kvrelay_controlplane.transfers.transfer import State, Transfer
 
 
 def may_close_a_circle(
-    loan: Transfer, live: Iterable[Transfer], registry: Registry, ledger: Ledger
+    watched: Transfer, live: Iterable[Transfer], registry: Registry, ledger: Ledger
 ) -> bool:
-    """Whether pins keep this loan out of its sink, and keep another load out of its lender."""
+    """Whether pins keep this transfer out of its sink, and keep another out of its source."""
 
     def is_kept_out(transfer: Transfer) -> bool:
         sink, account = registry.get(transfer.load.sink), ledger[transfer.load.sink]
@@ -28,5 +29,5 @@ def may_close_a_circle(
         needed = sink.pinned_blocks + account.blocks_for(transfer.prompt_tokens)
         return min(needed, account.blocks) > account.total_blocks
 
-    into_lender = (other for other in live if other.load.sink == loan.lease.source.id)
-    return is_kept_out(loan) and any(map(is_kept_out, into_lender))
+    into_source = (other for other in live if other.load.sink == watched.lease.source.id)
+    return is_kept_out(watched) and any(map(is_kept_out, into_source))

@@ -285,6 +285,7 @@ class Tracker:
         transfer.move(Event.ENDED)
         del self.live[transfer.id]
         self._context.deadlines.clear(transfer)
+        self._context.deadlines.clear((deadlocks, transfer))
         ends = tuple(end for attempt in transfer.attempts for end in attempt.link)
         self._record(record, transfer.order, ends, transfer.request.traceparent)
         self._cancel_loan_before(transfer)
@@ -341,24 +342,27 @@ class Tracker:
 
     def _note_new_state(self, transfer: Transfer) -> None:
         self._start_timeout(transfer)
-        if transfer.is_loan and transfer.state is State.ANNOUNCED:
+        if transfer.state is State.ANNOUNCED and (transfer.is_loan or transfer.request.is_paced):
             self._watch_for_deadlock(transfer)
         if self._context.transfers_watched:
             self._context.emit(TransferChanged(records.describe(transfer, self._context.now)))
 
-    def _watch_for_deadlock(self, loan: Transfer) -> None:
-        """A loan is optional, so it gives way rather than hold two engines for `queue_timeout`."""
+    def _watch_for_deadlock(self, transfer: Transfer) -> None:
+        """Computing a prompt again is better than holding two engines for `queue_timeout`."""
 
         def check() -> None:
-            if deadlocks.may_close_a_circle(loan, self.live.values(), self._registry, self._ledger):
-                detail = "{} and {} each had too many pins for a load".format(*loan.attempt.link)
+            live = self.live.values()
+            if deadlocks.may_close_a_circle(transfer, live, self._registry, self._ledger):
+                detail = "{} and {} each had too many pins for a load".format(
+                    *transfer.attempt.link
+                )
                 failure = Failure(reason=types.FAILURE_REASON_QUEUE_TIMEOUT, detail=detail)
-                self.give_up(loan, failure)
-            elif loan.state is State.ANNOUNCED:
-                self._watch_for_deadlock(loan)
+                self.give_up(transfer, failure)
+            elif transfer.state is State.ANNOUNCED:
+                self._watch_for_deadlock(transfer)
 
         due = self._context.now + self._context.policy.silence_timeout
-        self._context.deadlines.set(loan.lease, due, check)
+        self._context.deadlines.set((deadlocks, transfer), due, check)
 
     def _start_timeout(self, transfer: Transfer) -> None:
         def time_out() -> None:

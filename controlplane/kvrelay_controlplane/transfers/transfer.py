@@ -447,7 +447,8 @@ class Transfer:
         """Take an engine's count of the prompt. The end of a loan or a head stays an estimate until
         it is announced, and is only scaled to match."""
         scaled = self.end_token * prompt_tokens // (self.prompt_tokens or 1)
-        self.end_token = (self.lease.end_token or scaled) if self.is_partial else prompt_tokens
+        end_token = (self.lease.end_token or scaled) if self.is_partial else prompt_tokens
+        self.end_token = min(end_token, prompt_tokens)
         self.prompt_tokens = prompt_tokens
 
     def miss(self) -> None:
