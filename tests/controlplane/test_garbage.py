@@ -9,7 +9,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.json_format import MessageToJson
 
 from kvrelay.v1.cluster_pb2 import JoinRequest
-from kvrelay.v1.connector_pb2 import Holdings
+from kvrelay.v1.connector_pb2 import Holdings, Progress
+from kvrelay.v1.types_pb2 import StepTimes
 from kvrelay_controlplane.base.effects import TransferChanged, TransferFinished
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Account, Claim
@@ -21,14 +22,15 @@ from tests.controlplane.scenario import Scenario
 
 NAMES = ["g", "p0", "p1", "b0", "d0", "d1"]
 A = m.prefix(1)
-LOANS = ["FEATURE_LOANS"]
+FEATURES = ["FEATURE_LOANS", "FEATURE_PACING", "FEATURE_TAILS"]
 SHORT_WAITS = {"queue_timeout": 8, "stall_timeout": 3, "step_timeout": 1}
 ODD_VALUES = {
     FieldDescriptor.CPPTYPE_STRING: ["", "x" * 5000, "\0\n", *NAMES],
     FieldDescriptor.CPPTYPE_UINT32: [0, 1, 512, 2**32 - 1],
     FieldDescriptor.CPPTYPE_UINT64: [0, 2**64 - 1],
     FieldDescriptor.CPPTYPE_INT64: [-(2**63), 2**63 - 1],
-    FieldDescriptor.CPPTYPE_DOUBLE: [float("nan"), float("inf"), -1e300],
+    FieldDescriptor.CPPTYPE_DOUBLE: [float("nan"), float("inf"), -1e300, 0, 1e-300, 9000],
+    FieldDescriptor.CPPTYPE_FLOAT: [float("nan"), float("inf"), -1e30, 1e-30],
     FieldDescriptor.CPPTYPE_ENUM: [0, 1, 5, 77],
     FieldDescriptor.CPPTYPE_BOOL: [False, True],
 }
@@ -52,7 +54,9 @@ def something_to_say(s, rng, requests):
         (
             name,
             m.status(
-                name, rng.choice(["ready"] * 6 + ["silent", "starting", "draining"]), features=LOANS
+                name,
+                rng.choice(["ready"] * 6 + ["silent", "starting", "draining"]),
+                features=FEATURES,
             ),
         ),
         ("g", m.ask(request, prefix={"keys": A.keys, "end_tokens": [2**32 - 1, 0, 5]})),
@@ -60,6 +64,8 @@ def something_to_say(s, rng, requests):
         ("g", m.ask(request, prefix=A)),
         ("g", m.ask(request, prefix=A, move={"holder": name})),
         (name, JoinRequest(handed_over={})),
+        (name, StepTimes(fixed=0.02, per_stream=0.002, per_token=0.001, margin=1, step_margin=1)),
+        (name, Progress(tokens_left={request: rng.choice([0, 500, 2**32 - 1])})),
         (name, JoinRequest()),
         (name, m.register(name)),
     ]
@@ -122,9 +128,10 @@ def test_a_foreign_write_is_noticed(foreign_writes):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_garbage_leaves_nothing_behind(seed, foreign_writes):
-    rng, s = random.Random(seed), Scenario(max_queued=2, **SHORT_WAITS)
+    objectives = {"first_token_objective": 5, "token_gap_objective": 0.03} if seed % 2 else {}
+    rng, s = random.Random(seed), Scenario(max_queued=2, **SHORT_WAITS, **objectives)
     for name in NAMES:
-        s.join(name, features=LOANS)
+        s.join(name, features=FEATURES)
     for step in range(400):
         s.say(*something_to_say(s, rng, [f"r{step // 20 + ahead}" for ahead in range(2)]))
         for transfer in s.cluster._tracker.live.values():
@@ -134,7 +141,7 @@ def test_garbage_leaves_nothing_behind(seed, foreign_writes):
             name = rng.choice(NAMES)
             if rng.random() < 0.5:
                 s.leave(name)
-            s.join(name, life=rng.randint(1, 2), features=rng.choice([LOANS, []]))
+            s.join(name, life=rng.randint(1, 2), features=rng.choice([FEATURES] * 3 + [[]]))
     s.wait(30)
     assert (s.cluster.view.live_transfers, s.cluster.view.queued_requests) == (0, 0)
     s.leave("g")

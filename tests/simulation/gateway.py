@@ -99,7 +99,8 @@ class _Parked:
         for effect in effects:
             if isinstance(effect, pb.JoinRequest):
                 self._sidecar.send(effect)
-            elif isinstance(effect, StopLeg):
+            # Its prompt has been answered, so a retry that is ordered late is not run.
+            elif isinstance(effect, StopLeg) and effect.lease_id in self.sources:
                 self.sources.pop(effect.lease_id).hang_up()
 
 

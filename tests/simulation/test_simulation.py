@@ -11,6 +11,7 @@ from kvrelay_connector.state.loads import Loads
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_controlplane.controllers.cache_sync import Caches
 from kvrelay_controlplane.fleet.instance import Instance
+from kvrelay_controlplane.planning import objective_search
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.transfers import deadlocks
 from kvrelay_controlplane.transfers.tracker import Tracker
@@ -57,7 +58,12 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     )
     for outcome in (*endings, *failovers, *others, *contained, *chains, *loans, *moves):
         assert totals[outcome] >= 5, totals
-    assert totals["head and tail"], totals
+
+
+def test_the_invariants_hold_where_sources_leave_tails_even_without_a_queue(monkeypatch):
+    monkeypatch.setattr(objective_search, "TAIL_QUEUE", -1)
+    seeds = [seed for seed in range(800) if World(seed).has_objectives]
+    assert run_all(seeds)["head and tail"] >= 20
 
 
 def test_a_seed_replays_exactly():

@@ -167,7 +167,7 @@ def test_a_fault_in_a_hook_costs_the_transfer_and_not_the_engine(engine, monkeyp
     request = p.add("leg", BLOCK, params=PREFILL)
     assert run(p, 1) == []
     assert request.is_finished()
-    assert [report.WhichOneof("kind") for report in p.link.reports] == ["lease_ended"]
+    assert (len(p.link.reported("lease_ended")), p.link.reported("chunk_announced")) == (1, [])
 
 
 @pytest.mark.parametrize("family", ["full", "window", "recurrent"])
