@@ -9,9 +9,9 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.step_times import LEAST_PROMPT_SHARE, StepTimes, Work
 from tests.engines.answers import STREAMED, Answer, ask, ask_all, assert_equal, greedy, token_ids
-from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled
+from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled, warm
 from tests.engines.models import BLOCK, TINY_CHUNK
-from tests.engines.processes import eventually, frozen
+from tests.engines.processes import eventually, frozen, killed
 from tests.engines.traps import background
 
 pytestmark = [pytest.mark.engine, pytest.mark.every_release(matrix=True)]
@@ -109,6 +109,7 @@ def objective_for_tails(p, d, length):
     steps = range(0, length, TINY_CHUNK)
     seconds = sum(on_p.seconds(Work().with_chunk(start, TINY_CHUNK)) for start in steps)
     paced = on_d.chunk_seconds(0, length) / LEAST_PROMPT_SHARE
+    print(f"a prompt takes {seconds:.2f} s on P, and {paced:.2f} s on D")
     return f"{min(8 * seconds, 0.8 * paced):.3f}s"
 
 
@@ -137,6 +138,12 @@ def test_a_pair_a_tail_and_a_refusal_as_the_queue_grows(fleet, plain):
     p, d, length = fleet["prefill-0"], fleet["decode-0"], 3900
     bodies = [greedy(token_ids(length, f"queue {n}"), 4) for n in range(20)]
     endless = greedy(token_ids(100, "on the sink"), 3990, stream=True)
+    # Other tests have left step times, and the control plane averages, from under their own load.
+    for number in range(3):
+        warm([p, d], greedy(token_ids(length, f"timed {number}")))
+    with killed(fleet.control):
+        pass
+    fleet.wait_ready()
     with contextlib.ExitStack() as stack:
         stack.enter_context(fleet.policy(silence_timeout="30s", token_gap_objective=UNREACHABLE))
         stack.enter_context(fleet.drained("prefill-1", "decode-1"))
