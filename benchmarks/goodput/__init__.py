@@ -1,7 +1,7 @@
 """Goodput on real engines: kvrelay under objectives, beside two replicas tuned for each cell.
 
-KVRELAY_BENCH_ROUNDS sets the number of rounds. The first takes about 45 minutes, because it also
-tunes the replicas, and each other about 25.
+KVRELAY_BENCH_ROUNDS sets the number of rounds. The first takes about 35 minutes, because it also
+tunes the replicas, and each other about 20.
 """
 
 import itertools
@@ -24,8 +24,8 @@ from benchmarks.goodput.report import OURS, REPLICAS, SHIFT, SPLIT, Samples, fig
 from benchmarks.systems import CHUNK
 from tests.engines.models import smollm_shaped
 
-LAYERS, SECONDS = 15, 18
-"""Half of SmolLM2's layers, so that a trial of this length has enough requests."""
+LAYERS, SECONDS = 10, 15
+"""A third of SmolLM2's layers, so that a trial of this length has enough requests."""
 OTHER_STEPS = (0.8, 1.25)
 """Besides the step that the simulation finds best for the replicas, they try these multiples."""
 SHIFTING, SHIFT_GAP = ("prefill-heavy", "decode-heavy"), "middle"
