@@ -1,7 +1,7 @@
 """Goodput on real engines: kvrelay under objectives, beside two replicas tuned for each cell.
 
-KVRELAY_BENCH_ROUNDS sets the number of rounds. The first takes about 35 minutes, because it also
-tunes the replicas, and each other about 20.
+KVRELAY_BENCH_ROUNDS sets the number of rounds. The first takes about an hour, because it also
+tunes the replicas.
 """
 
 import itertools
@@ -83,7 +83,14 @@ class Comparison:
         if cell in self._settings:
             searches = {name: it.again() for name, it in self._searches[cell].items()}
         else:
-            self._tune(cell, searches[REPLICAS], load, step_tokens)
+            policies = [self._policies[mix]] if mix in self._policies else list(POLICIES)
+            steps = [min(round(share * step_tokens), CHUNK) for share in OTHER_STEPS]
+            searches[REPLICAS] = self._tune(
+                *(cell, gap, load, searches[REPLICAS], (step_tokens, policies[-1])),
+                lambda best: [(best[0], policy) for policy in policies],
+                lambda best: [(tokens, best[1]) for tokens in steps],
+            )
+            self._policies[mix] = self._settings[cell][1]
         errors = bed.forecast_errors()
         self._alternate(cell, searches, load, {REPLICAS: self._settings[cell]})
         self.samples.errors[cell].append(error := median_between(errors, bed.forecast_errors()))
@@ -91,25 +98,24 @@ class Comparison:
         for name, goodput in simulated.items():
             self.samples.simulated[cell][name].append(goodput)
 
-    def _tune(self, cell, search, load, step_tokens):
-        """Find the replicas' best settings at the rate where their goodput is expected to lie.
+    def _tune(self, cell, gap, load, search, first, *alternatives):
+        """Find the replicas' best settings, and return a search that goes on with those.
 
-        The best trial then counts as the search's first, which favours the replicas.
+        Settings tie where all pass, so they are compared at a rate at which the `first` fails. Each
+        of `alternatives` gives others to try, from the best so far. The best trial also begins the
+        new search, which favours the replicas.
         """
-        (mix, gap), attained = cell, {}
-
-        def best_of(settings):
-            for it in settings:
-                if it not in attained:
-                    attained[it] = self._trial(cell, REPLICAS, search.rate, load, gap, it)
-            return max(attained, key=attained.get)
-
-        if mix not in self._policies:
-            self._policies[mix] = best_of((step_tokens, policy) for policy in reversed(POLICIES))[1]
-        steps = [step_tokens, *(min(round(it * step_tokens), CHUNK) for it in OTHER_STEPS)]
-        best = self._settings[cell] = best_of((tokens, self._policies[mix]) for tokens in steps)
-        self.samples.settings[cell] = best
-        search.note(attained[best])
+        while not search.is_done:
+            search.note(self._trial(cell, REPLICAS, search.rate, load, gap, first))
+        rate = search.failing_rate or max(search.trials)
+        attained = {first: search.trials[rate]}
+        for others in alternatives:
+            for settings in others(max(attained, key=attained.get)):
+                if settings not in attained:
+                    attained[settings] = self._trial(cell, REPLICAS, rate, load, gap, settings)
+        best = self._settings[cell] = self.samples.settings[cell] = max(attained, key=attained.get)
+        (search := Search(rate, bisections=0)).note(attained[best])
+        return search
 
     def _shift(self):
         """A rate here is a multiple of the replicas' goodput on each half's own mix."""
@@ -128,12 +134,11 @@ class Comparison:
         if SHIFT in self._settings:
             searches = {name: it.again() for name, it in self._searches[SHIFT].items()}
         else:
-            rate, settings = searches[REPLICAS].rate, {self._settings[cell] for cell in cells}
-            attained = {
-                it: self._trial(SHIFT, REPLICAS, rate, load, SHIFT_GAP, it) for it in settings
-            }
-            self._settings[SHIFT] = max(attained, key=attained.get)
-            searches[REPLICAS].note(max(attained.values()))
+            first, second = (self._settings[cell] for cell in cells)
+            search = searches[REPLICAS]
+            searches[REPLICAS] = self._tune(
+                SHIFT, SHIFT_GAP, load, search, first, lambda _: [second]
+            )
         self._alternate(SHIFT, searches, load, {REPLICAS: self._settings[SHIFT]})
 
     def _overload(self):

@@ -113,6 +113,11 @@ class Search:
         share = (self.trials[low] - ATTAINMENT) / (self.trials[low] - self.trials[high])
         return low + share * (high - low)
 
+    @property
+    def failing_rate(self):
+        """The next above the highest that passed, or 0 if there is none."""
+        return self._bracket()[1]
+
     def _bracket(self):
         low = max((rate for rate, it in self.trials.items() if it >= ATTAINMENT), default=0)
         return low, min((rate for rate in self.trials if rate > low), default=0)
