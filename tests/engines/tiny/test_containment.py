@@ -17,7 +17,7 @@ from tests.engines.processes import eventually
 from tests.engines.streams import assert_same_stream, read_stream
 from tests.engines.traps import client_that_leaves
 
-pytestmark = [pytest.mark.engine, pytest.mark.every_release(matrix=True)]
+pytestmark = [pytest.mark.engine, pytest.mark.every_release]
 
 
 @pytest.mark.parametrize("name", ["decode-1", "prefill-1"])
