@@ -7,6 +7,7 @@ tunes the replicas.
 import itertools
 import json
 import os
+import statistics
 from collections import defaultdict
 
 from benchmarks.goodput import simulation
@@ -46,16 +47,11 @@ class Comparison:
     def __init__(self, bed, log):
         self._bed, self._log = bed, log
         self._warm_up()
-        self._hardware, step, prompt = bed.hardware()
-        self._objectives = {
-            gap: Objectives(FIRST_TOKEN * prompt, n * step) for gap, n in GAPS.items()
-        }
-        self.samples = Samples(step, FIRST_TOKEN * prompt)
+        self.samples = Samples()
         self._settings, self._policies = {}, {}
         """The replicas' best step and policy for each cell, and that policy for each mix."""
         self._searches = defaultdict(dict)
         """By cell and system, those of the latest round."""
-        self._note(step=step, prompt=prompt, hardware=str(self._hardware))
 
     def round(self, number):
         """Each round has other arrivals, and every system gets the same."""
@@ -72,21 +68,30 @@ class Comparison:
         self._bed.on_replicas(load, None, CHUNK, "round_robin")
         self._bed.on_kvrelay(load, None, Objectives(60, 0.1))
 
+    def _set_objectives(self, gap):
+        """They are multiples of what the machine takes now."""
+        self._hardware, step, prompt = self._bed.hardware()
+        self._objectives = Objectives(FIRST_TOKEN * prompt, GAPS[gap] * step)
+        self.samples.steps.append(step)
+        self.samples.first_tokens.append(self._objectives.first_token)
+        self._note(step=step, prompt=prompt, hardware=str(self._hardware))
+
     def _cell(self, mix, gap):
-        cell, objectives, bed = (mix, gap), self._objectives[gap], self._bed
+        cell, bed = (mix, gap), self._bed
+        self._set_objectives(gap)
 
         def load(rate):
             return arrivals(MIXES[mix], rate, SECONDS, self._seed)
 
-        simulated, step_tokens = simulation.predict(self._hardware, objectives, load)
-        searches = {name: Search(simulated[name] or 1, bisections=0) for name in (OURS, REPLICAS)}
+        simulated, step_tokens = simulation.predict(self._hardware, self._objectives, load)
         if cell in self._settings:
-            searches = {name: it.again() for name, it in self._searches[cell].items()}
+            searches = self._searches_again(cell)
         else:
+            searches = {it: Search(simulated[it] or 1, bisections=0) for it in (OURS, REPLICAS)}
             policies = [self._policies[mix]] if mix in self._policies else list(POLICIES)
             steps = [min(round(share * step_tokens), CHUNK) for share in OTHER_STEPS]
             searches[REPLICAS] = self._tune(
-                *(cell, gap, load, searches[REPLICAS], (step_tokens, policies[-1])),
+                *(cell, load, searches[REPLICAS], (step_tokens, policies[-1])),
                 lambda best: [(best[0], policy) for policy in policies],
                 lambda best: [(tokens, best[1]) for tokens in steps],
             )
@@ -98,7 +103,7 @@ class Comparison:
         for name, goodput in simulated.items():
             self.samples.simulated[cell][name].append(goodput)
 
-    def _tune(self, cell, gap, load, search, first, *alternatives):
+    def _tune(self, cell, load, search, first, *alternatives):
         """Find the replicas' best settings, and return a search that goes on with those.
 
         Settings tie where all pass, so they are compared at a rate at which the `first` fails. Each
@@ -106,13 +111,13 @@ class Comparison:
         new search, which favours the replicas.
         """
         while not search.is_done:
-            search.note(self._trial(cell, REPLICAS, search.rate, load, gap, first))
+            search.note(self._trial(cell, REPLICAS, search.rate, load, first))
         rate = search.failing_rate or max(search.trials)
         attained = {first: search.trials[rate]}
         for others in alternatives:
             for settings in others(max(attained, key=attained.get)):
                 if settings not in attained:
-                    attained[settings] = self._trial(cell, REPLICAS, rate, load, gap, settings)
+                    attained[settings] = self._trial(cell, REPLICAS, rate, load, settings)
         best = self._settings[cell] = self.samples.settings[cell] = max(attained, key=attained.get)
         (search := Search(rate, bisections=0)).note(attained[best])
         return search
@@ -120,7 +125,8 @@ class Comparison:
     def _shift(self):
         """A rate here is a multiple of the replicas' goodput on each half's own mix."""
         cells = [(mix, SHIFT_GAP) for mix in SHIFTING]
-        rates = [self._searches[cell][REPLICAS].again().rate for cell in cells]
+        rates = [self._usual_goodput(cell, REPLICAS) for cell in cells]
+        self._set_objectives(SHIFT_GAP)
 
         def load(share):
             halves = enumerate(zip(SHIFTING, rates, strict=True))
@@ -130,20 +136,19 @@ class Comparison:
             )
             return list(itertools.chain(*parts))
 
-        searches = {name: Search(it, bisections=0) for name, it in _FIRST_SHARES.items()}
         if SHIFT in self._settings:
-            searches = {name: it.again() for name, it in self._searches[SHIFT].items()}
+            searches = self._searches_again(SHIFT)
         else:
+            searches = {name: Search(it, bisections=0) for name, it in _FIRST_SHARES.items()}
             first, second = (self._settings[cell] for cell in cells)
             search = searches[REPLICAS]
-            searches[REPLICAS] = self._tune(
-                SHIFT, SHIFT_GAP, load, search, first, lambda _: [second]
-            )
+            searches[REPLICAS] = self._tune(SHIFT, load, search, first, lambda _: [second])
         self._alternate(SHIFT, searches, load, {REPLICAS: self._settings[SHIFT]})
 
     def _overload(self):
         (mix, gap), search = OVERLOADED, self._searches[OVERLOADED][OURS]
-        objectives, rate = self._objectives[gap], OVERLOAD * search.again().rate
+        self._set_objectives(gap)
+        objectives, rate = self._objectives, OVERLOAD * self._usual_goodput(OVERLOADED, OURS)
         load = arrivals(MIXES[mix], rate, SECONDS, self._seed)
         served = sorted(self._bed.on_kvrelay(load, objectives.first_token, objectives))
         peak = max(rate * attained for rate, attained in search.trials.items())
@@ -152,20 +157,29 @@ class Comparison:
         self.samples.overload.append((rate * attainment(served, objectives) / peak, fairness))
         self._note(overload=self.samples.overload[-1])
 
+    def _usual_goodput(self, cell, system):
+        found = statistics.median(self.samples.goodput[cell][system])
+        return found or self._searches[cell][system].rate
+
+    def _searches_again(self, cell):
+        return {
+            system: Search(self._usual_goodput(cell, system), bisections=0)
+            for system in self._searches[cell]
+        }
+
     def _alternate(self, cell, searches, load, settings):
-        gap = SHIFT_GAP if cell == SHIFT else cell[1]
         while going := [name for name, search in searches.items() if not search.is_done]:
             for name in reversed(going) if self._seed % 2 else going:
                 search = searches[name]
-                search.note(self._trial(cell, name, search.rate, load, gap, settings.get(name)))
+                search.note(self._trial(cell, name, search.rate, load, settings.get(name)))
         self._searches[cell] = searches
         for name, search in searches.items():
             self.samples.goodput[cell][name].append(search.goodput)
         self._note(cell=cell, goodput={name: it.goodput for name, it in searches.items()})
 
-    def _trial(self, cell, system, rate, load, gap, settings):
+    def _trial(self, cell, system, rate, load, settings):
         """A client leaves only when its first token is long overdue."""
-        bed, objectives = self._bed, self._objectives[gap]
+        bed, objectives = self._bed, self._objectives
         patience, tokens = 1.5 * objectives.first_token, bed.tokens()
         if system == REPLICAS:
             served = bed.on_replicas(load(rate), patience, *settings)

@@ -87,10 +87,6 @@ class Search:
         self.rate, self.trials = guess, {}
         self._step, self._bisections = step, bisections
 
-    def again(self):
-        """A new search, which begins where this one ended."""
-        return Search(self.goodput or self.rate, bisections=0)
-
     @property
     def is_done(self):
         return self._bisections < 0 or len(self.trials) >= MAX_TRIALS
@@ -102,7 +98,7 @@ class Search:
             self.rate, self._bisections = math.sqrt(low * high), self._bisections - 1
         else:
             self.rate *= self._step if low else 1 / self._step
-            self._step *= 1.1
+            self._step *= 1.05
 
     @property
     def goodput(self):

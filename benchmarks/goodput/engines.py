@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import statistics
+from collections import deque
 
 from benchmarks.goodput import client
 from benchmarks.goodput.cells import GAP_RANK, LONGEST, Arrival
@@ -19,6 +20,7 @@ from tests.engines.models import BLOCK, engine_args
 from tests.engines.processes import eventually, family
 
 SLOTS, BLOCKS = 32, 512
+PROBES, CROWD = 5, 12
 ENGINE_ARGS = [*engine_args(CHUNK, BLOCKS, 2048), "--max-num-seqs", SLOTS]
 ENGINE_ARGS += ["--served-model-name", client.MODEL]
 POLICIES = {
@@ -40,6 +42,7 @@ class Testbed(contextlib.ExitStack):
         super().__init__()
         self._logs, self._model, self._words = logs, model, words_of(model)
         self._step_tokens = logs / "step-tokens"
+        self._probes = deque(maxlen=PROBES)
 
     def start(self):
         self._step_tokens.write_text(str(CHUNK))
@@ -94,26 +97,31 @@ class Testbed(contextlib.ExitStack):
         """What the plain replicas take, both at once as in a trial: they share the memory bus.
 
         Returns that for the simulation, the seconds of a step of one stream, and those of the
-        longest prompt. The costs of context are left in those of streams and tokens.
+        longest prompt. The costs of context are left in those of streams and tokens. A machine's
+        speed drifts, so each call takes a new probe, and returns the medians of the latest.
         """
-
-        def on_each(count, tokens, output, rounds):
-            load = [Arrival(0, tokens, output)] * 2 * count
-            return [
-                it
-                for _ in range(rounds)
-                for it in self.on_replicas(load, None, CHUNK, "round_robin")
-            ]
-
-        alone, batch = on_each(1, 300, 64, rounds=4), on_each(12, 40, 64, rounds=2)
-        step, crowded = (statistics.median(it.mean_gap for it in its) for its in (alone, batch))
-        prompt = statistics.median(it.first_token for it in on_each(1, LONGEST, 1, rounds=4))
-        per_stream = (crowded - step) / 11
+        self._probes.append(self._probe())
+        while len(self._probes) < PROBES:
+            self._probes.append(self._probe())
+        step, crowded, prompt, spread = map(statistics.median, zip(*self._probes, strict=True))
+        per_stream = (crowded - step) / (CROWD - 1)
         per_token = (prompt - math.ceil(LONGEST / CHUNK) * (step - per_stream)) / LONGEST
-        spread = statistics.median(it.token_gap / it.mean_gap for it in alone)
         noise = math.log(spread) / statistics.NormalDist().inv_cdf(GAP_RANK)
         times = StepTimes(step - per_stream, per_stream, per_token=per_token)
         return Hardware(times, CHUNK, SLOTS, BLOCKS * BLOCK, 0.0, noise), step, prompt
+
+    def _probe(self):
+        def on_each(count, tokens, output):
+            load = [Arrival(0, tokens, output)] * 2 * count
+            return self.on_replicas(load, None, CHUNK, "round_robin")
+
+        alone = on_each(1, 300, 48)
+        return (
+            statistics.fmean(it.mean_gap for it in alone),
+            statistics.median(it.mean_gap for it in on_each(CROWD, 16, 24)),
+            statistics.fmean(it.first_token for it in on_each(1, LONGEST, 1)),
+            statistics.fmean(it.token_gap / it.mean_gap for it in alone),
+        )
 
     def tokens(self):
         """How many each of kvrelay's engines has computed and pulled so far, by vLLM's counters."""

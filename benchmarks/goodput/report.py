@@ -21,10 +21,10 @@ def _by_cell_and_system():
 
 @dataclass
 class Samples:
-    """Each list has one for each round."""
+    """Each list has one for each round, or for each cell of each round."""
 
-    step: float
-    first_token: float
+    steps: list = field(default_factory=list)
+    first_tokens: list = field(default_factory=list)
     settings: dict = field(default_factory=dict)
     goodput: dict = field(default_factory=_by_cell_and_system)
     simulated: dict = field(default_factory=_by_cell_and_system)
@@ -77,8 +77,8 @@ def figures(samples):
             at_least=0.5,
         ),
         Figure("median error of the first token's forecast, by cell", "%", errors, at_most=20),
-        Figure("a step of one stream", "ms", [1000 * samples.step]),
-        Figure("the first token objective", "s", [samples.first_token]),
+        Figure("a step of one stream", "ms", [1000 * step for step in samples.steps]),
+        Figure("the first token objective", "s", samples.first_tokens),
         *grid(f"{RATES}, {OURS}", "", lambda cell: samples.goodput[cell][OURS]),
         *grid(f"{RATES}, {REPLICAS}", "", lambda cell: samples.goodput[cell][REPLICAS]),
         *grid("The replicas' best tokens a step", "", lambda cell: [samples.settings[cell][0]]),
