@@ -25,8 +25,8 @@ from benchmarks.goodput.report import OURS, REPLICAS, SHIFT, SPLIT, Samples, fig
 from benchmarks.systems import CHUNK
 from tests.engines.models import smollm_shaped
 
-LAYERS, SECONDS = 10, 15
-"""A third of SmolLM2's layers, so that a trial of this length has enough requests."""
+LAYERS, SECONDS = 4, 15
+"""Few of SmolLM2's layers, so that a trial of this length has enough requests."""
 OTHER_STEPS = (0.8, 1.25)
 """Besides the step that the simulation finds best for the replicas, they try these multiples."""
 SHIFTING, SHIFT_GAP = ("prefill-heavy", "decode-heavy"), "middle"
