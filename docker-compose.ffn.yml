@@ -11,6 +11,7 @@ x-attention: &attention
     kvrelay sidecar --remote-experts --
     vllm serve "${KVRELAY_MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}"
     --enforce-eager --dtype float32 --max-num-batched-tokens 512 --max-model-len 4096
+    ${KVRELAY_VLLM_ARGS:-}
   environment:
     KVRELAY_MICRO_BATCHES: ${KVRELAY_MICRO_BATCHES:-1}
     KVRELAY_SPLIT_BY: ${KVRELAY_SPLIT_BY:-request}
@@ -31,7 +32,7 @@ services:
       kvrelay ffn "${KVRELAY_MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}"
       --listen 0.0.0.0:7080 --http 0.0.0.0:8000 --
       --dtype float32 --max-num-batched-tokens 512 --max-model-len 4096
-      --pipeline-parallel-size 2
+      --pipeline-parallel-size 2 ${KVRELAY_VLLM_ARGS:-}
     secrets: !override [cluster_token]
     healthcheck:
       test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://localhost:8000/health"]

@@ -4,10 +4,13 @@
 #
 # It has been validated as a file, and has not run on a GPU. docs/gpus.md has the rest.
 #
-# Docker gives every replica the host's first GPU, so each engine takes a fifth of its memory.
-# They load in turn, by a lock on the volume that they share, since vLLM would charge each for what
-# the others took meanwhile. For a GPU each, define one service per GPU with `device_ids` in place
-# of `count`, and without KVRELAY_START_LOCK.
+# Docker gives every replica the host's first GPU. Engines that measure one GPU's free memory are
+# charged for each other, so each gets a KV cache of a fixed 2 GiB, and asks only that a fifth of
+# the GPU be free. GPU_MEMORY_UTILIZATION replaces both by a measured share, for which the engines
+# load in turn, by a lock on the volume that they share.
+#
+# For a GPU each, define one service per GPU with `device_ids` in place of `count`, and without
+# KVRELAY_START_LOCK.
 
 x-gpu-instance: &gpu-instance
   build:
@@ -15,7 +18,8 @@ x-gpu-instance: &gpu-instance
       FLAVOR: gpu
   command: >-
     kvrelay sidecar -- vllm serve "${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
-    --gpu-memory-utilization ${GPU_MEMORY_UTILIZATION:-0.2}
+    --gpu-memory-utilization ${GPU_MEMORY_UTILIZATION:-0.2 --kv-cache-memory-bytes 2G}
+    ${KVRELAY_VLLM_ARGS:-}
   environment:
     KVRELAY_START_LOCK: /home/kvrelay/.cache/huggingface/gpu-0.lock
     VLLM_TARGET_DEVICE: !reset null

@@ -3,11 +3,12 @@
 #   make secrets && docker compose up --build --wait
 #   docker compose up --detach --scale prefill=3
 #
-# Each engine takes about 4 GB of memory. docs/deployment.md has the rest.
+# KVRELAY_MODEL, KVRELAY_VLLM_ARGS and HF_TOKEN go to the engines, each of which takes about 4 GB of
+# memory. docs/deployment.md has the rest.
 name: kvrelay
 
 x-kvrelay: &kvrelay
-  build:
+  build: &build
     context: .
     dockerfile: deploy/Dockerfile
   init: true
@@ -24,6 +25,7 @@ x-instance-environment: &instance-environment
   KVRELAY_CONTROL: control:7070
   KVRELAY_LISTEN: 0.0.0.0:8000
   KVRELAY_DRAIN_TIMEOUT: 60
+  HF_TOKEN: # Passed on only if it is set.
   VLLM_TARGET_DEVICE: cpu
   VLLM_CPU_KVCACHE_SPACE: 1
   VLLM_CPU_OMP_THREADS_BIND: nobind
@@ -36,7 +38,7 @@ x-instance: &instance
   <<: *kvrelay
   command: >-
     kvrelay sidecar -- vllm serve "${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
-    --enforce-eager --dtype float32 --max-num-batched-tokens 512
+    --enforce-eager --dtype float32 --max-num-batched-tokens 512 ${KVRELAY_VLLM_ARGS:-}
   secrets: [cluster_token, api_key]
   volumes:
     - models:/home/kvrelay/.cache/huggingface
@@ -57,6 +59,10 @@ x-instance: &instance
 services:
   control:
     <<: *kvrelay
+    build:
+      <<: *build
+      args:
+        FLAVOR: control
     command: >-
       kvrelay control --listen 0.0.0.0:7070 --http 0.0.0.0:7071
       --store sqlite:////var/lib/kvrelay/control.db

@@ -1,4 +1,4 @@
-"""Install kvrelay and vLLM into a virtual environment. `make setup` and the Dockerfile run this.
+"""Install kvrelay into a virtual environment. `make setup` and the Dockerfile run this.
 
 Each step leaves a stamp of its inputs in the environment, and runs again only when they change.
 """
@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "requirements"
 STANDIN = ROOT / "tests" / "standin"
 PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
+EDITABLE_ON_CPU = ("dev", "bench", "newest")
 TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
@@ -107,10 +108,10 @@ def main() -> None:
     parser.add_argument("home", type=Path, help="the virtual environment, created if missing")
     parser.add_argument(
         "flavor",
-        choices=("dev", "bench", "newest", "cpu", "gpu", "gpu-tests", "gpu-host"),
+        choices=(*EDITABLE_ON_CPU, "cpu", "control", "gpu-tests", "gpu-host"),
         help="dev: editable, with CPU vLLM and the tools; bench: also the benchmarks' peers; "
         "newest: as dev, with the makers' newest vLLM on stand-in kernels; "
-        "cpu: with CPU vLLM; gpu: with `vllm` and NIXL; "
+        "cpu: with CPU vLLM; control: with etcd's client and no vLLM; "
         "gpu-tests: editable, with the makers' newest vLLM on a GPU, NIXL and pytest; "
         "gpu-host: only what the offline GPU bundle expects to find",
     )
@@ -118,7 +119,7 @@ def main() -> None:
     host = f"{platform.system()} {platform.machine()}"
     if arguments.flavor == "gpu-tests":
         require_gpu()
-    if not arguments.flavor.startswith("gpu") and host != "Linux x86_64":
+    if arguments.flavor in (*EDITABLE_ON_CPU, "cpu") and host != "Linux x86_64":
         sys.exit(
             f"the pinned CPU build of vLLM is for Linux x86_64, and this is {host}. "
             "Install vLLM for this platform, then run `pip install .` in its environment"
@@ -127,8 +128,9 @@ def main() -> None:
     environment = Environment(arguments.home.resolve())
     environment.create()
     project = ROOT / "pyproject.toml"
-    if arguments.flavor == "gpu":
-        environment.install(project, [f"{ROOT}[vllm,nixl,etcd]"])
+    if arguments.flavor == "control":
+        pins = str(REQUIREMENTS / "runtime.txt")
+        environment.install(project, ["--constraint", pins, f"{ROOT}[etcd]"])
     elif arguments.flavor == "gpu-tests":
         install_for_gpu_tests(environment)
     elif arguments.flavor == "gpu-host":
@@ -146,7 +148,7 @@ def main() -> None:
             environment.install(STANDIN / "pyproject.toml", editable(STANDIN))
         environment.install(project, editable(ROOT))
     if environment.changed:
-        environment.compile(editable=arguments.flavor not in ("cpu", "gpu", "gpu-host"))
+        environment.compile(editable=arguments.flavor in (*EDITABLE_ON_CPU, "gpu-tests"))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import secrets
+import shlex
 import signal
 import socket
 import subprocess
@@ -17,10 +18,11 @@ import yaml
 from kvrelay.client import connect
 from tests.cli.processes import answers, disaggregate, running
 from tests.engines.models import tiny_model
-from tests.project.tools import ROOT, program, render_compose, run
+from tests.project.tools import ROOT, program, render_compose, run, variables
 
 OURS = ("control", "prefill", "decode")
 GPU = "docker-compose.gpu.yml"
+FFN = "docker-compose.ffn.yml"
 
 
 @pytest.mark.parametrize("overrides", [(), (GPU,)])
@@ -51,6 +53,32 @@ def test_the_gpu_override_swaps_the_build_and_the_cpu_settings():
         assert service["build"]["args"] == {"FLAVOR": "gpu"}
         assert service["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
         assert "VLLM_TARGET_DEVICE" not in service["environment"]
+
+
+@pytest.mark.parametrize("overrides", [(), (GPU,), (FFN,)])
+def test_the_engines_get_the_hub_token_and_end_with_the_users_arguments(overrides):
+    arguments = """--max-model-len 2048 --hf-overrides '{"a": "b c"}'"""
+    plain = render_compose(*overrides)["services"]
+    services = render_compose(*overrides, HF_TOKEN="hf_1", KVRELAY_VLLM_ARGS=arguments)["services"]
+    for name in services.keys() & {"prefill", "decode", "ffn"}:
+        assert services[name]["command"] == [*plain[name]["command"], *shlex.split(arguments)]
+        assert variables(services[name]) == variables(plain[name]) | {"HF_TOKEN": "hf_1"}
+        assert "HF_TOKEN" not in variables(plain[name])
+    assert services["control"] == plain["control"]
+    assert services["control"]["build"]["args"] == {"FLAVOR": "control"}
+
+
+@pytest.mark.parametrize(
+    ("share", "memory"),
+    [
+        ("", "--gpu-memory-utilization 0.2 --kv-cache-memory-bytes 2G"),
+        ("0.15", "--gpu-memory-utilization 0.15"),
+    ],
+)
+def test_gpu_engines_have_fixed_caches_unless_they_are_given_a_share(share, memory):
+    services = render_compose(GPU, KVRELAY_MODEL="m", GPU_MEMORY_UTILIZATION=share)["services"]
+    for name in ("prefill", "decode"):
+        assert services[name]["command"] == f"kvrelay sidecar -- vllm serve m {memory}".split()
 
 
 def test_the_engines_that_share_a_gpu_lock_one_file():
@@ -85,7 +113,7 @@ class Host:
 
     def start(self, name):
         service = self._compose["services"][name]
-        env = {key: self._translate(name, value) for key, value in service["environment"].items()}
+        env = {key: self._translate(name, value) for key, value in variables(service).items()}
         env["KVRELAY_ID"] = name  # The default is the host's name, and a container has its own.
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         command = [self._translate(name, word) for word in service["command"]]

@@ -59,6 +59,18 @@ def test_an_unsupported_platform_is_told_what_to_do(tmp_path, monkeypatch):
     assert not (tmp_path / "venv").exists()
 
 
+def test_the_control_plane_installs_on_arm64(tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    monkeypatch.setattr("sys.argv", ["install.py", str(tmp_path), "control"])
+    (tmp_path / "bin").mkdir()
+    for name in ("python", "pip"):
+        (tmp_path / "bin" / name).write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/calls"')
+        (tmp_path / "bin" / name).chmod(0o755)
+    runpy.run_path(ROOT / "scripts/install.py", run_name="__main__")
+    [install] = [line for line in (tmp_path / "calls").read_text().splitlines() if "pip i" in line]
+    assert install.endswith(f"{ROOT}[etcd]")
+
+
 def test_a_step_falls_back_and_runs_again_only_when_its_input_changes(tmp_path):
     calls = tmp_path / "calls"
     python = tmp_path / "bin/python"

@@ -25,4 +25,11 @@ def run(*command, **options):
 def render_compose(*overrides, **env):
     files = [f"--file={name}" for name in ("docker-compose.yml", *overrides)]
     command = (program("docker-compose"), *files, "config", "--format=json")
-    return json.loads(run(*command, cwd=ROOT, env=os.environ | env))
+    # Compose would print the token of whoever runs the tests.
+    inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
+    return json.loads(run(*command, cwd=ROOT, env=inherited | env))
+
+
+def variables(service):
+    """A rendered service's environment, less the variables that it would only pass on."""
+    return {name: value for name, value in service["environment"].items() if value is not None}
