@@ -29,7 +29,8 @@ FROM ${VLLM_IMAGE} AS gpu
 # Not pip: the makers override torch's pin of NCCL in a setting that only uv reads.
 RUN --mount=type=bind,target=/src uv pip install --system --no-cache "/src[nixl,etcd]"
 
-FROM ${FLAVOR}
+# The default is repeated for buildah 1.28, which would otherwise skip that stage as unused.
+FROM ${FLAVOR:-cpu}
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home kvrelay \
     && install -d -o kvrelay -g kvrelay \

@@ -136,12 +136,17 @@ class Images:
         """The image's user, environment, entry point and so on."""
         return json.loads(self.buildah("inspect", "--type=image", image))["OCIv1"]["config"]
 
-    def container(self, image, env=None, mounts=None):
-        """`mounts` has a path on this machine for each path in the container."""
+    def container(self, image, host=None, env=None, mounts=None):
+        """A container on the network of `host`, or else of this machine.
+
+        `mounts` has a path on this machine for each path in the container.
+        """
         options = [f"--env={name}={value}" for name, value in (env or {}).items()]
         options += [f"--volume={here}:{there}:ro" for there, here in (mounts or {}).items()]
         name = self.buildah("from", "--pull-never", image)
-        command = (*self._buildah, "run", "--network=host", *options, name, "--")
+        command = (*self._buildah, "run", "--network=host", "--no-hosts", *options, name, "--")
+        if host:
+            command = (program("nsenter"), f"--net={host.path}", *command)
         return Container(command, self._env, self._folder / f"{name}.log")
 
     def close(self):
@@ -150,7 +155,7 @@ class Images:
 
 
 class Container:
-    """Its commands run as the image's user, in the network namespace of the calling thread."""
+    """Its commands run as the image's user, and share its files."""
 
     def __init__(self, command, env, log):
         self._command = command

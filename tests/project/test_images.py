@@ -82,18 +82,17 @@ class Services(ExitStack):
         service = self.compose[name]
         files = {secret["target"]: self._folder / secret["source"] for secret in service["secrets"]}
         files |= {"/etc/hosts": self._folder / "hosts", **(mounts or {})}
-        container = self._images.container(image, variables(service), files)
+        container = self._images.container(image, self._network[name], variables(service), files)
         _, *check = service["healthcheck"]["test"]
 
         def passes():
             time.sleep(2)  # Each check starts buildah, which would slow the service's own start.
             return container.succeeds(*check)
 
-        with self._network[name].entered():
-            assert not container.succeeds(*check)
-            with container.running(service["command"]) as process:
-                process.wait_for(passes)
-                yield container
+        assert not container.succeeds(*check)
+        with container.running(service["command"]) as process:
+            process.wait_for(passes)
+            yield container
 
 
 @pytest.mark.matrix
