@@ -1,15 +1,21 @@
+# A release is the targets that have the same `namespace` and `release` labels, which the chart's
+# PodMonitors add. Targets with neither count as one release.
 groups:
   - name: kvrelay
     rules:
       - alert: KvrelayControlPlaneDown
-        expr: absent(up{job="kvrelay-control"} == 1)
+        # A control plane whose pod is gone is no target, so the other members show the release.
+        expr: >-
+          (group by (namespace, release) (up{job=~"kvrelay-(control|sidecar|ffn)"})
+          unless on (namespace, release) up{job="kvrelay-control"} == 1)
+          or absent(up{job=~"kvrelay-(control|sidecar|ffn)"})
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: No control plane answers. Every request runs on one engine.
 
       - alert: KvrelayNoLeader
-        expr: max(kvrelay_leader) == 0
+        expr: max by (namespace, release) (kvrelay_leader) == 0
         for: 1m
         labels: { severity: critical }
         annotations:
@@ -23,7 +29,7 @@ groups:
           summary: A control plane cannot reach etcd, so it can neither take over nor store changes.
 
       - alert: KvrelayNoReadyInstance
-        expr: sum(kvrelay_instances{state="ready", role!="ffn"}) == 0
+        expr: sum by (namespace, release) (kvrelay_instances{state="ready", role!="ffn"}) == 0
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -31,8 +37,8 @@ groups:
 
       - alert: KvrelayServerErrors
         expr: >-
-          sum(rate(kvrelay_sidecar_requests_total{status=~"5.."}[5m]))
-          / sum(rate(kvrelay_sidecar_requests_total[5m])) > 0.01
+          sum by (namespace, release) (rate(kvrelay_sidecar_requests_total{status=~"5.."}[5m]))
+          / sum by (namespace, release) (rate(kvrelay_sidecar_requests_total[5m])) > 0.01
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -60,7 +66,7 @@ groups:
           summary: "Requests on {{ $labels.instance }} failed, since no FFN worker answered in time."
 
       - alert: KvrelayInstanceSilent
-        expr: sum(kvrelay_instances{state="silent"}) > 0
+        expr: sum by (namespace, release) (kvrelay_instances{state="silent"}) > 0
         for: 1m
         labels: { severity: warning }
         annotations:
@@ -73,6 +79,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot join the control plane. Its log says why."
 
+      - alert: KvrelayEngineMetricsMissing
+        expr: kvrelay_sidecar_engine_metrics_up == 0 and kvrelay_sidecar_engine_ready == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} relays no vllm:* series, so alerts on those are blind."
+
       - alert: KvrelayEngineRestarting
         expr: increase(kvrelay_sidecar_engine_restarts_total[30m]) > 2
         labels: { severity: warning }
@@ -81,8 +94,9 @@ groups:
 
       - alert: KvrelayTransfersFallingBack
         expr: >-
-          sum(rate(kvrelay_transfers_total{state=~"recomputed|failed",reason!="not_cached"}[5m]))
-          / sum(rate(kvrelay_transfers_total[5m])) > 0.05
+          sum by (namespace, release)
+          (rate(kvrelay_transfers_total{state=~"recomputed|failed",reason!="not_cached"}[5m]))
+          / sum by (namespace, release) (rate(kvrelay_transfers_total[5m])) > 0.05
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -130,7 +144,9 @@ groups:
           summary: "{{ $labels.instance_id }} pins blocks for no request."
 
       - alert: KvrelayTooFewInstances
-        expr: sum(kvrelay_recommended_instances) > sum(kvrelay_instances{state="ready", role!="ffn"})
+        expr: >-
+          sum by (namespace, release) (kvrelay_recommended_instances)
+          > sum by (namespace, release) (kvrelay_instances{state="ready", role!="ffn"})
         for: 30m
         labels: { severity: warning }
         annotations:
