@@ -27,6 +27,7 @@ def namespace_peer(name):
     return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
 
 
+# "default" and "production" also install the released chart, so they have only its values.
 VALUES = {
     "default": {},
     "production": {
@@ -105,6 +106,27 @@ VALUES = {
             "podAnnotations": {"a": "b"},
             "volumes": [{"name": "extra", "emptyDir": {}}],
             "volumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+        },
+    },
+    "gateway": {
+        "httpRoute": {
+            "enabled": True,
+            "parentRefs": [{"name": "public", "namespace": "gateways"}],
+            "hostnames": ["llm.example"],
+            "paths": ["/v1", "/invocations"],
+        },
+        "inferencePool": {
+            "enabled": True,
+            "endpointPickerRef": {"name": "picker", "port": {"number": 9002}},
+        },
+        "service": {"tlsSecret": "api"},
+        "credentials": {"tenants": {"secret": "tenants"}},
+        "prefill": {"idleTimeout": 900},
+        "ffn": {"enabled": True},
+        "podMonitor": {"enabled": True, "sidecarTlsConfig": {"serverName": "llm.example"}},
+        "networkPolicy": {
+            "gateways": [namespace_peer("gateways")],
+            "monitoring": [namespace_peer("monitoring")],
         },
     },
     "awkward": {

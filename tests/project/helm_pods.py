@@ -45,6 +45,8 @@ class Release:
         """From the chart's own Secrets, or else as a user would have filled one in."""
         if name in self._secrets:
             return self._secrets[name][key]
+        if key == "tenants.yaml":
+            return b"search: {keys: [the-search-key]}"
         pem = {"tls.crt": self._users.cert, "tls.key": self._users.key, "ca.crt": self._users.ca}
         return pem[key].read_bytes() if key in pem else secrets.token_hex().encode()
 

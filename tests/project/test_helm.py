@@ -78,7 +78,7 @@ def test_the_commands_get_the_values(release):
         ("decode", "--ranks=2", "--ranks=3", "--ranks says 3"),
         ("decode", "KVRELAY_API_KEY_FILE", "UNUSED", "no credential"),
         ("decode", "credentials/tls.key", "credentials/tls.pem", "cannot load"),
-        ("decode", "--max-model-len", "--port", "sets the engine's --port"),
+        ("decode", "--max-model-len", "--uds", "the engine's --uds"),
         ("ffn", "--drain-timeout=", "--drain=", "No such option"),
         ("ffn", "KVRELAY_CLUSTER_TOKEN_FILE", "KVRELAY_TOKEN_FILE", "nothing reads"),
     ],
@@ -108,6 +108,8 @@ def test_a_pod_has_only_the_credentials_and_privileges_that_it_needs(release, na
         own = {"control": {"admin_token"}, "ffn": set()}.get(component, {"api_key"})
         assert files & {"cluster_token", "admin_token", "api_key"} == {"cluster_token", *own}
         assert component == "control" or not any("etcd" in file for file in files)
+        # The kubelet never updates a file that is mounted by itself.
+        assert not any("subPath" in mount for mount in pod.container["volumeMounts"])
         assert pod.spec["enableServiceLinks"] is pod.spec["automountServiceAccountToken"] is False
         user = pod.spec["securityContext"]["runAsUser"]
         assert f"\nUSER {user}\n" in (ROOT / "deploy/Dockerfile").read_text()
@@ -120,7 +122,12 @@ def test_ports_and_probes_are_those_that_the_commands_serve(release, name):
     for pod in release(name).pods.values():
         assert pod.ports == listening(pod)
         assert pod.config.listen.host == ("::" if VALUES[name].get("ipv6") else "0.0.0.0")
-        https = pod.argv[1] == "control" and pod.config.credentials.tls
+        if pod.argv[1] == "sidecar":
+            https = any(word.startswith("--ssl-certfile") for word in pod.config.engine_command)
+            for probe in ("startupProbe", "livenessProbe"):
+                assert pod.container[probe]["httpGet"]["path"] == "/live"
+        else:
+            https = pod.argv[1] == "control" and pod.config.credentials.tls
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             request = pod.container[probe]["httpGet"]
             assert request["port"] == "http"
@@ -255,20 +262,21 @@ def test_the_network_policies_admit_members_and_no_stranger(release, name):
     assert any_port == (prefill.config.transport == "nixl")
 
 
+def open_to(release, namespace):
+    return {
+        f"{component} {use}"
+        for component, pod in release.pods.items()
+        for use, port in listening(pod).items()
+        if allowed(release, "ingress", pod, port, namespace)
+    }
+
+
 def test_the_network_policies_admit_each_outsider_to_its_own_ports(release):
+    assert open_to(release("gateway"), "gateways") == {"prefill http", "decode http"}
     release = release("production")
-
-    def open_to(namespace):
-        return {
-            f"{component} {use}"
-            for component, pod in release.pods.items()
-            for use, port in listening(pod).items()
-            if allowed(release, "ingress", pod, port, namespace)
-        }
-
-    assert open_to("apps") == {"prefill http", "decode http"}
-    assert open_to("operators") == {"control grpc", "control http"}
-    assert open_to("monitoring") == {f"{component} http" for component in release.pods}
+    assert open_to(release, "apps") == {"prefill http", "decode http"}
+    assert open_to(release, "operators") == {"control grpc", "control http"}
+    assert open_to(release, "monitoring") == {f"{component} http" for component in release.pods}
     for component, pod in release.pods.items():
         reached = {p for p in (22, 53, 443, 2379, 2479) if allowed(release, "egress", pod, p, "x")}
         assert reached == ({53, 443, 2379, 2479} if component == "control" else {53, 443})
@@ -288,7 +296,9 @@ def test_each_pod_has_one_budget_and_one_scrape_job(release):
         )
         (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
         assert endpoint["port"] in pod.ports
-        assert f"job_name: {endpoint['relabelings'][0]['replacement']}\n" in jobs
+        labels = {rule["targetLabel"]: rule["replacement"] for rule in endpoint["relabelings"]}
+        assert f"job_name: {labels['job']}\n" in jobs
+        assert labels["release"] == pod.labels["app.kubernetes.io/instance"]
         if pod.argv[1] == "control":
             token = release.secret(**endpoint["authorization"]["credentials"])
             assert pod.config.admin_token.admits(token.decode())

@@ -57,8 +57,14 @@ def moved(argv, **options):
 
 
 @pytest.mark.slow
-def test_a_pod_that_starts_first_and_loads_for_ever_is_alive_unready_and_joins(tmp_path):
+@pytest.mark.parametrize("api_certificate", ["", "api"], ids=["http", "https"])
+def test_a_pod_that_starts_first_and_loads_for_ever_is_alive_unready_and_joins(
+    tmp_path, api_certificate
+):
     values = {"tls": {"enabled": True}, "prefill": {"readinessPath": "/ready"}}
+    values["service"] = {"tlsSecret": api_certificate}
+    values["credentials"] = {"tenants": {"secret": "tenants"}}
+    values["pools"] = {"idleTimeout": 650}
     pods = Release(render(values), tmp_path).pods
     addresses, decode, prefill = free_addresses(3)
     plane = f"localhost:{addresses.listen.port}"
@@ -75,7 +81,8 @@ def test_a_pod_that_starts_first_and_loads_for_ever_is_alive_unready_and_joins(t
 
         sidecars = {}
         for name, address in gateways.items():
-            argv = [*pods[name].argv[: pods[name].argv.index("--")], "--", *LOADING]
+            argv = list(pods[name].argv)
+            argv[argv.index("vllm") : argv.index("serve") + 1] = LOADING
             anywhere = dict.fromkeys(("peer_listen", "kv_listen"), "127.0.0.1:0")
             here = {"listen": address, "control": plane, "advertise": "localhost"}
             sidecars[name] = start(name, argv, **here, **anywhere)

@@ -73,6 +73,21 @@ def test_the_manuals_examples_render():
             {"vllmArgs": ["-tp", 2, "--data_parallel_size=2", "--port=1", "--api-key=k"]},
             ["have -tp: set", "have --data-parallel-size: set", "--port, which", "use credentials"],
         ),
+        (
+            {"httpRoute": {"enabled": True}, "pools": {"sidecarArgs": ["--idle-timeout=5"]}},
+            ["must name a Gateway", "networkPolicy.gateways", "cannot have --idle-timeout"],
+        ),
+        (
+            {"inferencePool": {"enabled": True}, "decode": {"vllmArgs": ["--ssl-certfile=c"]}},
+            ["networkPolicy.gateways", "--ssl-certfile to both or neither"],
+        ),
+        (
+            {
+                "service": {"tlsSecret": "api"},
+                "vllmArgs": ["--ssl-keyfile=k", "--ssl-cert-reqs", 2],
+            },
+            ["--ssl-keyfile beside service.tlsSecret", "probes show no certificate"],
+        ),
         ({"decode": {"vllmArgs": ["--max-model-len 4096"]}}, ["one word per item"]),
         (
             {"pools": {"sidecarArgs": ["--listen=:1"]}, "control": {"env": {"KVRELAY_STORE": "x"}}},

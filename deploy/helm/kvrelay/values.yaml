@@ -1,6 +1,6 @@
 # docs/kubernetes.md explains the choices. Times are in seconds.
 
-# Built from deploy/Dockerfile. No image is published.
+# Built from deploy/Dockerfile, at the same commit as this chart. No image is published.
 image:
   repository: kvrelay
   tag: "" # Default: the chart's appVersion.
@@ -35,6 +35,7 @@ credentials:
   adminToken: {secret: "", key: admin_token}
   apiKey: {secret: "", key: api_key}
   hubToken: {secret: "", key: token} # For gated models.
+  tenants: {secret: "", key: tenants.yaml} # Tenants and their keys, accepted beside apiKey.
 
 # Mutual TLS between members. With neither `secret` nor `issuerRef`, a certificate for ten years is
 # generated and kept, as the tokens are.
@@ -68,7 +69,7 @@ control:
       maxSkew: 1
       whenUnsatisfiable: ScheduleAnyway
   maxUnavailable: 1 # The disruption budget, with several replicas.
-  # It also takes `image`, and the keys of `pools` from `env` down.
+  # It also takes `image`, for one built with FLAVOR=control, and the keys of `pools` from `env` down.
 
 # An etcd of yours. Its credentials are mounted once there are endpoints, even with SQLite as the
 # store, so that `kvrelay store copy` can run in the pod.
@@ -94,6 +95,9 @@ pools:
   drainTimeout: 300
   # How long a sidecar serves on before its drain starts, while proxies learn that it is leaving.
   endpointDelay: 10
+  # How long a client's idle connection stays open. Default: 30, or 650 with httpRoute or
+  # inferencePool, since cloud load balancers reuse a connection for 600.
+  idleTimeout: null
   # /health or /ready, for sidecars.
   readinessPath: /health
   maxUnavailable: 1 # The disruption budget.
@@ -140,17 +144,32 @@ ffn:
   # To kernels that are busy 70% of the time.
   autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8}
 
-# The OpenAI and Anthropic APIs, in plain HTTP.
+# The OpenAI and Anthropic APIs.
 service:
   type: ClusterIP
   port: 8000
   annotations: {}
+  tlsSecret: "" # Has tls.crt and tls.key. Without it, the APIs are plain HTTP.
+
+# For the Gateway API. The route has no timeout, and leads to the InferencePool if there is one.
+httpRoute:
+  enabled: false
+  parentRefs: [] # Such as `{name: public, namespace: gateways}`.
+  hostnames: []
+  paths: [/v1] # Prefixes. Not /, since /metrics asks for no key.
+
+# For the Gateway API's inference extension. The pool holds every sidecar.
+inferencePool:
+  enabled: false
+  # A picker of yours, such as `{name: picker, port: {number: 9002}}`. By default it fails open.
+  endpointPickerRef: {}
 
 # Each list holds NetworkPolicy peers. Members always reach each other.
 networkPolicy:
   enabled: true
   clients: # The API. By default, the release's namespace.
     - podSelector: {}
+  gateways: [] # The API too: the proxies behind httpRoute, and inferencePool's endpoint picker.
   operators: [] # The admin API and the status page. `kubectl exec` and `port-forward` need none.
   monitoring: [] # Every /metrics.
   otherMembers: [] # Members that no label selects, such as pods on the host's network.
@@ -158,11 +177,13 @@ networkPolicy:
   restrictEgress: false
   egress: []
 
-# For the Prometheus operator. The jobs have the names that deploy/prometheus/alerts.yml expects.
+# For the Prometheus operator. The series get the labels that the alerts and the dashboard expect.
 podMonitor:
   enabled: false
   interval: 15s
   labels: {}
+  # For sidecars that serve HTTPS. By default their certificate is not checked: no key is sent.
+  sidecarTlsConfig: {}
 
 keda:
   prometheus: "" # The URL of a Prometheus that scrapes this release.

@@ -65,8 +65,9 @@ securityContext:
 {{- end }}
 
 {{/*
-The files in /etc/kvrelay, by name: each one's Secret, its key, and the variable that points to it.
-A pod gets only those that its command needs.
+The files in /etc/kvrelay, by name: each one's Secret, its key, and any variable that points to it.
+A pod gets only those that its command needs. The folder is mounted whole, since the kubelet never
+updates a file that is mounted by itself.
 */}}
 {{- define "kvrelay.files" -}}
 {{- $values := .root.Values }}
@@ -84,6 +85,16 @@ A pod gets only those that its command needs.
 tls.crt: {secret: {{ $secret }}, key: tls.crt, variable: KVRELAY_TLS_CERT}
 tls.key: {secret: {{ $secret }}, key: tls.key, variable: KVRELAY_TLS_KEY}
 ca.crt: {secret: {{ $secret }}, key: ca.crt, variable: KVRELAY_TLS_CA}
+{{- end }}
+{{- if eq .command "sidecar" }}
+{{- with ($values.credentials.tenants).secret }}
+{{- $key := $values.credentials.tenants.key | default "tenants.yaml" }}
+tenants.yaml: {secret: {{ quote . }}, key: {{ quote $key }}, variable: KVRELAY_TENANTS_FILE}
+{{- end }}
+{{- with $values.service.tlsSecret }}
+api.crt: {secret: {{ quote . }}, key: tls.crt}
+api.key: {secret: {{ quote . }}, key: tls.key}
+{{- end }}
 {{- end }}
 {{- if and (ne .command "control") $values.credentials.hubToken.secret }}
 hub_token: {{ merge (dict "variable" "HF_TOKEN_PATH") $values.credentials.hubToken | toJson }}
@@ -107,7 +118,7 @@ etcd_password: {{ merge (dict "variable" "KVRELAY_ETCD_PASSWORD_FILE") $values.e
 {{- /* torch asks for the user's name, and a platform may choose an id that has none. */}}
 {{- $env := merge (dict "HOME" "/home/kvrelay" "USER" "kvrelay") .defaults }}
 {{- range $name, $file := include "kvrelay.files" . | fromYaml }}
-{{- $_ := set $env $file.variable (printf "/etc/kvrelay/%s" $name) }}
+{{- with $file.variable }}{{ $_ := set $env . (printf "/etc/kvrelay/%s" $name) }}{{ end }}
 {{- end }}
 {{- with .root.Values.tracing.endpoint }}
 {{- $_ := set $env "OTEL_EXPORTER_OTLP_ENDPOINT" . }}

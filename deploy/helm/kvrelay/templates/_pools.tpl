@@ -13,9 +13,29 @@
 {{- $_ = set $pool "ranks" (ternary 1 $ranks $isFfn) }}
 {{- $_ = set $pool "command" (ternary "ffn" "sidecar" $isFfn) }}
 {{- $_ = set $pool "workload" (include "kvrelay.workload" (dict "root" $ "component" $name)) }}
+{{- $https := $.Values.service.tlsSecret }}
+{{- range concat $.Values.vllmArgs $pool.vllmArgs }}
+{{- if eq (include "kvrelay.vllmOption" .) "--ssl-certfile" }}{{ $https = true }}{{ end }}
+{{- end }}
+{{- $_ = set $pool "scheme" (ternary "https" "http" (and (not $isFfn) (not (empty $https)))) }}
 {{- $_ = set $pools $name $pool }}
 {{- end }}
 {{- toJson $pools }}
+{{- end }}
+
+{{/* The option that one word of vLLM's arguments names, however vLLM allows it to be written. */}}
+{{- define "kvrelay.vllmOption" -}}
+{{ toString . | splitList "=" | first | replace "_" "-" | splitList "." | first }}
+{{- end }}
+
+{{/* http or https. checks.yaml refuses pools of sidecars that differ in it. */}}
+{{- define "kvrelay.apiScheme" -}}
+{{ (include "kvrelay.pools" . | fromJson).decode.scheme }}
+{{- end }}
+
+{{/* Not empty if clients come through a gateway of the Gateway API. */}}
+{{- define "kvrelay.hasGateway" -}}
+{{ if or (.Values.httpRoute).enabled (.Values.inferencePool).enabled }}true{{ end }}
 {{- end }}
 
 {{/* The options that the chart gives a pool's command. */}}
@@ -42,6 +62,11 @@
 - --kv-listen={{ $any }}:8100
 - --ranks={{ int .pool.ranks }}
 - --transport={{ $values.transport }}
+{{- if .pool.idleTimeout }}
+- --idle-timeout={{ int .pool.idleTimeout }}
+{{- else if include "kvrelay.hasGateway" .root }}
+- --idle-timeout=650
+{{- end }}
 {{- if $values.insecure }}
 - --insecure
 {{- end }}
@@ -61,6 +86,10 @@
 - --data-parallel-size={{ int .pool.dataParallel }}
 {{- if or $cpu $values.ffn.enabled }}
 - --enforce-eager
+{{- end }}
+{{- if $values.service.tlsSecret }}
+- --ssl-certfile=/etc/kvrelay/api.crt
+- --ssl-keyfile=/etc/kvrelay/api.key
 {{- end }}
 {{- end }}
 {{- if $cpu }}

@@ -40,6 +40,16 @@
 {{- if and $v.podMonitor.enabled $v.networkPolicy.enabled (not $v.networkPolicy.monitoring) }}
 {{- $problems = append $problems "the network policies would keep Prometheus out: name it in networkPolicy.monitoring" }}
 {{- end }}
+{{- if ne $pools.prefill.scheme $pools.decode.scheme }}
+{{- $problems = append $problems "prefill and decode are behind one Service, so give --ssl-certfile to both or neither, or set service.tlsSecret" }}
+{{- end }}
+
+{{- if and ($v.httpRoute).enabled (not $v.httpRoute.parentRefs) }}
+{{- $problems = append $problems "httpRoute.parentRefs must name a Gateway" }}
+{{- end }}
+{{- if and (include "kvrelay.hasGateway" .) $v.networkPolicy.enabled (not $v.networkPolicy.gateways) }}
+{{- $problems = append $problems "the network policies would keep the gateway out: name its proxies in networkPolicy.gateways" }}
+{{- end }}
 
 {{- range $component, $pool := set (deepCopy $pools) "control" $v.control }}
 {{- range $name, $_ := $pool.env }}
@@ -49,7 +59,7 @@
 {{- end }}
 {{- end }}
 
-{{- $ownOptions := list "--" "--id" "--role" "--control" "--listen" "--peer-listen" "--kv-listen" "--advertise" "--kv-advertise" "--ranks" "--transport" "--insecure" "--remote-experts" "--drain-timeout" "--log-format" "--engine-url" }}
+{{- $ownOptions := list "--" "--id" "--role" "--control" "--listen" "--peer-listen" "--kv-listen" "--advertise" "--kv-advertise" "--ranks" "--transport" "--insecure" "--remote-experts" "--drain-timeout" "--idle-timeout" "--log-format" "--engine-url" }}
 {{- range $component, $pool := $pools }}
 {{- range $pool.sidecarArgs }}
 {{- $option := toString . | splitList "=" | first }}
@@ -58,16 +68,22 @@
 {{- end }}
 {{- end }}
 {{- range concat $v.vllmArgs $pool.vllmArgs }}
-{{- $option := toString . | splitList "=" | first | replace "_" "-" | splitList "." | first }}
+{{- $option := include "kvrelay.vllmOption" . }}
 {{- if regexMatch "^(-(tp|pp|dp)|--(tensor|pipeline|data)-parallel-size)$" $option }}
 {{- $problems = append $problems (printf "vllmArgs cannot have %s: set the pool's tensorParallel, pipelineParallel or dataParallel, which its GPUs and ports follow" $option) }}
 {{- else if has $option (list "--host" "--port" "--uds") }}
 {{- $problems = append $problems (printf "vllmArgs cannot have %s, which the sidecar sets" $option) }}
 {{- else if eq $option "--api-key" }}
 {{- $problems = append $problems "vllmArgs cannot have --api-key, which anyone who reads pods would see: use credentials.apiKey" }}
+{{- else if and $v.service.tlsSecret (has $option (list "--ssl-certfile" "--ssl-keyfile")) }}
+{{- $problems = append $problems (printf "vllmArgs cannot have %s beside service.tlsSecret, which sets it" $option) }}
 {{- else if regexMatch `^--[-a-z]+\s` $option }}
 {{- $problems = append $problems (printf "vllmArgs takes one word per item, since no shell splits them: write %q with = or as two items" .) }}
 {{- end }}
+{{- end }}
+{{- $words := concat $v.vllmArgs $pool.vllmArgs | join " " | replace "_" "-" }}
+{{- if and (eq $pool.scheme "https") (regexMatch `(^| )--ssl-cert-reqs[= ]2( |$)` $words) }}
+{{- $problems = append $problems "vllmArgs cannot have --ssl-cert-reqs 2: the kubelet's probes show no certificate" }}
 {{- end }}
 {{- if and $pool.hostNetwork $v.networkPolicy.enabled (not $v.networkPolicy.otherMembers) }}
 {{- $problems = append $problems "no label selects a pod with hostNetwork: put the nodes' addresses in networkPolicy.otherMembers" }}

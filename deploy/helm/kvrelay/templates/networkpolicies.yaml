@@ -33,7 +33,8 @@
 {{- /* UCX picks its own ports. */}}
 {{- if eq $.Values.transport "nixl" }}{{ $ports = list }}{{ end }}
 {{- $rules = append $rules (dict "from" $engines "ports" $ports) }}
-{{- $rules = append $rules (dict "from" (concat $policy.clients $policy.monitoring) "ports" (list 8000)) }}
+{{- $clients := concat $policy.clients ($policy.gateways | default list) }}
+{{- $rules = append $rules (dict "from" (concat $clients $policy.monitoring) "ports" (list 8000)) }}
 {{- end }}
 ---
 apiVersion: networking.k8s.io/v1

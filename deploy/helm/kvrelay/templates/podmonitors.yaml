@@ -15,6 +15,12 @@ spec:
       interval: {{ $.Values.podMonitor.interval }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: kvrelay-{{ $command }}}
+        - {action: replace, targetLabel: release, replacement: {{ quote $.Release.Name }}}
+      {{- if and (eq $command "sidecar") (eq (include "kvrelay.apiScheme" $) "https") }}
+      scheme: https
+      tlsConfig:
+        {{- $.Values.podMonitor.sidecarTlsConfig | default (dict "insecureSkipVerify" true) | toYaml | nindent 8 }}
+      {{- end }}
       {{- if eq $command "control" }}
       authorization:
         credentials:

@@ -66,21 +66,24 @@ spec:
             - {name: calls, containerPort: 7080}
             {{- end }}
           {{- /*
-          /metrics answers whenever the process does. /health and /ready also depend on the model's
-          load, other pods and operators' drains, none of which a restart would cure.
+          These paths answer whenever the process does. /health and /ready also depend on the
+          model's load, other pods and operators' drains, none of which a restart would cure. A
+          sidecar's /metrics waits for its engine.
           */}}
+          {{- $live := ternary "/live" "/metrics" $isSidecar }}
+          {{- $ready := ternary $pool.readinessPath "/health" $isSidecar }}
           startupProbe:
-            httpGet: {path: /metrics, port: http}
+            httpGet: {path: {{ $live }}, port: http, scheme: {{ upper $pool.scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 120
           livenessProbe:
-            httpGet: {path: /metrics, port: http}
+            httpGet: {path: {{ $live }}, port: http, scheme: {{ upper $pool.scheme }}}
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: {{ ternary $pool.readinessPath "/health" $isSidecar }}, port: http}
+            httpGet: {path: {{ $ready }}, port: http, scheme: {{ upper $pool.scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
           {{- if $delay }}

@@ -1,7 +1,7 @@
 {{- $name := include "kvrelay.name" . }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
 {{- $data := dict }}
-{{- range omit .Values.credentials "hubToken" }}
+{{- range omit .Values.credentials "hubToken" "tenants" }}
 {{- if not .secret }}
 {{- $_ := set $data .key (get $kept .key | default (randAlphaNum 43 | b64enc)) }}
 {{- end }}
@@ -29,9 +29,6 @@ spec:
   dnsNames:
     {{- toYaml $names | nindent 4 }}
   usages: [digital signature, key encipherment, server auth, client auth]
-  {{- /* Pods read it as they start, so a renewal leaves them a year to restart in. */}}
-  duration: 17520h
-  renewBefore: 8760h
   issuerRef:
     {{- toYaml .Values.tls.issuerRef | nindent 4 }}
 {{- else if and .Values.tls.enabled (not .Values.tls.secret) }}

@@ -11,7 +11,10 @@ spec:
   selector:
     {{- include "kvrelay.running" (dict "root" . "command" "sidecar") | nindent 4 }}
   ports:
-    - {name: http, port: {{ int .Values.service.port }}, targetPort: http, appProtocol: http}
+    - name: http
+      port: {{ int .Values.service.port }}
+      targetPort: http
+      appProtocol: {{ include "kvrelay.apiScheme" . }}
 {{- /*
 These two only give each pod its name. A pod needs that before it is ready, to join the cluster,
 and after, while it drains.
