@@ -25,6 +25,7 @@ BENCHMARKS = [
     "token_gaps",
     "goodput",
     "goodput_at_scale",
+    "tenants",
     "projection",
     "transport",
     "staging",

@@ -4,12 +4,11 @@ KVRELAY_BENCH_TRACE and KVRELAY_BENCH_AGENT_TRACE name the traces. Synthetic one
 """
 
 import itertools
-from collections import defaultdict
 from functools import partial
 
 from benchmarks import agent_trace
 from benchmarks.figures import Figure
-from benchmarks.goodput.cells import Objectives, attainment, find_goodput
+from benchmarks.goodput.cells import ATTAINMENT, Objectives, attainment, find_goodput
 from benchmarks.goodput.simulation import Kvrelay, Replicas, step_choices
 from benchmarks.prefix_hits import trace
 from benchmarks.simulated.engine import MEMORY, STEP_TOKENS
@@ -63,52 +62,61 @@ def agents(sessions, engines, rate):
 
 
 def systems(engines, step_tokens):
-    prefills = engines // 2
-    split = [ROLE_PREFILL] * prefills + [ROLE_DECODE] * (engines - prefills)
-    both = [ROLE_BOTH] * engines
+    """A trial on the large fleet takes a minute, so that has no split."""
+    split = [ROLE_PREFILL, ROLE_DECODE] * (engines // 2)
     return {
-        "tuned replicas": partial(Replicas, GPU, engines, step_tokens),
-        "kvrelay, half prefill and half decode": partial(Kvrelay, GPU, split, OBJECTIVES),
-        "kvrelay, all `both`": partial(Kvrelay, GPU, both, OBJECTIVES),
-    }
+        f"tuned replicas ({step_tokens} tokens a step)": partial(
+            Replicas, GPU, engines, step_tokens
+        ),
+        "kvrelay, all `both`": partial(Kvrelay, GPU, [ROLE_BOTH] * engines, OBJECTIVES),
+    } | (
+        {"kvrelay, half prefill": partial(Kvrelay, GPU, split, OBJECTIVES)}
+        if engines == SMALL
+        else {}
+    )
 
 
-def goodput(new_fleet, load, guess):
+def goodput(new_fleet, load, guess, **options):
+    """Also returns the share of prompt tokens that were in time at the best rate that passed."""
+    tokens_in_time = {0: 0.0}
+
     def attain(rate):
-        return attainment(new_fleet().replay(load(rate)).served, OBJECTIVES)
+        served = new_fleet().replay(load(rate)).served
+        if (attained := attainment(served, OBJECTIVES)) >= ATTAINMENT:
+            in_time = sum(it.tokens for it in served if it.meets(OBJECTIVES))
+            tokens_in_time[rate] = in_time / sum(it.tokens for it in served)
+        return attained
 
-    return find_goodput(attain, guess, step=1.3, bisections=1)
+    return find_goodput(attain, guess, **options), tokens_in_time[max(tokens_in_time)]
 
 
 def compare(load, guess):
-    """By system and then by size. The replicas' step is tuned on the small fleet."""
+    """By system and size. The replicas' step is tuned on the small fleet."""
+
+    def on_small(new_fleet):
+        return goodput(new_fleet, partial(load, SMALL), guess, step=1.3, bisections=1)
+
     contexts = (8_000, 40_000, 120_000)
     steps = set().union(*(step_choices(GPU, OBJECTIVES.token_gap, it) for it in contexts))
-    small = partial(load, SMALL)
-    _, step = max((goodput(partial(Replicas, GPU, SMALL, it), small, guess), it) for it in steps)
-    found = defaultdict(dict)
-    for engines in (SMALL, LARGE):
-        for name, new_fleet in systems(engines, step).items():
-            start = found[name].get(SMALL) or guess
-            found[name][engines] = goodput(new_fleet, partial(load, engines), start)
-    return found, step
+    step = max(sorted(steps), key=lambda it: on_small(partial(Replicas, GPU, SMALL, it)))
+    found = {(name, SMALL): on_small(new) for name, new in systems(SMALL, step).items()}
+    for name, new_fleet in systems(LARGE, step).items():
+        start = found[name, SMALL][0] or guess
+        found[name, LARGE] = goodput(new_fleet, partial(load, LARGE), start, step=1.2, bisections=0)
+    return found
 
 
 def run(logs):
     (chat_name, prompts), (agent_name, sessions) = trace.load(), agent_trace.load()
     loads = {
-        f"SIMULATED requests a second for each engine, on {chat_name}": (
-            partial(chats, prompts),
-            1,
-        ),
-        f"SIMULATED sessions for each engine, on {agent_name}": (partial(agents, sessions), 6),
+        chat_name: ("requests a second", partial(chats, prompts), 1),
+        agent_name: ("sessions", partial(agents, sessions), 6),
     }
     figures = []
-    for table, (load, guess) in loads.items():
-        found, step = compare(load, guess)
-        for name, rates in found.items():
-            row = f"{name} ({step} tokens a step)" if "replicas" in name else name
-            figures += [
-                Figure(f"{row}: {n} engines", "", [it], table=table) for n, it in rates.items()
-            ]
+    for trace_name, (unit, load, guess) in loads.items():
+        found = {f"{name}: {n} engines": it for (name, n), it in compare(load, guess).items()}
+        rates = f"SIMULATED {unit} for each engine, on {trace_name}"
+        tokens = f"SIMULATED % of prompt tokens in time at that load, on {trace_name}"
+        figures += [Figure(cell, "", [it], table=rates) for cell, (it, _) in found.items()]
+        figures += [Figure(cell, "", [100 * it], table=tokens) for cell, (_, it) in found.items()]
     return figures

@@ -30,12 +30,13 @@ class Etcd:
     Unless it is `durable`, it does not wait for the disk, whose stalls would cost it elections.
     """
 
-    def __init__(self, folder, size=1, tls=None, durable=False):
+    def __init__(self, folder, size=1, tls=None, durable=False, more_flags=()):
         flags, context = [] if durable else ["--unsafe-no-fsync"], ssl.create_default_context()
         if tls:
             flags += [f"--cert-file={tls.cert}", f"--key-file={tls.key}"]
             flags += [f"--trusted-ca-file={tls.ca}", "--client-cert-auth"]
             context = tls.client_context()
+        flags += more_flags
         self._tls = tls
         self._http = httpx.Client(verify=context, trust_env=False)
         peers = {f"etcd-{n}": f"http://127.0.0.1:{free_port()}" for n in range(size)}

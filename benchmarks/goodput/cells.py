@@ -53,8 +53,8 @@ class Served(NamedTuple):
         return self.first_token <= objectives.first_token and self.token_gap <= objectives.token_gap
 
 
-def own_gap(gaps):
-    return sorted(gaps)[math.ceil(GAP_RANK * len(gaps)) - 1] if gaps else 0.0
+def p95(times):
+    return sorted(times)[math.ceil(GAP_RANK * len(times)) - 1] if times else 0.0
 
 
 def attainment(served, objectives):

@@ -8,20 +8,21 @@ from itertools import pairwise
 import aiohttp
 import uvloop
 
-from benchmarks.goodput.cells import Served, own_gap
+from benchmarks.goodput.cells import Served, p95
 
 MODEL = "smollm"
 
 
 def send(url, arrivals, words, patience=None):
     """What became of each. A client leaves if it has no first token after `patience` seconds."""
-    return uvloop.run(_send_all(url, arrivals, words, patience))
+    return uvloop.run(send_all(url, arrivals, words, patience))
 
 
-async def _send_all(url, arrivals, words, patience):
+async def send_all(url, arrivals, words, patience, headers=None):
     # No prompt is ever sent twice, so none is cached.
     prompts = ["".join(random.choices(words, k=arrival.tokens)) for arrival in arrivals]
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(url, connector=connector, headers=headers) as session:
         asked = zip(arrivals, prompts, strict=True)
         return await asyncio.gather(*(_ask(session, *each, patience) for each in asked))
 
@@ -48,4 +49,4 @@ async def _ask(session, arrival, prompt, patience):
         return Served(arrival.tokens, time.perf_counter() - sent)
     assert b'"finish_reason":"length"' in last, last
     gaps = [later - earlier for earlier, later in pairwise(times)]
-    return Served(arrival.tokens, times[0] - sent, own_gap(gaps), sum(gaps) / (len(gaps) or 1))
+    return Served(arrival.tokens, times[0] - sent, p95(gaps), sum(gaps) / (len(gaps) or 1))

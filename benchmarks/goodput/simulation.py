@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.agent_trace import BLOCK
-from benchmarks.goodput.cells import Served, attainment, find_goodput, own_gap
+from benchmarks.goodput.cells import Served, attainment, find_goodput, p95
 from benchmarks.goodput.report import OURS, REPLICAS, TURNS
 from benchmarks.simulated.clock import now
 from benchmarks.simulated.engine import Cache, Leg
@@ -98,7 +98,7 @@ class Kvrelay(PlannedFleet):
 
     async def _write_answer(self, leg, keys, on_moved):
         first_token = now() - leg.asked
-        token_gap = own_gap(await leg.engine.write_answer(leg))
+        token_gap = p95(await leg.engine.write_answer(leg))
         leg.finished |= {"first_token": first_token, "token_gap": token_gap}
         leg.finished["tokens"] = leg.prompt.output
         self.served.append(Served(leg.prompt.tokens, first_token, token_gap))
@@ -137,7 +137,7 @@ class Replicas(Fleet):
         with Leg(engine, prompt) as leg:
             await engine.begin_answer(leg, pulled=False)
             first_token = now() - leg.asked
-            token_gap = own_gap(await engine.write_answer(leg))
+            token_gap = p95(await engine.write_answer(leg))
         self._requests[engine] -= 1
         self.served.append(Served(prompt.tokens, first_token, token_gap))
 

@@ -31,7 +31,8 @@ def _policy_option(field: PolicyField) -> inspect.Parameter:
     flag = typer.Option(
         envvar=f"KVRELAY_{field.name.upper()}",
         help=field.spec.help,
-        metavar="SECONDS" if field.is_duration else None,
+        metavar="DURATION" if field.is_duration else None,
+        parser=options.duration if field.is_duration else None,
         show_default=default,
         rich_help_panel=_POLICY_PANEL,
     )

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from kvrelay_cli.options import option
+from kvrelay_cli.options import duration_option, option
 from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import MAX_MICRO_BATCHES, ExpertsConfig, Split
 
@@ -24,11 +24,11 @@ MicroBatches = Annotated[
 SplitBy = Annotated[Split, option("split-by", "Where a batch may be cut into micro-batches.")]
 FfnTimeout = Annotated[
     float,
-    option("ffn-timeout", "A call moves to a replica after this much silence.", "SECONDS"),
+    duration_option("ffn-timeout", "A call moves to a replica after this much silence."),
 ]
 FfnDeadline = Annotated[
     float,
-    option("ffn-deadline", "Requests fail when no FFN worker answers for this long.", "SECONDS"),
+    duration_option("ffn-deadline", "Requests fail when no FFN worker answers for this long."),
 ]
 
 

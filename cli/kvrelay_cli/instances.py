@@ -13,7 +13,7 @@ from kvrelay.v1.admin_pb2 import Instance, InstanceFilter, RoleSource
 from kvrelay.v1.types_pb2 import InstanceState, Role
 from kvrelay_cli import output
 from kvrelay_cli.admin import Control, Exit, Json, Limit, ModelFilter, choice_of, connected, fail
-from kvrelay_cli.options import DEFAULT_CONTROL, option
+from kvrelay_cli.options import DEFAULT_CONTROL, duration_option, option
 from kvrelay_core.names import word, words
 from kvrelay_core.timing import seconds
 
@@ -116,7 +116,7 @@ def watch(
 def drain(
     id: Id,
     wait: Annotated[bool, option("wait", "Return once nothing runs or is pinned there.")] = False,
-    timeout: Annotated[float, option("timeout", "The most seconds to wait.", min=0)] = 600,
+    timeout: Annotated[float, duration_option("timeout", "The longest to wait.")] = 600,
     control: Control = DEFAULT_CONTROL,
     json: Json = False,
 ) -> None:

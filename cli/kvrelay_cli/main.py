@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay_cli import instances, policy, store, transfers
+from kvrelay_cli import adapters, instances, policy, requests, store, transfers
 from kvrelay_cli.check.command import check
 from kvrelay_cli.control import control
 from kvrelay_cli.ffn import ffn
@@ -25,7 +25,9 @@ app.command()(ffn)
 app.command()(status)
 app.command()(check)
 app.add_typer(instances.app, name="instances")
+app.add_typer(requests.app, name="requests")
 app.add_typer(transfers.app, name="transfers")
+app.add_typer(adapters.app, name="adapters")
 app.add_typer(policy.app, name="policy")
 app.add_typer(store.app, name="store")
 

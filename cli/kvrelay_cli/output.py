@@ -21,10 +21,13 @@ from kvrelay_core.names import word
 _STATE_STYLES = {
     "ready": "green",
     "completed": "green",
+    "answered": "green",
     "sound": "green",
     "inconclusive": "yellow",
     "draining": "yellow",
     "recomputed": "yellow",
+    "unanswered": "yellow",
+    "refused": "red",
     "resting": "red",
     "silent": "red",
     "evicted": "red",

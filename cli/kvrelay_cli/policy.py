@@ -8,9 +8,8 @@ import typer
 from kvrelay.v1.admin_pb2 import Policy
 from kvrelay_cli import output
 from kvrelay_cli.admin import Control, Exit, Json, connected, fail, parse_word
-from kvrelay_cli.options import DEFAULT_CONTROL
+from kvrelay_cli.options import DEFAULT_CONTROL, duration
 from kvrelay_controlplane.base.policy import FIELDS, PolicyField, changes_to_proto
-from kvrelay_core.timing import parse_seconds
 
 app = typer.Typer(help="Read and change timeouts and thresholds.", no_args_is_help=True)
 
@@ -63,10 +62,7 @@ def _parse(field: PolicyField, text: str) -> Any:
             return text == "true"
         expected = "true or false"
     elif field.is_duration:
-        try:
-            return parse_seconds(text)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from error
+        return min(duration(text), _MAX_UINT32)  # A Duration cannot hold infinity.
     elif isinstance(field.default, str):
         return text
     else:

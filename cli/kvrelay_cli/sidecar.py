@@ -1,5 +1,6 @@
 """`kvrelay sidecar`: run one instance."""
 
+import logging
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +10,8 @@ import typer
 
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_cli import expert_options, options
-from kvrelay_cli.options import option
-from kvrelay_core.address import Address
+from kvrelay_cli.options import duration_option, option
+from kvrelay_core.address import Address, parse_host
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.engine_config import Transport
 from kvrelay_core.errors import SetupError
@@ -18,11 +19,15 @@ from kvrelay_core.experts_config import Split
 from kvrelay_core.telemetry import LogFormat, set_up_logging
 from kvrelay_sidecar.config import (
     DEFAULT_DRAIN_TIMEOUT,
+    DEFAULT_IDLE_TIMEOUT,
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_NODE_PORT,
     DEFAULT_WRITE_TIMEOUT,
     SidecarConfig,
 )
+from kvrelay_sidecar.engine.flags import ServerFlags
+
+log = logging.getLogger(__name__)
 
 
 class RoleName(StrEnum):
@@ -32,6 +37,7 @@ class RoleName(StrEnum):
 
 
 def sidecar(
+    context: typer.Context,
     role: Annotated[RoleName, option("role", "The work that this instance is given.")],
     control: options.ControlPlanes = options.DEFAULT_CONTROL,
     engine_command: Annotated[
@@ -45,7 +51,10 @@ def sidecar(
     ] = "",
     instance_id: options.InstanceId = "",
     listen: Annotated[
-        str, option("listen", "Where clients connect.", "HOST:PORT")
+        str,
+        option(
+            "listen", "Where clients connect. Else the engine's --host and --port say.", "HOST:PORT"
+        ),
     ] = "127.0.0.1:8000",
     peer_listen: Annotated[
         str,
@@ -135,14 +144,30 @@ def sidecar(
     ] = None,
     write_timeout: Annotated[
         float,
-        option(
+        duration_option(
             "write-timeout",
             "Disconnect a client that reads nothing of its answer for this long.",
-            "SECONDS",
-            min=0.1,
-            max=86_400,
+            0.1,
+            86_400,
         ),
     ] = DEFAULT_WRITE_TIMEOUT,
+    idle_timeout: Annotated[
+        float,
+        duration_option(
+            "idle-timeout",
+            "Close a client's idle connection after this long. Exceed your load balancer's.",
+            0.1,
+            86_400,
+        ),
+    ] = DEFAULT_IDLE_TIMEOUT,
+    no_connector: Annotated[
+        bool,
+        option(
+            "no-connector",
+            "Leave kvrelay's connector out, for a model that it refuses. "
+            "The engine then only answers whole requests.",
+        ),
+    ] = False,
     insecure: options.Insecure = False,
     log_format: options.Logs = LogFormat.TEXT,
 ) -> None:
@@ -160,7 +185,10 @@ def sidecar(
             raise SetupError("--start-lock needs an engine that the sidecar starts: remove it")
     if max_held_bytes and max_held_bytes < max_body_bytes:
         raise SetupError(f"--max-held-bytes must be at least --max-body-bytes, {max_body_bytes}")
-    clients = Address.parse(listen)
+    set_up_logging(log_format)
+    source = context.get_parameter_source("listen")
+    is_given = source is not None and source.name != "DEFAULT"
+    clients = _client_address(Address.parse(listen), engine_command or [], is_given=is_given)
     any_port = Address(clients.host, 0)
     config = SidecarConfig(
         role=Role.Value(f"ROLE_{role.name}"),
@@ -186,11 +214,21 @@ def sidecar(
         max_body_bytes=max_body_bytes,
         max_held_bytes=max_held_bytes,
         write_timeout=write_timeout,
+        idle_timeout=idle_timeout,
+        has_connector=not no_connector,
         insecure=insecure,
         credentials=ClusterCredentials.from_env(),
     )
-    set_up_logging(log_format)
     run(config)
+
+
+def _client_address(listen: Address, engine_command: list[str], *, is_given: bool) -> Address:
+    flags = ServerFlags.of(engine_command)
+    host = parse_host(flags.host) if flags.host else listen.host
+    vllms = Address.parse(str(Address(host, listen.port if flags.port is None else flags.port)))
+    if is_given and vllms != listen:
+        log.warning("--listen %s overrides the engine's --host and --port", listen)
+    return listen if is_given else vllms
 
 
 def _check_engine_url(url: str) -> None:

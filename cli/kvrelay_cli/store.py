@@ -14,7 +14,7 @@ def copy(
     source: Annotated[str, typer.Argument(metavar="FROM_URL", help="It is left as it is.")],
     target: Annotated[str, typer.Argument(metavar="TO_URL", help="Nothing in it is overwritten.")],
 ) -> None:
-    """Copy drains, roles and policy between stores, each named as for `control --store`."""
+    """Copy drains, roles, adapters and policy between stores, named as for `control --store`."""
     # Imported here, so that the admin commands start without loading the stores.
     from kvrelay_controlplane.shell.store import copying, open_store
     from kvrelay_controlplane.shell.store.base import StoreError

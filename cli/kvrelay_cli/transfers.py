@@ -124,6 +124,8 @@ def _print_summary(transfer: Transfer) -> None:
     times = f"{milliseconds(transfer.queued_ms)} queued, then {milliseconds(transfer.duration_ms)}"
     if transfer.exposed_ms:
         times += f", of which {milliseconds(transfer.exposed_ms)} exposed"
+    if transfer.decode_wait_ms:
+        times += f", and {milliseconds(transfer.decode_wait_ms)} waiting for {transfer.decode}"
     output.print_fields(
         {
             "transfer": transfer.id,

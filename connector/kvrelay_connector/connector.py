@@ -222,7 +222,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     @log_exceptions()
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.pacing.loads_ended(connector_output.finished_recving or ())
+        self._scheduler.loads_ended(connector_output.finished_recving or ())
         if isinstance(step := connector_output.kv_connector_worker_meta, StepResults):
             self._scheduler.record(step.results)
 

@@ -9,7 +9,7 @@ drives the very code that runs in production. The caller must ensure three thing
 - Once `join` has accepted a stream, nothing from that instance's earlier stream is passed on.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2 import RunTrialRequest
@@ -19,6 +19,7 @@ from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.base.effects import Effect
 from kvrelay_controlplane.base.policy import Policy
+from kvrelay_controlplane.controllers.adapters import Adapter, Adapters
 from kvrelay_controlplane.controllers.cache_sync import Caches
 from kvrelay_controlplane.controllers.drains import Drains
 from kvrelay_controlplane.controllers.experts.pools import ExpertPools
@@ -41,6 +42,7 @@ from kvrelay_controlplane.requests.admission import Admission
 from kvrelay_controlplane.requests.handover import Handover
 from kvrelay_controlplane.requests.outcomes import Outcomes
 from kvrelay_controlplane.requests.quarantines import Quarantines
+from kvrelay_controlplane.requests.records import Records
 from kvrelay_controlplane.requests.trials import Trials
 from kvrelay_controlplane.transfers.reports import Reports
 from kvrelay_controlplane.transfers.tracker import Tracker
@@ -68,6 +70,7 @@ class Cluster:
         new_id: Callable[[], str],
         *,
         decisions: Mapping[str, Decision] | None = None,
+        adapters: Iterable[Adapter] = (),
         wall_time: Callable[[float], float] = float,
         term: int = 0,
     ) -> None:
@@ -91,9 +94,12 @@ class Cluster:
         self._trials = trials = Trials(context, registry)
         self._quarantines = Quarantines(context, registry)
         drains, outcomes = Drains(context, registry), Outcomes(context, ledger, traffic)
+        self._records = records = Records(context)
+        self._adapters = Adapters(context, registry, adapters)
         self._admission = admission = Admission(
-            context, registry, ledger, planner, tracker, trials, rests, caches, drains, outcomes
-        )
+            context, registry, ledger, planner, tracker, trials, rests, caches, drains, outcomes,
+            records,
+        )  # fmt: skip
         self._handover = handover = Handover(context, registry, ledger, admission, tracker, reports)
         self._rebalancer = rebalancer = Rebalancer(context, ledger, speeds, traffic)
         warming = Warming(context, registry, candidates)
@@ -104,7 +110,7 @@ class Cluster:
         )  # fmt: skip
         self.view = View(
             context, registry, ledger, links, tracker, admission, index, caches, rebalancer,
-            experts, traffic,
+            experts, traffic, records, self._adapters,
         )  # fmt: skip
 
     def take_over(self, now: float) -> list[Effect]:
@@ -126,6 +132,7 @@ class Cluster:
         self._begin(now)
         instance = self._members.join(register)
         self._quarantines.tell(instance)
+        self._adapters.tell(instance)
         for report in register.reports:
             self._take_report(instance, report)
         self._handover.adopt()
@@ -216,7 +223,17 @@ class Cluster:
         self._planner.follow_policy()
         self._schedule_review()
         self._tracker.history.trim(policy.history_size)
+        self._records.trim()
         return self._settle(reconsider=True)
+
+    def new_adapter(self, asked: types.Adapter) -> Adapter:
+        """What `set_adapters` is to be given for this one. Raises InvalidAdapter."""
+        return self._adapters.new_revision(asked)
+
+    def set_adapters(self, now: float, adapters: Iterable[Adapter]) -> list[Effect]:
+        self._begin(now)
+        self._adapters.replace_all(adapters)
+        return self._settle()
 
     def watch_transfers(self, watched: bool) -> None:
         """Say whether anybody wants TransferChanged, which is costly to build."""
@@ -297,6 +314,8 @@ class Cluster:
             case "leg_counted":
                 self._reports.leg_counted(instance.id, report.leg_counted)
                 self._tiers.note_leg(instance, report.leg_counted)
+            case "leg_timed":
+                self._records.leg_timed(instance.id, report.leg_timed)
             case "progress":
                 self._ledger.note_progress(instance.id, report.progress.tokens_left)
             case "step_times":

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.experts_pb2 import ExpertPool
-from kvrelay_controlplane.base.context import Context
+from kvrelay_controlplane.base.context import MAX_NAME, Context
+from kvrelay_controlplane.controllers.adapters import Adapter, Adapters
 from kvrelay_controlplane.controllers.cache_sync import Caches
 from kvrelay_controlplane.controllers.experts.pools import ExpertPools
 from kvrelay_controlplane.controllers.rebalancing import Rebalancer
@@ -21,6 +22,7 @@ from kvrelay_controlplane.fleet.profiles import EngineProfile
 from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.traffic import Outcome, Traffic
 from kvrelay_controlplane.requests.admission import Admission
+from kvrelay_controlplane.requests.records import Records
 from kvrelay_controlplane.transfers.records import Entry, describe
 from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_core.timing import duration
@@ -52,6 +54,8 @@ class View:
     _rebalancer: Rebalancer
     _experts: ExpertPools
     _traffic: Traffic
+    _records: Records
+    _adapters: Adapters
 
     @property
     def live_transfers(self) -> int:
@@ -131,6 +135,23 @@ class View:
         """Whether the instance serves the model, under any of its names."""
         found = self._registry.get(instance_id)
         return bool(found and any(served.name == model for served in found.models))
+
+    def adapters(self) -> dict[str, Adapter]:
+        return dict(sorted(self._adapters.by_name.items()))
+
+    def adapter_status(self, adapter: Adapter) -> admin.AdapterStatus:
+        return self._adapters.status(adapter)
+
+    def requests(
+        self, now: float, wanted: admin.RequestFilter, limit: int, before: float = float("inf")
+    ) -> dict[int, admin.Request]:
+        """The newest requests that match, by their order, which is less than `before`."""
+        found = self._records.newest(wanted, limit, before)
+        return {record.order: self._records.describe(record, now) for record in found}
+
+    def request(self, now: float, name: str) -> admin.Request | None:
+        found = self.requests(now, admin.RequestFilter(id=name[:MAX_NAME]), 1) if name else {}
+        return next(iter(found.values()), None)
 
     def transfer(self, now: float, name: str) -> admin.Transfer | None:
         """The transfer with this id, or else the newest one of the client request with this id."""

@@ -1,12 +1,16 @@
 """Network addresses, and the rule for listening on them."""
 
 import ipaddress
+import re
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from kvrelay_core.errors import SetupError
+
+_AROUND = re.compile(r"^(https?|grpcs?|tcp)://|/$", re.IGNORECASE)
+_HOST = re.compile(r"[^\s/@]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,13 +20,13 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read `HOST:PORT`, where an IPv6 literal is in brackets."""
-        host, _, port = text.rpartition(":")
+        """Read `HOST:PORT`, where an IPv6 literal is in brackets. A scheme is ignored."""
+        host, _, port = _without_scheme(text).rpartition(":")
         if host.startswith("[") and host.endswith("]"):
             host = host[1:-1]
-        elif ":" in host:
+        elif ":" in host and "/" not in host:
             raise SetupError(f"{text!r} needs brackets around its IPv6 host, as in [::1]:7070")
-        if not (host and port.isascii() and port.isdigit() and int(port) <= 65535):
+        if not (_HOST.fullmatch(host) and re.fullmatch("[0-9]{1,5}", port) and int(port) <= 65535):
             raise SetupError(f"{text!r} is not HOST:PORT with a port from 0 to 65535")
         return cls(host, int(port))
 
@@ -38,11 +42,25 @@ class Address:
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
-            return self.host == "localhost"
+            return self.host.lower() == "localhost"
 
     @property
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
+
+
+def parse_host(text: str) -> str:
+    """Read a host that is given without a port, as `Address.parse` would."""
+    host = _without_scheme(text)
+    if host.count(":") == 1 or "]:" in host:
+        raise SetupError(f"{text!r} must be a host alone: each listener adds its own port")
+    if not _HOST.fullmatch(host):
+        raise SetupError(f"{text!r} is not a host")
+    return host.strip("[]")
+
+
+def _without_scheme(text: str) -> str:
+    return _AROUND.sub("", text.strip())
 
 
 def advertised(bound: Address, name: str, *, towards: Sequence[Address] = ()) -> Address:
@@ -51,8 +69,9 @@ def advertised(bound: Address, name: str, *, towards: Sequence[Address] = ()) ->
     A wildcard host becomes this host's address on the route to one of `towards`. If there is no
     such route but loopback, it becomes the host's name.
     """
-    host = name.strip("[]") or (_own_host(bound, towards) if bound.is_wildcard else bound.host)
-    return Address(host, bound.port)
+    if name:
+        return Address(parse_host(name), bound.port)
+    return Address(_own_host(bound, towards), bound.port) if bound.is_wildcard else bound
 
 
 def _own_host(wildcard: Address, towards: Sequence[Address]) -> str:

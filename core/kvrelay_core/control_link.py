@@ -18,7 +18,7 @@ from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.frames import Outbox, unpack
 from kvrelay_core.leaders import Leaders
-from kvrelay_core.rpc import open_channel
+from kvrelay_core.rpc import open_channel, real_error, why_unreachable
 from kvrelay_core.timing import Timings, duration, seconds
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ _FIRST_DELAY = 0.05
 _MAX_DELAY = 1.0
 _PAUSE_PER_REQUEST = 0.0001
 _MIN_PAUSE, _MAX_PAUSE = 0.001, 0.004
-_BOOKKEEPING = frozenset({"holdings", "usage", "cache", "load_reserved", "step_times", "progress"})
+_BOOKKEEPING = frozenset(
+    {"holdings", "usage", "cache", "load_reserved", "step_times", "progress", "leg_timed"}
+)
 _REFUSALS = (
     grpc.StatusCode.ALREADY_EXISTS,
     grpc.StatusCode.FAILED_PRECONDITION,
@@ -154,7 +156,8 @@ class ControlLink:
         Returns why it ended, and whether the cause was the control plane's silence.
         """
         async with open_channel(str(address), self._credentials.tls) as channel:
-            stream = ClusterServiceStub(channel).Join(metadata=self._credentials.token.metadata)
+            metadata = self._credentials.token.metadata
+            stream = (join := partial(ClusterServiceStub(channel).Join, metadata=metadata))()
             self._outbox = outbox = Outbox(JoinRequest)
             first = JoinRequest(register=handler.registration())
             first.register.reads_batches, first.register.term = True, self.leaders.term
@@ -169,7 +172,7 @@ class ControlLink:
                     return f"another leads in term {self.leaders.term}", False
                 return f"it has said nothing for {self.timings.silence_timeout:g} s", True
             except grpc.aio.AioRpcError as error:
-                return self._handle_error(error), False
+                return self._handle_error(await real_error(error, join)), False
             finally:
                 self._leave_old_leader = lambda _: None
                 self._outbox = None
@@ -185,7 +188,7 @@ class ControlLink:
             return f"{error.code().name}: {error.details()}"
         leader = dict(tuple(error.trailing_metadata() or ())).get(LEADER_TRAILER)
         if leader is None:
-            return "it cannot be reached"
+            return why_unreachable(error, self._credentials.tls) or "it cannot be reached"
         self.leaders.refer_to(str(leader))
         return "it stands by"
 

@@ -17,9 +17,11 @@ _SHORT_OPTION = re.compile(r"-[a-zA-Z][^=0-9]*")
 class EngineArguments(argparse.ArgumentParser):
     """A parser for some of vLLM's options. Add those of interest, and `read` ignores the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, reads_config: bool = True) -> None:
+        """A wrapper script's --config may be its own, and is then not to be read."""
         super().__init__(add_help=False)
         self.add_argument("--config", type=Path)
+        self._reads_config = reads_config
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Any spelling that vLLM takes is understood, and the command overrides its --config.
@@ -28,7 +30,7 @@ class EngineArguments(argparse.ArgumentParser):
         """
         words = [_with_dashes(word) for word in arguments if not self._is_foreign_short(word)]
         found, others = self.parse_known_args(words)
-        if found.config:
+        if found.config and self._reads_config:
             found, others = self.parse_known_args([*_words_in(found.config), *words])
         found.others = others
         return found
@@ -61,8 +63,10 @@ def _words_in(config: Path) -> list[str]:
         raise SetupError(f"cannot read the engine's --config {config}: {error}") from error
     if not isinstance(options, dict):
         raise SetupError(f"the engine's --config {config} must map options to values")
-    return [
-        _with_dashes(f"--{name}" if value is True else f"--{name}={_text(value)}")
-        for name, value in options.items()
-        if value is not False and value is not None
-    ]
+    words = []
+    for name, value in options.items():
+        if isinstance(value, list):
+            words += [_with_dashes(f"--{name}"), *map(_text, value)] if value else []
+        elif value is not False and value is not None:
+            words.append(_with_dashes(f"--{name}" if value is True else f"--{name}={_text(value)}"))
+    return [*words, f"--config={config}"]  # This ends a list, which would take in the model.

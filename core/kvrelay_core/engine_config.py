@@ -108,6 +108,10 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
         return take_param(params, "kvrelay", cls)
 
 
+REQUEST_ID = "kvrelay_request"
+"""The key in `kv_transfer_params` of the id under which an engine reports a leg's times."""
+
+
 def take_param(params: object, name: str, kind: type[T]) -> T | None:
     """`params[name]` as a `kind`, or None for anything else, however malformed."""
     if not isinstance(params, dict) or name not in params:

@@ -62,6 +62,8 @@ class LocalReason(StrEnum):
     """The prompt is estimated at over twice `max_model_len`, so an engine is left to refuse it."""
     BATCH_ROUTE = "batch_route"
     """The request came to `/v1/chat/completions/batch`."""
+    UNSPLIT_ROUTE = "unsplit_route"
+    """The request came to a route that is never split, such as `/v1/embeddings`."""
     BACKGROUND_RESPONSE = "background_response"
     """The request to `/v1/responses` sets `background`."""
     CHAINED_RESPONSE = "chained_response"

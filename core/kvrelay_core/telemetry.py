@@ -11,6 +11,7 @@ from enum import StrEnum
 from threading import Thread
 
 from opentelemetry import trace
+from opentelemetry.propagators.textmap import TextMapPropagator
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
@@ -92,6 +93,15 @@ def tracing(service: str, instance: str) -> Iterator[trace.Tracer]:
         flush = Thread(target=provider.shutdown, daemon=True)
         flush.start()
         flush.join(timeout=2)
+
+
+def clients_propagator() -> TextMapPropagator:
+    """Reads the formats of trace context that OTEL_PROPAGATORS names."""
+    try:
+        from opentelemetry.propagate import get_global_textmap  # Importing it reads the variable.
+    except ValueError as error:
+        raise SetupError(f"OTEL_PROPAGATORS: {error}") from error
+    return get_global_textmap()
 
 
 def _otlp_setting(name: str) -> str:

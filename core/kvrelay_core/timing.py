@@ -1,6 +1,7 @@
 """Durations as seconds, and the cluster's timings."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,14 +9,19 @@ from google.protobuf.duration_pb2 import Duration
 
 from kvrelay.v1.types_pb2 import Timing
 
-_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+) ?(ms|s|m|)")
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60}
+_PART = r"(\d+\.?\d*|\.\d+) ?(ms|s|m|h|d) ?"
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def parse_seconds(text: str) -> float:
-    if parts := _DURATION.fullmatch(text.strip().lower()):
-        return float(parts[1]) * _UNIT_SECONDS[parts[2]]
-    raise ValueError(f"{text[:80]!r} is not a duration, such as 500ms, 2.5s or 1m")
+    """Read a number of seconds, or a duration with units. The caller checks its range."""
+    words = text.strip().lower()
+    if len(words) < 80 and re.fullmatch(f"({_PART})+", words):
+        return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_PART, words))
+    with suppress(ValueError):
+        if (number := float(words)) >= 0:
+            return number
+    raise ValueError(f"{text[:80]!r} is not a duration, such as 500ms, 2.5s or 1m30s")
 
 
 def seconds(duration: Duration) -> float:

@@ -7,8 +7,11 @@
 admin.proto describes each call and message. A call that fails raises `grpc.RpcError`.
 """
 
+import re
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from typing import Self, TypeVar
 
 import grpc
@@ -16,7 +19,7 @@ import grpc
 from kvrelay.v1 import LEADER_TRAILER
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
-from kvrelay.v1.types_pb2 import Role
+from kvrelay.v1.types_pb2 import Adapter, Role
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -29,7 +32,7 @@ _CHANNEL_OPTIONS = (
 )
 _NO_ANSWER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _FIRST_WAIT, _ELECTION_POLL = 1.0, 0.2
-_TRIAL_SECONDS = 180.0
+_TRIAL_SECONDS, _ADAPTER_SECONDS = 180.0, 120.0
 
 
 def connect(
@@ -42,14 +45,16 @@ def connect(
     """A client of the control plane at `address`, which its first call will dial.
 
     Given several addresses, it sends each call to their leader.
-    `token` is the admin token and `credentials` turns on TLS. Each call but a watch or a
-    trial has `timeout` seconds.
+    `token` is the admin token and `credentials` turns on TLS. Each call has `timeout` seconds,
+    apart from what it waits for. A watch fails once its control plane has been silent for so long.
     """
+    addresses = [address] if isinstance(address, str) else address
+    targets = [re.sub(r"(?i)^https?://(.*?)/?$", r"\1", each.strip()) for each in addresses]
     channels = [
         grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
         if credentials
         else grpc.insecure_channel(target, _CHANNEL_OPTIONS)
-        for target in ([address] if isinstance(address, str) else address)
+        for target in targets
     ]
     return Client(channels, token, timeout)
 
@@ -142,6 +147,32 @@ class Client:
     def cancel(self, id: str) -> pb.Transfer:
         return self._call(lambda s: s.CancelTransfer, pb.CancelTransferRequest(id=id)).transfer
 
+    def requests(self, which: pb.RequestFilter | None = None) -> Iterator[pb.Request]:
+        """Every matching request, newest first. Pages are fetched as they are needed."""
+        request = pb.ListRequestsRequest(filter=which)
+        while True:
+            page = self._call(lambda s: s.ListRequests, request)
+            yield from page.requests
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def request(self, id: str) -> pb.Request:
+        """The newest request whose response had this x-request-id."""
+        return self._call(lambda s: s.GetRequest, pb.GetRequestRequest(id=id)).request
+
+    def adapters(self) -> list[pb.AdapterStatus]:
+        return list(self._call(lambda s: s.ListAdapters, pb.ListAdaptersRequest()).adapters)
+
+    def load_adapter(self, name: str, path: str, model: str = "") -> pb.AdapterStatus:
+        """Have every engine of the model load it, and wait for those that run."""
+        request = pb.LoadAdapterRequest(adapter=Adapter(name=name, path=path, model=model))
+        return self._call(lambda s: s.LoadAdapter, request, _ADAPTER_SECONDS).status
+
+    def unload_adapter(self, name: str) -> pb.AdapterStatus:
+        request = pb.UnloadAdapterRequest(name=name)
+        return self._call(lambda s: s.UnloadAdapter, request, _ADAPTER_SECONDS).status
+
     def trial(self, request: pb.RunTrialRequest) -> pb.RunTrialResponse:
         """Run one completion on the instances that `request` names, and wait for its end."""
         return self._call(lambda s: s.RunTrial, request, extra_seconds=_TRIAL_SECONDS)
@@ -181,10 +212,28 @@ class Client:
         request: _Request,
         timeout: float | None,
     ) -> Generator[_Response, None, None]:
-        call = method(self._leader())(request, timeout=timeout, metadata=self._metadata)
+        leader, ended = self._leader(), threading.Event()
+        call = method(leader)(request, timeout=timeout, metadata=self._metadata)
+        silences: list[grpc.RpcError] = []
+
+        def notice_silence() -> None:
+            """This uses calls, because a released control plane hangs up on gRPC's own pings."""
+            with suppress(ValueError):  # The client has been closed.
+                while not ended.wait(self._timeout / 2):
+                    try:
+                        leader.GetPolicy(pb.GetPolicyRequest(), self._timeout, self._metadata)
+                    except grpc.RpcError as error:
+                        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                            silences.append(error)
+                            call.cancel()
+
+        threading.Thread(target=notice_silence, daemon=True).start()
         try:
             yield from call
+        except grpc.RpcError as error:
+            raise (silences[0] if silences else error) from None
         finally:
+            ended.set()
             call.cancel()
 
     def _leader(self) -> AdminServiceStub:

@@ -11,6 +11,7 @@ from kvrelay_core.experts_config import ExpertsConfig
 
 DEFAULT_MAX_BODY_BYTES = 64 << 20
 DEFAULT_WRITE_TIMEOUT = 60.0
+DEFAULT_IDLE_TIMEOUT = 30.0
 DEFAULT_DRAIN_TIMEOUT = 300.0
 DEFAULT_NODE_PORT = 7073
 
@@ -40,6 +41,8 @@ class SidecarConfig:
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
     max_held_bytes: int | None = None
     write_timeout: float = DEFAULT_WRITE_TIMEOUT
+    idle_timeout: float = DEFAULT_IDLE_TIMEOUT
+    has_connector: bool = True
     insecure: bool = False
     credentials: ClusterCredentials = field(default_factory=ClusterCredentials)
 

@@ -4,19 +4,18 @@ import os
 
 from kvrelay_core.credentials import API_KEY, Token
 from kvrelay_sidecar.config import SidecarConfig
-from kvrelay_sidecar.engine.command import flag_values
+from kvrelay_sidecar.engine.flags import ServerFlags
 
 
-def engine_keys(config: SidecarConfig) -> list[Token]:
+def engine_key(config: SidecarConfig) -> Token:
     """The API keys that the engine itself asks for."""
-    keys = flag_values(config.engine_command, "--api-key") or [os.environ.get("VLLM_API_KEY", "")]
-    return [Token(key) for key in keys if key]
+    keys = ServerFlags.of(config.engine_command).api_key
+    return Token(*keys or [os.environ.get("VLLM_API_KEY", "")])
 
 
-def client_keys(config: SidecarConfig) -> list[Token]:
-    """The keys that the gateway accepts: kvrelay's own, or failing that the engine's."""
-    key = Token.from_env(API_KEY)
-    return [key] if key else engine_keys(config)
+def client_key(config: SidecarConfig) -> Token:
+    """What the gateway accepts besides tenants' keys: kvrelay's own, or else the engine's."""
+    return Token.from_env(API_KEY) or engine_key(config)
 
 
 def peer_token(config: SidecarConfig) -> Token:
@@ -25,5 +24,4 @@ def peer_token(config: SidecarConfig) -> Token:
     Without cluster credentials it is the API key, since an open peer listener would let anyone
     bypass that key.
     """
-    keys = client_keys(config)
-    return keys[0] if keys and not config.credentials else config.credentials.token
+    return config.credentials.token if config.credentials else client_key(config)

@@ -18,12 +18,17 @@ from kvrelay_core.engine_config import DEFAULT_CONNECTOR_ADDRESS, ConnectorConfi
 from kvrelay_core.errors import SetupError
 from kvrelay_core.rpc import SERVER_OPTIONS, bind
 from kvrelay_sidecar.config import SidecarConfig
-from kvrelay_sidecar.keys import client_keys
+from kvrelay_sidecar.gateway.tenants import Tenants
+from kvrelay_sidecar.keys import client_key
 
 
 def check_exposures(config: SidecarConfig) -> None:
     """Refuse any listener that other hosts could reach without a credential."""
-    insecure, has_keys, fix = config.insecure, bool(client_keys(config)), f"set {API_KEY}"
+    insecure, has_keys, fix = (
+        config.insecure,
+        bool(Tenants.from_env(client_key(config))),
+        f"set {API_KEY}",
+    )
     check_exposure("the gateway", config.listen, guarded=has_keys, insecure=insecure, fix=fix)
     config.credentials.check_exposure("the peer listener", config.peer_listen, insecure=insecure)
     check_kv_exposure(config)

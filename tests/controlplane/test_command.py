@@ -79,7 +79,7 @@ async def test_decisions_survive_kill_9_and_a_flag_overrides_them(tmp_path, monk
     [
         ("--listen=127.0.0.1:{taken}", "the control plane cannot listen on 127.0.0.1:{taken}"),
         ("--http=127.0.0.1:{taken}", "the status page cannot listen on 127.0.0.1:{taken}"),
-        ("--queue-timeout=nan", "queue_timeout must be from"),
+        ("--queue-timeout=2d", "queue_timeout must be from"),
     ],
 )
 def test_a_start_up_problem_is_one_clear_line(tmp_path, flag, says):

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from kvrelay_core.address import Address, advertised, check_exposure, listen
+from kvrelay_core.address import Address, advertised, check_exposure, listen, parse_host
 from kvrelay_core.errors import SetupError
 
 
@@ -15,7 +15,21 @@ def test_an_address_reads_as_it_prints(text, host, port):
     assert str(Address(host, port)) == text
 
 
-@pytest.mark.parametrize("text", ["", "host", ":80", "h:", "h:65536", "h:-1", "h:²", "::1:80"])
+@pytest.mark.parametrize("text", ["http://a:80", " HTTPS://a:80/ ", "grpc://a:80", "a:80\r"])
+def test_an_address_may_be_typed_as_a_url(text):
+    assert Address.parse(text) == Address("a", 80)
+
+
+def test_a_host_to_advertise_has_no_port():
+    assert [parse_host(text) for text in ("http://a/", "::1", "[::1]")] == ["a", "::1", "::1"]
+    for text in ("a:80", "[::1]:80", "http://a:80"):
+        with pytest.raises(SetupError, match="a host alone"):
+            parse_host(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "host", "http://h", "h:1/v1", ":80", "h:", "h:65536", "h:-1", "h:²", "::1:80"]
+)
 def test_a_bad_address_is_quoted(text):
     with pytest.raises(SetupError, match=repr(text)):
         Address.parse(text)

@@ -26,7 +26,29 @@ def test_a_token_stays_out_of_reprs():
 def test_a_token_file_may_have_an_editors_marks(tmp_path, monkeypatch):
     (tmp_path / "token").write_text("\ufeffsesame\r\n")
     monkeypatch.setenv("SECRET_FILE", str(tmp_path / "token"))
-    assert Token.from_env("SECRET") == Token("sesame")
+    assert Token.from_env("SECRET").value == "sesame"
+
+
+def test_a_token_follows_its_file_and_keeps_the_last_good_one(tmp_path, monkeypatch, caplog):
+    (file := tmp_path / "token").write_text("old\n")
+    monkeypatch.setenv("SECRET_FILE", str(file))
+    token = Token.from_env("SECRET")
+
+    def state():
+        return token.value, [word for word in ("old", "new", "") if token.admits(word)]
+
+    for text, expected in [
+        ("old\r\nnew\r\n", ("old", ["old", "new"])),
+        ("new\n\nold\n", ("new", ["old", "new"])),
+        ("new", ("new", ["new"])),
+        ("", ("new", ["new"])),
+        ("open sesame", ("new", ["new"])),
+    ]:
+        file.write_text(text)
+        assert state() == expected
+    file.unlink()
+    assert state() == ("new", ["new"])
+    assert caplog.text.count("stays in force") == 3 and "sesame" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -193,14 +193,14 @@ def hub_model(name):
     return name
 
 
-def write_adapter(folder):
+def write_adapter(folder, seed=0):
     """A random LoRA adapter for the tiny model, which changes every layer's keys and values."""
-    rng, rank, weights = np.random.default_rng(0), 8, {}
+    rng, rank, weights = np.random.default_rng(seed), 8, {}
     for layer, module in itertools.product(range(TINY_LAYERS), ("k_proj", "v_proj")):
         name = f"base_model.model.model.layers.{layer}.self_attn.{module}"
         weights[f"{name}.lora_A.weight"] = rng.normal(0, 0.2, (rank, 128)).astype(np.float32)
         weights[f"{name}.lora_B.weight"] = rng.normal(0, 0.2, (64, rank)).astype(np.float32)
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     save_file(weights, folder / "adapter_model.safetensors")
     config = {"r": rank, "lora_alpha": rank, "target_modules": ["k_proj", "v_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -22,6 +22,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import AttachRequest, Conversation, Holdings, PoolUsage, Report
 from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay_core.credentials import Token
+from kvrelay_core.engine_config import REQUEST_ID
 from kvrelay_core.timing import duration
 from tests.sidecar import fake_model
 
@@ -127,6 +128,8 @@ class Seen:
     body: dict
     cancelled: bool = False
 
+    timed_as: str = ""
+
     @property
     def ticket(self):
         return (self.body.get("kv_transfer_params") or {}).get("kvrelay", {})
@@ -150,6 +153,8 @@ class FakeEngine:
         self.app = web.Application(client_max_size=1 << 30)
         for path in ("completions", "chat/completions", "responses", "messages"):
             self.app.router.add_post(f"/v1/{path}", self._generate)
+        self.app.router.add_post("/invocations", self._generate)
+        self.app.router.add_get("/metrics", self._metrics)
         self.app.router.add_post("/tokenize", self._tokenize)
         self.app.router.add_get("/v1/responses/{id}", self._stored)
         self.app.router.add_get("/v1/models", self._models)
@@ -168,6 +173,11 @@ class FakeEngine:
 
     async def _name_route(self, request):
         return web.json_response({"route": request.path, "model": self.model})
+
+    async def _metrics(self, _):
+        if self.fault == "hang":
+            await self.resume.wait()
+        return web.Response(text="# HELP process_open_fds x\nprocess_open_fds 1\nvllm:up 1\n")
 
     async def _models(self, _):
         card = {"id": self.model, "max_model_len": self.max_model_len}
@@ -194,6 +204,10 @@ class FakeEngine:
         if not isinstance(body, dict):
             return error(400, "1 validation error: json_invalid")
         seen = Seen(request.path, {k.lower(): v for k, v in request.headers.items()}, body)
+        if params := body.get("kv_transfer_params"):  # This id is random, so it is kept apart.
+            seen.timed_as = params.pop(REQUEST_ID, "")
+            if not params:
+                del body["kv_transfer_params"]
         self.seen.append(seen)
         self.running += 1
         try:

@@ -18,7 +18,10 @@ async def test_an_engine_is_timed_before_it_is_ready_and_serves_even_if_that_fai
     await until(lambda: d.engine.seen)
     d.connector.report(step_times=StepTimes(fixed=0.5))
     if fault == "hang":
-        assert (d.status.state != READY, d.status.detail) == (True, "the engine is being timed")
+        assert (d.status.state != READY, d.status.detail) == (
+            True,
+            "the engine is being timed, and given its adapters",
+        )
         d.engine.resume.set()
     await rig.all_ready()
     await until(lambda: any(it.step_times.fixed == 0.5 for it in rig.control.got("report")))

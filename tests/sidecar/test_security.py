@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from dataclasses import replace
 
 import aiohttp
 import grpc
@@ -11,7 +12,15 @@ from kvrelay.v1.connector_pb2_grpc import ConnectorServiceStub
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import API_KEY, ClusterCredentials, Token
 from kvrelay_core.errors import SetupError
-from kvrelay_sidecar.api.routes import GENERATING, MODELS, STORED, TOKENIZING, VERSION
+from kvrelay_sidecar.api.routes import (
+    GENERATING,
+    MODELS,
+    OWN_ENGINE,
+    STORED,
+    TOKENIZING,
+    UNSPLIT,
+    VERSION,
+)
 from tests.certificates import issue_certificates
 from tests.sidecar.rig import OPENING, PROMPT, until
 
@@ -23,7 +32,7 @@ RIGHT = {"Authorization": "Bearer secret"}
 async def test_the_api_key_guards_every_route_that_reaches_an_engine(rig, monkeypatch, variable):
     monkeypatch.setenv(variable, "secret")
     p, d = await rig.start("p", "d")
-    for route in (*GENERATING, *TOKENIZING, *STORED, MODELS, VERSION):
+    for route in (*GENERATING, *UNSPLIT, *TOKENIZING, *STORED, *OWN_ENGINE, MODELS, VERSION):
         for headers in WRONG:
             path = route.path.format(response_id="x")
             result = await p.call(route.method, path, json=PROMPT, headers=headers)
@@ -77,8 +86,7 @@ async def test_mutual_tls_covers_the_control_and_peer_connections(rig, tmp_path,
     assert (await p.post(PROMPT)).text == OPENING
 
     anonymous = ssl.create_default_context(cafile=tls.ca)
-    stranger = issue_certificates(tmp_path / "theirs").client_context()
-    stranger.load_verify_locations(tls.ca)
+    stranger = replace(issue_certificates(tmp_path / "theirs"), ca=tls.ca).client_context()
     for context in (anonymous, stranger):
         with pytest.raises(aiohttp.ClientError):
             await d.post(PROMPT, base=d.sidecar.identity.peer_url, ssl=context)

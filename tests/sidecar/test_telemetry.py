@@ -1,15 +1,20 @@
 """Traces and metrics."""
 
+import os
 import re
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
+from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
 from kvrelay_sidecar import sidecar
+from kvrelay_sidecar.gateway import server
 from tests.sidecar.rig import PROMPT, until
 
 TRACE_ID, CLIENT_SPAN = "ab" * 16, "cd" * 8
@@ -63,7 +68,27 @@ async def test_with_tracing_off_a_request_still_has_a_trace_id(rig):
         await d.post(PROMPT, headers=headers)
     given, *made = (pair.traceparent for pair in rig.control.got("pair"))
     assert given == TRACED["traceparent"]
-    assert all(re.fullmatch("00-[0-9a-f]{32}-[0-9a-f]{16}-01", each) for each in made)
+    assert all(re.fullmatch("00-[0-9a-f]{32}-0{16}-00", each) for each in made)
+    assert [seen.headers.get("traceparent") for seen in d.engine.seen] == [given, None, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("names", "says"),
+    [("tracecontext", "traceparent"), ("none", "set()"), ("b4", "OTEL_PROPAGATORS: Propagator b4")],
+)
+def test_the_variable_names_the_formats_that_clients_may_use(names, says):
+    code = "from kvrelay_core.telemetry import *; print(clients_propagator().fields)"
+    env = os.environ | {"OTEL_PROPAGATORS": names}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert says in done.stdout + done.stderr
+
+
+async def test_a_clients_context_is_read_only_in_those_formats(rig, monkeypatch):
+    monkeypatch.setattr(server, "clients_propagator", lambda: CompositePropagator([]))
+    (d,) = await rig.start("d")
+    await d.post(PROMPT, headers=TRACED)
+    assert "traceparent" not in d.engine.seen[0].headers
 
 
 async def test_metrics_take_no_label_from_a_client(rig):

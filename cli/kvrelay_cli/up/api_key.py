@@ -17,6 +17,6 @@ class ApiKey:
 
 def api_key() -> ApiKey:
     if token := Token.from_env(API_KEY):
-        in_shell = f"${API_KEY}" if os.environ.get(API_KEY) else f'$(cat "${API_KEY}_FILE")'
+        in_shell = f"${API_KEY}" if os.environ.get(API_KEY) else f'$(head -n 1 "${API_KEY}_FILE")'
         return ApiKey(token, in_shell)
     return ApiKey(Token(os.environ.get(_ENGINE_API_KEY, "")), f"${_ENGINE_API_KEY}")

@@ -48,7 +48,10 @@ def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
         ),
     }
     if found := [feature for feature, present in unsupported.items() if present]:
-        raise SetupError(f"kvrelay does not support {' or '.join(found)}")
+        raise SetupError(
+            f"kvrelay does not support {' or '.join(found)}. "
+            "With the sidecar's --no-connector, the engine serves whole requests"
+        )
 
 
 def refuse_replacement(class_name: str) -> None:

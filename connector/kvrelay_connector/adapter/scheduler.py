@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from vllm.config import SchedulerConfig
 from vllm.v1.core.block_pool import BlockPool
@@ -22,12 +22,13 @@ from kvrelay_connector.adapter.requests import cut_prompt, end_token_of, head_of
 from kvrelay_connector.adapter.samples import Samples
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
+from kvrelay_connector.state.leg_times import LegTimes
 from kvrelay_connector.state.messages import Instruction, Result, Settled
 from kvrelay_connector.state.step_clock import StepClock
 from kvrelay_connector.transport.command_sender import CommandSender
 from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.credentials import ClusterCredentials
-from kvrelay_core.engine_config import PrefixKeys, Ticket
+from kvrelay_core.engine_config import REQUEST_ID, PrefixKeys, Ticket, take_param
 from kvrelay_core.timing import duration, seconds
 
 logger = logging.getLogger("vllm.kvrelay")
@@ -81,6 +82,8 @@ class ConnectorScheduler:
         self.counts = LegCounts(groups.cache_granularity, self.cached_keys)
         self._legs: dict[str, tuple[Request, int]] = {}
         """Each unfinished request that has a ticket, with its transfer's end, by request id."""
+        self._times = LegTimes()
+        self._before_first_token: dict[str, Request] = {}
         self._step_clock = StepClock()
         self._idle_blocks = IdleBlocks(pool)
         credentials = ClusterCredentials.from_env()
@@ -103,6 +106,10 @@ class ConnectorScheduler:
         if ticket:
             self._admit(request, ticket)
         self.counts.add(request, ticket, prefix)
+        if name := take_param(request.kv_transfer_params, REQUEST_ID, str):
+            source_of = "" if answers or not ticket else ticket.transfer_id
+            self._times.add(time.monotonic(), request.request_id, name, source_of)
+            self._before_first_token[request.request_id] = request
 
     def _admit(self, request: Request, ticket: Ticket) -> None:
         prompt = prompt_of(request, can_rewind=self._can_rewind)
@@ -144,6 +151,7 @@ class ConnectorScheduler:
         return is_admitted
 
     def reserve(self, request: Request, tables: Tables) -> None:
+        self._times.passed(time.monotonic(), "load_start_ms", [request.request_id])
         self.counts.reserved(request.request_id, copies=self._samples.can_copy(request.request_id))
         if self._samples.can_copy(request.request_id):
             self._samples.copy_into(request.request_id, tables)
@@ -162,6 +170,10 @@ class ConnectorScheduler:
         self.counts.waits_for_tier(request.request_id)
         self._prefixes.allocated(tables)
 
+    def loads_ended(self, request_ids: Collection[str]) -> None:
+        self._times.passed(time.monotonic(), "load_end_ms", request_ids)
+        self.pacing.loads_ended(request_ids)
+
     def scheduled(self, request: Request) -> None:
         """The engine computes the request from here on, and loads nothing more for it."""
         self.transfers.loads.forgo(request.request_id)
@@ -172,6 +184,8 @@ class ConnectorScheduler:
         self._idle_blocks.note_use(time.monotonic())
         self._conversations.finish(time.monotonic(), request)
         self.counts.forget(request.request_id)
+        if self._before_first_token.pop(request.request_id, None):
+            self._link.send(self._times.end(time.monotonic(), [request.request_id]))
         if self._legs.pop(request.request_id, None) is not None:
             self.lending.forget(request.request_id)
             self.transfers.request_finished(request.request_id)
@@ -182,6 +196,7 @@ class ConnectorScheduler:
         """Apply the commands and deadlines that are due, and announce what this step computes."""
         now = time.monotonic()
         self._step_clock.step_begun(now)
+        self._times.passed(now, "compute_start_ms", (r.req_id for r in step.scheduled_new_reqs))
         self._handle_commands()
         if self._link.attached:
             self.transfers.expire(now)
@@ -214,8 +229,11 @@ class ConnectorScheduler:
         self.pacing.step_scheduled(time.monotonic(), step, self._link.timings.token_gap_objective)
 
     def end_step(self) -> None:
-        token_gap = self._link.timings.token_gap_objective
-        self._link.send(list(self.pacing.step_ended(time.monotonic(), token_gap)))
+        now, token_gap = time.monotonic(), self._link.timings.token_gap_objective
+        begun = [name for name, it in self._before_first_token.items() if it.num_output_tokens]
+        for name in begun:
+            del self._before_first_token[name]
+        self._link.send([*self.pacing.step_ended(now, token_gap), *self._times.end(now, begun)])
 
     def record(self, results: Iterable[Result]) -> None:
         for result in results:

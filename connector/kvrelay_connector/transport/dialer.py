@@ -34,9 +34,7 @@ class Dialer:
     """Opens authenticated connections, and keeps idle ones for later reads."""
 
     def __init__(self, credentials: ClusterCredentials) -> None:
-        self._hello = Hello(
-            protocol_version=KV_PROTOCOL_VERSION, cluster_token=credentials.token.value
-        )
+        self._token = credentials.token
         self._tls = credentials.tls.client_context() if credentials.tls else None
         self._lock = threading.Lock()
         self._idle: dict[RemoteRank, list[Connection]] = {}
@@ -57,7 +55,8 @@ class Dialer:
             sock.settimeout(timeout)
             with interruptible(connection.interrupt):
                 sock.connect(place)
-                connection.send(ReaderFrame(hello=self._hello))
+                hello = Hello(protocol_version=KV_PROTOCOL_VERSION, cluster_token=self._token.value)
+                connection.send(ReaderFrame(hello=hello))
             connection.set_silence_timeout(timeout)
         return connection
 

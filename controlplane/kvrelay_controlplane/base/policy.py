@@ -74,9 +74,9 @@ class Policy:
         int, Spec("Failures in a row that take a link out of use.", (1, 1_000_000))
     ] = 3
     link_probe_interval: Annotated[float, Spec("How long such a link rests.", (0.1, _DAY))] = 10.0
-    history_size: Annotated[int, Spec("How many finished transfers are kept.", (0, 100_000))] = (
-        10_000
-    )
+    history_size: Annotated[
+        int, Spec("How many transfers and requests are kept.", (0, 100_000))
+    ] = 10_000
     trace_layers: Annotated[bool, Spec("Give traces a span for each layer.")] = False
     strategy: Annotated[admin.Strategy.ValueType, Spec("How instances are chosen.")] = (
         admin.STRATEGY_LOWEST_COST

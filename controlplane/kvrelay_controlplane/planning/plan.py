@@ -149,6 +149,8 @@ class Unplaced(Enum):
 
     NO_ROOM = auto()
     """The block pools are too full for it, so it can wait."""
+    HELD = auto()
+    """The engines have enough to do, so it waits for its tenant's turn: see `backlogs.py`."""
     TOO_LATE = auto()
     """It would miss its first token objective behind other requests, so it is refused."""
     NO_INSTANCE = auto()

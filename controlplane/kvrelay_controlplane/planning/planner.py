@@ -23,6 +23,7 @@ from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.fleet.tiers import Tiers
 from kvrelay_controlplane.fleet.traffic import Traffic
+from kvrelay_controlplane.planning.backlogs import are_backlogged, lack_slots
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.objective_search import ObjectiveSearch
 from kvrelay_controlplane.planning.pair_search import PairSearch
@@ -78,9 +79,27 @@ class Planner:
         search = self._search(request, self._strategy)
         plan = self._plan_by_strategy(search, prefills, decodes)
         if isinstance(plan, Plan):
+            if self._is_held(search, plan, prefills, decodes):
+                return Unplaced.HELD
             first_token = search.first_token(plan)
             request.forecast = first_token and self._context.now - request.asked + first_token
         return plan
+
+    def _is_held(
+        self,
+        search: PairSearch,
+        plan: Plan,
+        prefills: list[CandidateSet],
+        decodes: list[CandidateSet],
+    ) -> bool:
+        """Whether no instance like the plan's own is free. While one is, no tenant need wait."""
+        request = search.request
+        if not request.tenant.name or request.committed or request.holder:
+            return False
+        answerers = search.shortlist(DECODE, _answering(request, prefills, decodes), request.avoid)
+        is_pair = len(plan.legs) > 1 and not plan.legs[-2].cached_only
+        computers = search.shortlist(PREFILL, prefills, request.avoid) if is_pair else answerers
+        return lack_slots(request, answerers) or are_backlogged(self._context.now, computers)
 
     def _plan_to_objectives(
         self, request: Request, prefills: list[CandidateSet], decodes: list[CandidateSet]
@@ -96,6 +115,10 @@ class Planner:
         if not (candidates := list({it.instance: it for it in listed}.values())):
             request.prefill_seconds = tokens / self._speeds.tokens_per_second(request.served_model)
             return Unplaced.NO_ROOM
+        if request.tenant.name and not request.committed:
+            full = lack_slots(request, candidates) or are_backlogged(self._context.now, candidates)
+            if full:
+                return Unplaced.HELD
         self._find_lenders(search, uses_cache=True)
         reason = request.local_reason or self._why_no_pair(prefills, decodes, avoid)
         objective_search = ObjectiveSearch(self._context.now, search, request.objectives, traffic)
@@ -107,8 +130,7 @@ class Planner:
     ) -> Plan | Unplaced:
         """There are three steps.
 
-        1. Shortlist the instances that could answer it. Those are decode instances, or prefill
-           instances if there are none, since every engine can answer.
+        1. Shortlist the instances that could answer it.
         2. Unless something rules a transfer out, have the strategy choose the best pair.
         3. Have the strategy say whether one engine alone beats that pair.
 
@@ -119,7 +141,7 @@ class Planner:
         """
         strategy, request = self._strategy, search.request
         tokens, avoid = request.prompt_tokens, request.avoid
-        answerers = search.shortlist(DECODE, decodes or prefills, avoid)
+        answerers = search.shortlist(DECODE, _answering(request, prefills, decodes), avoid)
         if not answerers:
             return Unplaced.NO_ROOM
         self._find_lenders(search, uses_cache=strategy.uses_prefix_cache)
@@ -188,7 +210,8 @@ class Planner:
         promise = self._index.promise(bit, request.keys) if bit else None
         leg.claim = self._ledger.claim(instance_id, leg.end_token, answers=answers, promise=promise)
         if not leg.cached_only:
-            self._candidates.note_turn(DECODE if answers else PREFILL, instance_id)
+            decodes = answers and leg.instance.role != ROLE_PREFILL
+            self._candidates.note_turn(DECODE if decodes else PREFILL, instance_id)
         if answers and leg.instance.role == ROLE_PREFILL:
             self._traffic[leg.instance.model].spare_prefill = instance_id
         self._rests.note_leg(leg.instance)
@@ -268,3 +291,13 @@ class Planner:
                     return ""
                 reason = LocalReason.LINK_DOWN
         return reason
+
+
+def _answering(
+    request: Request, prefills: list[CandidateSet], decodes: list[CandidateSet]
+) -> list[CandidateSet]:
+    """Every engine can answer. Prefill instances do if there are no others, and they take their
+    share of the routes that are never split, most of which decode nothing."""
+    if request.local_reason == LocalReason.UNSPLIT_ROUTE:
+        return decodes + prefills
+    return decodes or prefills

@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
+from kvrelay.v1 import cluster_pb2
 from kvrelay.v1.admin_pb2 import Transfer
 from kvrelay.v1.cluster_pb2 import TrialAnswer
+from kvrelay_controlplane.base.context import MAX_NAME
 from kvrelay_controlplane.base.objectives import Objectives
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Claim
@@ -29,6 +32,19 @@ class Trial:
     """That transfer's final record, which the `Tracker` leaves here."""
 
 
+class Tenant(NamedTuple):
+    """`kvrelay.v1.Tenant`. The name is empty for a request whose gateway has no tenants."""
+
+    name: str = ""
+    weight: float = 1.0
+    max_requests: int = 0
+
+    @classmethod
+    def from_proto(cls, tenant: cluster_pb2.Tenant) -> Self:
+        weight = tenant.weight if 1e-6 <= tenant.weight <= 1e6 else 1.0
+        return cls(tenant.name[:MAX_NAME], weight, tenant.max_requests)
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """One prompt that a gateway has asked about. `Admission` writes all of it but `suspect`, and
@@ -43,6 +59,11 @@ class Request:
     """Its place in the order of arrival, which it keeps when its gateway asks again."""
     asked: float
     priority: int = 0
+    tenant: Tenant = field(default_factory=Tenant)
+    tenant_running: int = 0
+    """How many admitted requests its tenant had when it was last planned."""
+    is_held: bool = False
+    """Whether it was `Unplaced.HELD` then."""
     client_request_id: str = ""
     traceparent: str = ""
     local_reason: str = ""

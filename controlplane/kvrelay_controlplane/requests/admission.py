@@ -3,11 +3,12 @@
 import itertools
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import cluster_pb2 as cluster
 from kvrelay.v1 import types_pb2 as types
+from kvrelay.v1.admin_pb2 import REQUEST_STATE_REFUSED, REQUEST_STATE_UNANSWERED
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import MAX_NAME, Context
 from kvrelay_controlplane.controllers.cache_sync import Caches
@@ -19,10 +20,12 @@ from kvrelay_controlplane.fleet.registry import Registry
 from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.planning.plan import Leg, Plan, Unplaced
 from kvrelay_controlplane.planning.planner import Planner
-from kvrelay_controlplane.planning.request import Request
+from kvrelay_controlplane.planning.request import Request, Tenant
 from kvrelay_controlplane.requests import answers
 from kvrelay_controlplane.requests.outcomes import Outcomes
-from kvrelay_controlplane.requests.queue import RequestQueue, urgency
+from kvrelay_controlplane.requests.queue import RequestQueue
+from kvrelay_controlplane.requests.records import Records
+from kvrelay_controlplane.requests.tenants import Tenants
 from kvrelay_controlplane.requests.trials import Trials
 from kvrelay_controlplane.transfers.tracker import Tracker
 from kvrelay_controlplane.transfers.transfer import State, Transfer
@@ -32,6 +35,7 @@ MAX_LOCAL_REASONS = 32
 """The gateways' reasons become metric labels. Any beyond this many count as "other"."""
 _REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _FINISHED_REMEMBERED = 4096
+_HELD_SECONDS = 0.02
 
 
 @dataclass(slots=True)
@@ -53,7 +57,9 @@ class Admission:
     _caches: Caches
     _drains: Drains
     _outcomes: Outcomes
-    queue: RequestQueue = field(default_factory=RequestQueue, init=False)
+    _records: Records
+    queue: RequestQueue = field(init=False)
+    _tenants: Tenants = field(default_factory=Tenants, init=False)
     _orders: Iterator[int] = field(default_factory=itertools.count, init=False)
     _requests: dict[str, dict[str, Request]] = field(default_factory=dict, init=False)
     """The queued and the admitted requests, by gateway and then by id."""
@@ -62,17 +68,21 @@ class Admission:
     has finished is ignored, since nothing would ever free its claims."""
     _local_reasons: set[str] = field(default_factory=set, init=False)
 
+    def __post_init__(self) -> None:
+        self.queue = RequestQueue(self._tenants.served)
+
     def ask(self, gateway: Instance, ask: cluster.PairRequest) -> None:
         request_id = ask.request_id
         if not 0 < len(request_id) <= MAX_NAME or request_id in self._finished:
             return
-        requests = self._requests.setdefault(gateway.id, {})
-        earlier = requests.get(request_id)
+        earlier = self._requests.setdefault(gateway.id, {}).get(request_id)
         if earlier and self._answer_again(earlier, ask):
             return
+        if earlier:
+            self._tenants.remove(earlier)
         prefix = ask.prefix
         pieces = min(len(prefix.keys), len(prefix.end_tokens), MAX_PIECES)
-        request = requests[request_id] = Request(
+        request = Request(
             id=request_id,
             gateway=gateway.id,
             model=ask.model or self._registry.default_model(gateway),
@@ -80,6 +90,7 @@ class Admission:
             order=earlier.order if earlier else next(self._orders),
             asked=self._context.now,
             priority=ask.priority,
+            tenant=Tenant.from_proto(ask.tenant),
             client_request_id=ask.client_request_id[:MAX_NAME],
             traceparent=ask.traceparent[:MAX_NAME],
             local_reason=ask.local_reason and self._as_label(ask.local_reason),
@@ -90,10 +101,15 @@ class Admission:
             committed=ask.committed or earlier is not None,
         )
         _take_losses(request, ask)
+        self._add(request)
         if ask.trial_id:
             self._answer_trial(request, ask.trial_id)
         elif ask.HasField("move"):
             self._answer_move(request, ask.move)
+        elif self._tenants.is_over_limit(request) and not request.committed:
+            tenant = request.tenant
+            detail = f"the tenant {tenant.name} is at its limit of {tenant.max_requests} requests"
+            self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, detail)
         elif self.queue.head(request.model) or not self._answer(request):
             self._enqueue(request)
 
@@ -110,6 +126,8 @@ class Admission:
         if request is None:
             return
         self._outcomes.finished(request, finished, others_wait=bool(self.queue.head(request.model)))
+        self._records.finished(request, finished)
+        self._tenants.charge(request, finished.tokens)
         self._forget(request)
         if finished.answered and request.claim:
             self._rests.succeeded(request.claim.instance_id)
@@ -130,6 +148,7 @@ class Admission:
         for request in list(self._requests.get(gateway, {}).values()):
             if request.claim is None:
                 self._refuse(request, cluster.REFUSAL_REASON_UNAVAILABLE, failure.detail)
+            self._records.end(request, REQUEST_STATE_UNANSWERED, failure.detail)
             self._forget(request)
             for transfer in self._tracker.transfers_of(request):
                 self._context.abandon(transfer.load.sink, transfer.id)
@@ -137,7 +156,7 @@ class Admission:
         self._requests.pop(gateway, None)
 
     def restore(
-        self, gateway: str, running: Iterable[cluster.RunningRequest]
+        self, gateway: str, running: Sequence[cluster.RunningRequest]
     ) -> list[tuple[Request, cluster.RunningRequest]]:
         """Replace what is known of a joining gateway's requests with its own list of them.
 
@@ -145,7 +164,10 @@ class Admission:
         """
         detail = f"{gateway} lost touch with the control plane"
         failure = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
+        still_running = {found.request_id for found in running}
         for request in list(self._requests.get(gateway, {}).values()):
+            if request.id not in still_running:
+                self._records.end(request, REQUEST_STATE_UNANSWERED, detail)
             self._forget(request)
             for transfer in self._tracker.transfers_of(request):
                 self._tracker.give_up(transfer, failure)
@@ -153,17 +175,23 @@ class Admission:
         for found in running:
             if not 0 < len(found.request_id) <= MAX_NAME or found.request_id in requests:
                 continue
-            request = requests[found.request_id] = Request(
+            request = Request(
                 id=found.request_id,
                 gateway=gateway,
                 model=found.model,
                 prompt_tokens=found.prompt_tokens,
                 order=next(self._orders),
                 asked=self._context.now,
-                client_request_id=found.open.client_request_id[:MAX_NAME],
+                tenant=Tenant.from_proto(found.tenant),
+                client_request_id=(found.client_request_id or found.open.client_request_id)[
+                    :MAX_NAME
+                ],
                 traceparent=found.open.traceparent[:MAX_NAME],
                 claim=self._ledger.claim(found.decode, found.prompt_tokens, answers=True),
             )
+            self._add(request)
+            self._tenants.admit(request)
+            self._records.found_running(request, found.decode[:MAX_NAME])
             if request.claim:
                 self._ledger.begin_stream(request.claim)
             for transfer_id, source in sorted(found.earlier_transfers.items()):
@@ -186,12 +214,13 @@ class Admission:
         """No request overtakes another of its model, or short prompts would starve a long one."""
         full: set[str] = set()
         while heads := [head for head in self.queue.heads() if head.model not in full]:
-            request = min(heads, key=urgency)
+            request = min(heads, key=self.queue.turn)
             if not self._answer(request):
                 full.add(request.model)
 
     def _answer(self, request: Request) -> bool:
         """Admit the request or refuse it. Returns False if it must wait for room instead."""
+        request.tenant_running = self._tenants.running(request.tenant.name)
         plan = self._planner.plan(request)
         if plan is Unplaced.NO_INSTANCE and self._rests.wake(request.model, request.avoid):
             plan = self._planner.plan(request)
@@ -201,7 +230,10 @@ class Admission:
             self._refuse(request, *answers.why_unserved(self._registry, request))
         elif plan is Unplaced.TOO_LATE:
             self._refuse_as_late(request)
-        return plan is not Unplaced.NO_ROOM
+        request.is_held = plan is Unplaced.HELD
+        if request.is_held:  # A backlog shrinks unreported. Every tick tries the queue again.
+            self._context.deadlines.set("held", self._context.now + _HELD_SECONDS, lambda: None)
+        return plan not in (Unplaced.NO_ROOM, Unplaced.HELD)
 
     def _answer_move(self, request: Request, move: cluster.Move) -> None:
         """A move takes no room that a queued request waits for, and does not wait itself."""
@@ -213,6 +245,7 @@ class Admission:
         else:
             detail = f"no other instance can borrow the prompt from {request.holder} now"
             answers.decline_move(self._context, request, detail)
+            self._records.end(request, REQUEST_STATE_REFUSED, detail)
             self._forget(request)
 
     def _answer_trial(self, request: Request, trial_id: str) -> None:
@@ -288,6 +321,9 @@ class Admission:
             lambda: self._refuse(request, cluster.REFUSAL_REASON_OVERLOADED, late),
         )
         self.admit_waiting()
+        head = self.queue.head(request.model)
+        if head and head.is_held and self.is_running(request) and request.claim is None:
+            self._answer(request)  # It may need only engines that the held request does not.
         if self.queue.size > policy.max_queued:
             full = f"every instance is full, and so is the queue of {policy.max_queued}"
             self._refuse(self.queue.first_to_refuse(), cluster.REFUSAL_REASON_OVERLOADED, full)
@@ -295,6 +331,7 @@ class Admission:
     def _admit(self, request: Request, plan: Plan) -> None:
         self._dequeue(request)
         self._outcomes.admitted(request)
+        self._tenants.admit(request)
         request.local_reason, transfer = plan.local_reason, None
         for source, sink in itertools.pairwise(plan.legs):
             transfer = self._tracker.open(request, source, sink)
@@ -321,6 +358,7 @@ class Admission:
                 due = self._context.now + leg.candidate.wait + leg.candidate.compute
             self._context.deadlines.set(request, due, lambda: self._ledger.begin_stream(claim))
         transfers = self._active(request)
+        self._records.admitted(request, claim.instance_id, transfers)
         pairing = answers.send_pairing(self._context, request, claim.instance_id, transfers)
         answers.record(self._context, request, pairing)
 
@@ -335,7 +373,13 @@ class Admission:
         if reason == cluster.REFUSAL_REASON_OVERLOADED:
             self._outcomes.refused(request)
         answers.send_refusal(self._context, self.queue, request, reason, detail)
+        self._records.end(request, REQUEST_STATE_REFUSED, detail)
         self._forget(request)
+
+    def _add(self, request: Request) -> None:
+        self._requests[request.gateway][request.id] = request
+        self._tenants.add(request)
+        self._records.asked(request)
 
     def _dequeue(self, request: Request) -> None:
         if self.queue.size:
@@ -344,7 +388,8 @@ class Admission:
 
     def _forget(self, request: Request) -> None:
         self._dequeue(request)
-        self._requests[request.gateway].pop(request.id, None)
+        if self._requests[request.gateway].pop(request.id, None):
+            self._tenants.remove(request)
         if request.claim:
             self._ledger.drop(request.claim)
 

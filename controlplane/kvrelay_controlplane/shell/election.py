@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 CAMPAIGN_SECONDS = 0.2
 RENEWAL_SECONDS = 0.4
+ROOM_SECONDS = 5.0
 _SAFE_SECONDS = 1.5
 """How long after a renewal no other control plane can have been elected. It is less than the
 duration of the leader's lease in etcd."""
@@ -79,6 +80,7 @@ class Election:
     """Raises SetupError if this control plane could not lead with what is stored."""
     decided: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     """Set once the first campaign is won, lost or has found no store."""
+    _why_full: str = field(default="", init=False)
 
     async def run(self) -> NoReturn:
         """Campaign and lead in turn. This ends only by cancellation or with a SetupError."""
@@ -114,9 +116,11 @@ class Election:
             async with self._lead(session, saved):
                 self.decided.set()
                 if not session.term:  # SQLite has one control plane, and no lease to renew.
-                    await asyncio.Event().wait()
+                    await self._watch_room(session)
                 log.info("leading in term %d", session.term)
-                ending = await first_of(self._renew(session), self._until_superseded())
+                ending = await first_of(
+                    self._renew(session), self._until_superseded(), self._watch_room(session)
+                )
                 log.warning("term %d is over: %s", session.term, ending)
         finally:
             leadership.leads, leadership.leader, leadership.term = False, "", 0
@@ -133,9 +137,17 @@ class Election:
             except StoreError as error:
                 self._note_problem(str(error))
             else:
-                self._note_problem("")
+                self._note_problem(self._why_full)
                 self._leadership.renewed_at = began
             await asyncio.sleep(RENEWAL_SECONDS)
+
+    async def _watch_room(self, session: StoreSession) -> NoReturn:
+        """Saves are rare, so a full store would otherwise go unnoticed until one is needed."""
+        while True:
+            await asyncio.sleep(ROOM_SECONDS)
+            before, self._why_full = self._why_full, await asyncio.to_thread(session.why_full)
+            if self._why_full != before:
+                self._note_problem(self._why_full)
 
     async def _until_superseded(self) -> str:
         leadership = self._leadership

@@ -79,6 +79,7 @@ class LeaderGate:
             self.policy_from(saved),
             lambda: secrets.token_hex(16),
             decisions=saved.decisions,
+            adapters=saved.adapters,
             wall_time=wall_time,
             term=session.term,
         )

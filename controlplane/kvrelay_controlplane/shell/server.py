@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -52,7 +53,7 @@ class Config:
     advertise: str = ""
 
     def __post_init__(self) -> None:
-        if self.admin_token and self.admin_token == self.credentials.token:
+        if self.admin_token.overlaps(self.credentials.token):
             raise SetupError(
                 f"{ADMIN_TOKEN} must differ from {CLUSTER_TOKEN}, or every sidecar is an operator"
             )
@@ -87,7 +88,7 @@ def run(config: Config) -> None:
 
     process.allow_many_sockets()
     process.let_threads_finish()
-    with tracing("kvrelay-control", str(config.listen)) as tracer:
+    with tracing("kvrelay-control", f"{socket.gethostname()}:{config.listen.port}") as tracer:
         uvloop.run(serve(tracer))
 
 
@@ -147,8 +148,5 @@ async def _add_services(server: grpc.aio.Server, gate: LeaderGate) -> None:
 
 def _page_tls(config: Config) -> ssl.SSLContext | None:
     """TLS to protect the admin token, with no client certificate, since a browser has none."""
-    if config.credentials.tls is None:
-        return None
-    context = config.credentials.tls.server_context()
-    context.verify_mode = ssl.CERT_NONE
-    return context
+    tls = config.credentials.tls
+    return tls.server_context(ssl.CERT_NONE) if tls else None

@@ -11,8 +11,9 @@ from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from kvrelay.v1.admin_pb2 import Instance, TransferFilter
+from kvrelay.v1.admin_pb2 import Instance, RequestFilter, TransferFilter
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY
+from kvrelay_controlplane.base.context import MAX_NAME
 from kvrelay_controlplane.shell.leader_gate import LeaderGate, LeaderServices
 from kvrelay_controlplane.shell.runtime import now
 from kvrelay_controlplane.shell.telemetry.metrics import scrape_standby
@@ -22,6 +23,7 @@ from kvrelay_core.credentials import Token
 
 TRANSFERS_SHOWN = 50
 """The page shows up to this many live transfers, and as many recent ones."""
+REQUESTS_SHOWN = 20
 
 _ASSETS = {
     "/": ("index.html", "text/html"),
@@ -29,6 +31,7 @@ _ASSETS = {
     "/page.js": ("page.js", "text/javascript"),
     "/dom.js": ("dom.js", "text/javascript"),
     "/fleet.js": ("fleet.js", "text/javascript"),
+    "/requests.js": ("requests.js", "text/javascript"),
     "/waterfall.js": ("waterfall.js", "text/javascript"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
@@ -97,11 +100,14 @@ def web_app(gate: LeaderGate, token: Token) -> web.Application:
         transfers = await _to_json_yielding(
             without_timelines(entry.record()) for entry in live + recent
         )
+        wanted = RequestFilter(id=request.query.get("request", "")[:MAX_NAME])
+        requests = await _to_json_yielding(view.requests(now(), wanted, REQUESTS_SHOWN).values())
         return web.json_response(
             {
                 "status": _json(admin.status()),
                 "instances": instances,
                 "transfers": transfers,
+                "requests": requests,
                 "selected": _json(selected) if selected else None,
             }
         )

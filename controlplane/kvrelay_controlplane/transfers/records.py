@@ -37,6 +37,7 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
         tokens_recomputed=load.tokens_recomputed,
         bytes_pulled=transfer.bytes_pulled,
         exposed_ms=transfer.exposed_ms,
+        decode_wait_ms=transfer.sink_wait_ms,
         failure=transfer.attempt.failure,
         trace_id=request.trace_id,
         request_id=request.client_request_id,

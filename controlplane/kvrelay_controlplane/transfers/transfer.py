@@ -387,7 +387,7 @@ class Transfer:
         self.rule, self.is_active = RULES[self.state], True
         """Both follow from `state`. They are stored because nearly every report reads them."""
         self.bytes_pulled = 0
-        self.exposed_ms = 0.0
+        self.exposed_ms = self.sink_wait_ms = 0.0
 
     def move(self, event: Event) -> None:
         state = self.state = self.rule.moves[event]
@@ -474,7 +474,12 @@ class Transfer:
         load.began = min(load.began, now - arrived.elapsed_ms / 1000)
         self.bytes_pulled = min(self.bytes_pulled + arrived.bytes_pulled, _MAX_BYTES)
         if arrived.HasField("exposed_ms"):
-            self.exposed_ms = max(0.0, arrived.exposed_ms)
+            # A full sink begins to pull late, which is no fault of the link.
+            began = min(each.pull_start_ms for each in attempt.arrivals.values())
+            whole = max(0.0, arrived.exposed_ms)
+            late = began - max(arrival.layer_computed_ms, default=began)
+            self.sink_wait_ms = min(max(0.0, late), whole)
+            self.exposed_ms = whole - self.sink_wait_ms
         return attempt
 
     def finish_load(self, finished: LoadFinished, failure: Failure | None) -> Outcome:

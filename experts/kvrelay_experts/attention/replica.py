@@ -81,9 +81,9 @@ class Dialer:
     ) -> None:
         self._timeout = timeout
         self._tls = credentials.tls.client_context() if credentials.tls else None
+        self._token = credentials.token
         self._hello = ExpertHello(
             protocol_version=FFN_PROTOCOL_VERSION,
-            cluster_token=credentials.token.value,
             fingerprint=fingerprint,
             silence_timeout=duration(timeout),
         )
@@ -101,6 +101,7 @@ class Dialer:
             limit = struct.pack("ll", *divmod(round(self._timeout * 1e6), 1_000_000))
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
             frame = CallerFrame(hello=self._hello)
+            frame.hello.cluster_token = self._token.value
             frame.hello.shard.CopyFrom(entry.shard)
             connection.send(frame)
             channel = CallChannel(connection)

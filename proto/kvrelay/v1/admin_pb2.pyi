@@ -96,6 +96,66 @@ ON_FAILURE_FAIL: OnFailure.ValueType  # 2
 """The client gets an error."""
 Global___OnFailure: _TypeAlias = OnFailure  # noqa: Y015
 
+class _RequestState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RequestStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RequestState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REQUEST_STATE_UNSPECIFIED: _RequestState.ValueType  # 0
+    REQUEST_STATE_QUEUED: _RequestState.ValueType  # 1
+    """It waits in the control plane's queue."""
+    REQUEST_STATE_RUNNING: _RequestState.ValueType  # 2
+    """Its legs have been sent to their engines."""
+    REQUEST_STATE_ANSWERED: _RequestState.ValueType  # 3
+    """It is over, and an engine gave it at least one token."""
+    REQUEST_STATE_UNANSWERED: _RequestState.ValueType  # 4
+    """It is over without that: its client left, an engine gave an error, or its gateway was lost."""
+    REQUEST_STATE_REFUSED: _RequestState.ValueType  # 5
+    """The control plane refused it."""
+
+class RequestState(_RequestState, metaclass=_RequestStateEnumTypeWrapper):
+    """How far a request has come."""
+
+REQUEST_STATE_UNSPECIFIED: RequestState.ValueType  # 0
+REQUEST_STATE_QUEUED: RequestState.ValueType  # 1
+"""It waits in the control plane's queue."""
+REQUEST_STATE_RUNNING: RequestState.ValueType  # 2
+"""Its legs have been sent to their engines."""
+REQUEST_STATE_ANSWERED: RequestState.ValueType  # 3
+"""It is over, and an engine gave it at least one token."""
+REQUEST_STATE_UNANSWERED: RequestState.ValueType  # 4
+"""It is over without that: its client left, an engine gave an error, or its gateway was lost."""
+REQUEST_STATE_REFUSED: RequestState.ValueType  # 5
+"""The control plane refused it."""
+Global___RequestState: _TypeAlias = RequestState  # noqa: Y015
+
+class _LegKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LegKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LegKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LEG_KIND_UNSPECIFIED: _LegKind.ValueType  # 0
+    LEG_KIND_LEND: _LegKind.ValueType  # 1
+    """The instance lends a prefix that it has cached."""
+    LEG_KIND_PREFILL: _LegKind.ValueType  # 2
+    """The instance computes the prompt for the next one."""
+    LEG_KIND_ANSWER: _LegKind.ValueType  # 3
+    """The instance answers the client."""
+
+class LegKind(_LegKind, metaclass=_LegKindEnumTypeWrapper):
+    """What a request does on one instance."""
+
+LEG_KIND_UNSPECIFIED: LegKind.ValueType  # 0
+LEG_KIND_LEND: LegKind.ValueType  # 1
+"""The instance lends a prefix that it has cached."""
+LEG_KIND_PREFILL: LegKind.ValueType  # 2
+"""The instance computes the prompt for the next one."""
+LEG_KIND_ANSWER: LegKind.ValueType  # 3
+"""The instance answers the client."""
+Global___LegKind: _TypeAlias = LegKind  # noqa: Y015
+
 @_typing.final
 class Instance(_message.Message):
     """A sidecar and its engine."""
@@ -209,6 +269,7 @@ class Transfer(_message.Message):
     PREVIOUS_ID_FIELD_NUMBER: _builtins.int
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     DECODE_TOKENS_FIELD_NUMBER: _builtins.int
+    DECODE_WAIT_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The transfer's id, which the client gets in the header x-kvrelay-transfer-id."""
     state: _types_pb2.TransferState.ValueType
@@ -232,7 +293,7 @@ class Transfer(_message.Message):
     exposed_ms: _builtins.float
     """The milliseconds of the transfer that did not overlap with compute. They run from when the
     prefill engine finishes its last layer until it hears that the decode engine has everything,
-    and are measured on the prefill engine's clock.
+    and are measured on the prefill engine's clock. They leave out `decode_wait_ms`.
     """
     trace_id: _builtins.str
     """The id of the request's trace, in hexadecimal."""
@@ -252,6 +313,10 @@ class Transfer(_message.Message):
     """
     previous_id: _builtins.str
     """The id of the loan from which the prefill instance got the start of the prompt, if any."""
+    decode_wait_ms: _builtins.float
+    """The milliseconds for which the prompt's whole KV lay ready before the decode engine began to
+    pull, as it does only once it has a slot and blocks for the request.
+    """
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attempt]:
         """Its attempts, oldest first."""
@@ -300,10 +365,11 @@ class Transfer(_message.Message):
         previous_id: _builtins.str = ...,
         prefill_tokens: _types_pb2.TokenCounts | None = ...,
         decode_tokens: _types_pb2.TokenCounts | None = ...,
+        decode_wait_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decode_tokens", b"decode_tokens", "failure", b"failure", "prefill_tokens", b"prefill_tokens", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "bytes_pulled", b"bytes_pulled", "cached_only", b"cached_only", "decode", b"decode", "decode_tokens", b"decode_tokens", "duration_ms", b"duration_ms", "end_token", b"end_token", "exposed_ms", b"exposed_ms", "failure", b"failure", "id", b"id", "model", b"model", "prefill", b"prefill", "prefill_tokens", b"prefill_tokens", "previous_id", b"previous_id", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "request_id", b"request_id", "start_time", b"start_time", "state", b"state", "tokens_cached", b"tokens_cached", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "bytes_pulled", b"bytes_pulled", "cached_only", b"cached_only", "decode", b"decode", "decode_tokens", b"decode_tokens", "decode_wait_ms", b"decode_wait_ms", "duration_ms", b"duration_ms", "end_token", b"end_token", "exposed_ms", b"exposed_ms", "failure", b"failure", "id", b"id", "model", b"model", "prefill", b"prefill", "prefill_tokens", b"prefill_tokens", "previous_id", b"previous_id", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "request_id", b"request_id", "start_time", b"start_time", "state", b"state", "tokens_cached", b"tokens_cached", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -473,7 +539,7 @@ class Policy(_message.Message):
     link_failure_threshold: _builtins.int
     """The number of consecutive failures that takes a link between two instances out of use."""
     history_size: _builtins.int
-    """How many finished transfers are remembered."""
+    """How many finished transfers are remembered, and how many finished requests."""
     trace_layers: _builtins.bool
     """Whether traces get a span for each layer."""
     strategy: Global___Strategy.ValueType
@@ -1493,6 +1559,503 @@ class CancelTransferResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelTransferResponse: _TypeAlias = CancelTransferResponse  # noqa: Y015
+
+@_typing.final
+class Request(_message.Message):
+    """One prompt of a client. A list of prompts, or a stream that was continued on another instance,
+    has several records with the same id.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    GATEWAY_FIELD_NUMBER: _builtins.int
+    TRACE_ID_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    LOCAL_REASON_FIELD_NUMBER: _builtins.int
+    LEGS_FIELD_NUMBER: _builtins.int
+    FAILED_INSTANCES_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    QUEUED_MS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_MS_FIELD_NUMBER: _builtins.int
+    DURATION_MS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The id that the client gets in the header x-request-id."""
+    state: Global___RequestState.ValueType
+    """The request's current or final state."""
+    detail: _builtins.str
+    """A human-readable reason why it was refused or lost. Otherwise empty."""
+    model: _builtins.str
+    """The name of the model that it asked for."""
+    tenant: _builtins.str
+    """The name of its tenant. Empty if its gateway has no tenants."""
+    gateway: _builtins.str
+    """The id of the instance whose sidecar its client called."""
+    trace_id: _builtins.str
+    """The id of its trace, in hexadecimal."""
+    prompt_tokens: _builtins.int
+    """The gateway's estimate of the prompt's length in tokens."""
+    local_reason: _builtins.str
+    """Why it runs on one engine. Empty if it has a transfer."""
+    queued_ms: _builtins.float
+    """The milliseconds that it has waited in the control plane's queue."""
+    first_token_ms: _builtins.float
+    """The milliseconds to its first token, as its gateway saw them. 0 unless it was streamed and is
+    over. What the queue and the legs leave of it went to parsing, tokenizing, hops and failovers.
+    """
+    duration_ms: _builtins.float
+    """The milliseconds from start_time to its end, or until now if it is live."""
+    @_builtins.property
+    def legs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestLeg]:
+        """Its legs in chain order. The last one answers."""
+
+    @_builtins.property
+    def failed_instances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the instances that were to answer before that one, and failed."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """When its gateway first asked about it, on the control plane's clock."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        state: Global___RequestState.ValueType = ...,
+        detail: _builtins.str = ...,
+        model: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        gateway: _builtins.str = ...,
+        trace_id: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        local_reason: _builtins.str = ...,
+        legs: _abc.Iterable[Global___RequestLeg] | None = ...,
+        failed_instances: _abc.Iterable[_builtins.str] | None = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        queued_ms: _builtins.float = ...,
+        first_token_ms: _builtins.float = ...,
+        duration_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "duration_ms", b"duration_ms", "failed_instances", b"failed_instances", "first_token_ms", b"first_token_ms", "gateway", b"gateway", "id", b"id", "legs", b"legs", "local_reason", b"local_reason", "model", b"model", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "start_time", b"start_time", "state", b"state", "tenant", b"tenant", "trace_id", b"trace_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class RequestLeg(_message.Message):
+    """One instance's part in a request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    TIMES_FIELD_NUMBER: _builtins.int
+    instance: _builtins.str
+    """The instance's id."""
+    kind: Global___LegKind.ValueType
+    """What it does."""
+    transfer_id: _builtins.str
+    """The id of the transfer to the next leg. Empty for the last."""
+    @_builtins.property
+    def times(self) -> Global___LegTimes:
+        """Absent until its engine, and those of the legs before it, have reported their times."""
+
+    def __init__(
+        self,
+        *,
+        instance: _builtins.str = ...,
+        kind: Global___LegKind.ValueType = ...,
+        transfer_id: _builtins.str = ...,
+        times: Global___LegTimes | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["times", b"times"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "kind", b"kind", "times", b"times", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestLeg: _TypeAlias = RequestLeg  # noqa: Y015
+
+@_typing.final
+class LegTimes(_message.Message):
+    """What a leg added to its request's time to the first token. Whatever it did while the leg before
+    it still ran added nothing, and is left out. So the times of all legs can be summed.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_MS_FIELD_NUMBER: _builtins.int
+    WIRE_MS_FIELD_NUMBER: _builtins.int
+    COMPUTE_MS_FIELD_NUMBER: _builtins.int
+    queue_ms: _builtins.float
+    """The milliseconds in the engine's queue, waiting for a slot, for blocks or behind other prompts."""
+    wire_ms: _builtins.float
+    """The milliseconds of pulling KV."""
+    compute_ms: _builtins.float
+    """The milliseconds from its first step to its first token."""
+    def __init__(
+        self,
+        *,
+        queue_ms: _builtins.float = ...,
+        wire_ms: _builtins.float = ...,
+        compute_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ms", b"compute_ms", "queue_ms", b"queue_ms", "wire_ms", b"wire_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LegTimes: _TypeAlias = LegTimes  # noqa: Y015
+
+@_typing.final
+class RequestFilter(_message.Message):
+    """Selects requests. A field that is not set matches all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Matches requests that the client knows by this id."""
+    state: Global___RequestState.ValueType
+    """Matches requests in this state."""
+    instance: _builtins.str
+    """Matches requests that have a leg on the instance with this id."""
+    model: _builtins.str
+    """Matches requests for this model."""
+    tenant: _builtins.str
+    """Matches this tenant's requests."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        state: Global___RequestState.ValueType = ...,
+        instance: _builtins.str = ...,
+        model: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "instance", b"instance", "model", b"model", "state", b"state", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestFilter: _TypeAlias = RequestFilter  # noqa: Y015
+
+@_typing.final
+class ListRequestsRequest(_message.Message):
+    """The request of ListRequests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """The most requests to return. 0 means 100, and a page never has more than 1,000."""
+    page_token: _builtins.str
+    """The previous page's next_page_token, or empty for the first page."""
+    @_builtins.property
+    def filter(self) -> Global___RequestFilter:
+        """Selects the requests to list."""
+
+    def __init__(
+        self,
+        *,
+        filter: Global___RequestFilter | None = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsRequest: _TypeAlias = ListRequestsRequest  # noqa: Y015
+
+@_typing.final
+class ListRequestsResponse(_message.Message):
+    """A page of requests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """The page_token that asks for the next page. Empty on the last page."""
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___Request]:
+        """The requests of this page, newest first."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___Request] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsResponse: _TypeAlias = ListRequestsResponse  # noqa: Y015
+
+@_typing.final
+class GetRequestRequest(_message.Message):
+    """The request of GetRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The id that the client knows the request by. Of several records, the newest is returned."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetRequestRequest: _TypeAlias = GetRequestRequest  # noqa: Y015
+
+@_typing.final
+class GetRequestResponse(_message.Message):
+    """The answer of GetRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def request(self) -> Global___Request:
+        """The request."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___Request | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetRequestResponse: _TypeAlias = GetRequestResponse  # noqa: Y015
+
+@_typing.final
+class AdapterStatus(_message.Message):
+    """An adapter, and how far the running engines of its model have come with it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FailedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapter(self) -> _types_pb2.Adapter:
+        """The adapter."""
+
+    @_builtins.property
+    def loaded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the instances that serve it."""
+
+    @_builtins.property
+    def loading(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of those that have yet to load it."""
+
+    @_builtins.property
+    def failed(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By the id of each instance that cannot load it, a human-readable reason."""
+
+    def __init__(
+        self,
+        *,
+        adapter: _types_pb2.Adapter | None = ...,
+        loaded: _abc.Iterable[_builtins.str] | None = ...,
+        loading: _abc.Iterable[_builtins.str] | None = ...,
+        failed: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "failed", b"failed", "loaded", b"loaded", "loading", b"loading"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterStatus: _TypeAlias = AdapterStatus  # noqa: Y015
+
+@_typing.final
+class ListAdaptersRequest(_message.Message):
+    """The request of ListAdapters."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListAdaptersRequest: _TypeAlias = ListAdaptersRequest  # noqa: Y015
+
+@_typing.final
+class ListAdaptersResponse(_message.Message):
+    """The answer of ListAdapters."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterStatus]:
+        """The adapters, of which there are at most 512."""
+
+    def __init__(
+        self,
+        *,
+        adapters: _abc.Iterable[Global___AdapterStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListAdaptersResponse: _TypeAlias = ListAdaptersResponse  # noqa: Y015
+
+@_typing.final
+class LoadAdapterRequest(_message.Message):
+    """The request of LoadAdapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapter(self) -> _types_pb2.Adapter:
+        """The adapter to load."""
+
+    def __init__(
+        self,
+        *,
+        adapter: _types_pb2.Adapter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapterRequest: _TypeAlias = LoadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class LoadAdapterResponse(_message.Message):
+    """The answer of LoadAdapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def status(self) -> Global___AdapterStatus:
+        """The adapter afterwards."""
+
+    def __init__(
+        self,
+        *,
+        status: Global___AdapterStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapterResponse: _TypeAlias = LoadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterRequest(_message.Message):
+    """The request of UnloadAdapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The adapter's name."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterRequest: _TypeAlias = UnloadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterResponse(_message.Message):
+    """The answer of UnloadAdapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def status(self) -> Global___AdapterStatus:
+        """The adapter that was unloaded, with the instances that still served it when the wait ended."""
+
+    def __init__(
+        self,
+        *,
+        status: Global___AdapterStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterResponse: _TypeAlias = UnloadAdapterResponse  # noqa: Y015
 
 @_typing.final
 class RunTrialRequest(_message.Message):

@@ -98,6 +98,31 @@ class AdminServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferResponse.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/kvrelay.v1.AdminService/ListRequests',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
+        self.GetRequest = channel.unary_unary(
+                '/kvrelay.v1.AdminService/GetRequest',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.GetRequestRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.GetRequestResponse.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/kvrelay.v1.AdminService/ListAdapters',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.ListAdaptersResponse.FromString,
+                _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/kvrelay.v1.AdminService/LoadAdapter',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/kvrelay.v1.AdminService/UnloadAdapter',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
         self.RunTrial = channel.unary_unary(
                 '/kvrelay.v1.AdminService/RunTrial',
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.RunTrialRequest.SerializeToString,
@@ -207,6 +232,43 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRequests(self, request, context):
+        """Lists live and recent requests, newest first, whether or not they have a transfer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRequest(self, request, context):
+        """Gets one request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Lists the adapters that have been loaded through this API, ordered by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """Has every engine of a model load an adapter, now and whenever one starts. It replaces any
+        adapter of the same name. The call waits up to 120 s for the running engines. If they all fail,
+        nothing is changed, and the call fails with FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Undoes LoadAdapter, and waits in the same way. Requests that have begun go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RunTrial(self, request, context):
         """Runs one completion on the named instances, as `kvrelay check` does, and answers within about
         120 s. The request bypasses prefix caches, is never moved or retried, and does not count
@@ -295,6 +357,31 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.CancelTransfer,
                     request_deserializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_admin__pb2.CancelTransferResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.ListRequestsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'GetRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRequest,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.GetRequestRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.GetRequestResponse.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.ListAdaptersRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.ListAdaptersResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
             ),
             'RunTrial': grpc.unary_unary_rpc_method_handler(
                     servicer.RunTrial,
@@ -640,6 +727,141 @@ class AdminService(object):
             '/kvrelay.v1.AdminService/CancelTransfer',
             kvrelay_dot_v1_dot_admin__pb2.CancelTransferRequest.SerializeToString,
             kvrelay_dot_v1_dot_admin__pb2.CancelTransferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/ListRequests',
+            kvrelay_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/GetRequest',
+            kvrelay_dot_v1_dot_admin__pb2.GetRequestRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.GetRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/ListAdapters',
+            kvrelay_dot_v1_dot_admin__pb2.ListAdaptersRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.ListAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/LoadAdapter',
+            kvrelay_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/UnloadAdapter',
+            kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

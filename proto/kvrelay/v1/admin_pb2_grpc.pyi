@@ -63,6 +63,19 @@ class AdminServiceStub:
     """Streams the matching live transfers, then each change of state."""
     CancelTransfer: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CancelTransferRequest, _admin_pb2.CancelTransferResponse]
     """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
+    ListRequests: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListRequestsRequest, _admin_pb2.ListRequestsResponse]
+    """Lists live and recent requests, newest first, whether or not they have a transfer."""
+    GetRequest: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetRequestRequest, _admin_pb2.GetRequestResponse]
+    """Gets one request."""
+    ListAdapters: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.ListAdaptersResponse]
+    """Lists the adapters that have been loaded through this API, ordered by name."""
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.LoadAdapterResponse]
+    """Has every engine of a model load an adapter, now and whenever one starts. It replaces any
+    adapter of the same name. The call waits up to 120 s for the running engines. If they all fail,
+    nothing is changed, and the call fails with FAILED_PRECONDITION.
+    """
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]
+    """Undoes LoadAdapter, and waits in the same way. Requests that have begun go on."""
     RunTrial: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RunTrialRequest, _admin_pb2.RunTrialResponse]
     """Runs one completion on the named instances, as `kvrelay check` does, and answers within about
     120 s. The request bypasses prefix caches, is never moved or retried, and does not count
@@ -112,6 +125,19 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Streams the matching live transfers, then each change of state."""
     CancelTransfer: _aio.UnaryUnaryMultiCallable[_admin_pb2.CancelTransferRequest, _admin_pb2.CancelTransferResponse]  # type: ignore[assignment]
     """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
+    ListRequests: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequestsRequest, _admin_pb2.ListRequestsResponse]  # type: ignore[assignment]
+    """Lists live and recent requests, newest first, whether or not they have a transfer."""
+    GetRequest: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequestRequest, _admin_pb2.GetRequestResponse]  # type: ignore[assignment]
+    """Gets one request."""
+    ListAdapters: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAdaptersRequest, _admin_pb2.ListAdaptersResponse]  # type: ignore[assignment]
+    """Lists the adapters that have been loaded through this API, ordered by name."""
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.LoadAdapterResponse]  # type: ignore[assignment]
+    """Has every engine of a model load an adapter, now and whenever one starts. It replaces any
+    adapter of the same name. The call waits up to 120 s for the running engines. If they all fail,
+    nothing is changed, and the call fails with FAILED_PRECONDITION.
+    """
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Undoes LoadAdapter, and waits in the same way. Requests that have begun go on."""
     RunTrial: _aio.UnaryUnaryMultiCallable[_admin_pb2.RunTrialRequest, _admin_pb2.RunTrialResponse]  # type: ignore[assignment]
     """Runs one completion on the named instances, as `kvrelay check` does, and answers within about
     120 s. The request bypasses prefix caches, is never moved or retried, and does not count
@@ -230,6 +256,49 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.CancelTransferResponse, _abc.Awaitable[_admin_pb2.CancelTransferResponse]]:
         """Ends a live transfer and its request. FAILED_PRECONDITION if it is already over."""
+
+    @_abc_1.abstractmethod
+    def ListRequests(
+        self,
+        request: _admin_pb2.ListRequestsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListRequestsResponse, _abc.Awaitable[_admin_pb2.ListRequestsResponse]]:
+        """Lists live and recent requests, newest first, whether or not they have a transfer."""
+
+    @_abc_1.abstractmethod
+    def GetRequest(
+        self,
+        request: _admin_pb2.GetRequestRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.GetRequestResponse, _abc.Awaitable[_admin_pb2.GetRequestResponse]]:
+        """Gets one request."""
+
+    @_abc_1.abstractmethod
+    def ListAdapters(
+        self,
+        request: _admin_pb2.ListAdaptersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListAdaptersResponse, _abc.Awaitable[_admin_pb2.ListAdaptersResponse]]:
+        """Lists the adapters that have been loaded through this API, ordered by name."""
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _admin_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.LoadAdapterResponse, _abc.Awaitable[_admin_pb2.LoadAdapterResponse]]:
+        """Has every engine of a model load an adapter, now and whenever one starts. It replaces any
+        adapter of the same name. The call waits up to 120 s for the running engines. If they all fail,
+        nothing is changed, and the call fails with FAILED_PRECONDITION.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _admin_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.UnloadAdapterResponse, _abc.Awaitable[_admin_pb2.UnloadAdapterResponse]]:
+        """Undoes LoadAdapter, and waits in the same way. Requests that have begun go on."""
 
     @_abc_1.abstractmethod
     def RunTrial(

@@ -44,7 +44,9 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     REFUSAL_REASON_UNAVAILABLE: _RefusalReason.ValueType  # 2
     """No instance with the model takes work."""
     REFUSAL_REASON_OVERLOADED: _RefusalReason.ValueType  # 3
-    """The queue is full, the request's time in it ran out, or it would miss its first token objective."""
+    """The queue is full, the request's time in it ran out, it would miss its first token objective,
+    or its tenant is at its limit.
+    """
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a request cannot run now."""
@@ -55,7 +57,9 @@ REFUSAL_REASON_UNKNOWN_MODEL: RefusalReason.ValueType  # 1
 REFUSAL_REASON_UNAVAILABLE: RefusalReason.ValueType  # 2
 """No instance with the model takes work."""
 REFUSAL_REASON_OVERLOADED: RefusalReason.ValueType  # 3
-"""The queue is full, the request's time in it ran out, or it would miss its first token objective."""
+"""The queue is full, the request's time in it ran out, it would miss its first token objective,
+or its tenant is at its limit.
+"""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final
@@ -210,6 +214,7 @@ class JoinResponse(_message.Message):
     QUARANTINE_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
     HAND_OVER_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def settings(self) -> Global___Settings:
@@ -270,6 +275,10 @@ class JoinResponse(_message.Message):
         """Tells a draining instance to move its recent conversations to others. Needs protocol 2."""
 
     @_builtins.property
+    def adapters(self) -> Global___Adapters:
+        """The adapters that operators have loaded. Sent when a sidecar joins, and whenever they change."""
+
+    @_builtins.property
     def batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Set in place of `kind`: encoded JoinResponses, to be handled in order. None of them may be a
         batch itself. Sent only if Register.reads_batches is set.
@@ -292,13 +301,14 @@ class JoinResponse(_message.Message):
         quarantine: Global___Quarantine | None = ...,
         batching: Global___Batching | None = ...,
         hand_over: Global___HandOver | None = ...,
+        adapters: Global___Adapters | None = ...,
         batch: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "hand_over", b"hand_over", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "hand_over", b"hand_over", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "hand_over", b"hand_over", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "batch", b"batch", "batching", b"batching", "command", b"command", "directory", b"directory", "expert_map", b"expert_map", "ffn_assignment", b"ffn_assignment", "hand_over", b"hand_over", "heartbeat", b"heartbeat", "kind", b"kind", "pairing", b"pairing", "prefill_leg", b"prefill_leg", "quarantine", b"quarantine", "refusal", b"refusal", "settings", b"settings", "transfer_ended", b"transfer_ended", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "trial", "quarantine", "batching", "hand_over"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["settings", "heartbeat", "directory", "command", "pairing", "refusal", "prefill_leg", "transfer_ended", "expert_map", "ffn_assignment", "trial", "quarantine", "batching", "hand_over", "adapters"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -451,6 +461,26 @@ class InstanceStatus(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AdapterProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
@@ -458,6 +488,8 @@ class InstanceStatus(_message.Message):
     ENGINE_PID_FIELD_NUMBER: _builtins.int
     EXPERT_NEED_FIELD_NUMBER: _builtins.int
     FFN_FIELD_NUMBER: _builtins.int
+    LOADS_ADAPTERS_FIELD_NUMBER: _builtins.int
+    ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
     state: _types_pb2.InstanceState.ValueType
     """STARTING, READY, SILENT (the engine has stopped answering) or DRAINING (the
     sidecar is shutting down).
@@ -466,6 +498,8 @@ class InstanceStatus(_message.Message):
     """A human-readable reason why the instance is not ready."""
     engine_pid: _builtins.int
     """The engine's process id, if the sidecar started it."""
+    loads_adapters: _builtins.bool
+    """Whether the sidecar understands JoinResponse.adapters."""
     @_builtins.property
     def engine(self) -> _types_pb2.Engine:
         """The engine's description. Absent while the engine is starting."""
@@ -484,6 +518,10 @@ class InstanceStatus(_message.Message):
         Heartbeat.active_legs counts the connections of attention engines.
         """
 
+    @_builtins.property
+    def adapter_problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By Adapter.revision, why the engine could not load an adapter."""
+
     def __init__(
         self,
         *,
@@ -494,14 +532,42 @@ class InstanceStatus(_message.Message):
         engine_pid: _builtins.int = ...,
         expert_need: _experts_pb2.ExpertNeed | None = ...,
         ffn: _experts_pb2.FfnStatus | None = ...,
+        loads_adapters: _builtins.bool = ...,
+        adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "expert_need", b"expert_need", "ffn", b"ffn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "expert_need", b"expert_need", "ffn", b"ffn", "models", b"models", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "detail", b"detail", "engine", b"engine", "engine_pid", b"engine_pid", "expert_need", b"expert_need", "ffn", b"ffn", "loads_adapters", b"loads_adapters", "models", b"models", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InstanceStatus: _TypeAlias = InstanceStatus  # noqa: Y015
+
+@_typing.final
+class Adapters(_message.Message):
+    """Every adapter of the cluster. A sidecar loads those of its model, and unloads any others that it
+    has loaded.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Adapter]:
+        """The adapters, ordered by name."""
+
+    def __init__(
+        self,
+        *,
+        adapters: _abc.Iterable[_types_pb2.Adapter] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapters: _TypeAlias = Adapters  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
@@ -511,19 +577,23 @@ class Model(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     CARD_JSON_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name, as requests give it in their `model` field."""
     card_json: _builtins.str
     """Its entry in the engine's /v1/models, as JSON."""
+    revision: _builtins.str
+    """If it is an adapter that the sidecar has loaded, its Adapter.revision."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         card_json: _builtins.str = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["card_json", b"card_json", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["card_json", b"card_json", "name", b"name", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -563,6 +633,8 @@ class RunningRequest(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
     EARLIER_TRANSFERS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    CLIENT_REQUEST_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id, or a new id if no control plane ever saw the request."""
     model: _builtins.str
@@ -575,6 +647,8 @@ class RunningRequest(_message.Message):
     """Set if the request had a live transfer when the gateway lost its control plane."""
     prefill: _builtins.str
     """The id of that transfer's prefill instance."""
+    client_request_id: _builtins.str
+    """The id that the client knows the request by, as in PairRequest."""
     @_builtins.property
     def open(self) -> Global___OpenTransfer:
         """Set if that transfer was kept open, for a new leader to carry on."""
@@ -584,6 +658,10 @@ class RunningRequest(_message.Message):
         """The live transfers before that one, by id, each with the id of its source. No leader carries
         these on, and a new one records them as lost.
         """
+
+    @_builtins.property
+    def tenant(self) -> Global___Tenant:
+        """Whose request it is, as in PairRequest."""
 
     def __init__(
         self,
@@ -596,10 +674,12 @@ class RunningRequest(_message.Message):
         prefill: _builtins.str = ...,
         open: Global___OpenTransfer | None = ...,
         earlier_transfers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        tenant: Global___Tenant | None = ...,
+        client_request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["open", b"open"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["open", b"open", "tenant", b"tenant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "earlier_transfers", b"earlier_transfers", "model", b"model", "open", b"open", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_request_id", b"client_request_id", "decode", b"decode", "earlier_transfers", b"earlier_transfers", "model", b"model", "open", b"open", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -908,6 +988,7 @@ class PairRequest(_message.Message):
     LOST_ENGINES_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
     COMMITTED_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A random id, which the gateway chooses."""
     client_request_id: _builtins.str
@@ -952,6 +1033,10 @@ class PairRequest(_message.Message):
     def move(self) -> Global___Move:
         """Set if the request moves a prompt off a draining instance. Needs protocol 2."""
 
+    @_builtins.property
+    def tenant(self) -> Global___Tenant:
+        """Whose request it is. Absent unless the gateway has a file of tenants."""
+
     def __init__(
         self,
         *,
@@ -968,16 +1053,47 @@ class PairRequest(_message.Message):
         lost_engines: _builtins.int | None = ...,
         move: Global___Move | None = ...,
         committed: _builtins.bool = ...,
+        tenant: Global___Tenant | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "move", b"move", "prefix", b"prefix"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "move", b"move", "prefix", b"prefix", "tenant", b"tenant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "committed", b"committed", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "committed", b"committed", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lost_engines: _TypeAlias = _typing.Literal["lost_engines"]  # noqa: Y015
     _WhichOneofArgType__lost_engines: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__lost_engines) -> _WhichOneofReturnType__lost_engines | None: ...
 
 Global___PairRequest: _TypeAlias = PairRequest  # noqa: Y015
+
+@_typing.final
+class Tenant(_message.Message):
+    """One of those who share the cluster, as the gateway's file of tenants describes it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The tenant's name."""
+    weight: _builtins.float
+    """Tenants that wait are served tokens in proportion to this."""
+    max_requests: _builtins.int
+    """The most requests that it may have queued or running, over all gateways. 0 for no limit."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        weight: _builtins.float = ...,
+        max_requests: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_requests", b"max_requests", "name", b"name", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tenant: _TypeAlias = Tenant  # noqa: Y015
 
 @_typing.final
 class Move(_message.Message):
@@ -1151,7 +1267,7 @@ Global___PrefillLeg: _TypeAlias = PrefillLeg  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):
-    """Says that the control plane has refused a request. It keeps no record of that request."""
+    """Says that the control plane has refused a request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

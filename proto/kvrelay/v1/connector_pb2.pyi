@@ -163,6 +163,7 @@ class Report(_message.Message):
     CONVERSATION_FIELD_NUMBER: _builtins.int
     STEP_TIMES_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    LEG_TIMED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def holdings(self) -> Global___Holdings:
         """The connector's heartbeat."""
@@ -219,6 +220,10 @@ class Report(_message.Message):
     def progress(self) -> Global___Progress:
         """How far the engine has got with the prompts that it is to answer."""
 
+    @_builtins.property
+    def leg_timed(self) -> Global___LegTimed:
+        """A leg has its first token, or has ended without one."""
+
     def __init__(
         self,
         *,
@@ -236,12 +241,13 @@ class Report(_message.Message):
         conversation: Global___Conversation | None = ...,
         step_times: _types_pb2.StepTimes | None = ...,
         progress: Global___Progress | None = ...,
+        leg_timed: Global___LegTimed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "progress", b"progress", "pull_failed", b"pull_failed", "step_times", b"step_times", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "leg_timed", b"leg_timed", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "progress", b"progress", "pull_failed", b"pull_failed", "step_times", b"step_times", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "progress", b"progress", "pull_failed", b"pull_failed", "step_times", b"step_times", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "chunk_announced", b"chunk_announced", "chunk_arrived", b"chunk_arrived", "conversation", b"conversation", "holdings", b"holdings", "kind", b"kind", "lease_ended", b"lease_ended", "leg_counted", b"leg_counted", "leg_timed", b"leg_timed", "load_finished", b"load_finished", "load_reserved", b"load_reserved", "load_waiting", b"load_waiting", "progress", b"progress", "pull_failed", b"pull_failed", "step_times", b"step_times", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished", "cache", "leg_counted", "conversation", "step_times", "progress"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["holdings", "usage", "chunk_announced", "lease_ended", "load_waiting", "load_reserved", "chunk_arrived", "pull_failed", "load_finished", "cache", "leg_counted", "conversation", "step_times", "progress", "leg_timed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -625,6 +631,59 @@ class LegCounted(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LegCounted: _TypeAlias = LegCounted  # noqa: Y015
+
+@_typing.final
+class LegTimed(_message.Message):
+    """When a leg passed each stage, in milliseconds from its arrival in the engine's scheduler."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
+    LOAD_START_MS_FIELD_NUMBER: _builtins.int
+    LOAD_END_MS_FIELD_NUMBER: _builtins.int
+    COMPUTE_START_MS_FIELD_NUMBER: _builtins.int
+    END_MS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """The PairRequest.request_id of the leg's request."""
+    transfer_id: _builtins.str
+    """The id of the transfer whose source the leg is, or empty for the leg that answers."""
+    load_start_ms: _builtins.float
+    """When it got blocks to pull into. Absent if it pulled nothing."""
+    load_end_ms: _builtins.float
+    """When that load ended."""
+    compute_start_ms: _builtins.float
+    """When its first step was scheduled. Absent if it ended before that."""
+    end_ms: _builtins.float
+    """When it had its first token, or ended."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        transfer_id: _builtins.str = ...,
+        load_start_ms: _builtins.float | None = ...,
+        load_end_ms: _builtins.float | None = ...,
+        compute_start_ms: _builtins.float | None = ...,
+        end_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_compute_start_ms", b"_compute_start_ms", "_load_end_ms", b"_load_end_ms", "_load_start_ms", b"_load_start_ms", "compute_start_ms", b"compute_start_ms", "load_end_ms", b"load_end_ms", "load_start_ms", b"load_start_ms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compute_start_ms", b"_compute_start_ms", "_load_end_ms", b"_load_end_ms", "_load_start_ms", b"_load_start_ms", "compute_start_ms", b"compute_start_ms", "end_ms", b"end_ms", "load_end_ms", b"load_end_ms", "load_start_ms", b"load_start_ms", "request_id", b"request_id", "transfer_id", b"transfer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__compute_start_ms: _TypeAlias = _typing.Literal["compute_start_ms"]  # noqa: Y015
+    _WhichOneofArgType__compute_start_ms: _TypeAlias = _typing.Literal["_compute_start_ms", b"_compute_start_ms"]  # noqa: Y015
+    _WhichOneofReturnType__load_end_ms: _TypeAlias = _typing.Literal["load_end_ms"]  # noqa: Y015
+    _WhichOneofArgType__load_end_ms: _TypeAlias = _typing.Literal["_load_end_ms", b"_load_end_ms"]  # noqa: Y015
+    _WhichOneofReturnType__load_start_ms: _TypeAlias = _typing.Literal["load_start_ms"]  # noqa: Y015
+    _WhichOneofArgType__load_start_ms: _TypeAlias = _typing.Literal["_load_start_ms", b"_load_start_ms"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compute_start_ms) -> _WhichOneofReturnType__compute_start_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__load_end_ms) -> _WhichOneofReturnType__load_end_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__load_start_ms) -> _WhichOneofReturnType__load_start_ms | None: ...
+
+Global___LegTimed: _TypeAlias = LegTimed  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):

@@ -311,7 +311,7 @@ class Directory:
                     facts = self._facts.setdefault(served.name, _ModelFacts())
                     facts.data_parallel |= peer.HasField("dp_rank")
                     is_adapter = msgspec.json.decode(served.card_json, type=_Card).parent
-                    name = served.name if is_adapter else peer.models[0].name
+                    name = served.name + served.revision if is_adapter else peer.models[0].name
                     facts.cache_name = min(facts.cache_name or name, name)
                     if limit:
                         facts.contexts[peer.id] = limit

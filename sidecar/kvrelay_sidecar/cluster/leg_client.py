@@ -36,7 +36,7 @@ class LegClient:
         self._instance = ranks[0]
         self._own = own
         self._connections = connections
-        self._auth = dict(token.metadata)
+        self._token = token
 
     def send(
         self, instance_id: str, call: Call, gives_up: GivesUp | None = None
@@ -91,7 +91,8 @@ class LegClient:
         return silence >= self._instance.timings.silence_timeout
 
     async def _send_remote(self, peer: Peer, call: Call, gives_up: GivesUp | None = None) -> Reply:
-        headers = {**self._auth, calls.LEG: call.leg or "", calls.TRANSFER_ID: call.transfer_id}
+        headers = {calls.LEG: call.leg or "", calls.TRANSFER_ID: call.transfer_id}
+        headers.update(self._token.metadata)
         try:
             reply = await self._connections.send(peer.peer_url, call, headers, gives_up)
         except InstanceLost as lost:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from kvrelay.v1.cluster_pb2 import (
     HandedOver,
@@ -14,6 +14,7 @@ from kvrelay.v1.cluster_pb2 import (
     Register,
 )
 from kvrelay.v1.connector_pb2 import Report
+from kvrelay.v1.types_pb2 import Adapter
 from kvrelay_core.control_link import ControlLink
 from kvrelay_core.names import dp_instance_id
 from kvrelay_sidecar.cluster.directory import READY, Directory
@@ -36,6 +37,7 @@ class Membership:
         self.control = control
         self.hand_over: Callable[[int, HandOver], Awaitable[None]]
         """Carries out that order for a rank. It needs the gateway, so the sidecar supplies it."""
+        self.want_adapters: Callable[[Iterable[Adapter]], None] = lambda _: None
         self._handover: asyncio.Task[None] | None = None
         self._identity = identity
         self._dp_rank = dp_rank
@@ -76,6 +78,8 @@ class Membership:
             case "hand_over":
                 self._stop_handover()
                 self._handover = asyncio.create_task(self._run_handover(message.hand_over))
+            case "adapters":
+                self.want_adapters(message.adapters.adapters)
             case "expert_map" if self._experts and self._dp_rank == 0:
                 self._experts.receive(message.expert_map)
 

@@ -1,6 +1,9 @@
 """Sends calls to this sidecar's own engine, on behalf of any gateway."""
 
+import asyncio
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 
 from opentelemetry.trace import SpanKind, Tracer
@@ -9,6 +12,9 @@ from kvrelay_core.credentials import Token
 from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
 from kvrelay_sidecar.http.client import Connections, Reply
 from kvrelay_sidecar.telemetry.spans import Trace, is_off, start_trace
+
+_ARRIVAL_SECONDS = 0.1
+"""The time for the legs that have been sent already to find their adapter."""
 
 
 class EngineClient:
@@ -27,9 +33,10 @@ class EngineClient:
         """The legs in progress, by data-parallel rank."""
         self._connections = connections
         self._url = url
-        self._authorization = dict(api_key.metadata)
+        self._api_key = api_key
         self._tracer = tracer
         self._parses_reasoning = parses_reasoning
+        self._held_back: tuple[bytes, asyncio.Event] | None = None
 
     @property
     def active_legs(self) -> int:
@@ -39,13 +46,25 @@ class EngineClient:
         with await self.send(Call("GET", path)) as reply:
             return await reply.whole()
 
+    @asynccontextmanager
+    async def holding_back(self, adapter: str) -> AsyncIterator[None]:
+        """Delay the legs that mention an adapter, which the engine lacks while it is replaced."""
+        self._held_back = held_back = adapter.encode(), asyncio.Event()
+        try:
+            await asyncio.sleep(_ARRIVAL_SECONDS)
+            yield
+        finally:
+            self._held_back = None
+            held_back[1].set()
+
     async def send(self, call: Call) -> Reply:
+        if call.leg and self._held_back and self._held_back[0] in call.body:
+            await self._held_back[1].wait()
+        headers = dict(self._api_key.metadata)
         if not call.leg:
-            return await self._connections.send(self._url, call, self._authorization)
-        trace = self._begin_leg(call)
-        headers = self._authorization
-        if trace:
-            headers = headers | {"traceparent": trace.traceparent}
+            return await self._connections.send(self._url, call, headers)
+        if trace := self._begin_leg(call):
+            trace.pass_on(headers)
         try:
             reply = await self._connections.send(self._url, call, headers)
         except BaseException as error:

@@ -23,14 +23,15 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.experts_config import LOAD_FORMAT, VARIABLE, ExpertsConfig
 from kvrelay_core.metrics import MetricSet
 from kvrelay_sidecar.engine.auth import require
-from kvrelay_sidecar.engine.command import Launch, flag_values
+from kvrelay_sidecar.engine.command import Launch
+from kvrelay_sidecar.engine.flags import ServerFlags
 
 _RETRY_CAUSES = ("timeout", "link", "refused")
 _Context = grpc.aio.ServicerContext[FollowRequest, FollowResponse]
 
 
 def with_remote_experts(launch: Launch, config: ExpertsConfig) -> Launch:
-    if flag_values(launch.argv, "--load-format") is not None:
+    if ServerFlags.of(launch.argv).load_format:
         raise SetupError("--remote-experts sets the engine's --load-format itself: remove it")
     argv = [*launch.argv, "--load-format", LOAD_FORMAT]
     return Launch(argv, {**launch.env, VARIABLE: config.to_json()})

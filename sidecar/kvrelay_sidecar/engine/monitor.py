@@ -1,6 +1,7 @@
 """Polls the engine's health and its list of models."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import NoReturn
 import msgspec
 
 from kvrelay.v1.cluster_pb2 import Model
-from kvrelay.v1.types_pb2 import FEATURE_PACING
+from kvrelay.v1.types_pb2 import Engine
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.replay import MIDDLEWARE
 from kvrelay_sidecar.api.calls import InstanceLost
@@ -32,16 +33,19 @@ class Monitor:
         instance: Instance,
         engine: EngineClient,
         connector_config: ConnectorConfig | None,
-        calibrate: Callable[[str], Awaitable[None]] | None = None,
+        prepare: Callable[[Engine, list[str]], Awaitable[None]],
+        *,
+        has_connector: bool = True,
     ) -> None:
         """`connector_config` is given for an engine that the sidecar did not start, so that the
         status can tell the operator how to start it.
 
-        `calibrate` is given the model's name, before an engine that times its steps is ready.
+        `prepare` is given each new engine and the names of its models, before that is ready.
         """
-        self._calibrate = calibrate
-        self._calibrated = ""
+        self._prepare = prepare
+        self._prepared = ""
         """The incarnation for which that was last called."""
+        self._has_connector = has_connector
         self._instance = instance
         self._engine = engine
         self._no_connector = "the engine answers, but no connector has attached"
@@ -56,12 +60,12 @@ class Monitor:
         instance = self._instance
         while True:
             # A failed probe changes nothing. `notice_silence` decides when too many have failed.
-            untimed_model = ""
+            unprepared = None
             with suppress(InstanceLost, TimeoutError):
                 async with asyncio.timeout(instance.timings.silence_timeout):
-                    untimed_model = await self._check()
-            if untimed_model and self._calibrate:
-                await self._calibrate(untimed_model)
+                    unprepared = await self._check()
+            if unprepared:
+                await self._prepare(*unprepared)
                 continue
             nearly_up = instance.engine and not instance.is_up
             # Probes are most of an idle instance's cost, and no request waits on their answer.
@@ -77,34 +81,46 @@ class Monitor:
             await instance.sleep(min(left, interval) if left > 0 else interval)
             instance.review()
 
-    async def _check(self) -> str:
-        """Returns the model's name if only calibration keeps the engine from being ready."""
+    def read_models_soon(self) -> None:
+        self._models_read = 0.0
+        self._instance.wake_sleepers()
+
+    async def _check(self) -> tuple[Engine, list[str]] | None:
+        """Returns the arguments of `prepare`, if only that keeps the engine from being ready."""
         instance = self._instance
         attached = instance.engine
         health = await self._engine.get("/health")
         due = not instance.is_up or time.monotonic() - self._models_read > _MODELS_INTERVAL
         listing = await self._engine.get("/v1/models") if attached and due else None
         if instance.engine is not attached:
-            return ""
+            return None
+        if health.status == 200 and not self._has_connector:
+            instance.connector_heard(0.0)
         if health.status != 200:
             instance.not_serving(f"the engine's /health answers {health.status}")
+        elif not (attached or self._has_connector):
+            instance.connector_attached(_without_connector())
         elif not attached:
             instance.not_serving(self._no_connector)
         elif listing is None:
             instance.serving(None)
         elif models := _models(listing.body):
-            is_timed = self._calibrate and FEATURE_PACING in attached.features
-            if is_timed and self._calibrated != attached.incarnation:
-                self._calibrated = attached.incarnation
-                instance.not_serving("the engine is being timed")
-                return models[0].name
+            if self._prepared != attached.incarnation:
+                self._prepared = attached.incarnation
+                instance.not_serving("the engine is being timed, and given its adapters")
+                return attached, [model.name for model in models]
             self._models_read = time.monotonic()
-            known = instance.status.models
-            instance.serving(known if _comparable(models) == _comparable(known) else models)
+            is_same = _comparable(models) == _comparable(instance.models)
+            instance.serving(instance.models if is_same else models)
         else:
             hint = ": set VLLM_API_KEY to its key" if listing.status == 401 else ""
             instance.not_serving(f"the engine's /v1/models lists nothing ({listing.status}){hint}")
-        return ""
+        return None
+
+
+def _without_connector() -> Engine:
+    """It has no transport, so it is never paired, and a pool that any number of prompts fit in."""
+    return Engine(incarnation=secrets.token_hex(8), block_size=1024, total_blocks=1 << 20)
 
 
 def _comparable(models: Sequence[Model]) -> list[dict[str, object]]:

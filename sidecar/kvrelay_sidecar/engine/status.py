@@ -32,7 +32,8 @@ class Instance:
         self._wake = asyncio.Event()
         self._amend = amend
         self._pid = 0
-        self._models: Sequence[Model] = ()
+        self.models: Sequence[Model] = ()
+        """As the engine lists them, before any amendment."""
         self._problem = "waiting for the engine"
         self._step_seconds = 0.0
         """How long the engine's current step had taken, as of its connector's last heartbeat."""
@@ -63,14 +64,14 @@ class Instance:
         self.engine, self._step_seconds = engine, 0.0
         self._connector_heard = time.monotonic()
         self.not_serving("the engine is starting its API server")
-        self._wake_sleepers()
+        self.wake_sleepers()
 
     def set_timings(self, timings: Timings) -> None:
         if timings != self.timings:
             self.timings = timings
             # The engine's old heartbeat interval may be longer than the new silence timeout.
             self._restart_silence()
-            self._wake_sleepers()
+            self.wake_sleepers()
 
     def connector_detached(self) -> None:
         if self.engine:
@@ -85,7 +86,7 @@ class Instance:
         """The engine passed a health check. `models` is None if they were not read again."""
         self._server_heard = time.monotonic()
         if models is not None and self.engine:
-            self._models = models
+            self.models = models
             self._problem = ""
         self.review()
 
@@ -126,7 +127,7 @@ class Instance:
         self.has_been_ready |= self.is_up
         self.on_change(status)
 
-    def _wake_sleepers(self) -> None:
+    def wake_sleepers(self) -> None:
         self._wake.set()
         self._wake = asyncio.Event()
 
@@ -135,7 +136,7 @@ class Instance:
             self._connector_heard = self._server_heard = time.monotonic()
 
     def _derive(self) -> InstanceStatus:
-        status = InstanceStatus(models=self._models, engine_pid=self._pid)
+        status = InstanceStatus(models=self.models, engine_pid=self._pid)
         if self._problem or not self.engine:
             status.state, status.detail = InstanceState.INSTANCE_STATE_STARTING, self._problem
             return status

@@ -2,17 +2,21 @@
 
 import secrets
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
+from msgspec.structs import replace
 from multidict import CIMultiDict
 
 from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import HEAVY_VALUES, Body
 from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost, end_to_end
 from kvrelay_sidecar.api.eligibility import separable_prompts
+from kvrelay_sidecar.api.errors import ApiError
+from kvrelay_sidecar.api.forms import model_of
 from kvrelay_sidecar.api.output import output_limit
-from kvrelay_sidecar.api.routes import COMPLETIONS, RESPONSES
+from kvrelay_sidecar.api.routes import COMPLETIONS, FORMS, RESPONSES
 from kvrelay_sidecar.gateway.budget import Budget, Suspected
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
@@ -24,6 +28,7 @@ from kvrelay_sidecar.gateway.quarantine import quarantine, refuse_if_quarantined
 from kvrelay_sidecar.gateway.responder import Responder
 from kvrelay_sidecar.gateway.stored import find_holder, new_response_id, with_id
 from kvrelay_sidecar.gateway.unpaired import ask, ask_any, pass_to
+from kvrelay_sidecar.gateway.unsplit import UnsplitExchange
 
 _MAX_ATTRIBUTE = 1 << 63
 _COUNTS_FIELDS = b"'input': '<dict of "
@@ -36,18 +41,37 @@ async def generate(context: GatewayContext, responder: Responder, data: bytes) -
     if body is None:
         responder.assigned(Assignment("", local_reason=LocalReason.INVALID_REQUEST))
         return await _refuse_as_vllm(context, responder, data)
-    try:
+    async with _quarantining(context, data):
         answer = await _run(context, _job(context, responder, body), responder)
-    except Suspected as suspected:
-        await quarantine(context, data, suspected.cause)
-        raise
     counted = answer and answer.status == 400 and _COUNTS_FIELDS in answer.body
     if counted and responder.assignment and not body.is_heavy:
         # That count includes the fields that we added, so ask again without them.
         with suppress(InstanceLost):
-            call = _as_sent(responder, body.encode())
+            call = _as_sent(responder, responder.tenant.salted(body).encode())
             return await ask(context, responder.assignment.decode, call)
     return answer
+
+
+async def unsplit(context: GatewayContext, responder: Responder, data: bytes) -> Answer | None:
+    await refuse_if_quarantined(context, data)
+    # vLLM reads a form only under such a type, and no JSON then. So no JSON passes us unread.
+    if responder.route in FORMS and responder.request.content_type == "multipart/form-data":
+        named = Body({}).edited(model=await work_on(len(data), lambda: model_of(data)))
+        job = replace(_job(context, responder, named), form=data)
+    elif (body := await _parse(data)) is None:
+        responder.assigned(Assignment("", local_reason=LocalReason.INVALID_REQUEST))
+        return await _refuse_as_vllm(context, responder, data)
+    else:
+        job = _job(context, responder, body)
+    async with _quarantining(context, data):
+        return await UnsplitExchange(context, job, responder).run()
+
+
+async def own_engine(context: GatewayContext, responder: Responder, data: bytes) -> Answer:
+    try:
+        return await ask(context, context.directory.own_id, _as_sent(responder, data))
+    except InstanceLost as lost:
+        raise ApiError(503, f"This instance cannot answer: {lost}.", retry_after=1) from None
 
 
 async def stored_response(context: GatewayContext, responder: Responder, _: bytes) -> Answer | None:
@@ -78,6 +102,15 @@ async def list_models(context: GatewayContext, _: Responder, __: bytes) -> Answe
     return Answer(200, CIMultiDict({"Content-Type": "application/json"}), listing)
 
 
+@asynccontextmanager
+async def _quarantining(context: GatewayContext, data: bytes) -> AsyncIterator[None]:
+    try:
+        yield
+    except Suspected as suspected:
+        await quarantine(context, data, suspected.cause)
+        raise
+
+
 async def _run(context: GatewayContext, job: Job, responder: Responder) -> Answer | None:
     if job.route is COMPLETIONS and (
         prompts := await work_on(job.body.size, lambda: separable_prompts(job.body))
@@ -102,13 +135,12 @@ async def _parse(data: bytes) -> Body | None:
 
 def _headers(responder: Responder) -> CIMultiDict[str]:
     headers = end_to_end(responder.request.headers)
-    headers["traceparent"] = responder.trace.traceparent
+    responder.trace.pass_on(headers)
     return headers
 
 
 def _as_sent(responder: Responder, data: bytes) -> Call:
-    request = responder.request
-    return Call(request.method, request.rel_url.raw_path_qs, _headers(responder), data)
+    return Call(responder.request.method, responder.target, _headers(responder), data)
 
 
 def _job(context: GatewayContext, responder: Responder, body: Body) -> Job:
@@ -119,7 +151,10 @@ def _job(context: GatewayContext, responder: Responder, body: Body) -> Job:
         request_id = headers["x-request-id"] = secrets.token_hex(8)
     model = bounded_name(body.text("model"))
     name, budget = bounded_name(request_id), Budget(context)
-    job = Job(responder.route, body, model, headers, name, responder.trace, budget)
+    tenant, trace = responder.tenant, responder.trace
+    job = Job(
+        responder.route, tenant.salted(body), model, headers, name, trace, budget, tenant=tenant
+    )
     if request_id.isascii() and request_id.isprintable():
         responder.request_id = job.client_request_id
     if job.trace.span.is_recording():

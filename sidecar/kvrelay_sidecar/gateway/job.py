@@ -16,6 +16,7 @@ from kvrelay_sidecar.api.eligibility import Demand
 from kvrelay_sidecar.api.routes import COMPLETIONS, Route
 from kvrelay_sidecar.gateway.budget import Budget
 from kvrelay_sidecar.gateway.placement import Assignment
+from kvrelay_sidecar.gateway.tenants import Tenant
 from kvrelay_sidecar.gateway.view import ClusterView
 from kvrelay_sidecar.telemetry.spans import Trace
 
@@ -24,7 +25,7 @@ _INT64 = 1 << 63
 
 
 class Job(msgspec.Struct, frozen=True):
-    """A parsed request to generate, which stays the same through every failover."""
+    """A parsed request for an engine to compute, which stays the same through every failover."""
 
     route: Route
     body: Body
@@ -38,6 +39,9 @@ class Job(msgspec.Struct, frozen=True):
     """Set only by the control plane's order, never from anything that a client sends."""
     committed: bool = False
     """As in `PairRequest`."""
+    tenant: Tenant = Tenant()
+    form: bytes = b""
+    """If the request is a form, every leg's body. `body` then has only its model."""
 
     @property
     def priority(self) -> int:
@@ -48,7 +52,8 @@ class Job(msgspec.Struct, frozen=True):
         return max(-_INT64, min(priority, _INT64 - 1))
 
     def call(self, leg: Leg, body: Body, transfer_id: str = "") -> Call:
-        return Call("POST", self.route.path, self.headers, body.encode(), leg, transfer_id)
+        data = self.form or body.encode()
+        return Call("POST", self.route.path, self.headers, data, leg, transfer_id)
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -95,7 +100,7 @@ def own_job(view: ClusterView, purpose: str, body: Body, trace: Trace) -> Job:
     """A completion that no client has sent. Its request id begins with `purpose`."""
     request_id = f"{purpose}-{secrets.token_hex(8)}"
     headers = CIMultiDict({"content-type": "application/json", "x-request-id": request_id})
-    headers["traceparent"] = trace.traceparent
+    trace.pass_on(headers)
     return Job(COMPLETIONS, body, body.text("model"), headers, request_id, trace, Budget(view))
 
 

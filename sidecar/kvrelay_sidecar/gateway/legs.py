@@ -10,7 +10,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from kvrelay.v1 import cluster_pb2 as pb
-from kvrelay_core.engine_config import Ticket
+from kvrelay_core.engine_config import REQUEST_ID, Ticket
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import Body
 from kvrelay_sidecar.api.calls import InstanceLost, Unavailable
@@ -62,6 +62,7 @@ class Legs:
             trial_id=job.trial_id,
             move=prompt.move,
             committed=job.committed or prompt.is_continued,
+            tenant=job.tenant.to_proto(),
         )
         if prompt.prefix:
             request.prefix.keys.extend(prompt.prefix.keys)
@@ -165,7 +166,7 @@ class Legs:
         self._perform(self._placement.source_finished(finished, lost=died and not self.answered))
 
     def _for_connector(self, body: Body, ticket: Ticket | None) -> Body:
-        """Add the ticket and the prefix keys, which the engine's connector reads.
+        """Add the ticket, the prefix keys and the request's id, which the engine's connector reads.
 
         Any transfer parameters already in `body` are the gateway's, for continuing a stream.
         """
@@ -176,4 +177,6 @@ class Legs:
             prefix = replace(prefix, tokens_held=held, request_id=name)
         for part in (ticket, prefix):
             params |= part.to_params() if part else {}
+        if params or not self.prompt.demand.local_reason:  # Not every other route takes any.
+            params[REQUEST_ID] = self._id
         return body.edited(kv_transfer_params=params) if params else body

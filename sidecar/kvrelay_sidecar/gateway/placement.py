@@ -201,6 +201,8 @@ class Placement:
             model=self._view.directory.resolve(request.model),
             decode=self.decode,
             prompt_tokens=request.prompt_tokens,
+            tenant=request.tenant if request.HasField("tenant") else None,
+            client_request_id=request.client_request_id,
         )
         live = [source for source in self._sources.values() if source.live]
         running.earlier_transfers.update({s.leg.transfer_id: s.leg.prefill for s in live[:-1]})

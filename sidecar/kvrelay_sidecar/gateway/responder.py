@@ -8,31 +8,42 @@ from typing import cast
 from aiohttp import web
 from aiohttp.http import StreamWriter
 from multidict import CIMultiDict
+from prometheus_client import Histogram
 
 from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
-from kvrelay_sidecar.api.events import ends_stream
+from kvrelay_sidecar.api.events import DONE, ends_stream
 from kvrelay_sidecar.api.routes import Route
 from kvrelay_sidecar.gateway.placement import Assignment
+from kvrelay_sidecar.gateway.tenants import Tenant
 from kvrelay_sidecar.telemetry.metrics import Metrics
 from kvrelay_sidecar.telemetry.spans import Trace
 
 CLIENT_LEFT = 499
 """The status in metrics and spans for a request whose client hung up, as in nginx."""
 STALL_SECONDS = 1.0
+_NO_TOKENS = (DONE, b":")
 
 
 class Responder:
     """The `ResponseWriter` for an HTTP client. Headers can change until the first byte is sent."""
 
-    def __init__(self, request: web.Request, route: Route, trace: Trace, metrics: Metrics) -> None:
+    def __init__(
+        self, request: web.Request, route: Route, tenant: Tenant, trace: Trace, metrics: Metrics
+    ) -> None:
         self.request = request
         self.route = route
+        self.tenant = tenant
         self.trace = trace
+        self.target = request.rel_url.raw_path_qs
+        """The path and the query for an engine."""
         self.request_id = ""
         self.assignment: Assignment | None = None
         self._metrics = metrics
         self._arrived = time.monotonic()
+        self._last_sent = self._arrived
+        self._gaps: Histogram | None = None
+        """None until the first token has been sent."""
         self._status = CLIENT_LEFT
         self._stream = web.StreamResponse()
         self._flush: asyncio.Task[None] | None = None
@@ -54,6 +65,8 @@ class Responder:
         if ends_stream(events):
             # Some clients hang up on the last event, without waiting for the body's end.
             self._status = 200
+        if events and not events.startswith(_NO_TOKENS):
+            self._time_tokens()
         await self._write(events, on_stall)
 
     async def finish(self, answer: Answer | None) -> web.StreamResponse:
@@ -91,6 +104,7 @@ class Responder:
             "http.response.status_code": self._status,
             "gen_ai.operation.name": self.route.operation,
             "kvrelay.request_id": self.request_id,
+            "kvrelay.tenant": self.tenant.name,
             "kvrelay.mode": self._mode,
             "kvrelay.decode": assignment.decode,
             "kvrelay.transfer_id": assignment.transfer_id,
@@ -123,6 +137,11 @@ class Responder:
             await asyncio.shield(self._flush)
         finally:
             timer.cancel()
+
+    def _time_tokens(self) -> None:
+        now, metrics = time.monotonic(), self._metrics
+        (self._gaps or metrics.first_token.labels(self.tenant.name)).observe(now - self._last_sent)
+        self._gaps, self._last_sent = self._gaps or metrics.token_gap.labels(self.tenant.name), now
 
     def _begin(self, response: web.StreamResponse) -> None:
         waited = time.monotonic() - self._arrived

@@ -2,17 +2,16 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler
 from opentelemetry.trace import SpanKind, Tracer
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
+from yarl import URL
 
-from kvrelay_core.credentials import Token
-from kvrelay_core.telemetry import bind_log_ids
+from kvrelay_core.telemetry import bind_log_ids, clients_propagator
 from kvrelay_sidecar.api import routes
 from kvrelay_sidecar.api.calls import Answer
 from kvrelay_sidecar.api.errors import ApiError
@@ -20,7 +19,10 @@ from kvrelay_sidecar.api.routes import Route
 from kvrelay_sidecar.cluster.directory import DRAINING, READY
 from kvrelay_sidecar.gateway import handlers
 from kvrelay_sidecar.gateway.context import GatewayContext
+from kvrelay_sidecar.gateway.cors import Cors
 from kvrelay_sidecar.gateway.responder import CLIENT_LEFT, Responder
+from kvrelay_sidecar.gateway.scrape import scrape
+from kvrelay_sidecar.gateway.tenants import Tenant, Tenants
 from kvrelay_sidecar.http.body_reader import BodyReader
 from kvrelay_sidecar.telemetry.spans import start_trace
 
@@ -30,44 +32,62 @@ RouteHandler = Callable[[GatewayContext, Responder, bytes], Awaitable[Answer | N
 
 _HANDLERS: dict[Route, RouteHandler] = {
     **dict.fromkeys(routes.GENERATING, handlers.generate),
+    **dict.fromkeys(routes.UNSPLIT, handlers.unsplit),
     **dict.fromkeys(routes.TOKENIZING, handlers.tokenize),
     **dict.fromkeys(routes.STORED, handlers.stored_response),
+    **dict.fromkeys(routes.OWN_ENGINE, handlers.own_engine),
     routes.MODELS: handlers.list_models,
-    **dict.fromkeys((routes.VERSION, *routes.PREFLIGHTS), handlers.describe),
+    **dict.fromkeys((routes.VERSION, *routes.DOCS, *routes.PREFLIGHTS), handlers.describe),
 }
+_WITHOUT_KEY = frozenset((*routes.DOCS, *routes.PREFLIGHTS))
+"""A browser sends no key for these, and vLLM requires none."""
 
 
-@dataclass(slots=True)
 class Gateway:
     """The HTTP application that clients use as they would use a vLLM server."""
 
-    _context: GatewayContext
-    _tracer: Tracer
-    _api_keys: Sequence[Token]
-    bodies: BodyReader
-    active_requests: int = field(default=0, init=False)
+    def __init__(
+        self, context: GatewayContext, tracer: Tracer, tenants: Tenants, bodies: BodyReader
+    ) -> None:
+        self.bodies = bodies
+        self.active_requests = 0
+        self._context = context
+        self._tracer = tracer
+        self._tenants = tenants
+        self._propagator = clients_propagator()
+        self._cors = Cors(context)
 
-    def application(self) -> web.Application:
+    def application(self, root_path: str = "") -> web.Application:
+        """As in vLLM, every route is served both with and without the `root_path`."""
         app = web.Application(middlewares=[self._vllm_errors])
-        for route in _HANDLERS:
-            serve = partial(self._serve, route)
-            app.router.add_route(route.method, route.path, serve, expect_handler=self._on_expect)
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/ping", self._health)
-        app.router.add_post("/ping", self._health)
-        app.router.add_get("/ready", self._ready)
-        app.router.add_get("/metrics", self._metrics)
-        app.on_response_prepare.append(self._shed_connections)
+        for root in {"", URL(f"/{root_path.strip('/')}").raw_path.rstrip("/")}:
+            add = partial(_add_route, app.router, root)
+            for route in _HANDLERS:
+                add(route.method, route.path, partial(self._serve, root, route), self._on_expect)
+            for why, paths in routes.REFUSED.items():
+                for path in paths:
+                    add("*", path, partial(_refuse, why))
+            for method in ("GET", "HEAD"):
+                add(method, "/health", self._health)
+                add(method, "/ping", self._health)
+                add(method, "/ready", self._ready)
+                add(method, "/live", _live)
+                add(method, "/metrics", self._metrics)
+            add("POST", "/ping", self._health)
+        app.on_response_prepare.extend((self._shed_connections, self._add_cors))
         return app
 
-    async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+    async def _serve(self, root: str, route: Route, request: web.Request) -> web.StreamResponse:
         metrics = self._context.metrics
-        if not self._admits(request):
+        if (tenant := Tenant() if route in _WITHOUT_KEY else self._tenant_of(request)) is None:
             metrics.requests.labels(route.path, "none", 401).inc()
             return web.json_response(text='{"error":"Unauthorized"}', status=401)
-        trace = start_trace(self._tracer, "kvrelay.request", SpanKind.SERVER, request.headers)
+        trace = start_trace(
+            self._tracer, "kvrelay.request", SpanKind.SERVER, request.headers, self._propagator
+        )
         bind_log_ids(trace_id=trace.trace_id)
-        responder = Responder(request, route, trace, metrics)
+        responder = Responder(request, route, tenant, trace, metrics)
+        responder.target = responder.target.removeprefix(root)
         self.active_requests += 1
         try:
             return await self._respond(responder)
@@ -94,17 +114,13 @@ class Gateway:
             return await responder.fail(ApiError(500, "kvrelay failed: see the sidecar's log."))
         return await responder.finish(answer)
 
-    def _admits(self, request: web.Request) -> bool:
-        authorization = request.headers.get("authorization", "")
-        # A browser's preflight never has credentials, and vLLM requires none for it.
-        if not self._api_keys or request.method == "OPTIONS":
-            return True
-        return any(key.admits_bearer(authorization) for key in self._api_keys)
+    def _tenant_of(self, request: web.Request) -> Tenant | None:
+        return self._tenants.identify(request.headers.get("authorization", ""))
 
     async def _on_expect(self, request: web.Request) -> None:
         """Answer `Expect: 100-continue`, unless the request is about to be refused unread."""
         fits = not self.bodies.refusal(request.content_length or 0)
-        wanted = request.method == "POST" and fits and self._admits(request)
+        wanted = request.method == "POST" and fits and self._tenant_of(request)
         if wanted and request.version == HttpVersion11 and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -117,10 +133,23 @@ class Gateway:
             return web.json_response({"detail": error.reason}, status=error.status, headers=headers)
 
     async def _shed_connections(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Close a connection whose body was refused, or that should move to another sidecar."""
-        if self._context.instance.draining or not request.content.is_eof():
+        """Close a connection whose body was refused, or that should move to another sidecar.
+
+        In HTTP/1.0, closing it is also the only way to end a stream.
+        """
+        is_old_stream = request.version < HttpVersion11 and response.content_length is None
+        if self._context.instance.draining or not request.content.is_eof() or is_old_stream:
             response.force_close()
             response.headers["Connection"] = "close"
+
+    async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
+        origin = request.headers.get("origin", "")
+        if not origin or not origin.isascii() or request.method == "OPTIONS":
+            return
+        if "access-control-allow-origin" in response.headers:
+            self._cors.learn(origin, response.headers)
+        else:
+            response.headers.update(await self._cors.headers(origin))
 
     async def _health(self, _: web.Request) -> web.Response:
         directory = self._context.directory
@@ -133,5 +162,26 @@ class Gateway:
         return web.Response(status=200 if ready and not self._context.control.refused else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        exposition = generate_latest(self._context.metrics.registry)
+        exposition = await scrape(self._context)
         return web.Response(body=exposition, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _add_route(
+    router: web.UrlDispatcher,
+    root: str,
+    method: str,
+    path: str,
+    handler: Handler,
+    on_expect: Callable[[web.Request], Awaitable[None]] | None = None,
+) -> None:
+    router.add_route(method, root + path, handler, expect_handler=on_expect)
+
+
+async def _live(_: web.Request) -> web.Response:
+    """This waits for nothing, so only a sidecar that is stuck itself fails it."""
+    return web.Response()
+
+
+async def _refuse(why: str, request: web.Request) -> web.Response:
+    detail = f"kvrelay does not serve {request.path}: {why}."
+    return web.json_response({"detail": detail}, status=404)

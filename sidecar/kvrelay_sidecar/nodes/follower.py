@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 import grpc
@@ -15,7 +16,7 @@ from kvrelay.v1.nodes_pb2_grpc import NodeServiceStub
 from kvrelay_core.credentials import ClusterCredentials
 from kvrelay_core.errors import SetupError
 from kvrelay_core.races import first_of
-from kvrelay_core.rpc import open_channel
+from kvrelay_core.rpc import open_channel, real_error, why_unreachable
 from kvrelay_sidecar.engine.auth import require
 from kvrelay_sidecar.engine.supervisor import EngineExit
 from kvrelay_sidecar.nodes.link import LOST_SECONDS, NodeGroup
@@ -36,7 +37,7 @@ class Follower(ExpertServiceServicer):
         self.has_been_ready = False
         self._group = group
         self._token = credentials.token
-        self._channel = open_channel(str(group.head), credentials.tls)
+        self._tls = credentials.tls
         self._link: asyncio.Task[str] | None = None
         """The task that serves the current link. Its result says why the link ended."""
         self._may_run = asyncio.Event()
@@ -48,7 +49,6 @@ class Follower(ExpertServiceServicer):
 
     async def __aexit__(self, *_: object) -> None:
         await self._close_link()
-        await self._channel.close()
 
     async def leave(self) -> None:
         """Ask the head to drain the instance, and wait until it has."""
@@ -102,18 +102,23 @@ class Follower(ExpertServiceServicer):
     ) -> None:
         """Forward a rank's stream to the head, since only the head gets the map of workers."""
         await require(self._token, context)
-        stub = ExpertServiceStub(self._channel)
-        upstream = stub.Follow(request_iterator, metadata=self._token.metadata)
-        try:
+        async with self._open_channel() as channel:
+            stub = ExpertServiceStub(channel)
             with suppress(grpc.aio.AioRpcError):  # The rank sees its stream end, and calls again.
-                async for response in upstream:
+                async for response in stub.Follow(request_iterator, metadata=self._token.metadata):
                     await context.write(response)
-        finally:
-            upstream.cancel()
+
+    def _open_channel(self) -> grpc.aio.Channel:
+        """Each stream has its own, which has the certificates of that moment."""
+        return open_channel(str(self._group.head), self._tls)
 
     async def _keep_link(self) -> str:
+        async with self._open_channel() as channel:
+            return await self._answer_heartbeats(channel)
+
+    async def _answer_heartbeats(self, channel: grpc.aio.Channel) -> str:
         """Answer the head's heartbeats for one run of the engine, and return why the link ended."""
-        stream = NodeServiceStub(self._channel).Link(metadata=self._token.metadata)
+        stream = (link := partial(NodeServiceStub(channel).Link, metadata=self._token.metadata))()
         request = LinkRequest(node_rank=self._group.span.node_rank, settings=self._group.settings)
         try:
             while True:
@@ -128,11 +133,11 @@ class Follower(ExpertServiceServicer):
                 request = self._next_request
         except TimeoutError:
             return f"it has said nothing for {LOST_SECONDS:g} s"
-        except grpc.aio.AioRpcError as error:
-            if error.code() in _REFUSALS:
+        except grpc.aio.AioRpcError as reported:
+            if (error := await real_error(reported, link)).code() in _REFUSALS:
                 refusal = f"the engine's head at {self._group.head} refused this node"
                 raise SetupError(f"{refusal}: {error.details()}") from error
-            return error.details() or error.code().name
+            return why_unreachable(error, self._tls) or error.details() or error.code().name
         finally:
             self.is_up = False
             stream.cancel()

@@ -68,12 +68,13 @@ async def test_the_page_draws_the_cluster_and_keeps_markup_as_text(tmp_path):
 
     assert {"live", "3 of 4", "starting", "paired", "link_failed", chosen} <= set(page.texts)
     assert [e["href"] for e in page.elements if e["tag"] == "a"] == [
-        f"#{transfer}" for transfer in (live, failed, chosen)
+        f"#{transfer}" for transfer in (live, failed, chosen) * 2
     ]
+    assert {"Our queue", "answered", "running", "client-r2"} <= set(page.texts)
     assert {"Recommended instances", "Predicted first token"} <= set(page.texts)
     assert {"Experts", "layers.0.mlp to layers.1.mlp", "none"} <= set(page.texts)
     assert {"Requests by their objectives", "0.25 s"} <= set(page.texts)
-    assert page.texts.count(MARKUP) == 4
+    assert page.texts.count(MARKUP) == 5
     assert f"model {MARKUP} · request {MARKUP}" in page.texts
     assert not [e for e in page.elements if e["tag"] == "blink" or "onerror" in e]
 

@@ -1,5 +1,6 @@
 """What the sidecar makes of the engine's command."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -8,16 +9,43 @@ import pytest
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.errors import SetupError
 from kvrelay_sidecar.engine import command
+from kvrelay_sidecar.engine.flags import REFUSED, ServerFlags
 
 
 def plan(*words):
     return command.plan_launch(words, Path("engine.sock"), ConnectorConfig())
 
 
-@pytest.mark.parametrize("flag", ["--port", "--host=::", "--uds"])
-def test_the_sidecars_own_flags_are_refused(flag):
-    with pytest.raises(SetupError, match="itself"):
-        plan("vllm", "serve", "m", flag, "1")
+def both_ways(folder, flag, *values):
+    """A command that has the flag, and one whose --config has it."""
+    value = [*values] if len(values) > 1 else next(iter(values), True)
+    (folder / "vllm.yaml").write_text(json.dumps({flag[2:].replace("-", "_"): value}))
+    serve = ["vllm", "serve", "m"]
+    return [*serve, flag, *values], [*serve, "--config", str(folder / "vllm.yaml")]
+
+
+@pytest.mark.parametrize("flag", REFUSED)
+def test_a_flag_that_could_have_no_effect_is_refused_by_name(flag, tmp_path):
+    for words in both_ways(tmp_path, flag):
+        with pytest.raises(SetupError, match=f"remove the engine's {flag}: "):
+            plan(*words)
+
+
+@pytest.mark.parametrize(
+    ("flag", "values", "read"),
+    [
+        ("--api-key", ["a"], ["a"]),
+        ("--api-key", ["a", "b"], ["a", "b"]),
+        ("--port", ["81"], 81),
+        ("--root-path", ["/llm"], "/llm"),
+        ("--ssl-certfile", ["c.pem"], Path("c.pem")),
+        ("--reasoning-parser", ["qwen3"], "qwen3"),
+        ("--enable-lora", [], True),
+    ],
+)
+def test_a_flag_counts_the_same_in_the_config_file(flag, values, read, tmp_path):
+    for words in both_ways(tmp_path, flag, *values):
+        assert getattr(ServerFlags.of(words), flag[2:].replace("-", "_")) == read
 
 
 def test_a_build_without_a_working_script_runs_as_a_module(monkeypatch):

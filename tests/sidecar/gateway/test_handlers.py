@@ -91,9 +91,15 @@ async def test_the_cluster_looks_like_one_server_with_every_model(rig):
 
 async def test_administrative_routes_are_on_neither_listener(rig):
     (d,) = await rig.start("d")
-    for path in ("/reset_prefix_cache", "/v1/load_lora_adapter", "/invocations", "/sleep"):
+    for path in (
+        "/reset_prefix_cache",
+        "/v1/load_lora_adapter",
+        "/inference/v1/generate",
+        "/sleep",
+    ):
         assert (await d.post({}, path, base=d.engine_url)).status == 200
         assert (await d.post({}, path, base=d.sidecar.identity.peer_url)).status == 404
         result = await d.post({}, path)
-        assert (result.status, result.json) == (404, {"detail": "Not Found"})
+        assert result.status == 404 and f"does not serve {path}: " in result.json["detail"]
+    assert (await d.post({}, "/v1/unheard-of")).json == {"detail": "Not Found"}
     assert (await d.call("GET", "/v1/completions")).json == {"detail": "Method Not Allowed"}

@@ -24,6 +24,8 @@ async def test_both_legs_run_at_once_with_their_tickets(rig):
     assert result.headers["x-kvrelay-mode"] == "disaggregated"
     assert result.headers["x-kvrelay-transfer-id"] == "transfer-1"
     assert result.headers["x-request-id"] == "mine"
+    request_id = rig.control.got("pair")[0].request_id
+    assert p.engine.seen[0].timed_as == d.engine.seen[0].timed_as == request_id
     prefill = {"leg": "prefill", "lease_id": "lease-1", "read_token": "secret-1"}
     assert p.engine.seen[0].body == PROMPT | extra | {
         "max_tokens": 1,

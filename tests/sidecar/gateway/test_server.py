@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 from yarl import URL
 
-from kvrelay_core import http_server
 from kvrelay_core.address import Address
 from kvrelay_sidecar.http import body_reader
 from tests.sidecar.rig import COMPLETIONS, OPENING, PROMPT, STREAM, until
@@ -130,9 +129,8 @@ async def test_a_slow_sender_is_refused(rig, monkeypatch):
         assert status.result().startswith(b"HTTP/1.1 408")
 
 
-async def test_headers_that_never_end_lose_their_connection(rig, monkeypatch):
-    monkeypatch.setattr(http_server, "_IDLE_SECONDS", 0.1)
-    (d,) = await rig.start("d")
+async def test_headers_that_never_end_lose_their_connection(rig):
+    (d,) = await rig.start("d", idle_timeout=0.1)
     reader, writer = await asyncio.open_connection("127.0.0.1", URL(d.url).port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nHost:")
     assert await asyncio.wait_for(reader.read(), 30) == b""

@@ -1,5 +1,6 @@
 import { badge, count, element, explain, figures, note, table, time, word } from "./dom.js";
 import { expertPool, objectives, sizes } from "./fleet.js";
+import { requestTable } from "./requests.js";
 import { waterfall } from "./waterfall.js";
 
 const REFRESH_MS = 1000;
@@ -68,6 +69,10 @@ function selectedId() {
   }
 }
 
+function wantedRequest() {
+  return document.getElementById("request-id").value.trim();
+}
+
 function totals(status) {
   const sum = (counts) => Object.values(counts).reduce((total, n) => total + Number(n), 0);
   const { completed = 0, recomputed = 0, failed = 0 } = status.finishedTransfers;
@@ -100,6 +105,7 @@ function detail(transfer) {
     Queued: time(transfer.queuedMs),
     Took: time(transfer.durationMs),
     Exposed: exposed(transfer),
+    ...(transfer.decodeWaitMs && { "Waited for decode": time(transfer.decodeWaitMs) }),
     ...(forecast && {
       "Predicted first token": time(forecast.firstTokenMs),
       "Known on prefill": count(forecast.prefillTokensCached),
@@ -131,7 +137,7 @@ function showIfAny(id, children) {
   document.getElementById(id).hidden = !children.length;
 }
 
-function render({ status, instances, transfers, selected }) {
+function render({ status, instances, requests, transfers, selected }) {
   const uptime = time(parseFloat(status.uptime) * 1000);
   const blocked = status.blockedPairs.map((pair) =>
     element("li", "", `${pair.prefill} → ${pair.decode} is not in use: ${pair.detail}`),
@@ -149,6 +155,7 @@ function render({ status, instances, transfers, selected }) {
   showIfAny("objectives", objectives(status.attainments));
   showIfAny("sizes", sizes(status.recommendations));
   showIfAny("pools", status.expertPools.flatMap(expertPool));
+  show("requests", requestTable(requests, wantedRequest()));
   show("transfers", table(TRANSFER_COLUMNS, transfers, "No request has been disaggregated yet."));
   showIfAny("transfer", selectedId() ? detail(selected) : []);
 }
@@ -158,6 +165,7 @@ async function refresh() {
   // Built from the origin, since fetch refuses a relative URL on a page opened with a password.
   const url = new URL("overview", location.origin + location.pathname);
   url.searchParams.set("transfer", wanted);
+  url.searchParams.set("request", wantedRequest());
   url.searchParams.set("instances", MOST_INSTANCES);
   try {
     const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
@@ -180,4 +188,5 @@ addEventListener("hashchange", async () => {
   await refresh();
   document.getElementById("transfer").scrollIntoView({ block: "nearest" });
 });
+document.getElementById("request-id").addEventListener("change", refresh);
 poll();

@@ -23,6 +23,7 @@ from kvrelay_controlplane.requests.trials import (
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.services import Context
+from kvrelay_controlplane.shell.services.adapters import AdapterCalls
 from kvrelay_controlplane.shell.services.changes import OperatorChanges
 from kvrelay_controlplane.shell.services.watches import Watches, matches
 from kvrelay_controlplane.shell.telemetry.metrics import Metrics
@@ -45,18 +46,17 @@ _TRIAL_REFUSALS = {
 }
 
 
-class AdminService:
+class AdminService(AdapterCalls):
     """Checks each request and shapes its response. admin.proto documents the calls."""
 
     def __init__(
         self, runtime: Runtime, metrics: Metrics, leadership: LeaderStatus, changes: OperatorChanges
     ) -> None:
+        super().__init__(runtime.cluster, changes)
         self._runtime = runtime
-        self._cluster = runtime.cluster
         self._view = runtime.cluster.view
         self._metrics = metrics
         self._leadership = leadership
-        self._changes = changes
         self._watches = Watches(runtime)
         self._version = version("kvrelay")
         self._started = now()
@@ -142,11 +142,8 @@ class AdminService:
         self, request: pb.ListTransfersRequest, context: Context
     ) -> pb.ListTransfersResponse:
         await _check_filter(request.filter, context)
-        prefix, order = request.page_token[: len(_BEFORE)], request.page_token[len(_BEFORE) :]
-        if request.page_token and not (prefix == _BEFORE and order.isdecimal()):
-            await context.abort(StatusCode.INVALID_ARGUMENT, "page_token is not from this call")
-        size = _page_size(request.page_size)
-        found = self._view.transfers(now(), request.filter, size + 1, float(order or "inf"))
+        size, before = _page_size(request.page_size), await _before(request.page_token, context)
+        found = self._view.transfers(now(), request.filter, size + 1, before)
         return pb.ListTransfersResponse(
             transfers=[without_timelines(entry.record()) for entry in found[:size]],
             next_page_token=f"{_BEFORE}{found[size - 1].order}" if len(found) > size else "",
@@ -173,6 +170,23 @@ class AdminService:
         self._runtime.perform(effects)
         record = next(e.transfer for e in effects if isinstance(e, TransferFinished))
         return pb.CancelTransferResponse(transfer=without_timelines(record))
+
+    async def ListRequests(
+        self, request: pb.ListRequestsRequest, context: Context
+    ) -> pb.ListRequestsResponse:
+        await _check_filter(request.filter, context)
+        size, before = _page_size(request.page_size), await _before(request.page_token, context)
+        found = self._view.requests(now(), request.filter, size + 1, before)
+        return pb.ListRequestsResponse(
+            requests=list(found.values())[:size],
+            next_page_token=f"{_BEFORE}{list(found)[size - 1]}" if len(found) > size else "",
+        )
+
+    async def GetRequest(
+        self, request: pb.GetRequestRequest, context: Context
+    ) -> pb.GetRequestResponse:
+        found = self._view.request(now(), request.id)
+        return pb.GetRequestResponse(request=await _found("request", request.id, found, context))
 
     async def RunTrial(self, request: pb.RunTrialRequest, context: Context) -> pb.RunTrialResponse:
         try:
@@ -226,7 +240,16 @@ async def _found(kind: str, name: str, found: Message | None, context: Context) 
     return found
 
 
-async def _check_filter(wanted: pb.InstanceFilter | pb.TransferFilter, context: Context) -> None:
+async def _before(page_token: str, context: Context) -> float:
+    prefix, order = page_token[: len(_BEFORE)], page_token[len(_BEFORE) :]
+    if page_token and not (prefix == _BEFORE and order.isdecimal()):
+        await context.abort(StatusCode.INVALID_ARGUMENT, "page_token is not from this call")
+    return float(order or "inf")
+
+
+async def _check_filter(
+    wanted: pb.InstanceFilter | pb.TransferFilter | pb.RequestFilter, context: Context
+) -> None:
     for field, value in wanted.ListFields():
         if field.enum_type and value not in field.enum_type.values_by_number:
             await context.abort(StatusCode.INVALID_ARGUMENT, f"{value} is not a {field.name}")

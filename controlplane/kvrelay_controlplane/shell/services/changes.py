@@ -1,4 +1,4 @@
-"""Operators' changes that outlive a term: drains, evictions, roles and the policy."""
+"""Operators' changes that outlive a term: drains, evictions, roles, adapters and the policy."""
 
 import asyncio
 import logging
@@ -9,11 +9,18 @@ from grpc import StatusCode
 
 from kvrelay.v1.admin_pb2 import UpdatePolicyRequest
 from kvrelay_controlplane.base.policy import PolicyChanges, PolicyError, changes_from_proto
+from kvrelay_controlplane.controllers.adapters import Adapter
 from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.services import Context
-from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, StoreError, StoreSession
+from kvrelay_controlplane.shell.store.base import (
+    ADAPTERS,
+    Deposed,
+    InDoubt,
+    StoreError,
+    StoreSession,
+)
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +60,18 @@ class OperatorChanges:
             log.info("an operator changed the policy: %s", changes)
             self._runtime.streams.update_linger(policy.timings)
             self._runtime.perform(self._runtime.cluster.set_policy(now(), policy))
+
+        await self._commit(update, context)
+
+    async def change_adapters(
+        self, change: Callable[[dict[str, Adapter]], object], context: Context
+    ) -> None:
+        """`change` edits the adapters in place, which it is given by name."""
+
+        async def update() -> None:
+            change(adapters := self._runtime.cluster.view.adapters())
+            await asyncio.to_thread(self._session.save_policy, {ADAPTERS: [*adapters.values()]})
+            self._runtime.perform(self._runtime.cluster.set_adapters(now(), adapters.values()))
 
         await self._commit(update, context)
 

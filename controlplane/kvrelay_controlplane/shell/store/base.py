@@ -7,10 +7,14 @@ from typing import Protocol, Self
 import msgspec
 
 from kvrelay_controlplane.base.policy import FIELDS, PolicyChanges
+from kvrelay_controlplane.controllers.adapters import Adapter
 from kvrelay_controlplane.fleet.instance import ROLES, Decision
 
 Rows = Iterable[tuple[str, str | bytes]]
 """Names with their values in JSON."""
+ADAPTERS = "adapters"
+"""The list of adapters is stored as a policy field of this name. So it needs no new format, and a
+release that does not know of adapters keeps it."""
 
 
 class StoreError(Exception):
@@ -42,10 +46,12 @@ class Saved:
     They are not put in force, and they stay in the store for that release to find again. No name is
     both here and in `policy`.
     """
+    adapters: list[Adapter] = field(default_factory=list)
 
     @property
     def whole_policy(self) -> PolicyChanges:
-        return self.policy | self.unknown_policy
+        adapters = {ADAPTERS: self.adapters} if self.adapters else {}
+        return self.policy | self.unknown_policy | adapters
 
     @classmethod
     def decode(cls, decisions: Rows, policy: Rows) -> Self:
@@ -56,6 +62,9 @@ class Saved:
             if saved.decisions[name].role not in (0, *ROLES):
                 raise ValueError("an instance has an unknown role")
         for name, text in policy:
+            if name == ADAPTERS:
+                saved.adapters.extend(msgspec.json.decode(text, type=list[Adapter]))
+                continue
             known = FIELDS.get(name)
             value = msgspec.json.decode(text, type=type(known.default) if known else object)
             is_unknown = not known or (known.choices and value not in known.choices.values())
@@ -82,6 +91,9 @@ class StoreSession(Protocol):
     def save_policy(self, changes: PolicyChanges) -> None: ...
     def renew(self) -> None: ...
     def resign(self) -> None: ...
+
+    def why_full(self) -> str:
+        """Why a save would find no room, or "" if it would. This changes nothing."""
 
 
 class Store(Protocol):

@@ -59,7 +59,7 @@ class EtcdStore:
             raise SetupError(f"a store's URL takes no credentials: set {USER} and {PASSWORD}")
         hosts, _, prefix = url.removeprefix("etcd://").partition("/")
         members = Members(
-            [Address.parse(h.strip()) for h in hosts.split(",")], Credentials.from_env()
+            [Address.parse(host) for host in hosts.split(",")], Credentials.from_env()
         )
         self._keys = Keys(members, f"/{prefix.strip('/') or 'kvrelay'}/")
         self._url = url
@@ -129,6 +129,13 @@ class EtcdSession:
                     raise self._overtaken()
             finally:
                 self._writing.release()
+
+    def why_full(self) -> str:
+        try:
+            self._keys.write_nothing()
+        except StoreError as error:  # Any other failure also shows in the next renewal.
+            return f"etcd is full: {error}" if "space exceeded" in str(error) else ""
+        return ""
 
     def resign(self) -> None:
         with suppress(StoreError):  # An unrevoked lease lapses by itself.

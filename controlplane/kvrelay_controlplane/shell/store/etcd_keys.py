@@ -48,6 +48,11 @@ class Keys:
         answer = self._transact(request, _SECONDS)
         return answer.get("succeeded", False) or self._found(answer).get(name) == value
 
+    def write_nothing(self) -> None:
+        """A write whose condition never holds. A full etcd refuses it all the same."""
+        never = {"compare": [self._holds("format", b"")], "success": [self._put("format", b"")]}
+        self._transact(never, _SECONDS)
+
     def grant(self, seconds: int) -> int:
         return self._members.call(lambda client: client.lease(seconds), _SECONDS).id
 

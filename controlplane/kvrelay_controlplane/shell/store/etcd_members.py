@@ -4,17 +4,21 @@ import os
 import ssl
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self, TypeVar
 
 import msgspec
 import requests
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import ProtocolError
 
 from kvrelay_controlplane.shell.store.base import StoreError
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import secret_from_env
 from kvrelay_core.errors import SetupError
+from kvrelay_core.tls import TlsFiles
 
 Result = TypeVar("Result")
 
@@ -31,6 +35,13 @@ _REFUSED_BY_ALL = (
 """Errors that are final when one member gives them, because all members have the same users."""
 _REFUSED_BY_ONE = ("CommonName", "TLS failed", "HTTP request to an HTTPS server")
 """Errors that are final only if all members give one, because each has its own certificate."""
+_NO_GATEWAY = (
+    "it hung up without an HTTP answer. If etcd has --listen-client-http-urls, give that address"
+)
+_SERVER_CERTIFICATE = (
+    "etcd's JSON gateway cannot call etcd itself. With TLS it presents --cert-file, "
+    "so that certificate needs the usage clientAuth too"
+)
 
 
 class CredentialsRefused(StoreError, SetupError):
@@ -41,29 +52,28 @@ class CredentialsRefused(StoreError, SetupError):
 class Credentials:
     """The TLS files and the user for etcd, from the KVRELAY_ETCD_* variables."""
 
-    ca: str = ""
-    cert: str = ""
-    key: str = ""
-    user: str = ""
-    password: str = ""
+    tls: TlsFiles | None
+    user: str
+    password: Callable[[], str]
 
     @classmethod
     def from_env(cls) -> Self:
-        given = {name: os.environ.get(name, "") for name in (CA, CERT, KEY, USER)}
-        given[PASSWORD] = secret_from_env(PASSWORD)
+        password = secret_from_env(PASSWORD, str.strip)
+        given = {name: os.environ.get(name, "") for name in (CERT, KEY, CA, USER)}
+        given[PASSWORD] = password()
         for one, needs in (CERT, KEY), (KEY, CERT), (CERT, CA), (USER, PASSWORD), (PASSWORD, USER):
             if given[one] and not given[needs]:
                 raise SetupError(f"{one} also needs {needs}")
-        credentials = cls(*given.values())
-        try:
-            if credentials.ca:
-                context = ssl.create_default_context(cafile=credentials.ca)
-                if credentials.cert:
-                    context.load_cert_chain(credentials.cert, credentials.key)
-        except OSError as error:
-            files = ", ".join(filter(None, (given[CA], given[CERT], given[KEY])))
-            raise SetupError(f"cannot load etcd's TLS files {files}: {error}") from error
-        return credentials
+        files = TlsFiles(*(Path(given[name]) if given[name] else None for name in (CERT, KEY, CA)))
+        return cls(files if files.ca else None, given[USER], password)
+
+
+class _OurTls(HTTPAdapter):
+    """Connects with our own context, in place of the one that urllib3 would make."""
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        super().__init__()
+        self.poolmanager.connection_pool_kw["ssl_context"] = context
 
 
 class Members:
@@ -74,8 +84,8 @@ class Members:
         self._credentials = credentials
         self._session = requests.Session()
         self._session.trust_env = False  # No proxy, and no authority but the one given.
-        self._session.verify = credentials.ca or True
-        self._session.cert = (credentials.cert, credentials.key) if credentials.cert else None
+        if credentials.tls:
+            self._session.mount("https://", _OurTls(credentials.tls.client_context()))
 
     def call(self, action: Callable[[Etcd3Client], Result], timeout: float) -> Result:
         """`action` may reach several members, so it must be safe to repeat."""
@@ -110,7 +120,7 @@ class Members:
                     raise
         answer = self._client(address, max(timeout, _LOG_IN_SECONDS)).post(
             client.get_url("/auth/authenticate"),
-            json={"name": user, "password": self._credentials.password},
+            json={"name": user, "password": self._credentials.password()},
             headers={"Authorization": None},
         )
         self._session.headers["Authorization"] = answer["token"]
@@ -120,7 +130,7 @@ class Members:
         return Etcd3Client(
             address.host,
             address.port,
-            protocol="https" if self._credentials.ca else "http",
+            protocol="https" if self._credentials.tls else "http",
             timeout=timeout,
             api_path="/v3/",
             session=self._session,
@@ -139,9 +149,13 @@ def _explain(error: Exception) -> str:
             reason = str(getattr(cause.args[0], "reason", cause))
             # A proxy with no member behind it hangs up, where etcd would send an alert.
             return "cannot be reached" if "EOF" in reason else f"TLS failed: {reason}"
+        case requests.ConnectionError() if isinstance(cause.args[0], ProtocolError):
+            return _NO_GATEWAY
         case requests.ConnectionError():
             return "cannot be reached"
     text = getattr(error, "detail_text", None) or f"an unexpected answer ({error!r})"
+    if "connection error: desc" in text or "tls: bad certificate" in text:
+        return _SERVER_CERTIFICATE
     try:
         return str(msgspec.json.decode(text)["message"])[:200]
     except (ValueError, KeyError, TypeError):

@@ -15,6 +15,8 @@ from kvrelay_core.errors import SetupError
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"kvrl")
+_JOURNAL_BYTES = 32 << 10
+"""About the room that a save needs."""
 _SCHEMA = f"""
     BEGIN;
     PRAGMA application_id = {_APPLICATION_ID};
@@ -66,6 +68,14 @@ class SqliteStore:
 
     def renew(self) -> None:
         pass
+
+    def why_full(self) -> str:
+        try:
+            with tempfile.TemporaryFile(dir=self._path.parent) as journal:
+                journal.write(bytes(_JOURNAL_BYTES))
+        except OSError as error:
+            return f"cannot write beside the store {self._path}: {error.strerror}"
+        return ""
 
     def resign(self) -> None:
         pass

@@ -50,7 +50,8 @@ class LeadershipGauges(Collector):
         leadership = self._leadership
         yield GaugeMetricFamily("kvrelay_leader", "1 on the leader.", leadership.leads)
         yield GaugeMetricFamily("kvrelay_term", "The term that it leads in.", leadership.term)
-        yield GaugeMetricFamily("kvrelay_store_up", "0 without etcd.", not leadership.store_problem)
+        store_up = not leadership.store_problem
+        yield GaugeMetricFamily("kvrelay_store_up", "0 if the store is away or full.", store_up)
 
 
 class ClusterGauges(Collector):

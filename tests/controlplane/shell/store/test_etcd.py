@@ -3,8 +3,11 @@
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import grpc
 import pytest
+from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
 
 from kvrelay_controlplane.fleet.instance import Decision, Hold
 from kvrelay_controlplane.shell.store import open_store
@@ -15,7 +18,7 @@ from kvrelay_core.errors import SetupError
 from tests.certificates import Authority, issue_certificates
 from tests.controlplane.shell.store.samples import IN_FORMAT_1, NOTHING, fill
 from tests.engines.processes import eventually, family, frozen
-from tests.etcd import running_etcd
+from tests.etcd import Etcd, running_etcd
 
 pytestmark = pytest.mark.slow
 
@@ -218,6 +221,45 @@ def test_tls_and_a_password_are_used_and_each_mistake_is_named(tmp_path, monkeyp
         down_too = etcd.url().replace("//", "//127.0.0.1:1,")
         with pytest.raises(SetupError, match="authentication failed"):
             opened(url=down_too, **{f"{PASSWORD}_FILE": "", PASSWORD: "guess"}).read()
+
+
+def test_a_server_certificate_without_client_usage_is_named(tmp_path, monkeypatch):
+    authority = Authority()
+    server = authority.issue(tmp_path / "server", ["127.0.0.1"], usages=[Usage.SERVER_AUTH])
+    client = authority.issue(tmp_path / "client", ["127.0.0.1"], common_name="")
+    for name, path in {CA: client.ca, CERT: client.cert, KEY: client.key}.items():
+        monkeypatch.setenv(name, str(path))
+
+    def is_named():
+        with pytest.raises(StoreError) as refusal:
+            open_store(etcd.url()).read()
+        assert "needs the usage clientAuth" in str(refusal.value)
+
+    with closing(Etcd(tmp_path, tls=server)) as etcd:
+        eventually(is_named, timeout=20)
+
+
+def test_a_port_that_speaks_only_grpc_is_named():
+    """That is what --listen-client-urls become beside --listen-client-http-urls."""
+    with ThreadPoolExecutor(1) as threads:
+        port = (server := grpc.server(threads)).add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            with pytest.raises(StoreError, match="--listen-client-http-urls"):
+                open_store(f"etcd://127.0.0.1:{port}").read()
+        finally:
+            server.stop(None)
+
+
+def test_a_full_etcd_is_noticed_without_a_change(tmp_path):
+    with running_etcd(tmp_path, more_flags=["--quota-backend-bytes=300000"]) as etcd:
+        session = won(open_store(etcd.url()), "a:1")
+        assert session.why_full() == ""
+        with pytest.raises(StoreError, match="space exceeded"):
+            for _ in range(1000):
+                session.renew()
+                session.save_policy({"model_objectives": "x" * 50_000})
+        assert "etcd is full" in session.why_full()
 
 
 def test_a_proxy_that_hangs_up_is_an_outage_and_not_a_refusal(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""What an operator brings from plain vLLM, on real engines."""
