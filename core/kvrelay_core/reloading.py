@@ -1,6 +1,8 @@
 """A value that is made from files, and made again when they change."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -10,6 +12,8 @@ from kvrelay_core.errors import SetupError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+RETRY_SECONDS = 5.0
+"""Files may become usable without a change, as a certificate does that was not valid yet."""
 
 
 class Reloading(Generic[T]):
@@ -23,18 +27,21 @@ class Reloading(Generic[T]):
         self._paths = paths
         self._load = load
         self._latest: tuple[object, T] | None = None
+        self._retry_at = math.inf
 
     def __call__(self) -> T:
         versions = list(map(_version, self._paths))
         if self._latest is None:
             self._latest = versions, self._load()
-        elif versions != self._latest[0]:
+        elif (is_new := versions != self._latest[0]) or time.monotonic() > self._retry_at:
             try:
-                self._latest = versions, self._load()
+                self._latest, self._retry_at = (versions, self._load()), math.inf
                 log.info("read %s again", ", ".join(map(str, self._paths)))
             except SetupError as error:
                 self._latest = versions, self._latest[1]
-                log.warning("%s. What was read before stays in force", error)
+                self._retry_at = time.monotonic() + RETRY_SECONDS
+                if is_new:
+                    log.warning("%s. What was read before stays in force", error)
         return self._latest[1]
 
 

@@ -20,6 +20,7 @@ from kvrelay.v1.cluster_pb2 import Peer, Register
 from kvrelay.v1.types_pb2 import FEATURE_PACING, Engine, Role
 from kvrelay_core.address import Address, listen
 from kvrelay_core.control_link import ControlLink
+from kvrelay_core.credentials import Token
 from kvrelay_core.errors import SetupError
 from kvrelay_core.http_server import http_listener
 from kvrelay_core.names import word
@@ -270,7 +271,7 @@ def _engine_client(
     return EngineClient(
         connections,
         config.engine_url.rstrip("/") or "http://localhost",
-        engine_key(config) or client_key(config),
+        engine_key(config) or Token(client_key(config).value),  # An engine's key never rotates.
         tracer,
         parses_reasoning=bool(flags.reasoning_parser),
     )

@@ -121,6 +121,9 @@ def test_policy_drains_and_roles_survive(released, today, store, direction, tmp_
     with control_plane(writer, store, tmp_path / "writer.log") as client:
         defaults, term = client.policy(), client.status().term
         decide(client)
+        if writer is today:  # These instances load none, but the store has then held one.
+            with pytest.raises(grpc.RpcError, match="too old"):
+                client.load_adapter("adapter", "/adapter")
         changed = client.policy()
         assert [name for name in POLICY if getattr(changed, name) == getattr(defaults, name)] == []
     with control_plane(reader, store, tmp_path / "reader.log") as client:

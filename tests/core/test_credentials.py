@@ -1,5 +1,8 @@
+from unittest.mock import Mock
+
 import pytest
 
+from kvrelay_core import reloading
 from kvrelay_core.credentials import TLS_FILES, ClusterCredentials, MutualTls, Token
 from kvrelay_core.errors import SetupError
 from tests.certificates import issue_certificates
@@ -83,3 +86,13 @@ def test_mutual_tls_needs_three_files_that_load(tmp_path, monkeypatch):
         MutualTls.from_env()
     monkeypatch.setenv(key, str(tls.key))
     assert MutualTls.from_env() == tls
+
+
+def test_files_that_could_not_be_used_are_tried_again_though_they_have_not_changed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(reloading, "RETRY_SECONDS", -1)
+    value = reloading.Reloading([tmp_path / "file"], Mock(side_effect=[1, SetupError("early"), 2]))
+    assert value() == 1
+    (tmp_path / "file").touch()
+    assert [value(), value(), value()] == [1, 2, 2]

@@ -239,6 +239,7 @@ class Instance:
             dp_rank=self.dp_rank,
             expert_outage=self.status.expert_need.outage[:MAX_DETAIL],
             lends=self.takes_loans,
+            protocol_version=self.protocol_version,
         )
 
     def to_proto(self, account: Account) -> admin.Instance:

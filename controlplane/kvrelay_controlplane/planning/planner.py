@@ -23,7 +23,7 @@ from kvrelay_controlplane.fleet.rests import Rests
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.fleet.tiers import Tiers
 from kvrelay_controlplane.fleet.traffic import Traffic
-from kvrelay_controlplane.planning.backlogs import are_backlogged, lack_slots
+from kvrelay_controlplane.planning.backlogs import is_held
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.planning.objective_search import ObjectiveSearch
 from kvrelay_controlplane.planning.pair_search import PairSearch
@@ -75,36 +75,26 @@ class Planner:
         request.weighs_evictions = all(group.profile.takes_loans for group in decodes)
         request.is_paced = bool(request.objectives) and all(s.profile.paces for s in sets)
         if request.is_paced and not request.holder:
-            return self._plan_to_objectives(request, prefills, decodes)
-        search = self._search(request, self._strategy)
-        plan = self._plan_by_strategy(search, prefills, decodes)
-        if isinstance(plan, Plan):
-            if self._is_held(search, plan, prefills, decodes):
-                return Unplaced.HELD
-            first_token = search.first_token(plan)
-            request.forecast = first_token and self._context.now - request.asked + first_token
+            search = self._search(request, None)
+            plan = self._plan_to_objectives(search, prefills, decodes)
+        else:
+            search = self._search(request, self._strategy)
+            plan = self._plan_by_strategy(search, prefills, decodes)
+            if isinstance(plan, Plan):
+                first_token = search.first_token(plan)
+                request.forecast = first_token and self._context.now - request.asked + first_token
+        if request.may_be_held and isinstance(plan, Plan):
+            return (
+                Unplaced.HELD
+                if is_held(self._context.now, search, plan, prefills, decodes)
+                else plan
+            )
         return plan
 
-    def _is_held(
-        self,
-        search: PairSearch,
-        plan: Plan,
-        prefills: list[CandidateSet],
-        decodes: list[CandidateSet],
-    ) -> bool:
-        """Whether no instance like the plan's own is free. While one is, no tenant need wait."""
-        request = search.request
-        if not request.tenant.name or request.committed or request.holder:
-            return False
-        answerers = search.shortlist(DECODE, _answering(request, prefills, decodes), request.avoid)
-        is_pair = len(plan.legs) > 1 and not plan.legs[-2].cached_only
-        computers = search.shortlist(PREFILL, prefills, request.avoid) if is_pair else answerers
-        return lack_slots(request, answerers) or are_backlogged(self._context.now, computers)
-
     def _plan_to_objectives(
-        self, request: Request, prefills: list[CandidateSet], decodes: list[CandidateSet]
+        self, search: PairSearch, prefills: list[CandidateSet], decodes: list[CandidateSet]
     ) -> Plan | Unplaced:
-        search, avoid = self._search(request, None), request.avoid
+        request, avoid = search.request, search.request.avoid
         traffic, tokens = self._traffic[request.served_model], request.prompt_tokens
         spare = [m for group in prefills if (m := group.members.get(traffic.spare_prefill))]
         listed = [
@@ -115,10 +105,6 @@ class Planner:
         if not (candidates := list({it.instance: it for it in listed}.values())):
             request.prefill_seconds = tokens / self._speeds.tokens_per_second(request.served_model)
             return Unplaced.NO_ROOM
-        if request.tenant.name and not request.committed:
-            full = lack_slots(request, candidates) or are_backlogged(self._context.now, candidates)
-            if full:
-                return Unplaced.HELD
         self._find_lenders(search, uses_cache=True)
         reason = request.local_reason or self._why_no_pair(prefills, decodes, avoid)
         objective_search = ObjectiveSearch(self._context.now, search, request.objectives, traffic)

@@ -62,8 +62,10 @@ class Request:
     tenant: Tenant = field(default_factory=Tenant)
     tenant_running: int = 0
     """How many admitted requests its tenant had when it was last planned."""
+    may_be_held: bool = False
+    """Whether it has a tenant, and no engine has begun on it yet."""
     is_held: bool = False
-    """Whether it was `Unplaced.HELD` then."""
+    """Whether it was `Unplaced.HELD` when it was last planned."""
     client_request_id: str = ""
     traceparent: str = ""
     local_reason: str = ""

@@ -35,7 +35,7 @@ MAX_LOCAL_REASONS = 32
 """The gateways' reasons become metric labels. Any beyond this many count as "other"."""
 _REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _FINISHED_REMEMBERED = 4096
-_HELD_SECONDS = 0.02
+_HELD_SECONDS, _MAX_HELD_TRIED = 0.02, 8
 
 
 @dataclass(slots=True)
@@ -99,6 +99,8 @@ class Admission:
             end_tokens=prefix.end_tokens[:pieces],
             may_borrow=gateway.protocol_version >= LOANS_PROTOCOL and not ask.local_reason,
             committed=ask.committed or earlier is not None,
+            may_be_held=bool(ask.tenant.name)
+            and not (ask.continues or earlier or ask.HasField("move")),
         )
         _take_losses(request, ask)
         self._add(request)
@@ -190,7 +192,7 @@ class Admission:
                 claim=self._ledger.claim(found.decode, found.prompt_tokens, answers=True),
             )
             self._add(request)
-            self._tenants.admit(request)
+            self._tenants.note_running(request)
             self._records.found_running(request, found.decode[:MAX_NAME])
             if request.claim:
                 self._ledger.begin_stream(request.claim)
@@ -211,12 +213,19 @@ class Admission:
         return self._requests.get(request.gateway, {}).get(request.id) is request
 
     def admit_waiting(self) -> None:
-        """No request overtakes another of its model, or short prompts would starve a long one."""
+        """No request overtakes one of its model that lacks room, or short prompts would starve a
+        long one. One that is only held stops no other tenant's, of which the next few are tried."""
         full: set[str] = set()
-        while heads := [head for head in self.queue.heads() if head.model not in full]:
+        held: set[Request] = set()
+        while heads := [it for it in self.queue.heads() if it.model not in full and it not in held]:
             request = min(heads, key=self.queue.turn)
             if not self._answer(request):
-                full.add(request.model)
+                held.add(request)
+                if (
+                    not request.is_held
+                    or sum(it.model == request.model for it in held) >= _MAX_HELD_TRIED
+                ):
+                    full.add(request.model)
 
     def _answer(self, request: Request) -> bool:
         """Admit the request or refuse it. Returns False if it must wait for room instead."""

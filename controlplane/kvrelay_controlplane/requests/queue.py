@@ -22,7 +22,8 @@ class RequestQueue:
 
     def turn(self, request: Request) -> tuple[float, int, int]:
         """Sorts first the one among the heads of several lines that is to go first."""
-        return self._served(request.tenant.name), *urgency(request)
+        tenant = request.tenant.name
+        return self._served(tenant), 0 if tenant else request.priority, request.order
 
     def head(self, model: str) -> Request | None:
         lines = self._lines.get(model)
@@ -52,7 +53,7 @@ class RequestQueue:
                     del self._lines[request.model]
 
     def heads(self) -> list[Request]:
-        return list(filter(None, map(self.head, self._lines)))
+        return [line[0] for by_tenant in self._lines.values() for line in by_tenant.values()]
 
     def first_to_refuse(self) -> Request:
         """The last of the longest line, so that one backlog cannot shut out any other."""

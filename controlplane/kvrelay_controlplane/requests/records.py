@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import admin_pb2 as admin
@@ -62,7 +62,7 @@ class Records:
         self._context = context
         self._records: dict[str, Record] = {}
         """By `Request.id`."""
-        self._over: deque[str] = deque()
+        self._over: OrderedDict[str, None] = OrderedDict()
 
     def asked(self, request: Request) -> None:
         if request.id not in self._records:
@@ -85,7 +85,10 @@ class Records:
 
     def found_running(self, request: Request, instance_id: str) -> None:
         """A joining gateway has told of it. Unless this leader placed it, its times begin now."""
-        if not self._records[request.id].legs:
+        if (record := self._records[request.id]).ended != math.inf:  # The gateway was only silent.
+            self._over.pop(request.id)
+            record.state, record.detail, record.ended = admin.REQUEST_STATE_RUNNING, "", math.inf
+        if not record.legs:
             self.admitted(request, instance_id, [])
 
     def leg_timed(self, sender: str, timed: LegTimed) -> None:
@@ -112,12 +115,12 @@ class Records:
         if record and record.ended == math.inf:
             record.state, record.detail = state, detail[:MAX_DETAIL]
             record.ended = self._context.now
-            self._over.append(request.id)
+            self._over[request.id] = None
             self.trim()
 
     def trim(self) -> None:
         while len(self._over) > self._context.policy.history_size:
-            del self._records[self._over.popleft()]
+            del self._records[self._over.popitem(last=False)[0]]
 
     def newest(self, wanted: admin.RequestFilter, limit: int, before: float) -> list[Record]:
         """The newest that match, among those whose order is less than `before`."""

@@ -2,7 +2,7 @@
 
 This is start-time fair queueing. Each tenant has a clock, which its tokens advance, the slower the
 greater its weight. The tenant whose clock is earliest goes next. An idle tenant saves up no turns:
-its clock is never earlier than that of the last admission.
+its clock is never earlier than the earliest of those who waited at the last admission.
 """
 
 from collections import Counter
@@ -16,10 +16,10 @@ class Tenants:
         """Both the queued and the admitted."""
         self._running: dict[str, set[Request]] = {}
         self._clocks: dict[str, float] = {}
-        self._last_admission = 0.0
+        self._earliest = 0.0
 
     def served(self, name: str) -> float:
-        return max(self._clocks.get(name, 0.0), self._last_admission)
+        return max(self._clocks.get(name, 0.0), self._earliest)
 
     def running(self, name: str) -> int:
         return len(self._running.get(name, ()))
@@ -31,10 +31,15 @@ class Tenants:
         self._requests[request.tenant.name] += 1
 
     def admit(self, request: Request) -> None:
+        if request.tenant.name:
+            waiting = (n for n, count in self._requests.items() if n and count > self.running(n))
+            self._earliest = min(map(self.served, waiting), default=self._earliest)
+            self.note_running(request)
+            self.charge(request, max(1, request.prompt_tokens - request.tokens_held))
+
+    def note_running(self, request: Request) -> None:
         if name := request.tenant.name:
             self._running.setdefault(name, set()).add(request)
-            self._last_admission = self.served(name)
-            self.charge(request, max(1, request.prompt_tokens - request.tokens_held))
 
     def charge(self, request: Request, tokens: int) -> None:
         if name := request.tenant.name:

@@ -885,6 +885,7 @@ class Peer(_message.Message):
     DP_RANK_FIELD_NUMBER: _builtins.int
     EXPERT_OUTAGE_FIELD_NUMBER: _builtins.int
     LENDS_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The instance's id."""
     peer_url: _builtins.str
@@ -903,6 +904,8 @@ class Peer(_message.Message):
     """
     lends: _builtins.bool
     """Whether its engine can lend its cache."""
+    protocol_version: _builtins.int
+    """The protocol version that its sidecar speaks with the control plane, or 0 if that is unknown."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """The models that it serves, or that it served before its engine stopped."""
@@ -919,10 +922,11 @@ class Peer(_message.Message):
         dp_rank: _builtins.int | None = ...,
         expert_outage: _builtins.str = ...,
         lends: _builtins.bool = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "expert_outage", b"expert_outage", "id", b"id", "incarnation", b"incarnation", "lends", b"lends", "models", b"models", "peer_url", b"peer_url", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "expert_outage", b"expert_outage", "id", b"id", "incarnation", b"incarnation", "lends", b"lends", "models", b"models", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
     _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015
@@ -989,6 +993,7 @@ class PairRequest(_message.Message):
     MOVE_FIELD_NUMBER: _builtins.int
     COMMITTED_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    CONTINUES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A random id, which the gateway chooses."""
     client_request_id: _builtins.str
@@ -1019,6 +1024,8 @@ class PairRequest(_message.Message):
     """Whether a part of the client's request has been accepted already, as when a stream is continued
     or the prompt is not the first of a list. It is then not refused for missing an objective.
     """
+    continues: _builtins.bool
+    """Whether it continues a stream, and so must not wait for its tenant's turn."""
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the instances that must get no leg of this request, because they have failed it
@@ -1054,10 +1061,11 @@ class PairRequest(_message.Message):
         move: Global___Move | None = ...,
         committed: _builtins.bool = ...,
         tenant: Global___Tenant | None = ...,
+        continues: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "move", b"move", "prefix", b"prefix", "tenant", b"tenant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "committed", b"committed", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "committed", b"committed", "continues", b"continues", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lost_engines: _TypeAlias = _typing.Literal["lost_engines"]  # noqa: Y015
     _WhichOneofArgType__lost_engines: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines"]  # noqa: Y015

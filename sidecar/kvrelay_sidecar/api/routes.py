@@ -35,6 +35,9 @@ UNSPLIT = (
 )
 """These are admitted and balanced as any request is, and run on one engine."""
 
+UNSALTED = (*FORMS, *(it for it in UNSPLIT if it.path in ("/cohere/v2/chat", "/v2/embed")))
+"""vLLM ignores a `cache_salt` on these."""
+
 DETOKENIZE = Route("POST", "/detokenize")
 TOKENIZING = (Route("POST", "/tokenize"), DETOKENIZE, Route("POST", "/v1/messages/count_tokens"))
 

@@ -6,6 +6,7 @@ would meet the KV of the old. Therefore the engine gets each revision through a 
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
@@ -22,6 +23,8 @@ from kvrelay_sidecar.engine.status import Instance
 log = logging.getLogger(__name__)
 
 LOAD_SECONDS = 100.0
+_TRIAL = "kvrelay trial"
+"""No adapter has this name, since none has a space."""
 _NOT_ALLOWED = (
     "its engine loads no adapters while it runs. That needs --enable-lora and one API server, "
     "and on an attached engine VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
@@ -79,33 +82,46 @@ class Adapters:
         for name in sorted(self._loaded.keys() | wanted.keys()):
             old, new = self._loaded.get(name), wanted.get(name)
             if old != new and not (new and new.revision in self._problems):
-                async with self._engine.holding_back(name):
-                    await self._replace(name, old, new)
+                await self._change(name, new)
                 self.on_change()
         self._instance.review()
 
-    async def _replace(self, name: str, old: Adapter | None, new: Adapter | None) -> None:
-        """vLLM can also load in place, but that changes the weights under running requests."""
-        await self._post("/v1/unload_lora_adapter", lora_name=name)
-        for adapter in filter(None, (new, old) if new else ()):
-            if not (problem := await self._load(adapter)):
-                self._loaded[name] = adapter
-                return
+    async def _change(self, name: str, new: Adapter | None) -> None:
+        """vLLM can also load in place, but that changes the weights under running requests. So an
+        adapter is replaced by unloading it, and only once the new one is known to load."""
+        if new is None:
+            await self._unload(name)
+            return
+        if name in self._loaded or any(model.name == name for model in self._instance.models):
+            async with self._engine.holding_back(name):
+                if not (problem := await self._load(_TRIAL, new)):
+                    await self._unload(_TRIAL)
+                    await self._unload(name)
+                    problem = await self._load(name, new)
+        else:
+            await self._unload(name)  # An attached engine may have it from an earlier sidecar.
+            problem = await self._load(name, new)
+        if problem:
             log.error("cannot load the adapter %s: %s", name, problem)
-            self._problems[adapter.revision] = problem
+            self._problems[new.revision] = problem
+        else:
+            self._loaded[name] = new
+
+    async def _unload(self, name: str) -> None:
+        await self._post("/v1/unload_lora_adapter", lora_name=name)
         self._loaded.pop(name, None)
 
-    async def _load(self, adapter: Adapter) -> str:
+    async def _load(self, name: str, adapter: Adapter) -> str:
         """Returns why the engine could not, or "" if it has."""
-        if not await asyncio.to_thread(Path(adapter.path).is_dir):
-            return f"its host has no folder {adapter.path}"
         link = self._links / f"adapter-{adapter.revision.encode().hex()}"
-        if not link.is_symlink():
-            link.symlink_to(adapter.path)
-        problem = await self._post(
-            "/v1/load_lora_adapter", lora_name=adapter.name, lora_path=str(link)
-        )
-        return problem.replace(str(link), adapter.path)
+        try:
+            await asyncio.to_thread(os.listdir, adapter.path)
+            if not link.is_symlink():
+                link.symlink_to(adapter.path)
+        except (OSError, ValueError) as error:
+            return f"its host cannot read the folder: {error}"
+        problem = await self._post("/v1/load_lora_adapter", lora_name=name, lora_path=str(link))
+        return problem.replace(str(link), adapter.path).replace(_TRIAL, adapter.name)
 
     async def _post(self, path: str, **body: str) -> str:
         headers = CIMultiDict({"content-type": "application/json"})

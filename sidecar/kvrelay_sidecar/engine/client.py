@@ -48,8 +48,8 @@ class EngineClient:
 
     @asynccontextmanager
     async def holding_back(self, adapter: str) -> AsyncIterator[None]:
-        """Delay the legs that mention an adapter, which the engine lacks while it is replaced."""
-        self._held_back = held_back = adapter.encode(), asyncio.Event()
+        """Delay the legs for an adapter, which the engine lacks while it is replaced."""
+        self._held_back = held_back = f'"model":"{adapter}"'.encode(), asyncio.Event()
         try:
             await asyncio.sleep(_ARRIVAL_SECONDS)
             yield

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -13,7 +12,7 @@ from kvrelay.v1.cluster_pb2 import Model
 from kvrelay.v1.types_pb2 import Engine
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.replay import MIDDLEWARE
-from kvrelay_sidecar.api.calls import InstanceLost
+from kvrelay_sidecar.api.calls import InstanceLost, Unavailable
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.status import Instance
 
@@ -61,9 +60,12 @@ class Monitor:
         while True:
             # A failed probe changes nothing. `notice_silence` decides when too many have failed.
             unprepared = None
-            with suppress(InstanceLost, TimeoutError):
+            try:
                 async with asyncio.timeout(instance.timings.silence_timeout):
                     unprepared = await self._check()
+            except (InstanceLost, TimeoutError) as error:
+                if isinstance(error, Unavailable) and not self._has_connector:
+                    instance.connector_detached()  # Nothing else shows that an attached one ended.
             if unprepared:
                 await self._prepare(*unprepared)
                 continue

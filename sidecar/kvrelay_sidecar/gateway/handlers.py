@@ -16,7 +16,7 @@ from kvrelay_sidecar.api.eligibility import separable_prompts
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.api.forms import model_of
 from kvrelay_sidecar.api.output import output_limit
-from kvrelay_sidecar.api.routes import COMPLETIONS, FORMS, RESPONSES
+from kvrelay_sidecar.api.routes import COMPLETIONS, FORMS, RESPONSES, UNSALTED
 from kvrelay_sidecar.gateway.budget import Budget, Suspected
 from kvrelay_sidecar.gateway.context import GatewayContext
 from kvrelay_sidecar.gateway.exchange import Exchange
@@ -54,7 +54,9 @@ async def generate(context: GatewayContext, responder: Responder, data: bytes) -
 
 async def unsplit(context: GatewayContext, responder: Responder, data: bytes) -> Answer | None:
     await refuse_if_quarantined(context, data)
-    # vLLM reads a form only under such a type, and no JSON then. So no JSON passes us unread.
+    if responder.tenant.entry.own_cache and responder.route in UNSALTED:
+        raise ApiError(400, "This route takes no cache_salt, so it cannot keep your cache apart.")
+    # A form is passed on unread. Its fields are scalars, which cannot name a peer.
     if responder.route in FORMS and responder.request.content_type == "multipart/form-data":
         named = Body({}).edited(model=await work_on(len(data), lambda: model_of(data)))
         job = replace(_job(context, responder, named), form=data)

@@ -62,6 +62,7 @@ class Legs:
             trial_id=job.trial_id,
             move=prompt.move,
             committed=job.committed or prompt.is_continued,
+            continues=prompt.is_continued,
             tenant=job.tenant.to_proto(),
         )
         if prompt.prefix:

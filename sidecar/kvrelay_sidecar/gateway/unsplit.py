@@ -45,10 +45,12 @@ class UnsplitExchange:
         tokens = 1 + (len(job.form) or job.body.size) // BYTES_PER_TOKEN
         tokens = min(tokens, context.directory.longest_context(job.model) or tokens)
         prompt = Prompt(job.body, Demand(tokens, LocalReason.UNSPLIT_ROUTE), None)
+        # The sidecars of the last release pass none of these routes to their engines.
+        too_old = [peer.id for peer in context.directory.peers() if peer.protocol_version == 1]
         async with (interrupter := Interrupter()):
             with Legs(context, job, prompt, interrupter.interrupt) as legs:
                 while True:
-                    assignment = await legs.assign(failover.to_avoid())
+                    assignment = await legs.assign([*failover.to_avoid(), *too_old])
                     try:
                         answer = await self._send(legs, assignment)
                     except InstanceLost as lost:

@@ -1,6 +1,7 @@
 import pytest
 
 from kvrelay.v1 import admin_pb2 as admin
+from kvrelay.v1.cluster_pb2 import RunningRequest
 from kvrelay.v1.connector_pb2 import LegTimed
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
@@ -70,6 +71,15 @@ def test_refusals_and_lost_gateways_are_recorded_and_the_history_is_bounded():
         admin.REQUEST_STATE_UNANSWERED,
         "g left the cluster",
     )
+
+
+def test_a_request_runs_on_if_its_gateway_comes_back_with_it():
+    s = Scenario("g", "d0")
+    s.say("g", m.ask("r1"))
+    s.leave("g")
+    s.join("g", requests=[RunningRequest(request_id="r1", decode="d0")])
+    s.say("g", m.done("r1"))
+    assert (record(s).state, record(s).detail) == (admin.REQUEST_STATE_ANSWERED, "")
 
 
 async def test_requests_are_filtered_and_paged(tmp_path):

@@ -1,8 +1,9 @@
 from collections import Counter
 
 from kvrelay.v1.admin_pb2 import RequestFilter
-from kvrelay.v1.cluster_pb2 import RunningRequest, Tenant
+from kvrelay.v1.cluster_pb2 import RequestFinished, RunningRequest, Tenant
 from tests.controlplane import messages as m
+from tests.controlplane.objectives import Paced
 from tests.controlplane.scenario import Scenario
 
 HEAVY, LIGHT = Tenant(name="heavy", weight=1), Tenant(name="light", weight=1)
@@ -34,6 +35,31 @@ def test_a_burst_waits_in_our_queue_where_another_tenant_goes_before_it():
     while len(admitted(s)) < 3:
         s.wait(0.02)
     assert admitted(s) == ["heavy0", "light0", "heavy1"]
+
+
+def test_under_objectives_a_burst_neither_fills_the_engines_nor_gets_another_tenant_refused():
+    s = Paced("p0", "d0")
+    ask(s, HEAVY, *range(200), tokens=1000)
+    before = len(admitted(s))
+    ask(s, LIGHT, 0, tokens=1000)
+    for _ in range(150):
+        s.wait(0.02)
+    assert before <= 2 and "light0" in admitted(s)[: before + 1]
+
+
+def test_the_later_prompts_of_a_list_are_held_and_a_continued_stream_is_not():
+    s = alone(slots=2)
+    ask(s, HEAVY, *range(4), committed=True)
+    ask(s, HEAVY, 9, committed=True, continues=True)
+    assert admitted(s) == ["heavy0", "heavy9"]
+
+
+def test_a_spare_slot_goes_to_a_waiting_tenant_that_may_take_it_even_out_of_turn():
+    s = alone(slots=4)
+    ask(s, HEAVY, *range(9))
+    ask(s, LIGHT, 0, 1)
+    s.say("g", RequestFinished(request_id="light0", answered=True, tokens=1000))
+    assert admitted(s)[3:] == ["light0", "light1"]
 
 
 def test_without_tenants_nothing_is_held():

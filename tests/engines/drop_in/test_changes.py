@@ -83,9 +83,12 @@ def test_a_bad_adapter_changes_nothing_and_a_restarted_engine_is_ready_with_the_
 ):
     body = greedy(token_ids(TOKENS, "restart"), model="kept")
     good = fleet.admin.load_adapter("kept", str(write_adapter(tmp_path / "a"))).adapter
-    for path, says in ((tmp_path / "absent", "has no folder"), (tmp_path, "adapter")):
+    (config := tmp_path / "a/adapter_config.json").rename(tmp_path / "aside")
+    for path, says in ((tmp_path / ("x" * 300), "cannot read"), (tmp_path / "a", "adapter")):
         with pytest.raises(grpc.RpcError, match=f"nothing was changed.*{says}"):
             fleet.admin.load_adapter("kept", str(path))
+    (tmp_path / "aside").rename(config)
+    assert [(it.adapter, it.loaded) for it in fleet.admin.adapters()] == [(good, BOTH)]
     fleet["prefill-0"].kill_engine()
     fleet.wait_ready()
     assert [(it.adapter, it.loaded) for it in fleet.admin.adapters()] == [(good, BOTH)]

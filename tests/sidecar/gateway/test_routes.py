@@ -8,7 +8,7 @@ import pytest
 from kvrelay_core.address import Address
 from kvrelay_sidecar.api.forms import model_of
 from kvrelay_sidecar.gateway import scrape
-from tests.sidecar.rig import OPENING, PROMPT, STREAM
+from tests.sidecar.rig import OPENING, PROMPT, STREAM, until
 
 INVOKE = "/invocations"
 
@@ -30,6 +30,13 @@ async def test_an_unsplit_stream_that_breaks_ends_with_an_error_and_is_not_repea
     result = await d1.post(STREAM, INVOKE)
     assert result.text and b"cannot be continued exactly because of: its route" in result.body
     assert not d1.engine.seen
+
+
+async def test_an_unsplit_request_avoids_the_sidecars_of_the_last_release(rig):
+    _, d1 = await rig.start("d0", "d1")
+    rig.control.change("d0", protocol_version=1)
+    await until(lambda: d1.context.directory.get("d0").protocol_version)
+    assert (await d1.post(PROMPT, INVOKE)).status == 200 and d1.engine.seen
 
 
 async def test_a_forms_model_is_found_after_its_file():

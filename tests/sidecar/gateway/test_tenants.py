@@ -60,6 +60,8 @@ async def test_no_client_can_send_the_salt_of_another_tenants_cache(rig, file):
     others = [await salt(name, cache_salt=own) for name in ("sesame", "apart")]
     assert len({own, *others}) == 3
     assert await salt("apart", cache_salt=5) == 5
+    unsalted = [await d.post({}, "/cohere/v2/chat", headers=key(it)) for it in ("apart", "sesame")]
+    assert [result.status for result in unsalted] == [400, 200]
 
 
 @pytest.mark.parametrize(

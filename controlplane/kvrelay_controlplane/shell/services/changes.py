@@ -15,7 +15,6 @@ from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.runtime import Runtime, now
 from kvrelay_controlplane.shell.services import Context
 from kvrelay_controlplane.shell.store.base import (
-    ADAPTERS,
     Deposed,
     InDoubt,
     StoreError,
@@ -70,7 +69,7 @@ class OperatorChanges:
 
         async def update() -> None:
             change(adapters := self._runtime.cluster.view.adapters())
-            await asyncio.to_thread(self._session.save_policy, {ADAPTERS: [*adapters.values()]})
+            await asyncio.to_thread(self._session.save_adapters, list(adapters.values()))
             self._runtime.perform(self._runtime.cluster.set_adapters(now(), adapters.values()))
 
         await self._commit(update, context)

@@ -12,9 +12,6 @@ from kvrelay_controlplane.fleet.instance import ROLES, Decision
 
 Rows = Iterable[tuple[str, str | bytes]]
 """Names with their values in JSON."""
-ADAPTERS = "adapters"
-"""The list of adapters is stored as a policy field of this name. So it needs no new format, and a
-release that does not know of adapters keeps it."""
 
 
 class StoreError(Exception):
@@ -50,21 +47,17 @@ class Saved:
 
     @property
     def whole_policy(self) -> PolicyChanges:
-        adapters = {ADAPTERS: self.adapters} if self.adapters else {}
-        return self.policy | self.unknown_policy | adapters
+        return self.policy | self.unknown_policy
 
     @classmethod
-    def decode(cls, decisions: Rows, policy: Rows) -> Self:
+    def decode(cls, decisions: Rows, policy: Rows, adapters: str | bytes) -> Self:
         """Raises ValueError if a row is damaged."""
-        saved = cls({}, {})
+        saved = cls({}, {}, adapters=msgspec.json.decode(adapters or "[]", type=list[Adapter]))
         for name, text in decisions:
             saved.decisions[name] = msgspec.json.decode(text, type=Decision)
             if saved.decisions[name].role not in (0, *ROLES):
                 raise ValueError("an instance has an unknown role")
         for name, text in policy:
-            if name == ADAPTERS:
-                saved.adapters.extend(msgspec.json.decode(text, type=list[Adapter]))
-                continue
             known = FIELDS.get(name)
             value = msgspec.json.decode(text, type=type(known.default) if known else object)
             is_unknown = not known or (known.choices and value not in known.choices.values())
@@ -89,6 +82,7 @@ class StoreSession(Protocol):
     def load(self) -> Saved: ...
     def save_decision(self, instance_id: str, decision: Decision) -> None: ...
     def save_policy(self, changes: PolicyChanges) -> None: ...
+    def save_adapters(self, adapters: list[Adapter]) -> None: ...
     def renew(self) -> None: ...
     def resign(self) -> None: ...
 

@@ -17,10 +17,12 @@ def copy(source: Store, target: Store) -> Saved:
         there, policy = session.load(), saved.whole_policy
         clashes = [name for name, d in there.decisions.items() if saved.decisions.get(name) != d]
         clashes += [entry[0] for entry in there.whole_policy.items() if entry not in policy.items()]
+        clashes += [it.name for it in there.adapters if it not in saved.adapters]
         if clashes:
             names = ", ".join(map(repr, sorted(clashes)[:5]))
             raise SetupError(f"the target already has other values ({names}), and was not changed")
         session.save_policy(policy)
+        session.save_adapters(saved.adapters)
         for name in saved.decisions.keys() - there.decisions.keys():
             session.renew()
             session.save_decision(name, saved.decisions[name])

@@ -5,6 +5,7 @@
     leader          the leader's address and term. The key is deleted when its lease lapses
     decisions/ID    an operator's decision about an instance, in JSON
     policy/FIELD    a policy field that an operator has set, in JSON
+    adapters        the list of adapters, in JSON
 
 Each write is a transaction that goes through only if `leader` is exactly as its writer left it, and
 that changes `leader` too. So a deposed leader writes nothing. Nor can a write that was stuck in a
@@ -19,6 +20,7 @@ from contextlib import suppress
 import msgspec
 
 from kvrelay_controlplane.base.policy import PolicyChanges
+from kvrelay_controlplane.controllers.adapters import Adapter
 from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_controlplane.shell.store.base import Deposed, InDoubt, Saved, StoreError, encode
 from kvrelay_controlplane.shell.store.etcd_keys import Keys
@@ -65,9 +67,10 @@ class EtcdStore:
         self._url = url
 
     def read(self) -> Saved:
-        found = self._checked(self._keys.read("format", "decisions/", "policy/"))
+        found = self._checked(self._keys.read("format", "decisions/", "policy/", "adapters"))
         try:
-            return Saved.decode(_under("decisions/", found), _under("policy/", found))
+            decisions, policy = _under("decisions/", found), _under("policy/", found)
+            return Saved.decode(decisions, policy, found.get("adapters", ""))
         except ValueError as error:
             raise self._refusal(f"is damaged ({error})") from error
 
@@ -119,6 +122,9 @@ class EtcdSession:
 
     def save_policy(self, changes: PolicyChanges) -> None:
         self._save({f"policy/{name}": value for name, value in changes.items()})
+
+    def save_adapters(self, adapters: list[Adapter]) -> None:
+        self._save({"adapters": adapters})
 
     def renew(self) -> None:
         if not self._keys.keep_alive(self._lease):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from kvrelay_controlplane.base.policy import PolicyChanges
+from kvrelay_controlplane.controllers.adapters import Adapter
 from kvrelay_controlplane.fleet.instance import Decision
 from kvrelay_controlplane.shell.store.base import Saved, StoreError, encode
 from kvrelay_core.errors import SetupError
@@ -65,6 +66,13 @@ class SqliteStore:
         with self._transaction() as database:
             rows = [(name, encode(value)) for name, value in changes.items()]
             database.executemany("REPLACE INTO policy VALUES (?, ?)", rows)
+
+    def save_adapters(self, adapters: list[Adapter]) -> None:
+        """The list is one row of a table that the first save adds, and that a release which knows
+        of no adapters ignores. So it needs no new format."""
+        with self._transaction() as database:
+            database.execute("CREATE TABLE IF NOT EXISTS adapters (id INTEGER PRIMARY KEY, json)")
+            database.execute("REPLACE INTO adapters VALUES (0, ?)", (encode(adapters),))
 
     def renew(self) -> None:
         pass
@@ -127,9 +135,12 @@ class SqliteStore:
             raise self._refusal(f"has format {found}, and this kvrelay reads format {FORMAT}")
         if (verdict := pragma("integrity_check")) != "ok":
             raise ValueError(verdict)
+        has_adapters = database.execute("PRAGMA table_info(adapters)").fetchall()
+        adapters = database.execute("SELECT json FROM adapters") if has_adapters else ()
         return Saved.decode(
             database.execute("SELECT instance, json FROM decisions"),
             database.execute("SELECT field, json FROM policy"),
+            "".join(text for (text,) in adapters),
         )
 
     def _refusal(self, why: str) -> SetupError:
