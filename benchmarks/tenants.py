@@ -17,7 +17,7 @@ from tests.engines.processes import eventually
 
 LAYERS, ROUNDS, SECONDS = 4, 3, 20
 HEAVY, LIGHT = Mix(1000, 1000, 24), Mix(300, 300, 24)
-OVERLOAD, LIGHT_SHARE, PATIENCE = 10, 0.4, 8.0
+OVERLOAD, LIGHT_SHARE, PATIENCE = 10, 0.3, 8.0
 """The two tenants' rates, in the cluster's capacity for heavy requests, and the seconds for which
 any client waits for a first token."""
 
@@ -34,10 +34,8 @@ def run(logs):
         for core, instance in zip(two_cores(), (unfair, fair), strict=True):
             pin(instance.engine_processes, core)
         trials = Trials(fleet, words_of(model))
-        burst = [Arrival(0, HEAVY.longest, HEAVY.output)] * 12
-        for _ in range(2):  # The first time warms the engines up.
-            capacity = len(burst) / max(trials.first_tokens(unfair, heavy=burst)["heavy"])
-        rounds = [trials.round(fair, unfair, capacity, seed) for seed in range(ROUNDS)]
+        trials.first_tokens(unfair, heavy=[Arrival(0, HEAVY.longest, HEAVY.output)] * 8)  # Warm-up.
+        rounds = [trials.round(fair, unfair, seed) for seed in range(ROUNDS)]
         fleet.assert_clean()
     alone, prefill, beside, without, kept = map(list, zip(*rounds, strict=True))
     of_bound = [b / (2 * a + p) for a, p, b in zip(alone, prefill, beside, strict=True)]
@@ -57,12 +55,13 @@ class Trials:
     def __init__(self, fleet, words):
         self._fleet, self._words = fleet, words
 
-    def round(self, fair, unfair, capacity, seed):
+    def round(self, fair, unfair, seed):
+        single = [Arrival(n, HEAVY.longest, 1) for n in range(3)]
+        prefill = statistics.median(self.first_tokens(fair, heavy=single)["heavy"])
+        capacity = 2 / prefill  # If both engines did nothing but prefill.
         light = arrivals(LIGHT, LIGHT_SHARE * capacity, SECONDS, seed)
         heavy = arrivals(HEAVY, OVERLOAD * capacity, SECONDS, seed)
-        single = [Arrival(2 * n, HEAVY.longest, 1) for n in range(2)]
         alone = self.first_tokens(fair, light=light)["light"]
-        prefill = statistics.median(self.first_tokens(fair, heavy=single)["heavy"])
         beside = self.first_tokens(fair, light=light, heavy=heavy)
         without = self.first_tokens(unfair, light=light, heavy=heavy)["light"]
         answered = sum(

@@ -1,6 +1,7 @@
 """Simulated engines that take steps: under kvrelay's control plane, or behind a router."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
@@ -18,9 +19,12 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay_connector.state.step_reports import StepReports
 from kvrelay_controlplane.base.effects import FirstTokenTimed
 
-CACHE_THRESHOLD, MOST_IMBALANCE = 0.3, 8
+CACHE_THRESHOLD, MOST_IMBALANCE = 0.3, 3
 """As vllm-router's cache-aware policy does, the router keeps a prompt with the replica that has
 been sent this share of it, unless that one has so many more requests than the least busy."""
+COMMON = 3
+"""Unlike that policy, it ignores a prefix that so many replicas have, such as a system prompt.
+Following that would send every new conversation to the same replica."""
 
 
 PAIR = [types.ROLE_PREFILL, types.ROLE_DECODE]
@@ -128,12 +132,14 @@ class Replicas(Fleet):
         own = replace(hardware, step_tokens=step_tokens, slots=min(hardware.slots, step_tokens))
         self.engines = [SteppingEngine(Cache(own.memory)).configure(own) for _ in range(count)]
         self.served = []
-        self._requests, self._sent_to = dict.fromkeys(self.engines, 0), {}
+        self._requests, self._sent_to = dict.fromkeys(self.engines, 0), defaultdict(list)
 
     async def serve(self, prompt):
         engine = self._route(prompt)
         self._requests[engine] = self._requests.pop(engine) + 1  # It now loses the next tie.
-        self._sent_to |= dict.fromkeys(prompt.extents, engine)
+        for extent in prompt.extents:
+            if engine not in (holders := self._sent_to[extent]) and len(holders) < COMMON:
+                holders.append(engine)
         with Leg(engine, prompt) as leg:
             await engine.begin_answer(leg, pulled=False)
             first_token = now() - leg.asked
@@ -146,6 +152,8 @@ class Replicas(Fleet):
         seen = list(itertools.takewhile(self._sent_to.__contains__, prompt.extents))
         if not seen or seen[-1].end < CACHE_THRESHOLD * prompt.tokens:
             return least_busy
-        holder = self._sent_to[seen[-1]]
+        if len(holders := self._sent_to[seen[-1]]) == COMMON:
+            return least_busy
+        holder = min(holders, key=self._requests.get)
         is_crowded = self._requests[holder] > self._requests[least_busy] + MOST_IMBALANCE
         return least_busy if is_crowded else holder
