@@ -12,6 +12,7 @@ OVERLOADED_SHARE = 0.2
 """A model is overloaded while more than this share of its recent requests are refused."""
 _MEMORY = 32
 """Averages are over about this many requests."""
+_MOST_BIAS = 1.5
 _SPREAD_OF_RANDOM_ENDS = 2 / math.e
 _LONG_DECAY = 1 - 1 / 512
 """With this, about one prompt in sixteen is longer than `long_prefill`."""
@@ -34,6 +35,8 @@ class ModelTraffic:
     """How far from that a length is on average."""
     overhead: float = 0.0
     """What first tokens typically take beyond the engines' steps: parsing, tokenizing and hops."""
+    wait_bias: float = 1.0
+    """How many times as long as forecast the recent long waits have been."""
     long_prefill: float = 0.0
     """The seconds that the longest of the recent prompts would take on an idle engine."""
     refused_share: float = 0.0
@@ -45,6 +48,7 @@ class ModelTraffic:
     """The prefill instance that was last given a stream. Keeping to it spares the others."""
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     _overheads: deque[float] = field(default_factory=lambda: deque([0.0], maxlen=15))
+    _wait_biases: deque[float] = field(default_factory=lambda: deque([1.0] * 15, maxlen=15))
     _outputs: int = 0
     _last_end: float = math.inf
 
@@ -71,6 +75,10 @@ class ModelTraffic:
     def note_overhead(self, seconds: float) -> None:
         self._overheads.append(seconds)
         self.overhead = max(0.0, statistics.median_low(self._overheads))
+
+    def note_wait(self, seconds: float, forecast: float) -> None:
+        self._wait_biases.append(min(max(seconds / forecast, 1 / _MOST_BIAS), _MOST_BIAS))
+        self.wait_bias = statistics.median(self._wait_biases)
 
     def note_end(self, now: float, *, others_wait: bool) -> None:
         if now >= self._last_end:

@@ -103,6 +103,8 @@ class ObjectiveSearch:
         spare = (it for it in ranked if not it.sink.candidate.account.pending_tokens)
         best = next(itertools.filterfalse(self._is_hopeless, (ranked[0], *spare)), ranked[0])
         request.forecast = waited + best.first_token
+        rest = request.forecast - self._traffic.wait_bias * best.wait
+        request.long_wait = (best.wait, rest) if best.wait > PATIENCE * self._deadline else None
         is_unhindered = not (best.wait or best.sink.candidate.account.streams)
         request.unhindered = (request.forecast - self._traffic.overhead) * is_unhindered
         request.step_seconds = best.sink.outlook.life / self._traffic.output_tokens
@@ -156,7 +158,10 @@ class ObjectiveSearch:
             is_discouraged = not search.is_worth_pulling(d)
         else:
             return None
-        first_token += held + self._traffic.overhead
+        # An error in a step's time is multiplied by all the steps of a queue, so that is learnt.
+        first_token += (
+            held + self._traffic.overhead + (self._traffic.wait_bias - 1) * (p.wait + held)
+        )
         cost += held + self._stream_cost(sink, sink.outlook.streams_at(first_token))
         due = self._now - request.asked + first_token + self._reserved(source)
         overdue = due - self._aim

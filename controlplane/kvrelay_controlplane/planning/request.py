@@ -97,6 +97,9 @@ class Request:
     """The seconds from `asked` to its first token under its latest plan, or 0 if not predicted."""
     unhindered: float = 0.0
     """If no other request was forecast to delay it, that forecast without overheads. Else 0."""
+    long_wait: tuple[float, float] | None = None
+    """If it was forecast to wait long behind others: that wait before any correction, and the rest
+    of `forecast`."""
     prefill_seconds: float = 0.0
     """How long an idle engine would take to compute what the cluster lacks of its prompt."""
     step_seconds: float = 0.0

@@ -50,6 +50,9 @@ class Outcomes:
         if first_token is not None and request.forecast:
             if request.unhindered:
                 traffic.note_overhead(first_token - request.unhindered)
+            if request.long_wait:
+                wait, rest = request.long_wait
+                traffic.note_wait(first_token - rest, wait)
             self._context.emit(FirstTokenTimed(first_token, request.forecast))
         objectives, waited = request.objectives, first_token or now - request.asked
         if 0 < objectives.first_token < waited and (first_token or not finished.answered):

@@ -1,5 +1,7 @@
 """How requests are judged by their model's objectives."""
 
+import pytest
+
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_core.timing import seconds
 from tests.controlplane import messages as m
@@ -50,3 +52,18 @@ def test_each_engine_is_told_its_own_models_gap():
     assert by_model == {"m": 10, "other": 10}
     s.hear(s.cluster.set_policy(s.now, Policy(model_objectives="m=1/2")))
     assert gaps() == [2, 0]
+
+
+@pytest.mark.parametrize(("first_token", "more"), [(1, True), (30, False)])
+def test_if_long_waits_are_misjudged_the_point_of_refusal_moves(first_token, more):
+    def admitted_at_once():
+        count = 0
+        while s.ask(200):
+            count += 1
+        for name in s.asked[-count - 1 : -1]:
+            s.finish(name, first_token=first_token, tokens=64)
+        return count
+
+    s = Paced("d0")
+    first, *_, last = (admitted_at_once() for _ in range(6))
+    assert (last > first) == more and last != first
