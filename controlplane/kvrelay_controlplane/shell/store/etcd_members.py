@@ -35,6 +35,8 @@ _REFUSED_BY_ALL = (
 """Errors that are final when one member gives them, because all members have the same users."""
 _REFUSED_BY_ONE = ("CommonName", "TLS failed", "HTTP request to an HTTPS server")
 """Errors that are final only if all members give one, because each has its own certificate."""
+_UNAVAILABLE = 14
+"""The gRPC status code, as etcd's JSON gateway passes it on."""
 _NO_GATEWAY = (
     "it hung up without an HTTP answer. If etcd has --listen-client-http-urls, give that address"
 )
@@ -154,9 +156,12 @@ def _explain(error: Exception) -> str:
         case requests.ConnectionError():
             return "cannot be reached"
     text = getattr(error, "detail_text", None) or f"an unexpected answer ({error!r})"
-    if "connection error: desc" in text or "tls: bad certificate" in text:
-        return _SERVER_CERTIFICATE
     try:
-        return str(msgspec.json.decode(text)["message"])[:200]
+        answer = msgspec.json.decode(text)
+        message = str(answer["message"])[:200]
     except (ValueError, KeyError, TypeError):
         return " ".join(text.split())[:200]
+    # The gateway's words for its own failed connection vary, but etcd signs all that it says.
+    if answer.get("code") == _UNAVAILABLE and not message.startswith("etcdserver:"):
+        return f"{message}: {_SERVER_CERTIFICATE}"
+    return message
