@@ -180,11 +180,14 @@ class Comparison:
     def _trial(self, cell, system, rate, load, settings):
         """A client leaves only when its first token is long overdue."""
         bed, objectives = self._bed, self._objectives
-        patience, tokens = 1.5 * objectives.first_token, bed.tokens()
+        patience = 1.5 * objectives.first_token
+        tokens, relaying = bed.tokens(), bed.relaying_seconds(system == REPLICAS)
         if system == REPLICAS:
             served = bed.on_replicas(load(rate), patience, *settings)
         else:
             served = bed.on_kvrelay(load(rate), patience, objectives if system == OURS else (0, 0))
+        relaying = bed.relaying_seconds(system == REPLICAS) - relaying
+        self.samples.relaying[cell][system].append(relaying / len(served))
         self._note(
             cell=cell,
             system=system,
@@ -195,6 +198,7 @@ class Comparison:
             refused=sum(it.first_token == float("inf") for it in served),
             late=sum(objectives.first_token < it.first_token < float("inf") for it in served),
             wide=sum(it.token_gap > objectives.token_gap for it in served),
+            relaying=round(relaying, 2),
             tokens=[now - then for now, then in zip(bed.tokens(), tokens, strict=True)],
         )
         return attained

@@ -6,6 +6,8 @@ import math
 import statistics
 from collections import deque
 
+import psutil
+
 from benchmarks.goodput import client
 from benchmarks.goodput.cells import GAP_RANK, LONGEST, Arrival
 from benchmarks.router import Router
@@ -17,7 +19,7 @@ from kvrelay_core.timing import duration
 from tests.engines.checks import COMPUTED, TRANSFERRED
 from tests.engines.fleet import Engine, http, metrics
 from tests.engines.models import BLOCK, engine_args
-from tests.engines.processes import eventually, family
+from tests.engines.processes import cpu_seconds, eventually, family
 
 SLOTS, BLOCKS = 32, 512
 PROBES, CROWD = 5, 12
@@ -127,6 +129,11 @@ class Testbed(contextlib.ExitStack):
         """How many each of kvrelay's engines has computed and pulled so far, by vLLM's counters."""
         counts = [instance.engine_metrics() for instance in self._instances]
         return [int(each[name]) for each in counts for name in (COMPUTED, TRANSFERRED)]
+
+    def relaying_seconds(self, of_replicas):
+        """The CPU time so far of the routers, or else of the control plane and the sidecars."""
+        parts = self._routers.values() if of_replicas else [self.fleet.control, *self._instances]
+        return cpu_seconds(psutil.Process(part.popen.pid) for part in parts)
 
     def forecast_errors(self):
         """The control plane's histogram, as the count of errors up to each bound."""

@@ -30,6 +30,8 @@ class Samples:
     simulated: dict = field(default_factory=_by_cell_and_system)
     errors: dict = field(default_factory=lambda: defaultdict(list))
     overload: list = field(default_factory=list)
+    relaying: dict = field(default_factory=_by_cell_and_system)
+    """CPU seconds for a request outside the engines, in each trial."""
 
 
 def figures(samples):
@@ -49,6 +51,10 @@ def figures(samples):
 
     def simulated(system):
         return lambda cell: _over(samples.simulated[cell][system], samples.goodput[cell][system])
+
+    def relaying(mix, system):
+        times = [1000 * it for gap in GAPS for it in samples.relaying[mix, gap][system]]
+        return Figure(f"{mix}: {system}", "ms", times, table="CPU a request outside the engines")
 
     def without_transfers(cell):
         return _over(samples.simulated[cell][TURNS], samples.simulated[cell][OURS])
@@ -81,6 +87,7 @@ def figures(samples):
         Figure("the first token objective", "s", samples.first_tokens),
         *grid(f"{RATES}, {OURS}", "", lambda cell: samples.goodput[cell][OURS]),
         *grid(f"{RATES}, {REPLICAS}", "", lambda cell: samples.goodput[cell][REPLICAS]),
+        *(relaying(mix, system) for mix in MIXES for system in (OURS, REPLICAS)),
         *grid("The replicas' best tokens a step", "", lambda cell: [samples.settings[cell][0]]),
         *grid(f"Simulated goodput beside the real, {OURS}", "times", simulated(OURS)),
         *grid(f"Simulated goodput beside the real, {REPLICAS}", "times", simulated(REPLICAS)),
