@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import statistics
 
 import uvloop
@@ -68,14 +69,14 @@ class Trials:
             arrival.tokens
             for name, load in {"light": light, "heavy": heavy}.items()
             for arrival, seconds in zip(load, beside[name], strict=True)
-            if seconds < PATIENCE and arrival.time + seconds < SECONDS
+            if arrival.time + seconds < SECONDS
         )
-        starved = 100 * statistics.fmean(seconds >= PATIENCE for seconds in without)
+        starved = 100 * statistics.fmean(map(math.isinf, without))
         kept = answered / SECONDS / (capacity * HEAVY.longest)
         return p95(alone), prefill, p95(beside["light"]), starved, kept
 
     def first_tokens(self, gateway, **loads):
-        """By tenant, each request's seconds to its first token, or to its client's leaving."""
+        """By tenant, each request's seconds to its first token: infinite if none came."""
 
         async def send(name):
             key = {"authorization": f"Bearer {name}"}

@@ -195,7 +195,7 @@ class Comparison:
             rate=round(rate, 2),
             attained=round(attained := attainment(served, objectives), 3),
             requests=len(served),
-            refused=sum(it.first_token == float("inf") for it in served),
+            unanswered=sum(it.first_token == float("inf") for it in served),
             late=sum(objectives.first_token < it.first_token < float("inf") for it in served),
             wide=sum(it.token_gap > objectives.token_gap for it in served),
             relaying=round(relaying, 2),

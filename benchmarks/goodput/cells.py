@@ -42,7 +42,7 @@ class Arrival(NamedTuple):
 
 
 class Served(NamedTuple):
-    """What became of one request. A refused one has an infinite `first_token`."""
+    """What became of one request. `first_token` is infinite if it was refused or given up."""
 
     tokens: int
     first_token: float = math.inf

@@ -46,7 +46,7 @@ async def _ask(session, arrival, prompt, patience):
                     times.append(time.perf_counter())
                     last = line
     except TimeoutError:
-        return Served(arrival.tokens, time.perf_counter() - sent)
+        return Served(arrival.tokens)
     assert b'"finish_reason":"length"' in last, last
     gaps = [later - earlier for earlier, later in pairwise(times)]
     return Served(arrival.tokens, times[0] - sent, p95(gaps), sum(gaps) / (len(gaps) or 1))
