@@ -58,11 +58,11 @@ def sizes(namespace):
     return {name: each["spec"]["replicas"] for name, each in namespace.get("statefulsets").items()}
 
 
-def wait_for_decode_pod(namespace, liveness_path):
+def wait_for_first_pod(namespace, pool, liveness_path):
     """That path tells a pod of today's chart from one of the released chart."""
 
     def exists():
-        assert (pod := namespace.get("pods").get(f"{DECODE}-0"))
+        assert (pod := namespace.get("pods").get(f"{pool}-0"))
         assert pod["spec"]["containers"][0]["livenessProbe"]["httpGet"]["path"] == liveness_path
 
     eventually(exists, interval=0.5)
@@ -109,14 +109,14 @@ def test_the_release_upgrades_in_place_and_rolls_back(cluster, released_chart, n
 
     before, old_templates = lasting(), templates(namespace)
     assert all(before)
-    wait_for_decode_pod(namespace, "/metrics")
+    wait_for_first_pod(namespace, DECODE, "/metrics")
 
     # With --reuse-values, today's templates get the released chart's defaults too.
     if reuse:
         namespace.helm("upgrade", "kv", CHART, "--reuse-values")
     else:
         namespace.helm("upgrade", "kv", CHART, values=VALUES[name])
-    wait_for_decode_pod(namespace, "/live")
+    wait_for_first_pod(namespace, DECODE, "/live")
     wait_for_pods(namespace)
     assert lasting() == before
 
@@ -125,7 +125,7 @@ def test_the_release_upgrades_in_place_and_rolls_back(cluster, released_chart, n
     else:
         namespace.helm("rollback", "kv", "1")
     assert templates(namespace) == old_templates
-    wait_for_decode_pod(namespace, "/metrics")
+    wait_for_first_pod(namespace, DECODE, "/metrics")
     assert lasting() == before
 
 
@@ -143,7 +143,8 @@ def test_an_upgrade_from_the_release_can_turn_on_what_it_lacked(cluster, release
     [rule] = route["spec"]["rules"]
     assert [match["path"]["value"] for match in rule["matches"]] == ["/v1"]
     labels = ",".join(map("=".join, pool["spec"]["selector"]["matchLabels"].items()))
-    wait_for_pods(namespace)
+    for pool in (DECODE, PREFILL):  # The upgrade replaces their pods, which are gone for a moment.
+        wait_for_first_pod(namespace, pool, "/live")
     selected = namespace.kubectl("get", "pods", f"--selector={labels}", "--output=name").split()
     assert selected == [f"pod/{DECODE}-0", f"pod/{PREFILL}-0"]
 
