@@ -16,7 +16,8 @@ from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Account, Claim
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.telemetry.metrics import Metrics
-from kvrelay_controlplane.transfers.transfer import Attempt, Lease, Load, Transfer
+from kvrelay_controlplane.transfers.ends import Lease, Load
+from kvrelay_controlplane.transfers.transfer import Attempt, Transfer
 from tests.controlplane import messages as m
 from tests.controlplane.scenario import Scenario
 

@@ -15,8 +15,9 @@ from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import MAX_DETAIL, Context
 from kvrelay_controlplane.fleet.ledger import Ledger
 from kvrelay_controlplane.fleet.speeds import Speeds, wire_ms
+from kvrelay_controlplane.transfers.ends import Arrival, Lease
 from kvrelay_controlplane.transfers.tracker import Tracker
-from kvrelay_controlplane.transfers.transfer import Arrival, Attempt, Lease, State, Transfer
+from kvrelay_controlplane.transfers.transfer import Attempt, State, Transfer
 
 _MAX_LAYERS = 1024
 _MAX_MS = 1e11

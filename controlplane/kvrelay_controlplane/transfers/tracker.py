@@ -18,7 +18,8 @@ from kvrelay_controlplane.planning.plan import Leg, Plan
 from kvrelay_controlplane.planning.planner import Planner
 from kvrelay_controlplane.planning.request import Request
 from kvrelay_controlplane.transfers import deadlocks, messages, records
-from kvrelay_controlplane.transfers.transfer import Event, Lease, Load, Outcome, State, Transfer
+from kvrelay_controlplane.transfers.ends import Lease, Load
+from kvrelay_controlplane.transfers.transfer import Event, Outcome, State, Transfer
 from kvrelay_core.timing import seconds
 
 _MAX_ADOPTED_AGE = 86_400.0

@@ -1,4 +1,4 @@
-"""The state machine of a transfer. Every change to a transfer happens in this file.
+"""The state machine of a transfer. Every change to one happens here, or to its ends in `ends.py`.
 
 Terms
 -----
@@ -70,8 +70,9 @@ Who calls what
 --------------
 
 `Reports` checks that a message comes from the holder of the lease or the load, and passes it to a
-method here. `Tracker` decides what needs the rest of the cluster, such as whether another source
-can be had, and sends the messages that a change calls for. Neither assigns to anything here.
+method of the transfer or of that end. `Tracker` decides what needs the rest of the cluster, such as
+whether another source can be had, and sends the messages that a change calls for. Neither assigns
+to anything of a transfer.
 """
 
 from collections.abc import Callable, Mapping
@@ -80,21 +81,19 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from kvrelay.v1 import types_pb2 as types
-from kvrelay.v1.connector_pb2 import ChunkAnnounced, ChunkArrived, LoadFinished
+from kvrelay.v1.connector_pb2 import ChunkArrived, LoadFinished
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.fleet.links import Link
 from kvrelay_controlplane.planning.plan import Leg
 from kvrelay_controlplane.planning.request import Request
-from kvrelay_core.reasons import LIKE_A_CRASH
+from kvrelay_controlplane.transfers.ends import CHECK_CONNECTOR, Arrival, Lease, Load
 
 ORPHAN_GRACE = 0.5
 """How many seconds a transfer stays ORPHANED. It is short, since the source's pins must be freed
 within one second of the sink's crash."""
 _MAX_BYTES = 2**63
-_OK = 200
-_CHECK_CONNECTOR = "check that its engine runs the kvrelay connector"
 
 
 class State(IntEnum):
@@ -175,134 +174,6 @@ class Outcome(NamedTuple):
     failure: Failure | None = None
     retry: bool = True
     """Whether another source could help after a failed attempt."""
-
-
-class Lease:
-    """The source's end of a transfer: a prompt's blocks, pinned in one incarnation of an engine."""
-
-    def __init__(self, lease_id: str, read_token: str, leg: Leg) -> None:
-        self.id = lease_id
-        self.read_token = read_token
-        """The secret that a sink must show the source to read the blocks."""
-        self.source = leg.instance
-        self.pull_order_fields = self.source.pull_order_fields
-        """The source engine's serialized `PullOrder` fields, as of the grant."""
-        self.claim = leg.claim
-        self.is_loan, self.alignment = leg.cached_only, leg.alignment
-        self.tail_tokens = leg.tail_tokens
-        self.tokens: types.TokenCounts | None = None
-        """Where the source got the prompt's KV from, once its connector has said."""
-        self.expected_cached = leg.candidate.cached
-        """How many tokens the planner expected the source to have cached."""
-        self.prompt_tokens = 0
-        """The prompt's length as the source announced it, or 0 until then. A source with windows
-        or recurrent layers leaves out the last token, which the sink must compute."""
-        self.end_token = 0
-        """Where the last chunk will end. 0 until the first announcement, which fixes it."""
-        self.digest = b""
-        """The source's hash of the whole prompt, which the sink compares with its own."""
-        self.chunks: dict[int, types.Chunk] = {}
-        """The announced chunks, by their first token. They may come out of order."""
-        self.step_tokens: dict[int, int] = {}
-        """By a chunk's end, how many tokens its step computed over all of the source's requests."""
-        self.announced = 0
-        """`chunks` cover the prompt up to here without a gap."""
-        self.is_fully_announced = False
-        """Whether the last chunk and all before it have been announced."""
-        self.computed = 0
-        """The source is taken to have computed the prompt up to here. The rest is pending work."""
-        self.leg_finished = False
-        """Whether the gateway has reported the end of its HTTP request to the source."""
-        self.leg_status = 0
-        """The HTTP status in that report, or 0 if there is none."""
-        self.put_off: Failure | None = None
-        """A failure that is acted on only when that report comes: see `Tracker._puts_off`."""
-
-    def announce(self, announcement: ChunkAnnounced) -> bool:
-        """Keep a chunk and return True, unless it is a repeat or does not fit the prompt."""
-        chunk, length = announcement.chunk, self.prompt_tokens or announcement.prompt_tokens
-        start, end = chunk.start_token, chunk.end_token
-        may_end_early = self.is_loan or self.tail_tokens
-        last = self.end_token or (may_end_early and announcement.end_token) or length
-        if not (self.announced <= start < end <= last <= length and start not in self.chunks):
-            return False
-        self.prompt_tokens, self.end_token = length, last
-        self.digest = self.digest or announcement.prompt_digest
-        self.chunks[start] = chunk
-        cached = end if self.is_loan else min(self.expected_cached, end)
-        self.computed = max(self.computed, start, cached)
-        self.step_tokens[end] = announcement.step_tokens
-        while self.announced in self.chunks:
-            self.announced = self.chunks[self.announced].end_token
-        self.is_fully_announced = self.announced >= self.end_token
-        return True
-
-    def count(self, tokens: types.TokenCounts) -> None:
-        self.tokens = tokens
-
-    def may_have_crashed(self, failure: Failure | None) -> bool:
-        """Whether `failure` could mean that the source crashed or hung over this prompt."""
-        computing = not self.is_loan and self.leg_status != _OK
-        return computing and bool(failure and failure.reason in LIKE_A_CRASH)
-
-    def put_off_until_leg_ends(self, failure: Failure) -> None:
-        self.put_off = failure
-
-    def finish_leg(self, status: int) -> None:
-        self.leg_finished, self.leg_status = True, status
-        if self.is_fully_announced:
-            self.computed = self.end_token
-
-    def time_out(self) -> Failure | None:
-        """The source's leg succeeded a `silence_timeout` ago, so every chunk should be here."""
-        if self.is_fully_announced:
-            return None
-        detail = f"{self.source.id} answered its leg without announcing the prompt's blocks"
-        reason = types.FAILURE_REASON_PREFILL_FAILED
-        return Failure(reason=reason, detail=f"{detail}: {_CHECK_CONNECTOR}")
-
-
-@dataclass(eq=False, slots=True)
-class Load:
-    """The sink's end of a transfer: one engine's request, waiting for its KV."""
-
-    sink: str
-    waiting: bool = False
-    """Whether the request has reached the sink's scheduler. Pull orders are held until it has."""
-    reserved: bool = False
-    finished: bool = False
-    tokens_cached: int = 0
-    tokens_loaded: int = 0
-    tokens_pulled: int = 0
-    tokens_recomputed: int = 0
-    held: int = 0
-    """The sink has the prompt's KV up to here, from its own cache or from pulls."""
-    progress: int = 0
-    """The highest value so far of a counter in the sink's heartbeats, which rises during a pull."""
-    began: float = float("inf")
-    """The zero of the sink's timelines on our clock, from the report that was least delayed."""
-
-    def wait(self, progress: int = 0) -> bool:
-        """The sink is waiting for this load. Returns whether its progress counter has risen."""
-        self.waiting = True
-        if rose := progress > self.progress:
-            self.progress = progress
-        return rose
-
-    def reserve(self, tokens_cached: int) -> None:
-        self.reserved, self.tokens_cached = True, tokens_cached
-        self.held = max(self.held, tokens_cached)
-
-
-class Arrival:
-    """A copy of an arrived chunk's `ChunkTimeline`, since protobuf's fields are slow to read."""
-
-    def __init__(self, timeline: types.ChunkTimeline) -> None:
-        self.start_token, self.end_token = timeline.start_token, timeline.end_token
-        self.compute_start_ms = timeline.compute_start_ms
-        self.layer_computed_ms = timeline.layer_computed_ms[:]
-        self.pull_start_ms = timeline.pull_start_ms
-        self.layer_pulled_ms = timeline.layer_pulled_ms[:]
 
 
 class Attempt:
@@ -438,8 +309,8 @@ class Transfer:
             case State.CLOSING if self.attempt.has_delivered:
                 return Outcome(types.TRANSFER_STATE_COMPLETED)
             case _:
-                self.load.tokens_recomputed = max(0, self.end_token - self.load.held)
-                detail = f"{sink} answered without accounting for its load: {_CHECK_CONNECTOR}"
+                self.load.assume_recomputed(self.end_token)
+                detail = f"{sink} answered without accounting for its load: {CHECK_CONNECTOR}"
                 failure = Failure(reason=types.FAILURE_REASON_INTERNAL, detail=detail)
                 return Outcome(types.TRANSFER_STATE_RECOMPUTED, failed_with or failure)
 
@@ -468,10 +339,8 @@ class Transfer:
         if not (is_new and start < end <= attempt.ordered):
             return None
         attempt.arrivals[start] = arrival
-        attempt.lease.computed = max(attempt.lease.computed, end)
-        load.reserved, load.held = True, max(load.held, end)
-        load.tokens_pulled = min(load.tokens_pulled + end - start, load.held)
-        load.began = min(load.began, now - arrived.elapsed_ms / 1000)
+        attempt.lease.mark_computed(end)
+        load.receive(start, end, began=now - arrived.elapsed_ms / 1000)
         self.bytes_pulled = min(self.bytes_pulled + arrived.bytes_pulled, _MAX_BYTES)
         if arrived.HasField("exposed_ms"):
             # A full sink begins to pull late, which is no fault of the link.
@@ -484,18 +353,11 @@ class Transfer:
 
     def finish_load(self, finished: LoadFinished, failure: Failure | None) -> Outcome:
         """Take the sink's final counts. `failure` is the one that the sink reports, if any."""
-        load = self.load
-        load.tokens_cached, load.tokens_pulled = finished.tokens_cached, finished.tokens_pulled
-        load.tokens_loaded = finished.tokens_loaded
-        load.tokens_recomputed, load.finished = finished.tokens_recomputed, True
-        if self.is_partial:  # Until its first order, the sink takes it for the whole prompt's.
-            had = load.tokens_cached + load.tokens_loaded
-            undelivered = self.end_token - had - load.tokens_pulled
-            load.tokens_recomputed = max(0, min(load.tokens_recomputed, undelivered))
+        self.load.finish(finished, self.end_token if self.is_partial else None)
         if failure and failure.reason == types.FAILURE_REASON_REQUEST_ENDED:
             return Outcome(types.TRANSFER_STATE_CANCELLED, failure)
         if not (failure or finished.tokens_recomputed):
             return Outcome(types.TRANSFER_STATE_COMPLETED)
-        detail = f"{load.sink} was told to stop waiting, and not by this control plane"
+        detail = f"{self.load.sink} was told to stop waiting, and not by this control plane"
         unasked = Failure(reason=types.FAILURE_REASON_CONTROL_PLANE_LOST, detail=detail)
         return Outcome(types.TRANSFER_STATE_RECOMPUTED, self.attempt.failure or failure or unasked)
