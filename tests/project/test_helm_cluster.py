@@ -145,6 +145,7 @@ def test_an_upgrade_from_the_release_can_turn_on_what_it_lacked(cluster, release
     labels = ",".join(map("=".join, pool["spec"]["selector"]["matchLabels"].items()))
     for pool in (DECODE, PREFILL):  # The upgrade replaces their pods, which are gone for a moment.
         wait_for_first_pod(namespace, pool, "/live")
+    wait_for_pods(namespace)
     selected = namespace.kubectl("get", "pods", f"--selector={labels}", "--output=name").split()
     assert selected == [f"pod/{DECODE}-0", f"pod/{PREFILL}-0"]
 
