@@ -95,6 +95,8 @@ def test_a_chain_survives(fleet, plain, leg, fate, phase):
     (loan, transfer, *later), computed, transferred = eventually(counted)
     length = answer.usage[0]
     print(f"{computed:.0f} of {length} computed and {transferred:.0f} pulled, by those unharmed")
+    if phase == "transfer":  # The loan was over by then, whoever is harmed.
+        assert loan.tokens_pulled == LENT, loan
     if leg == "lender":
         # Only the loan is lost, and only if it was still under way.
         kept = LENT if phase == "transfer" else 0
@@ -115,10 +117,8 @@ def test_a_chain_survives(fleet, plain, leg, fate, phase):
 
 
 def transfers_of(fleet, name):
-    return sorted(
-        fleet.admin.transfers(TransferFilter(request_id=name)),
-        key=lambda t: (t.start_time.ToNanoseconds(), not t.cached_only),
-    )
+    """The request's transfers, oldest first."""
+    return list(fleet.admin.transfers(TransferFilter(request_id=name)))[::-1]
 
 
 def assert_planned(fleet, name, lender):
