@@ -144,6 +144,8 @@ async def test_a_silent_node_first_takes_the_instance_out_and_then_restarts_it(n
         assert not psutil.pid_exists(pid)
         other.send_signal(signal.SIGCONT)
         assert (await nodes.status(READY)).engine_pid != pid
+        # Unlike a real head, the fake one can be ready before the other node has started its part.
+        await until(psutil.Process(other.pid).children)
 
         # A node that is told to stop outlasts the instance's work.
         other.terminate()
