@@ -1,15 +1,16 @@
 """Pacing and tails on vLLM's own scheduler, with a clock that follows a known cost of each step."""
 
-import time
 from dataclasses import replace
 
 import pytest
 
+from kvrelay.v1.connector_pb2 import ChunkArrived
 from kvrelay.v1.types_pb2 import FEATURE_PACING, FEATURE_TAILS
 from kvrelay_core.engine_config import PrefixKeys, Ticket
 from kvrelay_core.step_times import StepTimes, Work
 from tests.connector.families import BLOCK
 from tests.connector.transfers import Transfer, fresh, host_tier, pull_order, warm
+from tests.engines.processes import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
@@ -123,7 +124,14 @@ def test_a_pulled_request_does_not_wait_for_a_paced_prompt(engine, clock):
     d.engine.link.command(pull_order(p, *p.link.reported("chunk_announced")))
     d.step()
     assert d.engine.link.reported("load_reserved")
-    time.sleep(0.3)  # For the transport's threads.
+    d.step()  # With asynchronous scheduling, the worker only now gets the order.
+
+    def has_arrived():
+        """Steps take no real time here, so they would outrun the transport's threads."""
+        unreported = d.engine.workers[0].connector._worker.puller._pulls._results
+        assert d.engine.link.reported("chunk_arrived") or ChunkArrived in map(type, unreported)
+
+    eventually(has_arrived, interval=0.002)
     d.finish(pulled)
     assert d.engine.computed["t"] == 1 and d.engine.computed[local.request_id] < 6 * BLOCK
 
