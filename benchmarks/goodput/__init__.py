@@ -9,6 +9,7 @@ import json
 import os
 import statistics
 from collections import defaultdict
+from functools import partial
 
 from benchmarks.goodput import simulation
 from benchmarks.goodput.cells import (
@@ -181,12 +182,16 @@ class Comparison:
         """A client leaves only when its first token is long overdue."""
         bed, objectives = self._bed, self._objectives
         patience = 1.5 * objectives.first_token
-        tokens, relaying = bed.tokens(), bed.relaying_seconds(system == REPLICAS)
         if system == REPLICAS:
-            served = bed.on_replicas(load(rate), patience, *settings)
+            step_tokens, policy = settings
+            serve = partial(bed.on_replicas, step_tokens=step_tokens, policy=policy)
+            relaying_seconds = partial(bed.router_seconds, policy)
         else:
-            served = bed.on_kvrelay(load(rate), patience, objectives if system == OURS else (0, 0))
-        relaying = bed.relaying_seconds(system == REPLICAS) - relaying
+            serve = partial(bed.on_kvrelay, objectives=objectives if system == OURS else (0, 0))
+            relaying_seconds = bed.kvrelay_seconds
+        tokens, before = bed.tokens(), relaying_seconds()
+        served = serve(load(rate), patience)
+        relaying = relaying_seconds() - before
         self.samples.relaying[cell][system].append(relaying / len(served))
         self._note(
             cell=cell,

@@ -130,10 +130,13 @@ class Testbed(contextlib.ExitStack):
         counts = [instance.engine_metrics() for instance in self._instances]
         return [int(each[name]) for each in counts for name in (COMPUTED, TRANSFERRED)]
 
-    def relaying_seconds(self, of_replicas):
-        """The CPU time so far of the routers, or else of the control plane and the sidecars."""
-        parts = self._routers.values() if of_replicas else [self.fleet.control, *self._instances]
-        return cpu_seconds(psutil.Process(part.popen.pid) for part in parts)
+    def router_seconds(self, policy):
+        """The CPU time so far of the router that has this policy."""
+        return _cpu_seconds([self._routers[policy]])
+
+    def kvrelay_seconds(self):
+        """The CPU time so far of the control plane and the sidecars."""
+        return _cpu_seconds([self.fleet.control, *self._instances])
 
     def forecast_errors(self):
         """The control plane's histogram, as the count of errors up to each bound."""
@@ -143,6 +146,10 @@ class Testbed(contextlib.ExitStack):
 
     def _own(self, thing):
         return self.enter_context(contextlib.closing(thing))
+
+
+def _cpu_seconds(programs):
+    return cpu_seconds(psutil.Process(program.popen.pid) for program in programs)
 
 
 def median_between(before, after):
