@@ -40,6 +40,8 @@ class ModelTraffic:
     long_prefill: float = 0.0
     """The seconds that the longest of the recent prompts would take on an idle engine."""
     refused_share: float = 0.0
+    returning_share: float = 1.0
+    """The share of prompts of which some engine had a prefix cached."""
     offered_prefill: float = 0.0
     """The sum of those seconds over all prompts so far, whether admitted or refused."""
     end_interval: float = 0.0
@@ -65,6 +67,9 @@ class ModelTraffic:
         self.offered_prefill += prefill_seconds
         self.long_prefill = max(prefill_seconds, self.long_prefill * _LONG_DECAY)
         self.refused_share += (refused - self.refused_share) / _MEMORY
+
+    def note_prompt(self, *, has_cached_prefix: bool) -> None:
+        self.returning_share += (has_cached_prefix - self.returning_share) / _MEMORY
 
     def note_output(self, tokens: float) -> None:
         self._outputs += 1

@@ -39,6 +39,8 @@ PATIENCE = 0.25
 """However long its prompt, a request may wait for this share of that objective behind others."""
 MOST_RESERVED = 0.5
 """Under overload, up to this share of the objective is kept free for long prompts."""
+RETURNING_SHARE = 0.1
+"""Evictions count in full once this share of the recent prompts had a cached prefix."""
 TAIL_QUEUE = 0.25
 """A source hands a tail to its sink only if its queue is over this share of the objective."""
 
@@ -136,7 +138,7 @@ class ObjectiveSearch:
         engine.computed_in = it.wait + fetching + it.compute + step
         tokens = costs.WORK_WEIGHT * (request.prompt_tokens - it.cached)
         tokens += costs.PULL_SHARE * it.loan.tokens if it.loan else 0.0
-        tokens += costs.eviction_tokens(request, it)
+        tokens += 0.0 if _holds_second_copies(it) else self._eviction_tokens(it)
         it.cost = it.wait + fetching + it.compute / 2 + tokens / engine.full_speed
 
     def _option(self, source: _Engine, sink: _Engine) -> _Option | None:
@@ -146,6 +148,8 @@ class ObjectiveSearch:
         if source is sink:
             held, first_token = 0.0, source.computed_in
             cost, is_discouraged = p.cost, not policy.min_remote_tokens
+            if _holds_second_copies(p):  # This copy would be the only one.
+                cost += self._eviction_tokens(p) / source.full_speed
         elif self._can_pair(p, d):
             # A sink begins no pull until it has room for the stream.
             held, cost = (
@@ -187,8 +191,13 @@ class ObjectiveSearch:
     def _transfer_cost(self, source: _Engine, sink: _Engine) -> float:
         request, p, d = self._search.request, source.candidate, sink.candidate
         tokens = costs.PULL_SHARE * (request.prompt_tokens - costs.in_pool(p, d))
-        tokens += costs.eviction_tokens(request, d) + costs.copy_tokens(p)
+        tokens += self._eviction_tokens(d) + costs.copy_tokens(p)
         return self._exposed(p, d) + tokens / sink.full_speed
+
+    def _eviction_tokens(self, candidate: Candidate) -> float:
+        """Evictions cost nothing where no prompt comes back."""
+        worth = min(self._traffic.returning_share / RETURNING_SHARE, 1.0)
+        return worth * costs.eviction_tokens(self._search.request, candidate)
 
     def _stream_cost(self, sink: _Engine, streams: float) -> float:
         """A charge that spreads streams out, and this one's share of what short steps waste.
@@ -273,6 +282,11 @@ class ObjectiveSearch:
         least_head = max(p.cached, d.cached) + 2 * block
         head = math.ceil(max(tokens - affordable, least_head) / block) * block
         return tokens - head if tokens - head >= block / 2 else 0
+
+
+def _holds_second_copies(source: Candidate) -> bool:
+    """Whether the source mostly caches what its sinks have too, and so loses little by evicting."""
+    return source.instance.role == ROLE_PREFILL
 
 
 def _take_tails(*instances: Instance) -> bool:

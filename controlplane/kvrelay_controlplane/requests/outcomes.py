@@ -26,7 +26,9 @@ class Outcomes:
 
     def admitted(self, request: Request) -> None:
         if request.served_model and not request.holder:
-            self._traffic[request.served_model].note_answer(request.prefill_seconds, refused=False)
+            traffic = self._traffic[request.served_model]
+            traffic.note_answer(request.prefill_seconds, refused=False)
+            traffic.note_prompt(has_cached_prefix=request.tokens_held > 0)
 
     def refused(self, request: Request) -> None:
         if _counts(request):

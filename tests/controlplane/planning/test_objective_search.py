@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from kvrelay.v1.connector_pb2 import Holdings
 from kvrelay.v1.types_pb2 import FEATURE_LOANS, StepTimes
 from kvrelay_controlplane.base.effects import FirstTokenTimed
 from kvrelay_core.timing import seconds
@@ -36,6 +37,33 @@ def test_with_a_loose_gap_the_engines_are_replicas():
     s = Paced("p0", "d0", gap=LOOSE)
     assert sorted(s.ask() for _ in range(6)) == ["d0"] * 3 + ["p0"] * 3
     assert "spare_prefill" in [pairing.local_reason for pairing in s.sent("pairing", "g")]
+
+
+def with_full_caches(s, **idle_seconds):
+    for name, idle in idle_seconds.items():
+        s.say(name, Holdings(usage={"free_blocks": 9000}, idle_seconds=[idle] * 16))
+
+
+def test_full_caches_do_not_send_every_answer_to_the_prefill_instance():
+    s = Paced("p0", "d0", gap=LOOSE)
+    with_full_caches(s, p0=5, d0=5)
+    assert sorted(s.ask().split()[-1] for _ in range(6)) == ["d0"] * 3 + ["p0"] * 3
+
+
+def test_the_older_cache_is_evicted_first_only_while_prompts_may_come_back():
+    s = Paced("b0", "b1", gap=LOOSE)
+
+    def answering():
+        with_full_caches(s, b0=5, b1=600)
+        plans = [s.ask() for _ in range(4)]
+        for name in s.asked[-4:]:
+            s.finish(name)
+        return sorted(plans)
+
+    assert answering() == ["b1"] * 4
+    for _ in range(50):
+        answering()
+    assert answering() == ["b0", "b0", "b1", "b1"]
 
 
 def test_a_prefill_instance_answers_when_the_decode_instance_is_full_of_streams():
