@@ -18,9 +18,11 @@ REFIT_SECONDS, EAGER_STEPS = 1.0, 64
 """The fit is redone this often, and after each of an engine's first steps."""
 MARGIN_STEPS, MARGIN_RANK = 200, 0.97
 """A margin covers this share of so many recent steps that had streams."""
-LEAST_MARGIN, FIRST_MARGIN, MOST_MARGIN = 1.02, 1.1, 1.3
-"""The least is for a token's way to its client. Past the most, the machine stalls whatever the
-steps hold, and smaller ones would only cost throughput."""
+LEAST_MARGIN, FIRST_MARGIN = 1.02, 1.1
+"""The least is for a token's way to its client."""
+MOST_MARGIN, MOST_STEP_MARGIN = 1.3, 1.7
+"""Past these, the machine stalls whatever the steps hold, and smaller ones would only cost
+throughput. The first limits streams, which cost a request more to wait for than prompt tokens."""
 DRIFT_WEIGHT, MOST_DRIFT = 0.3, 1.5
 """The weight of the latest step in the drift, and the most by which one counts as slow or fast."""
 _FEWEST_FOR_A_MARGIN = 30
@@ -88,15 +90,15 @@ class StepMeter:
         context = self.times.stream_context if self.times else 0
         if latest.streams and not latest.tokens:
             context = int(latest.context / latest.streams)
-        margin = _margin(ratio for ratio, _ in self._ratios)
-        step_margin = _margin(ratio / drift for ratio, drift in self._ratios)
+        margin = _margin((ratio for ratio, _ in self._ratios), MOST_MARGIN)
+        step_margin = _margin((ratio / drift for ratio, drift in self._ratios), MOST_STEP_MARGIN)
         self.times = StepTimes(*costs, margin, context, step_margin)
 
 
-def _margin(ratios: Iterable[float]) -> float:
+def _margin(ratios: Iterable[float], most: float) -> float:
     if len(ordered := sorted(ratios)) < _FEWEST_FOR_A_MARGIN:
         return FIRST_MARGIN
-    return min(max(LEAST_MARGIN, ordered[int(MARGIN_RANK * len(ordered))]), MOST_MARGIN)
+    return min(max(LEAST_MARGIN, ordered[int(MARGIN_RANK * len(ordered))]), most)
 
 
 def _fit_costs(

@@ -39,6 +39,9 @@ PATIENCE = 0.25
 """However long its prompt, a request may wait for this share of that objective behind others."""
 MOST_RESERVED = 0.5
 """Under overload, up to this share of the objective is kept free for long prompts."""
+CROWDING_POWER = 4
+"""A stream's charge grows with this power of its engine's fullness. A nearly full engine has no
+room for a burst of arrivals, nor for a slow spell, so streams spill over before it is full."""
 RETURNING_SHARE = 0.1
 """Evictions count in full once this share of the recent prompts had a cached prefix."""
 TAIL_QUEUE = 0.25
@@ -200,15 +203,17 @@ class ObjectiveSearch:
         return worth * costs.eviction_tokens(self._search.request, candidate)
 
     def _stream_cost(self, sink: _Engine, streams: float) -> float:
-        """A charge that spreads streams out, and this one's share of what short steps waste.
-
-        A decode instance is there to take short steps, so it is not charged for those.
+        """A charge that spreads streams out, one for crowding the engine, and this stream's share
+        of what short steps waste. A decode instance is there to take those, and is not charged.
         """
-        cost = costs.STREAM_TOKENS * streams / sink.full_speed
-        if sink.candidate.instance.role == ROLE_DECODE:
-            return cost
-        wasted = sink.outlook.life * sink.outlook.pacing_loss / (streams + 1)
-        return cost + costs.WORK_WEIGHT * wasted
+        outlook = sink.outlook
+        # This is at one time for all plans, or a slow one would gain by the streams that end.
+        soon = outlook.streams_at(self._search.request.prefill_seconds)
+        share = (soon / outlook.capacity) ** CROWDING_POWER
+        if sink.candidate.instance.role != ROLE_DECODE:
+            share += outlook.pacing_loss / (streams + 1)
+        spreading = costs.STREAM_TOKENS * streams / sink.full_speed
+        return spreading + costs.WORK_WEIGHT * outlook.life * share
 
     def _reserved(self, source: _Engine) -> float:
         """Under overload, queues stay just short enough for whichever prompt is admitted last. So

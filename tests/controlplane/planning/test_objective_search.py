@@ -9,7 +9,7 @@ from kvrelay.v1.types_pb2 import FEATURE_LOANS, StepTimes
 from kvrelay_controlplane.base.effects import FirstTokenTimed
 from kvrelay_core.timing import seconds
 from tests.controlplane import messages as m
-from tests.controlplane.objectives import LOOSE, Paced
+from tests.controlplane.objectives import ENGINE, LOOSE, Paced
 from tests.controlplane.scenario import Scenario
 
 
@@ -71,6 +71,15 @@ def test_a_prefill_instance_answers_when_the_decode_instance_is_full_of_streams(
     s.finish(s.stream("d0"), first_token=0.1, tokens=2000)
     s.stream("d0", 4)
     assert s.ask() == "p0 d0"
+    assert s.ask(200) == "p0"
+
+
+def test_streams_spill_over_before_the_decode_instance_is_full():
+    s = Paced("p0", "d0", gap=0.06)
+    s.finish(s.stream("d0"), first_token=0.1, tokens=2000)
+    s.stream("d0", 4)
+    assert s.ask(200).endswith("d0")
+    s.stream("d0", ENGINE["slots"] - 7)
     assert s.ask(200) == "p0"
 
 
