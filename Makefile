@@ -68,7 +68,7 @@ proto: venv ## regenerate the gRPC stubs
 baseline: ## at a release: make today's protos the ones that `buf breaking` holds later ones to
 	buf build proto --exclude-source-info -o proto/baseline.binpb
 
-bench: ## the benchmarks, beside vllm-router and NixlConnector
+bench: venv-newest ## the benchmarks, beside vllm-router and NixlConnector
 	@$(PYTHON) scripts/install.py .venv bench
 	$(BIN)/python -m benchmarks
 

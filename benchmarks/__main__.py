@@ -22,6 +22,7 @@ BENCHMARKS = [
     "first_token",
     "first_token_avx2",
     "overlap",
+    "overlap_by_family",
     "token_gaps",
     "goodput",
     "goodput_at_scale",

@@ -36,6 +36,7 @@ from kvrelay_connector.adapter.compatibility import (
     check_supported,
     refuse_replacement,
 )
+from kvrelay_connector.adapter.endings import Endings
 from kvrelay_connector.adapter.grammars import Grammars
 from kvrelay_connector.adapter.kv_role import ask_to_defer_frees, warn_of_forced_embeddings
 from kvrelay_connector.adapter.offloading import Offloaders, publishes_events, with_events
@@ -107,7 +108,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self, vllm_config: VllmConfig, role: base.KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        groups = cache_groups(kv_cache_config)
+        groups = cache_groups(vllm_config, kv_cache_config)
         check_supported(vllm_config, groups)
         self._groups = Groups(group.shape for group in groups)
         self._config = ConnectorConfig.parse(self._kv_transfer_config.kv_connector_extra_config)
@@ -153,7 +154,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     # The start-up hooks. vLLM calls each worker's first, and then the scheduler's.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker, self._handshake, self._hooked_layers = start_worker(
+        self._worker, self._handshake, self._layers = start_worker(
             self._vllm_config, self._kv_cache_config, kv_caches, self._config
         )
         self._close = self._worker.close
@@ -170,8 +171,9 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         blocks = self._pool.get_num_free_blocks()
         engine = describe_engine(self._vllm_config, self._config, self._groups, ranks, blocks)
         pacing = Pacing(self._vllm_config, chunk_alignment(self._kv_cache_config))
+        endings = Endings(self._vllm_config, self._groups, self._pool.hash_block_size)
         self._scheduler = ConnectorScheduler(
-            self._config.sidecar, engine, self._groups, self._pool, pacing
+            self._config.sidecar, engine, self._groups, self._pool, pacing, endings
         )
         self._close = self._scheduler.close
 
@@ -198,6 +200,9 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def _tokens_to_pull(self, request: Request, cached_tokens: int) -> int | None:
         self._grammars.catch_up(request)
         return self._scheduler.match(request, cached_tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return tuple(self._scheduler.transfers.loads.groups_filled(request.request_id))
 
     @log_exceptions()
     def update_state_after_alloc(
@@ -264,15 +269,16 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self.wait_for_save()
         self._worker.apply(connector_metadata.instructions)
 
+    @log_exceptions()
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has settled, so no layer has to wait."""
+        self._layers.layer_begins(layer_name)
 
     @log_exceptions()
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        if (index := self._hooked_layers.get(layer_name)) is not None:
-            self._worker.publisher.layer_computed(index)
+        self._layers.layer_ends(layer_name)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """vLLM calls this after the forward pass. Pulls began before it, with the metadata."""
@@ -330,7 +336,7 @@ class MultiConnector(multi_connector.MultiConnector):
         assert transfer is not None
         check_children(transfer.kv_connector_extra_config)
         # vLLM reads the outer settings, and kvrelay's own connector is shown only a child's.
-        check_supported(vllm_config, cache_groups(kv_cache_config))
+        check_supported(vllm_config, cache_groups(vllm_config, kv_cache_config))
         super().__init__(with_events(vllm_config), role, kv_cache_config)
         self._ours = cast(KvRelayConnector, self._connectors[OURS])
         self._offloaders = Offloaders(self._connectors)

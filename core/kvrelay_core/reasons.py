@@ -53,7 +53,7 @@ class LocalReason(StrEnum):
     BEAM_SEARCH = "beam_search"
     """The request sets `use_beam_search`."""
     MULTIMODAL = "multimodal"
-    """The prompt holds images, audio, video or files."""
+    """The prompt holds files or `prompt_embeds` parts, or media that engines cannot exchange."""
     PROMPT_EMBEDS = "prompt_embeds"
     """The prompt is given as embeddings."""
     PROMPT_LIST = "prompt_list"

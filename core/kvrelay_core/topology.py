@@ -25,6 +25,8 @@ def mismatch(prefill: types.Engine, decode: types.Engine) -> str:
     """Why `decode` cannot use `prefill`'s KV, naming the field and both values, or ""."""
     for name in sorted({*prefill.fingerprint, *decode.fingerprint} - _SUPERSEDED):
         ours, theirs = prefill.fingerprint.get(name), decode.fingerprint.get(name)
+        if name == "media" and not (ours and theirs):
+            continue  # One is a released engine or takes only text, so they exchange only text.
         if _SYNONYMS.get((name, ours), ours) != _SYNONYMS.get((name, theirs), theirs):
             return _explain((name, ours, theirs, ""))
     return topology_mismatch(prefill.topology, decode.topology)
@@ -89,6 +91,7 @@ def _page_comparisons(ours: types.PageFormat, theirs: types.PageFormat) -> Itera
         # A state is one page whatever its block size, which prefix caching and the longest
         # prompt decide. Only released connectors, which send no sharding, need equal sizes.
         yield "row_size", ours.row_size, theirs.row_size, ""
+        yield "rows_per_block", ours.rows, theirs.rows, "a ring buffer moves whole"
         return
     if ours.retention != types.RETENTION_FULL:
         why = "windows and recurrent state move in whole blocks"

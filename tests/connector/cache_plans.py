@@ -40,7 +40,8 @@ def plan(config, layers, stages):
             plans = planning.get_kv_cache_configs(config, by_stage, memory, groups)
         else:
             shared, plans = planning.plan_kv_cache(config, by_stage, memory, groups)
-    config.cache_config.block_size = min(g.shape.block_size for g in cache_groups(plans[0]))
+    shapes = [group.shape for group in cache_groups(config, plans[0])]
+    config.cache_config.block_size = min(shape.block_size for shape in shapes if shape.cacheable)
     for caches in plans:
         caches.kv_cache_layout = LAYOUT.name
     if RELEASE < (0, 36):
@@ -50,7 +51,8 @@ def plan(config, layers, stages):
 
 def allocate(config, caches):
     """Each layer's view of one allocation, as a worker gets them."""
-    specs = {name: spec for group in cache_groups(caches) for name, spec in group.specs.items()}
+    groups = cache_groups(config, caches)
+    specs = {name: spec for group in groups for name, spec in group.specs.items()}
     raw = torch.zeros(max(tensor.size for tensor in caches.kv_cache_tensors), dtype=torch.int8)
     views = {}
     for tensor in caches.kv_cache_tensors:
@@ -70,25 +72,31 @@ def runner_output(names, sampled, connector_output):
 def _layer(config, kind):
     cache = config.cache_config
     if kind == "state":
-        return _state(cache)
+        return _state(cache, config.num_speculative_tokens)
     page = {"block_size": cache.block_size, "num_kv_heads": 2, "head_size": 4}
     page |= {
         "mla": {"dtype": torch.float32, "num_kv_heads": 1, "max_tp_shards": 1},
+        "indexer": {"dtype": torch.uint8, "num_kv_heads": 1, "max_tp_shards": 1, "head_size": 12},
+        "ring": {"dtype": torch.float32, "block_size": 8, "head_size": cache.block_size // 2},
         "fp8": {"dtype": torch.uint8, "kv_quant_mode": interface.KVQuantMode.FP8_PER_TENSOR},
         "int8": {"dtype": torch.int8, "kv_quant_mode": interface.KVQuantMode.INT8_PER_TOKEN_HEAD},
     }.get(kind, {"dtype": torch.float32})
     name, policy = {
         "window": ("SlidingWindow", {"sliding_window": WINDOW}),
         "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": WINDOW}),
+        "dflash": ("DFlashSlidingWindow", {"sliding_window": WINDOW, "num_lookahead_tokens": 3}),
+        "ring": ("CircularBuffer", {}),
+        "sinks": ("SinkFullAttention", {"sink_len": cache.block_size}),
     }.get(kind, ("FullAttention", {}))
+    is_mla = kind in ("mla", "indexer")
     if RELEASE < (0, 35):
-        spec = "MLAAttentionSpec" if kind == "mla" else f"{name}Spec"
+        spec = "MLAAttentionSpec" if is_mla else f"{name}Spec"
         return getattr(interface, spec)(**page, **policy)
-    spec = interface.MLAAttentionSpec if kind == "mla" else interface.AttentionSpec
+    spec = interface.MLAAttentionSpec if is_mla else interface.AttentionSpec
     return getattr(managers, f"{name}Manager").layer_config(spec(**page), **policy)
 
 
-def _state(cache):
+def _state(cache, drafts):
     page = {
         "block_size": cache.mamba_block_size,
         "shapes": ((3, 8),),
@@ -96,7 +104,11 @@ def _state(cache):
         "page_size_padded": cache.block_size * 64,  # An attention layer's page.
     }
     if RELEASE < (0, 35):
-        return interface.MambaSpec(**page, mamba_cache_mode=cache.mamba_cache_mode)
+        return interface.MambaSpec(
+            **page, mamba_cache_mode=cache.mamba_cache_mode, num_speculative_blocks=drafts
+        )
     return managers.MambaManager.layer_config(
-        interface.MambaSpec(**page), enable_prefix_caching=cache.enable_prefix_caching
+        interface.MambaSpec(**page),
+        enable_prefix_caching=cache.enable_prefix_caching,
+        **({"num_speculative_blocks": drafts} if drafts else {}),
     )

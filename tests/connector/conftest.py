@@ -42,11 +42,11 @@ def engine_env():
 @pytest.fixture
 def start(engine_env):
     """Starts engines that are stepped by hand."""
-    from tests.connector.stepped import Engine
+    from tests.connector.stepped import Engine, toy
 
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(
-            contextlib.closing(Engine(*args, **options))
+            contextlib.closing(Engine(*toy(*args, **options)))
         )
 
 

@@ -124,7 +124,7 @@ class Engine:
         self.model, self.shape, self.tokens = model, shape, tokens
         size = shape.block_size
         self.groups = Groups(
-            Group(shape.block_size_of(k), WINDOW * (k == "w"), k == "s") for k in model.kinds
+            Group(shape.block_size_of(k), RETENTION[k], WINDOW * (k == "w")) for k in model.kinds
         )
         length = -(-tokens // size)
         self.blocks = length * len(model.kinds) + 2

@@ -1,7 +1,4 @@
-"""vLLM's own scheduler and the whole connector, around a toy model, stepped by hand.
-
-The model stores a tag of each token's whole prefix where its keys and values would go. Before it
-computes a token it checks all that this token would read, so any missing or stale byte shows.
+"""vLLM's own scheduler and the whole connector, around `toy_model.py`, stepped by hand.
 
 The workers' hooks are called by `ActiveKVConnector`, the class that vLLM's GPU model runner uses.
 """
@@ -9,16 +6,12 @@ The workers' hooks are called by `ActiveKVConnector`, the class that vLLM's GPU 
 import copy
 import functools
 import inspect
-import itertools
 import json
 import time
-import zlib
 from collections import deque
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
-import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -32,22 +25,26 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu import kv_connector as runner_side
 
+from kvrelay_connector.adapter.layers import is_draft
 from kvrelay_connector.adapter.vllm_versions import cache_groups
 from kvrelay_connector.transport.sidecar_stream import SidecarLink
 from kvrelay_core.engine_config import ConnectorConfig
 from kvrelay_core.timing import Timings
-from tests.connector import cache_plans, offloading
+from tests.connector import cache_plans, offloading, toy_model
 from tests.connector.families import BLOCK, FAMILIES
 from tests.engines.models import tiny_model
 
 SAMPLED = 9
+MTP = ("mtp", "three-mtp-modules")
 
 
 @functools.cache
 def _config(speculation):
     transfer = KVTransferConfig(**json.loads(ConnectorConfig().kv_transfer_config()))
-    draft = {"model": tiny_model()} if speculation == "draft_model" else {"prompt_lookup_max": 3}
-    speculative = {"method": speculation, "num_speculative_tokens": 3, **draft}
+    model = tiny_model(speculation if speculation in MTP else "llama")
+    drafts = {"draft_model": {"model": model}, "ngram": {"prompt_lookup_max": 3}}
+    method = "mtp" if speculation in MTP else speculation
+    speculative = {"method": method, "num_speculative_tokens": 3, **drafts.get(method, {})}
     check = current_platform.check_and_update_config
     # The makers' CPU platform insists on Triton, which no scheduler needs.
     lenient = mock.patch("vllm.triton_utils.HAS_TRITON", True)(check)
@@ -55,7 +52,7 @@ def _config(speculation):
         type(current_platform), "check_and_update_config", staticmethod(lenient)
     ):
         return EngineArgs(
-            model=tiny_model(),
+            model=model,
             skip_tokenizer_init=True,
             enforce_eager=True,
             max_model_len=4096,
@@ -106,14 +103,17 @@ class Link(SidecarLink):
 class Worker:
     """Does with a step what vLLM's GPU model runner does, in the same order."""
 
-    def __init__(self, config, caches, stage, stages, device):
-        self._device = device
-        tensors = cache_plans.allocate(config, caches)
+    def __init__(self, config, caches, tensors, place, device):
+        self._device, self.place = device, place
+        parallel, (stage, rank) = config.parallel_config, place
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, caches)
-        shards = SimpleNamespace(rank_in_group=0, world_size=1, broadcast_object=lambda x: x)
-        life = f"life of {id(config)}"
-        line = SimpleNamespace(
-            rank_in_group=stage, world_size=stages, broadcast_object=lambda _: life
+        life = f"life of {id(device)}"
+        line, shards = (
+            SimpleNamespace(rank_in_group=index, world_size=size, broadcast_object=lambda _: life)
+            for index, size in [
+                (stage, parallel.pipeline_parallel_size),
+                (rank, parallel.tensor_parallel_size),
+            ]
         )
         known = {"vllm_config": config, "kv_cache_config": caches, "kv_caches_dict": tensors}
         wanted = inspect.signature(runner_side.ActiveKVConnector).parameters
@@ -123,11 +123,17 @@ class Worker:
             mock.patch.object(runner_side, "get_kv_transfer_group", lambda: self.connector),
         ):
             self.hooks = runner_side.ActiveKVConnector(**{name: known.get(name) for name in wanted})
-        self._layers = sorted(
-            (name, index, group.shape, tensors[name].view(torch.int32).numpy())
-            for index, group in enumerate(cache_groups(caches))
+        layers = (
+            toy_model.Layer(
+                *(name, index, group.shape, tensors[name], caches.num_blocks),
+                lookahead=config.num_prefill_lookahead_tokens * is_draft(config, name),
+                rank=rank,
+                interleave=parallel.cp_kv_cache_interleave_size,
+            )
+            for index, group in enumerate(cache_groups(config, caches))
             for name in group.specs
         )
+        self._layers = sorted(layers, key=lambda it: (is_draft(config, it.name), it.name))
 
     def execute(self, step):
         """Run a step, and return a function that collects its output."""
@@ -159,65 +165,48 @@ class Worker:
     def _forward(self, step):
         # Some recurrent kernels save a checkpoint in the middle of a step, to a block of its own.
         checkpoints = getattr(step.planned, "mamba_prefill_checkpoints", None) or {}
-        for name, group, shape, cache in self._layers:
-            for request_id, (tags, tables, start, end) in step.batch.items():
-                layer_tags = tags ^ (zlib.crc32(name.encode()) >> 1)
-                compute = _recur if shape.recurrent else _attend
-                compute(cache, shape, np.array(tables[group]), layer_tags, start, end)
-                if request_id in checkpoints.get(group, ()):
-                    offset, block = checkpoints[group][request_id]
-                    cache[block] = layer_tags[start + offset - 1]
-            if not shape.recurrent:
-                self.connector.save_kv_layer(name, None, None)
+        for layer in self._layers:
+            if has_hooks := not layer.shape.is_state:
+                self.connector.wait_for_layer_load(layer.name)
+            for request_id, request in step.batch.items():
+                layer.compute(request, checkpoints.get(layer.group, {}).get(request_id))
+            if has_hooks:
+                self.connector.save_kv_layer(layer.name, None, None)
 
 
-def _attend(cache, shape, table, tags, start, end):
-    seen = np.arange(max(0, start - shape.window + 1) if shape.window else 0, start)
-    blocks, slots = np.divmod(seen, shape.block_size)
-    assert table[blocks].all(), "a token would attend to the null block"
-    assert (cache[table[blocks], :, slots] == tags[seen, None, None]).all(), "wrong KV"
-    blocks, slots = np.divmod(np.arange(start, end), shape.block_size)
-    cache[table[blocks], :, slots] = tags[start:end, None, None]
-
-
-def _recur(cache, shape, table, tags, start, end):
-    if start:
-        assert (cache[table[(start - 1) // shape.block_size]] == tags[start - 1]).all(), (
-            "wrong state"
-        )
-    cache[table[(end - 1) // shape.block_size]] = tags[end - 1]
-
-
-def _tags(tokens):
-    chained = itertools.accumulate(tokens, lambda tag, token: (tag * 31 + token + 1) % 0x7FFFFFFF)
-    return np.fromiter(chained, np.int32)
+def toy(family="full", *, stages=1, edit=lambda config: None, siblings=(), **options):
+    """`Engine`'s arguments for one of `FAMILIES`. A `draft` is the kind of a draft's layer."""
+    draft = options.pop("draft", "full")
+    config = make_config(**options)
+    if siblings:
+        combined = ConnectorConfig().kv_transfer_config(siblings)
+        config.kv_transfer_config = KVTransferConfig(**json.loads(combined))
+    layers = {f"model.layers.{n}.attn": kind for n, kind in enumerate(FAMILIES[family])}
+    if config.num_lookahead_tokens:
+        layers["draft_model.model.layers.0.attn"] = draft
+    config.parallel_config.pipeline_parallel_size = config.parallel_config.world_size = stages
+    caches, shared = cache_plans.plan(config, layers, stages)
+    edit(config)
+    return config, caches, shared, functools.partial(cache_plans.allocate, config)
 
 
 class Engine:
-    def __init__(
-        self, family="full", *, stages=1, edit=lambda config: None, siblings=(), **options
-    ):
-        self.config = config = make_config(**options)
-        if siblings:
-            combined = ConnectorConfig().kv_transfer_config(siblings)
-            config.kv_transfer_config = KVTransferConfig(**json.loads(combined))
-        layers = {f"model.layers.{n}.attn": kind for n, kind in enumerate(FAMILIES[family])}
-        if options.get("speculation") == "draft_model":
-            layers["draft_model.model.layers.0.attn"] = "full"
-        config.parallel_config.pipeline_parallel_size = config.parallel_config.world_size = stages
-        self.caches, shared = cache_plans.plan(config, layers, stages)
-        edit(config)
+    def __init__(self, config, caches, shared, allocate):
+        """`caches` are the pipeline stages' plans, and `allocate` makes a rank's tensors of one."""
+        self.config, self.caches = config, caches
         self.device = offloading.Device()
         """It makes the copies to and from a host tier."""
         with offloading.copying_on(self.device):
             self.workers = [
-                Worker(config, caches, n, stages, self.device)
-                for n, caches in enumerate(self.caches)
+                Worker(config, plan, allocate(plan), (stage, rank), self.device)
+                for stage, plan in enumerate(caches)
+                for rank in range(config.parallel_config.tensor_parallel_size)
             ]
 
         block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(shared, config)
         kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256)
+        lookahead = filter(None, [getattr(config, "num_hash_lookahead_tokens", 0)])
+        self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256, *lookahead)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             config, shared, StructuredOutputManager(config), block_size, hash_size
         )
@@ -228,11 +217,11 @@ class Engine:
         """By request: the tokens of its prompt that this engine has computed."""
         self.cached_tokens = {}
         """By request: what its client would be told."""
-        self._aggregator = KVOutputAggregator(stages)
+        self._aggregator = KVOutputAggregator(len(self.workers))
         self._scheduled, self._launched = deque(), deque()
 
     def _shake_hands(self):
-        ready = {(n, 0): w.connector.get_handshake_metadata() for n, w in enumerate(self.workers)}
+        ready = {it.place: it.connector.get_handshake_metadata() for it in self.workers}
         with mock.patch("kvrelay_connector.adapter.scheduler.SidecarLink", Link):
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ready)
         ours = getattr(self.scheduler.connector, "_ours", self.scheduler.connector)
@@ -264,9 +253,14 @@ class Engine:
             request = self.scheduler.requests[name]
             start, end = request.num_computed_tokens - count, request.num_computed_tokens
             tables = self.scheduler.kv_cache_manager.get_block_ids(name)
-            tags = _tags([*request.prompt_token_ids, *[SAMPLED] * end])
-            step.batch[name] = (tags, tables, start, end)
-            step.sampled.append([] if request.is_prefill_chunk else [SAMPLED])
+            [sampled] = request.sampling_params.allowed_token_ids or [SAMPLED]
+            tags = toy_model.tags_of([*request.prompt_token_ids, sampled, *[SAMPLED] * (end + 8)])
+            step.batch[name] = toy_model.Scheduled(
+                *(tags, tables, start, end, request.num_prompt_tokens),
+                max(self.config.num_prefill_lookahead_tokens - 1, 0),
+                request.replay_start,
+            )
+            step.sampled.append([] if request.is_prefill_chunk else [sampled])
             self.computed[name] += max(0, min(end, request.num_prompt_tokens) - start)
         self._scheduled.append(step)
         return planned

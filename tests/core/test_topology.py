@@ -5,7 +5,7 @@ from kvrelay_core.topology import mismatch
 
 PACKED = {"packing": types.PACKING_HEAD}
 WINDOW = {"retention": types.RETENTION_WINDOW, "window": 256}
-STATE = {"retention": types.RETENTION_STATE, "packing": types.PACKING_RANK}
+STATE = {"retention": types.RETENTION_STATE, "packing": types.PACKING_RANK, "rows": 1}
 
 WHOLE_STATE = STATE | {"heads": 1, "sharding": {"heads": 1, "packing": types.PACKING_RANK}}
 
@@ -72,6 +72,7 @@ def test_engines_that_fit(prefill, decode):
     ("prefill", "decode", "field", "values"),
     [
         (engine(tp=2), engine(dtype="float32"), "dtype", ("float16", "float32")),
+        (engine(**WHOLE_STATE), engine(**WHOLE_STATE | {"rows": 8}), "rows_per_block", (1, 8)),
         (engine(block=128, **PACKED), engine(block=64, **PACKED), "block_size", (128, 64)),
         (engine(kernel=8, **PACKED), engine(**PACKED), "kernel_block_size", (8, 16)),
         (engine(**PACKED), engine(heads_interleaved=True, **PACKED), "layout", ("HNC", "NHC")),
@@ -122,3 +123,10 @@ def test_the_digest_that_a_released_connector_adds_does_not_part_it_from_a_later
     released, today = engine(**WINDOW), engine(**WINDOW)
     released.fingerprint["topology"] = "0123456789abcdef"
     assert mismatch(released, today) == mismatch(today, released) == ""
+
+
+def test_media_settings_part_only_engines_that_both_have_them():
+    released, ours, other = engine(), engine(), engine()
+    ours.fingerprint["media"], other.fingerprint["media"] = "a", "b"
+    assert mismatch(released, ours) == mismatch(ours, released) == ""
+    assert mismatch(ours, other) == "media differs: a for prefill, b for decode"

@@ -3,11 +3,8 @@
 import hashlib
 import itertools
 import json
-import os
-import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +40,8 @@ BLOCK = 128
 TINY_CHUNK = 256
 TINY_LAYERS = 4
 TINY_VOCABULARY = 4096
-WINDOW = 256
+WINDOW = LOCAL_CHUNK = 256
+TOP_K = 128
 
 _TINY = {
     "vocab_size": TINY_VOCABULARY,
@@ -152,6 +150,32 @@ FAMILIES["gated-delta"] = (
         "shared_expert_intermediate_size": 128,
     },
 )
+FAMILIES["gated-delta-mtp"] = (
+    "qwen3_next",
+    FAMILIES["gated-delta"][1] | {"num_nextn_predict_layers": 1},
+)
+FAMILIES["three-mtp-modules"] = (
+    "deepseek_v3",
+    FAMILIES["mtp"][1] | {"num_nextn_predict_layers": 3},
+)
+FAMILIES["sparse"] = (
+    "deepseek_v32",
+    FAMILIES["shared-experts"][1]
+    | {"initializer_range": 0.1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    | {"q_lora_rank": 64, "index_topk": TOP_K, "index_n_heads": 8, "index_head_dim": 128},
+)
+FAMILIES["chunked"] = (
+    "llama4_text",
+    {
+        "head_dim": 32,
+        "intermediate_size_mlp": 256,
+        "num_local_experts": 2,
+        "attention_chunk_size": LOCAL_CHUNK,
+    },
+)
+_VISION = {"model_type": "clip_vision_model", "image_size": 112, "patch_size": 8}
+_VISION |= {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+_VISION |= {"num_attention_heads": 2}
 
 
 def engine_args(chunk, blocks=None, max_len=4096):
@@ -166,10 +190,21 @@ def tiny_args(name="tiny", blocks=512, max_len=4096, chunk=TINY_CHUNK):
     return [*engine_args(chunk, blocks, max_len), "--served-model-name", name]
 
 
-def tiny_model(family="llama"):
+def tiny_model(family="llama", **settings):
     """The path of a four-layer random model."""
     model_type, own_settings = FAMILIES[family]
-    return _generated(f"tiny-{family}", model_type, _TINY | own_settings)
+    return _generated(f"tiny-{family}", model_type, _TINY | own_settings | settings)
+
+
+def tiny_vision_model():
+    """The tiny Llama behind an encoder that makes 196 tokens of each image."""
+    return _generated("tiny-llava", "llava", {"text_config": _TINY, "vision_config": _VISION})
+
+
+def eagle3_draft():
+    """A random EAGLE-3 head for the tiny Llama."""
+    settings = {"num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
+    return _generated("tiny-eagle3", "eagle3", _TINY | settings)
 
 
 def smollm_shaped(layers=30):
@@ -214,40 +249,6 @@ def _generated(name, model_type, settings):
     path = Path(sys.prefix) / "share" / "kvrelay-tests" / f"{name}-{digest[:8]}"
     if not path.exists():
         # In another process, which spares this one the memory and the threads of torch.
-        command = [sys.executable, "-m", "tests.engines.models", path, recipe]
+        command = [sys.executable, "-m", "tests.engines.weights", path, recipe]
         subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
     return str(path)
-
-
-def _build(path, model_type, settings):
-    import safetensors.torch
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from tests.engines import weights
-
-    words = tokenizer.make_tokenizer(settings["vocab_size"])
-    special = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
-    config = AutoConfig.for_model(model_type, **settings | special)
-    torch.manual_seed(0)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=path.parent))
-    model = AutoModelForCausalLM.from_config(config)
-    weights.lengthen_memory(model.state_dict())
-    model.save_pretrained(draft)
-    if settings.get("num_nextn_predict_layers"):
-        checkpoint = safetensors.torch.load_file(file := draft / "model.safetensors")
-        weights.add_mtp_layer(checkpoint, config)
-        file.write_bytes(safetensors.torch.save(checkpoint, {"format": "pt"}))
-    words.save_pretrained(draft)
-    try:
-        draft.rename(path)
-    except OSError:
-        if not path.exists():  # Else another test process has just built it.
-            raise
-        shutil.rmtree(draft)
-
-
-if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = "1"
-    _build(Path(sys.argv[1]), *json.loads(sys.argv[2]))

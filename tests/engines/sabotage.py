@@ -66,10 +66,10 @@ def _install():
     execute, layer_computed = WorkerWrapperBase.execute_model, Publisher.layer_computed
     sleeps = []
 
-    def layer_with_faults(publisher, layer):
+    def layer_with_faults(publisher, *layers):
         while sleeps:
             time.sleep(sleeps.pop())
-        layer_computed(publisher, layer)
+        layer_computed(publisher, *layers)
 
     def execute_with_faults(worker, step, *args, **kwargs):
         for request in step.scheduled_new_reqs:

@@ -108,7 +108,7 @@ class NixlEngine(stepped.Engine):
             # On a CPU it would pin this whole process to one core.
             mock.patch.object(type(current_platform), "discover_numa_topology", list, create=True),
         ):
-            super().__init__(asynchronous=True, edit=use_nixl)
+            super().__init__(*stepped.toy(asynchronous=True, edit=use_nixl))
 
     def step(self):
         self.schedule()

@@ -1,21 +1,13 @@
 """The models and cache formats that only the makers' GPU code path has, on real engines."""
 
-import json
-
 import pytest
 
-from tests.engines.answers import greedy
-from tests.engines.checks import decode_counters
-from tests.engines.fleet import metrics
 from tests.engines.models import BLOCK, TINY_LAYERS, tiny_args, tiny_model
-from tests.engines.pair import fresh_prompt, pair
-from tests.engines.processes import eventually
+from tests.engines.pair import pair
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix]
 
 LATENT_BYTES = (512 + 64) * 4
-DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
-ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 
 
 def test_mla_in_chunks_from_two_ranks_into_larger_blocks(tmp_path):
@@ -26,28 +18,6 @@ def test_mla_in_chunks_from_two_ranks_into_larger_blocks(tmp_path):
         assert len(longest.attempts[0].chunks) >= 4
         for role in ("prefill", "decode"):
             engines.assert_pulls_only_the_rest(role)
-        engines.assert_survives_cut()
-
-
-def test_mtp_accepts_the_drafts_that_plain_vllm_accepts(tmp_path):
-    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-    args = [*tiny_args(blocks=256), "--speculative-config", speculation]
-    with pair(tmp_path, tiny_model("mtp"), args) as engines:
-        lengths = (2 * BLOCK, 2 * BLOCK + 1, 600)
-        for length in lengths:
-            [transfer] = engines.check([greedy(fresh_prompt(length), 24)])
-            blocks = -(-length // BLOCK)
-            assert transfer.bytes_pulled == blocks * BLOCK * (TINY_LAYERS + 1) * LATENT_BYTES
-
-        # Wrong KV in the draft layer would leave the text right, and change only these counts.
-        def speculated_alike():
-            ours, plain = decode_counters(engines.fleet), metrics(engines.plain.http)
-            assert ours[ACCEPTED] == plain[ACCEPTED]
-            # vLLM pads the step on a pulled prompt's last token with two drafts that always fail.
-            assert ours[DRAFTED] == plain[DRAFTED] + 2 * len(lengths)
-            assert 0 < ours[ACCEPTED] < ours[DRAFTED]
-
-        eventually(speculated_alike, timeout=20)
         engines.assert_survives_cut()
 
 

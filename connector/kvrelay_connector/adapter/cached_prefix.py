@@ -44,7 +44,7 @@ def longest_cached(
 
     # A window or a state is cached only at some points, so try each from the last to the first.
     for end in range(most - most % step, 0, -step):
-        needs = dict(enumerate(group.needed(0, end, end) for group in groups))
+        needs = {number: groups[number].needed(0, end, end) for number in groups.cacheable}
         ids = {n: cached(n, needed) for n, needed in needs.items() if n not in whole_tables}
         if all(len(ids[number]) == len(needs[number]) for number in ids):
             ids |= {number: table[: len(needs[number])] for number, table in whole_tables.items()}

@@ -51,7 +51,8 @@ class Checkpoints:
         hashes = position // self._pool.hash_block_size
         if not 0 < hashes <= len(request.block_hashes):
             return None
-        blocks = self._pool.get_cached_block(request.block_hashes[hashes - 1], self._groups.states)
+        content = request.block_hashes[hashes - 1]
+        blocks = self._pool.get_cached_block(content, self._groups.recurrent)
         return self._describe(position, blocks) if blocks else None
 
     def keep_final_state(self, request: Request, end_token: int, tables: Tables) -> None:
@@ -60,16 +61,21 @@ class Checkpoints:
         The next turn resumes there, because the client's prompt is one token longer than the leg.
         vLLM 0.32 knows only the leg, and would keep the state or window of a block earlier.
         """
-        if self._pool.enable_caching and not end_token % self._groups.cache_granularity:
+        is_hashed = end_token <= len(request.block_hashes) * self._pool.hash_block_size
+        if (
+            self._pool.enable_caching
+            and is_hashed
+            and not end_token % self._groups.cache_granularity
+        ):
             for run in self._groups.runs(tables, 0, end_token, end_token):
-                if not self._groups[run.group].keeps_all:
+                if (group := self._groups[run.group]).cacheable and not group.keeps_all:
                     self._cache(request, run)
 
     # On the sink.
 
     def reserve(self, request: Request, end_token: int) -> Checkpoint | None:
         """Take blocks to pull the checkpoint into, if it is wanted and there is room."""
-        position, needed = self._position(end_token), len(self._groups.states)
+        position, needed = self._position(end_token), len(self._groups.recurrent)
         if position in (0, end_token):
             return None  # vLLM itself caches a loaded state that lies on the boundary.
         if cached := self.find(request, end_token):
@@ -103,7 +109,7 @@ class Checkpoints:
                 first_index=position // self._groups[group].block_size - 1,
                 block_ids=[block.block_id],
             )
-            for group, block in zip(self._groups.states, blocks, strict=True)
+            for group, block in zip(self._groups.recurrent, blocks, strict=True)
         ]
         return Checkpoint(position, runs)
 

@@ -11,6 +11,7 @@ from kvrelay_core.errors import SetupError
 from kvrelay_core.siblings import EXTRA, siblings_in
 
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector")
+_FORMATS = {KVQuantMode[name] for name in ("NONE", "FP8_PER_TENSOR", "NVFP4", "NVFP4_DS_MLA")}
 
 
 def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
@@ -22,19 +23,13 @@ def check_supported(config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
     formats = {getattr(spec, "kv_quant_mode", KVQuantMode.NONE) for spec in specs}
     unsupported = {
         f"KV caches on {device} devices": device not in ("cpu", "cuda"),
-        "context parallelism": parallel.decode_context_parallel_size > 1
-        or parallel.prefill_context_parallel_size > 1,
+        # It adds workers that vLLM's handshake cannot tell apart.
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "models without a KV cache": not groups,
         f"KV caches of kind {', '.join(kinds)}": bool(kinds),
-        "sparse or compressed attention": hasattr(config.model_config.hf_text_config, "index_topk")
-        or any(spec.tokens_per_state not in (1, -1) for spec in specs),
-        f"--kv-cache-dtype {config.cache_config.cache_dtype}": not formats
-        <= {KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR},
-        # Speculation widens the state, and leaves it at a place that depends on what was accepted.
-        "speculative decoding with recurrent layers": config.speculative_config is not None
-        and any(group.shape.recurrent for group in groups),
-        # Its last draft KV comes from guessed tokens, and is written again later.
-        "multi-module MTP": config.num_prefill_lookahead_tokens > 1,
+        f"--kv-cache-dtype {config.cache_config.cache_dtype}": not formats <= _FORMATS,
+        # It completes a state after the forward pass, by which time that may have been sent.
+        "--use-replayssm": config.cache_config.use_replayssm,
         # Waking up maps other memory under the addresses that peers read.
         "sleep mode": config.model_config.enable_sleep_mode,
         # A sink has no routing for the tokens that it pulled.

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvrelay_connector.adapter.layers import has_draft_cache
+from kvrelay_connector.adapter.media import media_settings
 from kvrelay_connector.adapter.vllm_versions import CacheGroup, cache_groups
 from kvrelay_connector.adapter.weights import sample_weights
 
@@ -35,9 +36,9 @@ def fingerprint(
     config: VllmConfig, caches: KVCacheConfig, tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, str]:
     """All that decides the bytes in one worker's blocks, but for the scales."""
-    groups = cache_groups(caches)
+    groups = cache_groups(config, caches)
     # Attention comes first, unless this pipeline stage has none.
-    group = min(groups, key=lambda group: (not group.specs, group.shape.recurrent))
+    group = min(groups, key=lambda group: (not group.specs, group.shape.is_state))
     name = next(iter(group.specs))
     layer = config.compilation_config.static_forward_context[name]
     fields = {
@@ -54,7 +55,13 @@ def fingerprint(
         "packing": getattr(layer, "isa", None),
     }
     # These are left out where they do not apply, so that plain models pair across releases.
-    extras = {"draft_model": _draft_model(config), "recurrent_state": _state(config, groups)}
+    media = media_settings(config)
+    extras = {
+        "draft_model": _draft_model(config),
+        "recurrent_state": _state(config, groups),
+        "context_parallelism": _context_parallelism(config, groups),
+        "media": _digest(media) if media else "",
+    }
     return {name: str(value) for name, value in fields.items()} | {
         name: value for name, value in extras.items() if value
     }
@@ -83,7 +90,17 @@ def _draft_model(config: VllmConfig) -> str:
     speculation = config.speculative_config
     if speculation is None or not has_draft_cache(config):
         return ""
-    return f"{speculation.method} {_weights(speculation.draft_model_config)}"
+    draft = f"{speculation.method} {_weights(speculation.draft_model_config)}"
+    lookahead = config.num_prefill_lookahead_tokens
+    return f"{draft}, reading {lookahead} tokens ahead" if lookahead > 1 else draft
+
+
+def _context_parallelism(config: VllmConfig, groups: Sequence[CacheGroup]) -> str:
+    """How the ranks share out a block's tokens, if they do."""
+    for shape in (group.shape for group in groups if group.shape.context_ranks > 1):
+        run = config.parallel_config.cp_kv_cache_interleave_size
+        return f"{shape.context_ranks} ranks taking {run} of {shape.block_size} tokens in turn"
+    return ""
 
 
 def _state(config: VllmConfig, groups: Sequence[CacheGroup]) -> str:

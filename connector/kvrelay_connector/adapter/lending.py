@@ -20,13 +20,10 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from kvrelay_connector.adapter.cached_prefix import CachedPrefix, longest_cached
-from kvrelay_connector.adapter.requests import cut_prompt, is_plain_text
+from kvrelay_connector.adapter.endings import Endings
+from kvrelay_connector.adapter.requests import has_only_token_ids, is_plain_text
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.leases import Leases
-
-_LEFT_TO_SINK = 2
-"""A loan stops at least this many tokens short of the prompt's end. The sink must compute a token
-to sample from, and if it is a source in turn, its own leg may be one token shorter."""
 
 
 @dataclass(slots=True)
@@ -42,20 +39,26 @@ class _Loan:
 class Lending:
     """The loans that have been asked of one engine, until each is announced."""
 
-    def __init__(self, pool: BlockPool, groups: Groups, leases: Leases) -> None:
+    def __init__(self, pool: BlockPool, groups: Groups, endings: Endings, leases: Leases) -> None:
         self.in_lower_tiers: Callable[[Request, int], int | None] = lambda *_: 0
         """How many tokens past a cached prefix the lower tiers have, or None if not yet known."""
         self._pool = pool
         self._groups = groups
+        self._endings = endings
         self._leases = leases
         self._loans: dict[str, _Loan] = {}
 
     def add(self, request: Request, alignment: int) -> None:
-        if is_plain_text(request):
+        # The one token that is left of the prompt must not be part of an image.
+        starts_in_text = all(feature.mm_position.offset for feature in request.mm_features)
+        drops_media = self._endings.may_drop_media and starts_in_text
+        if is_plain_text(request) or (has_only_token_ids(request) and drops_media):
             step = math.lcm(self._groups.cache_granularity, alignment or 1)
-            most = max(request.num_prompt_tokens - _LEFT_TO_SINK, 0) // step * step
+            # The sink must compute a token, even if it is a source in turn and its leg is shorter.
+            end = min(self._endings.end_token(request) or 0, request.num_prompt_tokens - 1)
+            most = max(end - 1, 0) // step * step
             self._loans[request.request_id] = _Loan(request, most, step)
-        else:  # Gateways send no such loan. One that did would hang up on hearing of this miss.
+        else:  # The gateway hangs up on hearing of this miss.
             self._leases.lend(request.request_id, 0, [])
 
     def holds_back(self, request_id: str) -> bool:
@@ -66,7 +69,7 @@ class Lending:
         """vLLM is about to schedule a request with only its first `tokens` cached or loaded. If it
         is a loan that counted on more, hold it back to be cut again, lest vLLM compute the rest."""
         loan = self._loans.get(request_id)
-        if loan is None or tokens >= loan.request.num_prompt_tokens - 1:
+        if loan is None or tokens >= loan.most:
             return False
         loan.most, loan.is_loading = tokens // loan.step * loan.step, False
         return True
@@ -86,17 +89,18 @@ class Lending:
     def _decide(self, loan: _Loan) -> None:
         cached = self._find(loan)
         is_wanted = loan.request.request_id in self._leases.growing_requests
-        looks_further = is_wanted and cached.tokens < loan.most
+        # A prompt that is cut within its media could not be computed if a tier's load failed.
+        looks_further = is_wanted and cached.tokens < loan.most and is_plain_text(loan.request)
         more = self.in_lower_tiers(loan.request, cached.tokens) if looks_further else 0
         if more is None:
             return
         held = min(cached.tokens + more, loan.most) // loan.step * loan.step
         if held > cached.tokens:
             loan.most, loan.is_loading = held, True
-            cut_prompt(loan.request, held + 1, self._pool.hash_block_size)
+            self._endings.cut(loan.request, held + max(self._endings.lookahead, 1))
         else:
             self._lend(loan, cached)
-            cut_prompt(loan.request, 1, self._pool.hash_block_size)
+            self._endings.cut(loan.request, 1)
 
     def _find(self, loan: _Loan) -> CachedPrefix:
         hashes = loan.request.block_hashes

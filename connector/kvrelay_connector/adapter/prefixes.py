@@ -25,8 +25,9 @@ class Prefixes:
     that caches its block."""
 
     def __init__(self, pool: BlockPool, groups: Groups) -> None:
-        tiers = TierContents(len(groups), needs_all_groups=bool(groups.states))
-        self.cached_keys = CachedKeys(self._find_checkpoint if groups.states else self._find, tiers)
+        tiers = TierContents(groups.cacheable, needs_all_groups=bool(groups.recurrent))
+        find = self._find_checkpoint if groups.recurrent else self._find
+        self.cached_keys = CachedKeys(find, tiers)
         self._pool = pool
         self._block_size = groups.cache_granularity
         self._groups = groups
@@ -39,7 +40,7 @@ class Prefixes:
         for key, estimate in zip(prefix.keys, prefix.end_tokens, strict=False):
             end = estimate * request.num_prompt_tokens // prefix.prompt_tokens
             end = max(-(-end // self._block_size), 1) * self._block_size
-            if self._groups.states:
+            if self._groups.recurrent:
                 # Blocks are of no use without a state to resume from, and a prompt leaves only one.
                 if end > checkpoint:
                     break
@@ -80,5 +81,6 @@ class Prefixes:
     def _find_checkpoint(self, content: bytes) -> int | None:
         """The state's block, if every group has the content cached. vLLM evicts the state first, so
         that is the block to watch."""
-        blocks = self._pool.get_cached_block(BlockHash(content), list(range(len(self._groups))))
-        return blocks[self._groups.states[0]].block_id if blocks else None
+        groups = self._groups.cacheable
+        blocks = self._pool.get_cached_block(BlockHash(content), groups)
+        return blocks[groups.index(self._groups.recurrent[0])].block_id if blocks else None

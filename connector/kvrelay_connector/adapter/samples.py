@@ -98,7 +98,7 @@ class Samples:
         return missing if missing >= self._groups.not_worth_pulling else 0
 
     def pull_into(self, request_id: str, tables: Tables) -> None:
-        """Note the blocks of the sample that pulls."""
+        """Note the blocks of the sample that pulls, or none if they will not be fit to copy."""
         if siblings := self._by_request.get(request_id):
             del siblings.waiting[request_id]
             siblings.first, siblings.tables = request_id, tables
@@ -110,16 +110,16 @@ class Samples:
         tables, siblings.tables = siblings.tables, ()
         if not (tokens and tables and siblings.is_wanted(now)):
             return
-        if self._pool.get_num_free_blocks() < len(self._groups.states):
+        runs = self._groups.runs(tables, 0, tokens, tokens)
+        states = [run for run in runs if self._groups[run.group].is_state]
+        attention = [run for run in runs if not self._groups[run.group].is_state]
+        if self._pool.get_num_free_blocks() < len(states):
             logger.warning(
                 "Transfer %s: no block is free to save its state, so its other samples compute the "
                 "prompt again. Give the engine a larger KV cache",
                 transfer_id,
             )
             return
-        runs = self._groups.runs(tables, 0, tokens, tokens)
-        states = [run for run in runs if self._groups[run.group].recurrent]
-        attention = [run for run in runs if not self._groups[run.group].recurrent]
         spares = [
             BlockRun(group=run.group, first_index=run.first_index, block_ids=[block.block_id])
             for run, block in zip(states, self._pool.get_new_blocks(len(states)), strict=True)

@@ -13,12 +13,13 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import Command, Conversation, Holdings, Report
 from kvrelay_connector.adapter.checkpoints import Checkpoints
 from kvrelay_connector.adapter.conversations import Conversations
+from kvrelay_connector.adapter.endings import Endings
 from kvrelay_connector.adapter.idle_blocks import IdleBlocks
 from kvrelay_connector.adapter.leg_counts import LegCounts
 from kvrelay_connector.adapter.lending import Lending
 from kvrelay_connector.adapter.pacing import Pacing
 from kvrelay_connector.adapter.prefixes import Prefixes
-from kvrelay_connector.adapter.requests import cut_prompt, end_token_of, head_of, prompt_of
+from kvrelay_connector.adapter.requests import prompt_of, unique_prompt
 from kvrelay_connector.adapter.samples import Samples
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
@@ -65,13 +66,19 @@ class ConnectorScheduler:
     """The connector's side in vLLM's scheduler. Its public methods run on the engine's thread."""
 
     def __init__(
-        self, sidecar: str, engine: types.Engine, groups: Groups, pool: BlockPool, pacing: Pacing
+        self,
+        sidecar: str,
+        engine: types.Engine,
+        groups: Groups,
+        pool: BlockPool,
+        pacing: Pacing,
+        endings: Endings,
     ) -> None:
         self.pacing = pacing
         self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
-        self.lending = Lending(pool, groups, self.transfers.leases)
+        self.lending = Lending(pool, groups, endings, self.transfers.leases)
         self._pool = pool
-        self._groups, self._can_rewind = groups, groups.can_rewind
+        self._groups, self._endings = groups, endings
         # Pins keep a prefix in the cache, but not the window or the state that goes with it.
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
         self._prefixes = Prefixes(pool, groups)
@@ -112,8 +119,9 @@ class ConnectorScheduler:
             self._before_first_token[request.request_id] = request
 
     def _admit(self, request: Request, ticket: Ticket) -> None:
-        prompt = prompt_of(request, can_rewind=self._can_rewind)
-        end_token = end_token_of(request, can_rewind=self._can_rewind)
+        end_token = self._endings.end_token(request)
+        prompt = prompt_of(request) if end_token else unique_prompt(request)
+        end_token = end_token or prompt.tokens
         self._legs[request.request_id] = request, end_token
         self.transfers.timings = self._link.timings
         now = time.monotonic()
@@ -125,11 +133,11 @@ class ConnectorScheduler:
         if ticket.cached_only:
             self.lending.add(request, ticket.alignment)
             return
-        if head := head_of(request, ticket, self._groups):
+        if head := self._endings.head(request, ticket):
             self.transfers.leases.end_early(request.request_id, end_token := head)
             self._legs[request.request_id] = request, end_token
         if ticket.leg == "prefill" and end_token < prompt.tokens:
-            cut_prompt(request, end_token, self._pool.hash_block_size)
+            self._endings.stop_source(request, end_token)
 
     def may_load(self, request: Request) -> bool:
         request_id = request.request_id
@@ -287,7 +295,8 @@ class ConnectorScheduler:
         end_token = self.transfers.loads.end_token(request.request_id)
         checkpoint = self._checkpoints.reserve(request, end_token)
         self.transfers.loads.reserve(request.request_id, tables, checkpoint)
-        self._samples.pull_into(request.request_id, tables)
+        is_whole = len(self.transfers.loads.groups_filled(request.request_id)) == len(tables)
+        self._samples.pull_into(request.request_id, tables if is_whole else ())
         if checkpoint:
             self._prefixes.allocated(run.block_ids for run in checkpoint.blocks)
 
@@ -299,6 +308,19 @@ class ConnectorScheduler:
     def _announce(self, request_id: str, tables: Tables, step: SchedulerOutput) -> None:
         leg, end_token = self._legs[request_id]
         computed = leg.num_computed_tokens + step.num_scheduled_tokens[request_id]
+        if computed < leg.num_prompt_tokens:
+            # A leg that runs past the transfer's end would write to the last block during its read.
+            computed = min(computed, end_token - 1)
+        windows = (
+            table[index]
+            for group, table in zip(self._groups, tables, strict=True)
+            if group.window
+            for index in group.needed(0, min(computed, end_token), end_token)
+        )
+        if self._pool.null_block.block_id in windows:
+            # A cache hit brings a window without the few tokens that multi-module MTP adds to it.
+            self.transfers.leases.cut_short(request_id, "its cache lacked a window's start")
+            return
         if computed == end_token:
             self._checkpoints.keep_final_state(leg, end_token, tables)
         checkpoint = self._checkpoints.find(leg, end_token)

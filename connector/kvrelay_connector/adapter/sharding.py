@@ -61,9 +61,11 @@ def layer_spec(
         # A connector from before `Sharding` pairs only if it is given the values that it computes.
         model_heads = config.model_config.get_total_num_kv_heads()
         legacy = _attention_heads(spec, tp_size, known, model_heads)
-        retention = types.RETENTION_WINDOW if shape.window else types.RETENTION_FULL
+        if shape.context_ranks > 1:
+            # Each rank has other tokens, so none is a replica, and only its like can use them.
+            heads, packing = legacy = spec.num_heads * tp_size, types.PACKING_RANK
         return LayerSpec(
-            group, shape.block_size, heads, packing, retention, shape.window, legacy=legacy
+            group, shape.block_size, heads, packing, shape.retention, shape.window, legacy=legacy
         )
     if isinstance(spec, MambaSpec) and spec.tp_replicated:
         return LayerSpec(group, shape.block_size, 1, types.PACKING_HEAD, types.RETENTION_STATE)

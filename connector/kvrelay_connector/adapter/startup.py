@@ -20,7 +20,8 @@ from kvrelay.v1.types_pb2 import (
     RankCache,
 )
 from kvrelay_connector.adapter.fingerprint import Scale, fingerprint, scale_fields, scales_of
-from kvrelay_connector.adapter.layers import runs_once
+from kvrelay_connector.adapter.layer_hooks import LayerHooks
+from kvrelay_connector.adapter.media import media_hashing
 from kvrelay_connector.adapter.pacing import obstacle_to_pacing
 from kvrelay_connector.adapter.sharding import layer_specs
 from kvrelay_connector.adapter.vllm_versions import cache_groups
@@ -50,11 +51,10 @@ def start_worker(
     caches: KVCacheConfig,
     tensors: Mapping[str, torch.Tensor],
     config: ConnectorConfig,
-) -> tuple[ConnectorWorker, RankHandshake, dict[str, int]]:
-    """Start serving this rank's cache. Returns the worker, its handshake for the scheduler, and by
-    name the index of each layer whose KV is final as soon as its attention has run."""
+) -> tuple[ConnectorWorker, RankHandshake, LayerHooks]:
+    """Start serving this rank's cache. The handshake is for the scheduler."""
     parallel = vllm.parallel_config
-    specs = layer_specs(vllm, cache_groups(caches))
+    specs = layer_specs(vllm, cache_groups(vllm, caches))
     cache = map_caches(tensors, specs, caches.num_blocks, parallel.tensor_parallel_size)
 
     stage, shard = get_pp_group(), get_tp_group()
@@ -80,8 +80,8 @@ def start_worker(
         transport=config.transport,
     )
     fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, cache.layer_index)
-    hooked = {name: n for name, n in cache.layer_index.items() if runs_once(vllm, name)}
-    return worker, RankHandshake(rank, incarnation, fields, scales, cache.map.description), hooked
+    hooks = LayerHooks(vllm, cache.layer_index, worker.publisher)
+    return worker, RankHandshake(rank, incarnation, fields, scales, cache.map.description), hooks
 
 
 def describe_engine(
@@ -115,4 +115,5 @@ def describe_engine(
         ],
         slots=vllm.scheduler_config.max_num_seqs,
         step_tokens=vllm.scheduler_config.max_num_batched_tokens,
+        media_hashing=media_hashing(vllm),
     )

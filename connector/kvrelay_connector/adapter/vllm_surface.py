@@ -5,19 +5,26 @@ or a class as `module:Class`, and its value names what is used of it. A test kee
 """
 
 CONNECTOR = {
-    "vllm.config:CacheConfig": "cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype",
-    "vllm.config:CompilationConfig": "static_forward_context",
+    "vllm.config:CacheConfig": """
+        cache_dtype enable_prefix_caching mamba_cache_dtype mamba_ssm_cache_dtype use_replayssm""",
+    "vllm.config:CompilationConfig": "mode static_forward_context",
+    "vllm.config:CompilationMode": "NONE",
     "vllm.config:DeviceConfig": "device_type",
     "vllm.config:KVEventsConfig": "enable_kv_cache_events publisher",
     "vllm.config:KVTransferConfig": """
         is_kv_consumer kv_connector_extra_config kv_load_failure_policy kv_role""",
     "vllm.config:ModelConfig": """
-        dtype enable_sleep_mode get_total_num_hidden_layers get_total_num_kv_heads hf_text_config
-        max_model_len model model_arch_config multimodal_config quantization revision use_mla""",
-    "vllm.config:MultiModalConfig": "enable_mm_embeds",
+        dtype enable_sleep_mode get_total_num_hidden_layers get_total_num_kv_heads get_vocab_size
+        hf_config hf_image_processor_config hf_text_config max_model_len model model_arch_config
+        multimodal_config quantization revision supports_multimodal_inputs use_mla""",
+    "vllm.config:MultiModalConfig": """
+        enable_mm_embeds media_io_kwargs mm_device_do_normalize mm_encoder_attn_dtype
+        mm_hasher_algorithm mm_processor_cache_gb mm_processor_cache_type mm_processor_kwargs
+        video_pruning_method video_pruning_rate""",
     "vllm.config:ParallelConfig": """
-        data_parallel_rank_local decode_context_parallel_size nnodes_within_dp node_rank
-        prefill_context_parallel_size tensor_parallel_size use_ray use_ubatching""",
+        cp_kv_cache_interleave_size data_parallel_rank_local decode_context_parallel_size
+        nnodes_within_dp node_rank prefill_context_parallel_size tensor_parallel_size use_ray
+        use_ubatching""",
     "vllm.config:SchedulerConfig": """
         disable_chunked_mm_input enable_chunked_prefill long_prefill_token_threshold
         long_prefill_token_threshold_adaptive max_num_batched_tokens max_num_seqs""",
@@ -52,6 +59,7 @@ CONNECTOR = {
     "vllm.entrypoints.serve": "create_error_response",
     "vllm.logprobs": "Logprob",
     "vllm.lora.request:LoRARequest": "lora_int_id lora_name lora_path",
+    "vllm.model_executor.layers.attention": "Attention MLAAttention",
     "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "get_attn_backend",
     "vllm.model_executor.layers.mamba.mamba_utils": "get_conv_state_layout",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
@@ -62,8 +70,8 @@ CONNECTOR = {
     "vllm.renderers:BaseRenderer": "tokenizer",
     "vllm.sampling_params:RequestOutputKind": "DELTA",
     "vllm.sampling_params:SamplingParams": """
-        bad_words detokenize extra_args frequency_penalty max_tokens min_tokens n output_kind
-        presence_penalty prompt_logprobs repetition_detection seed stop watermarking""",
+        allowed_token_ids bad_words detokenize extra_args frequency_penalty max_tokens min_tokens n
+        output_kind presence_penalty prompt_logprobs repetition_detection seed stop watermarking""",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.core.block_pool:BlockPool": """
         blocks cache_full_blocks enable_caching free_blocks
@@ -80,9 +88,12 @@ CONNECTOR = {
         scheduled_cached_reqs scheduled_new_reqs total_num_scheduled_tokens""",
     "vllm.v1.core.single_type_kv_cache_manager": """
         FullAttentionManager MambaManager SlidingWindowManager""",
+    "vllm.v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager.Params": """
+        attention_chunk_size""",
     "vllm.v1.core.single_type_kv_cache_manager:MambaManager.Params": """
         num_prefill_checkpoint_blocks num_speculative_blocks""",
-    "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager.Params": "sliding_window",
+    "vllm.v1.core.single_type_kv_cache_manager:SlidingWindowManager.Params": """
+        extra_retained_tokens sliding_window""",
     "vllm.v1.engine.detokenizer:IncrementalDetokenizer": """
         from_new_request get_next_output_text num_output_tokens update""",
     "vllm.v1.engine.exceptions": "EngineDeadError",
@@ -92,10 +103,10 @@ CONNECTOR = {
     "vllm.v1.kv_cache_interface:ComponentSpec": "max_tp_shards",
     "vllm.v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups kv_cache_layout num_blocks",
     "vllm.v1.kv_cache_interface:KVCacheGroup": """
-        block_size enable_kv_transfer host_resident kv_cache_specs layer_names manager_cls
-        manager_config prefix_cacheable""",
+        block_size dcp_sharded enable_kv_transfer host_resident kv_cache_specs layer_names
+        manager_cls manager_config prefix_cacheable""",
     "vllm.v1.kv_cache_interface:KVCacheSpec": "tokens_per_state",
-    "vllm.v1.kv_cache_interface:KVQuantMode": "FP8_PER_TENSOR NONE",
+    "vllm.v1.kv_cache_interface:KVQuantMode": "FP8_PER_TENSOR NONE NVFP4 NVFP4_DS_MLA",
     "vllm.v1.kv_cache_interface:MambaSpec": """
         components shapes split state_content_size_bytes tp_replicated""",
     "vllm.v1.kv_cache_interface:ManagerConfig": "params",

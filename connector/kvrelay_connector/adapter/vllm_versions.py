@@ -13,6 +13,7 @@ from typing import Any
 
 import vllm
 
+from kvrelay_connector.adapter.cache_kinds import KINDS, PAGES, Kind
 from kvrelay_connector.adapter.untested import missing_names
 from kvrelay_connector.adapter.vllm_surface import CONNECTOR
 from kvrelay_connector.layout.groups import Group
@@ -71,62 +72,51 @@ class CacheGroup:
     specs: dict[str, Any]
     """By name, for the layers of this pipeline stage."""
     unsupported_features: list[str]
-    """What makes it other than plain full attention, a plain window or a plain state."""
+    """What makes it other than one of `cache_kinds.KINDS`, in the device's own memory."""
 
 
-def cache_groups(caches: Any) -> list[CacheGroup]:
+def cache_groups(config: Any, caches: Any) -> list[CacheGroup]:
     """The groups of a `KVCacheConfig`, in the same form for every release."""
     read = _from_manager if RELEASE >= (0, 35) else _from_spec
-    return [read(group) for group in caches.kv_cache_groups]
+    ranks = config.parallel_config.decode_context_parallel_size
+    return [read(group, ranks) for group in caches.kv_cache_groups]
 
 
-def _from_manager(group: Any) -> CacheGroup:
+def _from_manager(group: Any, ranks: int) -> CacheGroup:
     """Read a group of vLLM 0.35 or later, whose manager says what it keeps."""
-    kind, params = group.manager_cls.__name__, group.manager_config.params
-    shape = _shape(group.block_size, params, kind, "SlidingWindowManager", "MambaManager")
     specs = dict(group.kv_cache_specs)
-    known = not shape.keeps_all or kind == "FullAttentionManager"
-    unsupported_features = [
-        *([] if known else [kind]),
-        *_unknown(specs.values(), "AttentionSpec", "MLAAttentionSpec", "MambaSpec"),
-        *_unusual(group, params, group.prefix_cacheable),
-    ]
-    return CacheGroup(shape, specs, unsupported_features)
+    unknown = {type(spec).__name__ for spec in specs.values()} - PAGES
+    kind = _kind(group.manager_cls, unknown)
+    ranks = ranks if group.dcp_sharded else 1
+    shape = kind.group(group.block_size, group.manager_config.params, group.prefix_cacheable, ranks)
+    return CacheGroup(shape, specs, [*sorted(unknown), *_unusual(group)])
 
 
-def _from_spec(group: Any) -> CacheGroup:
+def _from_spec(group: Any, ranks: int) -> CacheGroup:
     """Read a group of vLLM 0.34 or earlier, whose spec says what it keeps."""
-    shared = group.kv_cache_spec
+    shared, unknown = group.kv_cache_spec, set[str]()
     # Layers of one kind and of unequal sizes share a spec that only lists theirs.
     own = getattr(shared, "kv_cache_specs", {})
     distinct = list(own.values()) or [shared]
-    first = distinct[0]
-    known = "FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec", "MambaSpec"
-    return CacheGroup(
-        _shape(shared.block_size, first, type(first).__name__, "SlidingWindowSpec", "MambaSpec"),
-        {name: own.get(name, shared) for name in group.layer_names},
-        [*_unknown(distinct, *known), *_unusual(group, first, first.prefix_cacheable)],
-    )
+    first, kinds = distinct[0], [_kind(type(spec), unknown) for spec in distinct]
+    ranks = ranks if shared.dcp_sharded else 1
+    shape = kinds[0].group(shared.block_size, first, first.prefix_cacheable, ranks)
+    specs = {name: own.get(name, shared) for name in group.layer_names}
+    return CacheGroup(shape, specs, [*sorted(unknown), *_unusual(group)])
 
 
-def _shape(block_size: int, policy: Any, kind: str, window_kind: str, state_kind: str) -> Group:
-    if kind == state_kind:
-        extra = policy.num_speculative_blocks + policy.num_prefill_checkpoint_blocks
-        return Group(block_size, recurrent=True, extra_states=extra)
-    return Group(block_size, policy.sliding_window if kind == window_kind else 0)
+def _kind(named: type, unknown: set[str]) -> Kind:
+    """The kind that a class stands for. If there is none, its name is added to `unknown`."""
+    if kind := KINDS.get(named.__name__.removesuffix("Manager").removesuffix("Spec")):
+        return kind
+    unknown.add(named.__name__)
+    return KINDS["FullAttention"]
 
 
-def _unknown(specs: Iterable[Any], *known: str) -> list[str]:
-    # This compares exact classes, since each subclass keeps something that its parent does not.
-    return sorted({type(spec).__name__ for spec in specs}.difference(known))
-
-
-def _unusual(group: Any, policy: Any, cacheable: bool) -> list[str]:
+def _unusual(group: Any) -> list[str]:
     features = {
         "host-resident": group.host_resident,
         "untransferable": not group.enable_kv_transfer,
-        "replayed": not cacheable,
-        "extended-window": getattr(policy, "extra_retained_tokens", 0),
     }
     return [feature for feature, present in features.items() if present]
 

@@ -228,6 +228,8 @@ def _spans(
     """The positions that move in layers of one format, at the source and at the sink."""
     available = tokens_of(run_of(source_blocks, source.group), source.block_size)
     wanted = tokens_of(run_of(sink_blocks, sink.group), sink.block_size)
+    if sink.retention != types.RETENTION_FULL and not wanted:
+        return range(0), range(0)  # Such as a local chunk that has just ended.
     if sink.retention == types.RETENTION_STATE:
         # A state has no tokens of its own. Its position only says which block holds it.
         if not last:

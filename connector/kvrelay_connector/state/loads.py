@@ -10,7 +10,7 @@ A load expects the whole prompt, unless its first order says that it brings only
 loan, or a head that leaves the tail to this engine.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import connector_pb2 as pb
@@ -134,6 +134,10 @@ class Loads:
     def is_loan(self, request_id: str) -> bool:
         return (load := self._by_request.get(request_id)) is not None and load.is_loan
 
+    def groups_filled(self, request_id: str) -> Sequence[int]:
+        """The KV cache groups that the request's load fills. A lender has only the cached ones."""
+        return self._groups.cacheable if self.is_loan(request_id) else range(len(self._groups))
+
     def end_token(self, request_id: str) -> int:
         return self._by_request[request_id].end_token
 
@@ -144,7 +148,9 @@ class Loads:
         load = self._by_request[request_id]
         load.reserved = True
         cached, end_token = load.cached_tokens, load.end_token
+        filled = self.groups_filled(request_id)
         runs = self._groups.runs(tables, cached, end_token, end_token)
+        runs = [run for run in runs if run.group in filled]
         begin = Begin(load.transfer_id, request_id, runs, cached, end_token, checkpoint)
         self._effects.instructions += [begin, *load.held_orders]
         load.held_orders.clear()
@@ -178,7 +184,7 @@ class Loads:
             return
         load.attempt = order.attempt
         if order.prompt_digest != load.prompt.digest:
-            detail = "the engines' tokens, adapters or cache salts differ: check chat templates"
+            detail = "the engines' tokens, media, adapters or salts differ: check chat templates"
             failure = types.Failure(reason=types.FAILURE_REASON_PROMPT_MISMATCH, detail=detail)
             self._fail_attempt(load, order.attempt, failure)
         elif load.reserved:

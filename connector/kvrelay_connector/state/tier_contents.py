@@ -18,9 +18,9 @@ def digest_of(content: bytes | int) -> int:
 class TierContents:
     """The engine's thread writes this, and the sidecar link's thread also reads it."""
 
-    def __init__(self, groups: int = 1, *, needs_all_groups: bool = False) -> None:
-        """With `needs_all_groups`, a block counts only if every KV cache group has stored it."""
-        self._all_groups = (1 << groups) - 1
+    def __init__(self, groups: Iterable[int] = (0,), *, needs_all_groups: bool = False) -> None:
+        """With `needs_all_groups`, a block counts only if each of these groups has stored it."""
+        self._all_groups = sum(1 << group for group in groups)
         self._needs_all_groups = needs_all_groups
         self._media: dict[Medium.ValueType, dict[int, int]] = {MEDIUM_HOST: {}, MEDIUM_DISK: {}}
         """For each medium, the fastest first: by digest, a mask of the groups that are there."""

@@ -38,9 +38,9 @@ class Publisher:
                 self._exports.revoke(instruction.lease_id)
             self._changed.notify_all()
 
-    def layer_computed(self, layer: int) -> None:
+    def layer_computed(self, *layers: int) -> None:
         if step := self._exports.step:
-            self._memory.after_engine(lambda: self._publish(step, [layer]))
+            self._memory.after_engine(lambda: self._publish(step, layers))
         else:
             # Nobody reads this step, so it costs no event and wakes no thread.
             self._exports.layers_computed += 1

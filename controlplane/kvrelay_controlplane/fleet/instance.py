@@ -240,6 +240,7 @@ class Instance:
             expert_outage=self.status.expert_need.outage[:MAX_DETAIL],
             lends=self.takes_loans,
             protocol_version=self.protocol_version,
+            media_hashing=self.status.engine.media_hashing[:MAX_DETAIL],
         )
 
     def to_proto(self, account: Account) -> admin.Instance:

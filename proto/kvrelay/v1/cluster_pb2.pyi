@@ -886,6 +886,7 @@ class Peer(_message.Message):
     EXPERT_OUTAGE_FIELD_NUMBER: _builtins.int
     LENDS_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    MEDIA_HASHING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The instance's id."""
     peer_url: _builtins.str
@@ -906,6 +907,8 @@ class Peer(_message.Message):
     """Whether its engine can lend its cache."""
     protocol_version: _builtins.int
     """The protocol version that its sidecar speaks with the control plane, or 0 if that is unknown."""
+    media_hashing: _builtins.str
+    """Its engine's Engine.media_hashing."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """The models that it serves, or that it served before its engine stopped."""
@@ -923,10 +926,11 @@ class Peer(_message.Message):
         expert_outage: _builtins.str = ...,
         lends: _builtins.bool = ...,
         protocol_version: _builtins.int = ...,
+        media_hashing: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "expert_outage", b"expert_outage", "id", b"id", "incarnation", b"incarnation", "lends", b"lends", "models", b"models", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank", "dp_rank", b"dp_rank", "expert_outage", b"expert_outage", "id", b"id", "incarnation", b"incarnation", "lends", b"lends", "media_hashing", b"media_hashing", "models", b"models", "peer_url", b"peer_url", "protocol_version", b"protocol_version", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dp_rank: _TypeAlias = _typing.Literal["dp_rank"]  # noqa: Y015
     _WhichOneofArgType__dp_rank: _TypeAlias = _typing.Literal["_dp_rank", b"_dp_rank"]  # noqa: Y015

@@ -282,7 +282,9 @@ class _RetentionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Retention.V
     RETENTION_WINDOW: _Retention.ValueType  # 2
     """The layer keeps the KV of the latest tokens, as with sliding-window attention."""
     RETENTION_STATE: _Retention.ValueType  # 3
-    """The layer keeps one block with a recurrent state, which depends on all tokens so far."""
+    """The layer keeps one block that each step overwrites: a recurrent state, or a ring buffer."""
+    RETENTION_CHUNK: _Retention.ValueType  # 4
+    """The layer keeps the KV since the start of the current chunk, as with chunked local attention."""
 
 class Retention(_Retention, metaclass=_RetentionEnumTypeWrapper):
     """What a layer keeps of a prompt."""
@@ -293,7 +295,9 @@ RETENTION_FULL: Retention.ValueType  # 1
 RETENTION_WINDOW: Retention.ValueType  # 2
 """The layer keeps the KV of the latest tokens, as with sliding-window attention."""
 RETENTION_STATE: Retention.ValueType  # 3
-"""The layer keeps one block with a recurrent state, which depends on all tokens so far."""
+"""The layer keeps one block that each step overwrites: a recurrent state, or a ring buffer."""
+RETENTION_CHUNK: Retention.ValueType  # 4
+"""The layer keeps the KV since the start of the current chunk, as with chunked local attention."""
 Global___Retention: _TypeAlias = Retention  # noqa: Y015
 
 class _Packing:
@@ -474,6 +478,7 @@ class Engine(_message.Message):
     FEATURES_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    MEDIA_HASHING_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """A random value that is new each time the engine starts. Block ids are valid only within one
     incarnation.
@@ -490,6 +495,10 @@ class Engine(_message.Message):
     """The most requests that it runs at once, which is vLLM's --max-num-seqs. 0 if it does not say."""
     step_tokens: _builtins.int
     """The most tokens that it computes in one step. 0 if it does not say."""
+    media_hashing: _builtins.str
+    """How it identifies an image, or a piece of audio or video, in a prompt's digest. Engines can
+    exchange the KV of media only if this is equal. Empty if it cannot exchange any.
+    """
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Every setting that affects the bytes in a KV block, by name. Two engines can be paired only if
@@ -534,10 +543,11 @@ class Engine(_message.Message):
         features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
         slots: _builtins.int = ...,
         step_tokens: _builtins.int = ...,
+        media_hashing: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "features", b"features", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "ranks", b"ranks", "slots", b"slots", "step_tokens", b"step_tokens", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "features", b"features", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "media_hashing", b"media_hashing", "ranks", b"ranks", "slots", b"slots", "step_tokens", b"step_tokens", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -751,7 +761,9 @@ class PageFormat(_message.Message):
     together.
     """
     window: _builtins.int
-    """With RETENTION_WINDOW, how many tokens a query can see."""
+    """With RETENTION_WINDOW, how many tokens a query can see. With RETENTION_CHUNK, the tokens in a
+    chunk.
+    """
     @_builtins.property
     def sharding(self) -> Global___Sharding:
         """Replaces `heads` and `packing` when both engines set it. Those two fields keep the more

@@ -7,12 +7,12 @@ from msgspec import Raw
 
 from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body, type_of
+from kvrelay_sidecar.api.media import modalities
 from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.prompt import (
     MAX_PROMPTS,
     are_alike,
     estimate_prompt_tokens,
-    has_media,
     prompts,
     truncates,
 )
@@ -40,6 +40,7 @@ class Demand(msgspec.Struct, frozen=True):
     """The longest that the prompt is likely to be, which an engine's context must hold."""
     output_tokens: int | None = 0
     """The engine that answers must also hold this many. None if the request sets no limit."""
+    has_media: bool = False
 
 
 def demand(route: Route, body: Body, max_model_len: int | None, earlier_tokens: int = 0) -> Demand:
@@ -48,20 +49,24 @@ def demand(route: Route, body: Body, max_model_len: int | None, earlier_tokens: 
     The estimate is capped at `max_model_len`. A larger one could wait in the queue for more room
     than any block pool has. `earlier_tokens` are the output of a stream that is to be replayed.
     """
-    tokens, reason = estimate_prompt_tokens(body), local_reason(route, body)
-    most = tokens * (1 if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")) else _ROUGHNESS)
-    tokens, output = tokens + earlier_tokens, output_limit(route, body)
+    kinds = modalities(body)
+    (text, media), reason = estimate_prompt_tokens(body, kinds), local_reason(route, body)
+    if "" in kinds:
+        reason = reason or LocalReason.MULTIMODAL
+    # The estimate for media is too rough to rule out any engine.
+    most = text * (1 if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")) else _ROUGHNESS)
+    text, output = text + earlier_tokens, output_limit(route, body)
     if max_model_len is None:
-        return Demand(tokens, reason)
+        return Demand(text + media, reason, has_media=bool(kinds))
     one_prompt = reason not in (LocalReason.PROMPT_LIST, LocalReason.BATCH_ROUTE)
-    if tokens > _ROUGHNESS * max_model_len and one_prompt and not truncates(body):
+    if text > _ROUGHNESS * max_model_len and one_prompt and not truncates(body):
         # The engine will refuse this prompt before allocating any blocks, so claim almost none.
         return Demand(1, LocalReason.TOO_LONG, most)
-    return Demand(min(tokens, max_model_len), reason, most, output)
+    return Demand(min(text + media, max_model_len), reason, most, output, bool(kinds))
 
 
 def local_reason(route: Route, body: Body) -> _ReasonIfAny:
-    """Why the request must run on one engine, or "" if it can be split."""
+    """Which of its fields makes the request run on one engine, or "" if none does."""
     if body.is_heavy:
         return LocalReason.HEAVY_BODY
     if route is CHAT_BATCH:
@@ -72,8 +77,6 @@ def local_reason(route: Route, body: Body) -> _ReasonIfAny:
         return LocalReason.PROMPT_LOGPROBS
     if body.get("prompt_embeds"):
         return LocalReason.PROMPT_EMBEDS
-    if has_media(body):
-        return LocalReason.MULTIMODAL
     if route is COMPLETIONS and len(prompts(body)) > 1:
         return LocalReason.PROMPT_LIST
     return _responses_reason(body) if route is RESPONSES else ""

@@ -25,7 +25,8 @@ from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 from kvrelay_sidecar.api.eligibility import Demand
-from kvrelay_sidecar.api.prompt import BYTES_PER_TOKEN, media_bytes, truncates
+from kvrelay_sidecar.api.media import payload_bytes
+from kvrelay_sidecar.api.prompt import BYTES_PER_TOKEN, truncates
 from kvrelay_sidecar.api.rendering import Chat, TooManyFragments, canonical, written_out
 from kvrelay_sidecar.api.routes import COMPLETIONS, Route
 
@@ -79,8 +80,9 @@ def key_prompt(route: Route, body: Body, model: str, demand: Demand) -> KeyedPro
     """
     if demand.prompt_tokens < _MIN_PIECE_TOKENS or demand.local_reason not in _KEYED_REASONS:
         return None
-    too_long = body.size > _MAX_TEXT_BYTES and body.size - media_bytes(body) > _MAX_TEXT_BYTES
-    if too_long or truncates(body):
+    is_large = body.size > _MAX_TEXT_BYTES
+    payloads = payload_bytes(body) if is_large and demand.has_media else 0
+    if body.size - payloads > _MAX_TEXT_BYTES or truncates(body):
         return None
     estimate = demand.prompt_tokens
     try:

@@ -3,12 +3,14 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import msgspec
 
 from kvrelay_sidecar.api.body import Body, type_of
+from kvrelay_sidecar.api.media import TYPICAL_TOKENS
+from kvrelay_sidecar.api.prompt import BYTES_PER_TOKEN
 from kvrelay_sidecar.api.routes import RESPONSES, Route
 
 _MAX_FRAGMENTS = 1 << 16
@@ -109,9 +111,11 @@ def _content(content: Any) -> Iterator[str]:
         if isinstance(text, str):
             # vLLM leaves out this header, in which Claude Code puts a hash of each request.
             yield "" if text.startswith(_BILLING_HEADER) else text
-        elif _MEDIA_PARTS.match(kind):
-            # Media's size says nothing of its tokens, so a short hash stands for it.
-            yield hashlib.sha256(_ENCODER.encode(_rendered(part))).hexdigest()[:16]
+        elif media := _MEDIA_PARTS.match(kind):
+            # Its hash stands for it, repeated to take the room of its tokens.
+            digest = hashlib.sha256(_ENCODER.encode(_rendered(part))).hexdigest()
+            size = TYPICAL_TOKENS.get(media[2], 0) * BYTES_PER_TOKEN
+            yield from repeat(digest, max(size // len(digest), 1))
         else:
             yield "" if part is None else canonical(part)
 

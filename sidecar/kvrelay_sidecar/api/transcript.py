@@ -11,6 +11,7 @@ import msgspec
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 from kvrelay_sidecar.api.eligibility import local_reason
+from kvrelay_sidecar.api.media import modalities
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, Route
 
 Json = dict[str, Any]
@@ -77,7 +78,7 @@ def _obstacle(route: Route, body: Body) -> str:
     if not isinstance(body.get("return_token_ids"), bool | None):
         return "return_token_ids"
     stateful = next((name for name in _STATEFUL_FIELDS if body.get(name)), "")
-    return stateful or local_reason(route, body)
+    return stateful or local_reason(route, body) or ("its media" if modalities(body) else "")
 
 
 def _continues_with_ids(route: Route, body: Body) -> bool:

@@ -47,6 +47,7 @@ class _ModelFacts(msgspec.Struct):
     longest_context: int = 0
     data_parallel: bool = False
     cache_name: str = ""
+    media_hashings: set[str] = set()
 
 
 def max_model_len(peer: Peer) -> int | None:
@@ -282,6 +283,11 @@ class Directory:
         """Whether any of the model's instances is one rank among several of its engine."""
         return self._model_facts(model).data_parallel
 
+    def exchanges_media(self, model: str) -> bool:
+        """Whether all of the model's engines would know an image by the same hash."""
+        hashings = self._model_facts(model).media_hashings
+        return len(hashings) == 1 and all(hashings)
+
     def cache_name(self, model: str) -> str:
         """The name that goes into prefix keys. A model's aliases share one, and adapters do not."""
         return self._model_facts(model).cache_name or self.resolve(model)
@@ -310,6 +316,8 @@ class Directory:
                 for served in peer.models:
                     facts = self._facts.setdefault(served.name, _ModelFacts())
                     facts.data_parallel |= peer.HasField("dp_rank")
+                    if peer.incarnation:
+                        facts.media_hashings.add(peer.media_hashing)
                     is_adapter = msgspec.json.decode(served.card_json, type=_Card).parent
                     name = served.name + served.revision if is_adapter else peer.models[0].name
                     facts.cache_name = min(facts.cache_name or name, name)

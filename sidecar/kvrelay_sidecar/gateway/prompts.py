@@ -47,7 +47,7 @@ class Prompts:
     async def _study(self, body: Body, *, first: bool = False) -> Prompt:
         route, model, directory = self._job.route, self._job.model, self._context.directory
         longest, name = directory.longest_context(model), directory.cache_name(model)
-        recording = self._continuation.recording
+        recording, exchanges_media = self._continuation.recording, directory.exchanges_media(model)
 
         def study() -> Prompt:
             demand = eligibility.demand(route, body, longest, len(recording.steps))
@@ -57,6 +57,8 @@ class Prompts:
             if prefix and not first:  # The keys still end where they did, in a longer prompt.
                 length = max(prefix.prompt_tokens, demand.prompt_tokens)
                 prefix = replace(prefix, prompt_tokens=length)
+            if demand.has_media and not (exchanges_media or demand.local_reason):
+                demand = replace(demand, local_reason=LocalReason.MULTIMODAL)
             return Prompt(body, demand, prefix, is_continued=not first)
 
         prompt = await work_on(self._job.body.size, study)

@@ -33,9 +33,9 @@ def first_layer(name, value):
     ("path", "value", "named"),
     [
         ("device_config.device_type", "tpu", "KV caches on tpu devices"),
-        ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
+        ("parallel_config.prefill_context_parallel_size", 2, "prefill context parallelism"),
+        ("cache_config.use_replayssm", True, "--use-replayssm"),
         ("model_config.enable_sleep_mode", True, "sleep mode"),
-        ("model_config.hf_text_config.index_topk", 2048, "sparse or compressed attention"),
         ("aux_output_config.enable_return_routed_experts", True, "--enable-return-routed-experts"),
         ("kv_transfer_config.enable_kv_checksum", True, "enable_kv_checksum"),
         ("kv_transfer_config.kv_load_failure_policy", "fail", "kv_load_failure_policy"),
@@ -47,16 +47,12 @@ def test_a_setting_that_would_be_served_wrongly_is_refused_by_name(start, path, 
 
 
 @pytest.mark.parametrize(
-    ("family", "speculation", "named"),
-    [
-        ("chunked", None, "KV caches of kind ChunkedLocalAttention"),
-        ("int8", None, "--kv-cache-dtype"),
-        ("recurrent", "ngram", "speculative decoding with recurrent layers"),
-    ],
+    ("family", "named"),
+    [("sinks", "KV caches of kind SinkFullAttention"), ("int8", "--kv-cache-dtype")],
 )
-def test_a_cache_that_would_be_served_wrongly_is_refused_by_name(start, family, speculation, named):
+def test_a_cache_that_would_be_served_wrongly_is_refused_by_name(start, family, named):
     with pytest.raises(SetupError, match=f"kvrelay does not support {named}"):
-        start(family, speculation=speculation)
+        start(family)
 
 
 @pytest.mark.parametrize(
@@ -75,14 +71,6 @@ def test_a_kv_offloading_size_that_no_sidecar_has_replaced_is_refused_by_name(
     config._post_init_kv_transfer_config()
     with pytest.raises(SetupError, match="with --kv-offloading-size, vLLM replaces"):
         KVConnectorFactory.get_connector_class(config.kv_transfer_config)
-
-
-def test_multi_module_mtp_is_refused_by_name(start, monkeypatch):
-    def edit(config):
-        monkeypatch.setattr(type(config), "num_prefill_lookahead_tokens", 3)
-
-    with pytest.raises(SetupError, match="multi-module MTP"):
-        start(edit=edit)
 
 
 def test_the_fingerprint_names_what_differs(start, tmp_path):
@@ -132,11 +120,6 @@ def test_a_draft_model_must_be_on_both_sides(start):
     assert why.startswith("draft_model differs: None for prefill, draft_model ")
 
 
-def test_a_draft_layer_is_not_published_when_its_attention_first_runs(start):
-    [worker] = start(speculation="draft_model").workers
-    assert list(worker.connector._hooked_layers) == [f"model.layers.{n}.attn" for n in (0, 1)]
-
-
 @pytest.mark.parametrize(
     ("name", "marked", "hooked"),
     [
@@ -164,14 +147,7 @@ def test_an_engine_that_fills_a_drafts_cache_without_drafting_pairs_with_one_tha
     d = start(speculation="draft_model")
     p = start(speculation="draft_model", edit=fill_only)
     assert mismatch(p.description, d.description) == ""
-    assert p.workers[0].connector._hooked_layers.keys() == {
-        f"model.layers.{n}.attn" for n in (0, 1)
-    }
-
-
-def test_no_layer_is_published_after_the_first_of_several_micro_batches(start):
-    [worker] = start(edit=setting("parallel_config.ubatch_size", 2)).workers
-    assert worker.connector._hooked_layers == {}
+    assert list(p.workers[0].connector._layers._own) == [f"model.layers.{n}.attn" for n in (0, 1)]
 
 
 def test_admission_is_told_what_each_group_takes(start):
@@ -181,6 +157,7 @@ def test_admission_is_told_what_each_group_takes(start):
     assert demands("full") == []
     assert demands("window") == [(BLOCK, 0), (BLOCK, WINDOW // BLOCK + 2 + 1)]
     assert demands("recurrent") == [(BLOCK, 0), (BLOCK, 2)]
+    assert demands("ring") == [(8, 1), (BLOCK, 0)]
 
 
 def test_a_data_parallel_rank_listens_past_the_ports_of_those_before_it(start):

@@ -10,8 +10,9 @@ from tests.connector.transfers import Transfer, finish, fresh, warm
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
-REWINDING = ["full", "mla", "fp8"]
-ONE_WAY = ["window", "only windows", "recurrent", "only recurrent"]
+REWINDING = ["full", "mla", "fp8", "sparse"]
+ONE_WAY = ["window", "only windows", "chunked", "recurrent", "only recurrent", "ring"]
+ONE_WAY += ["recurrent and ring"]
 LONG = 9 * BLOCK + 7
 
 
@@ -20,7 +21,8 @@ LONG = 9 * BLOCK + 7
 def test_decode_computes_only_the_last_token_at_every_boundary(engine, family, caching):
     p, d = engine(family, caching=caching), engine(family, caching=caching)
     # One of these ends where the last token's window begins in a block that no later token sees.
-    for length in range(5 * BLOCK - 2, 5 * BLOCK + 3):
+    # Another ends a local chunk, of which nothing is then needed.
+    for length in (*range(5 * BLOCK - 2, 5 * BLOCK + 3), *range(3 * WINDOW, 3 * WINDOW + 3)):
         transfer = Transfer(p, d, fresh(length))
         assert transfer.account == (0, length - (family in ONE_WAY), 0)
         assert transfer.computed_on_decode == 1
@@ -68,6 +70,8 @@ def test_a_cut_keeps_what_arrived_wherever_that_is_of_use(engine, family):
     [
         # Two layers in each group. A block of attention has 64 bytes a token, and a state has 96.
         ("window", [WINDOW // BLOCK + 1, 10], 2 * 13 * 64 * BLOCK),
+        ("chunked", [2, 10], 2 * 12 * 64 * BLOCK),
+        ("ring", [1, 10], 2 * 11 * 64 * BLOCK),
         # The second state is the checkpoint.
         ("recurrent", [2, 10], 2 * (10 * 64 * BLOCK + 2 * 96)),
     ],
@@ -87,6 +91,16 @@ def test_speculation_moves_no_block_past_the_prompt(engine, family, prefill, dec
     transfer = Transfer(p, d, fresh(5 * BLOCK))
     assert max(transfer.blocks_by_group()) == 5
     assert transfer.computed_on_decode == 1
+
+
+@pytest.mark.parametrize("caching", [True, False], ids=["prefix cache", "no prefix cache"])
+@pytest.mark.parametrize("speculation", ["ngram", "draft_model"])
+def test_a_state_is_found_among_the_blocks_for_drafts(engine, speculation, caching):
+    p, d = (engine("recurrent", speculation=speculation, caching=caching) for _ in range(2))
+    for length in range(5 * BLOCK - 3, 5 * BLOCK + 3):
+        # The toy model cannot take back a draft, so the answer ends with the first step.
+        transfer = Transfer(p, d, fresh(length), answer_tokens=1)
+        assert (transfer.account, transfer.computed_on_decode) == ((0, length - 1, 0), 1)
 
 
 @pytest.mark.parametrize("speculation", [None, "ngram", "draft_model"])

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 HISTORY = 5 * BLOCK
 FAMILIES = ["full", "window", "only windows", "recurrent", "only recurrent"]
+FAMILIES += ["chunked", "ring", "recurrent and ring"]
 
 
 def keeping_every_point(engine):

@@ -30,7 +30,9 @@ def held_keys(engine):
 
 
 @pytest.mark.parametrize("answer_tokens", [3, BLOCK + 3], ids=["short", "past a block"])
-@pytest.mark.parametrize("family", ["recurrent", "only recurrent", "window"])
+@pytest.mark.parametrize(
+    "family", ["recurrent", "only recurrent", "window", "chunked", "recurrent and ring"]
+)
 def test_each_turn_computes_at_most_a_block_more_than_its_new_tokens(engine, family, answer_tokens):
     from tests.connector.stepped import SAMPLED
 

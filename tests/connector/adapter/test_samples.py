@@ -16,6 +16,7 @@ from tests.connector.transfers import fresh, pull_order, warm
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 
 FAMILIES = ["full", "mla", "fp8", "window", "only windows", "recurrent", "only recurrent"]
+FAMILIES += ["sparse", "chunked", "ring", "recurrent and ring"]
 KINDS = ["full", "window", "recurrent"]
 LONG = 7 * BLOCK - 3
 CACHING = pytest.mark.parametrize("caching", [True, False], ids=["prefix cache", "no prefix cache"])

@@ -40,7 +40,7 @@ def test_a_key_is_held_until_its_last_tier_loses_it():
 
 
 def test_a_recurrent_model_needs_a_block_in_every_group():
-    either, both = TierContents(2), TierContents(2, needs_all_groups=True)
+    either, both = TierContents([0, 1]), TierContents([0, 1], needs_all_groups=True)
     for tiers in (either, both):
         tiers.store(MEDIUM_HOST, None, [1, 2])
         tiers.remove(MEDIUM_HOST, 0, [1])

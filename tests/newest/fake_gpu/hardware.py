@@ -1,5 +1,6 @@
 """Answers for all that vLLM asks of a GPU, its driver and its compiled libraries."""
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -13,6 +14,7 @@ import torch
 CAPABILITIES = {"H100": (9, 0), "B200": (10, 0)}
 _COMPILED = (
     *("cuda", "cutlass", "flashinfer", "quack", "torchvision"),
+    "vllm.model_executor.kernels.mhc.tilelang_kernels",
     *("vllm._C", "vllm._moe_C", "vllm._flashmla", "vllm._qutlass"),
     *("vllm.vllm_flash_attn._vllm", "vllm.vllm_flash_attn.cute"),
 )
@@ -120,6 +122,8 @@ def _fake_device(name):
     torch.cuda.get_device_name = lambda *_: properties.name
     torch.cuda.get_device_properties = lambda *_: properties
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.device_index = contextlib.nullcontext
+    torch.accelerator.empty_cache = lambda: None
     torch.cuda.Stream = torch.cuda.Event = torch.Event = _Anything
 
 
@@ -138,8 +142,10 @@ def _select_platform():
     import vllm.triton_utils
     import vllm.utils.flashinfer
     import vllm.v1.attention.backends.flashinfer as flashinfer_backend
+    from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.model_executor.models import registry
 
+    sparse_attn_indexer.has_deep_gemm = lambda: True
     # vLLM would inspect a model's class in a new process, which has no GPU.
     registry._run_in_subprocess = lambda function: function()
     # It would ask NVIDIA's server whether FlashInfer's kernels can be downloaded.

@@ -6,6 +6,7 @@ import pytest
 
 from kvrelay_sidecar.api import eligibility
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.media import TYPICAL_TOKENS
 from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.api.prompt import estimate_prompt_tokens
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -29,9 +30,10 @@ def body(fields):
         (COMPLETIONS, {"prompt_embeds": "AAAA"}, "prompt_embeds"),
         (CHAT, {"echo": True}, "prompt_logprobs"),
         (CHAT, {"use_beam_search": True}, "beam_search"),
-        (CHAT, {"messages": IMAGE}, "multimodal"),
+        (CHAT, {"messages": IMAGE}, ""),
+        (CHAT, {"messages": [{"content": [{"prompt_embeds": "AAAA"}]}]}, "multimodal"),
         (CHAT, {"messages": [{"content": json.dumps(IMAGE)}]}, ""),
-        (MESSAGES, {"messages": [{"content": [{"type": "image"}]}]}, "multimodal"),
+        (MESSAGES, {"messages": [{"content": [{"type": "document"}]}]}, "multimodal"),
         (RESPONSES, {"truncation": "disabled"} | TOOLS, ""),
         (RESPONSES, {"truncation": "auto"}, "auto_truncation"),
         (RESPONSES, {"background": True}, "background_response"),
@@ -39,7 +41,7 @@ def body(fields):
     ],
 )
 def test_local_reasons(route, fields, reason):
-    assert eligibility.local_reason(route, body(fields)) == reason
+    assert eligibility.demand(route, body(fields), None).local_reason == reason
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_a_list_is_separated_only_if_the_merge_is_exact(fields, count):
     ],
 )
 def test_the_prompts_length(fields, tokens):
-    assert estimate_prompt_tokens(body(fields)) == tokens
+    assert estimate_prompt_tokens(body(fields)) == (tokens, 0)
 
 
 PAYLOAD = "A" * 100_000
@@ -111,11 +113,19 @@ PAYLOAD = "A" * 100_000
         {"type": "image_embeds", "image_embeds": {"image_grid_thw": PAYLOAD}},
     ],
 )
-def test_media_is_not_counted_as_text(part):
-    content = [part, {"type": "text", "text": "x" * 400}]
+def test_media_counts_by_the_item_and_not_by_its_size(part):
+    content = [part, {"type": "text", "text": "x" * 400}, part]
+    demand = eligibility.demand(CHAT, body({"messages": [{"content": content}]}), 10_000)
+    each = TYPICAL_TOKENS["audio" if "audio" in part["type"] else "image"]
+    assert demand.has_media and not demand.local_reason
+    assert 100 < demand.prompt_tokens - 2 * each < 170
+
+
+def test_the_estimate_for_media_rules_out_no_engine():
+    content = [{"video_url": {"url": "data:"}}] * 3
     demand = eligibility.demand(CHAT, body({"messages": [{"content": content}]}), 1000)
-    assert demand.local_reason == "multimodal"
-    assert 100 < demand.prompt_tokens < 150
+    assert (demand.prompt_tokens, demand.local_reason) == (1000, "")
+    assert demand.most_prompt_tokens < 100
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_whatever_vllm_can_read_loses_its_transfer_parameters_and_nothing_else(d
 def test_fields_of_any_type_are_left_for_the_engine_to_judge(route, fields):
     body = Body.parse(json.dumps(fields).encode())
     eligibility.separable_prompts(body)
-    assert estimate_prompt_tokens(body) > 0
+    assert sum(estimate_prompt_tokens(body)) > 0
     assert json.loads(Transcript(route, body).request().encode()).keys() >= fields.keys()
     leg = json.loads(prefill_body(route, body).encode())
     assert 1 in (leg.get("max_tokens"), leg.get("max_output_tokens"))

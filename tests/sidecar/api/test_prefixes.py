@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kvrelay_core.engine_config import PrefixKeys
 from kvrelay_sidecar.api import eligibility
 from kvrelay_sidecar.api.body import Body
+from kvrelay_sidecar.api.media import TYPICAL_TOKENS
 from kvrelay_sidecar.api.prefixes import key_prompt
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, MESSAGES, RESPONSES
 from tests.sidecar.rig import PROMPT, until
@@ -106,7 +107,16 @@ def test_models_kinds_of_prompt_and_images_are_kept_apart():
     groups = [keys(CHAT, TURN), keys(CHAT, TURN, "adapter"), keys(COMPLETIONS, {"prompt": TEXT})]
     groups += [keys(CHAT, showing("a")), keys(CHAT, showing("b"))]
     assert len(set().union(*groups)) == sum(map(len, groups))
-    assert len(groups[-1]) == len(groups[0])
+    assert len(groups[-1]) > len(groups[0])
+
+
+def test_an_image_takes_the_room_of_its_tokens_in_the_keys():
+    def asking(question):
+        image = {"type": "image_url", "image_url": {"url": "data:"}}
+        return keys(CHAT, {"messages": [{"role": "user", "content": [image, *blocks(question)]}]})
+
+    shared = set(asking("What? " * 200)) & set(asking("Who? " * 200))
+    assert len(shared) == TYPICAL_TOKENS["image"] // 64
 
 
 def test_pieces_end_on_the_scale_of_the_estimate():

@@ -103,3 +103,20 @@ async def test_administrative_routes_are_on_neither_listener(rig):
         assert result.status == 404 and f"does not serve {path}: " in result.json["detail"]
     assert (await d.post({}, "/v1/unheard-of")).json == {"detail": "Not Found"}
     assert (await d.call("GET", "/v1/completions")).json == {"detail": "Method Not Allowed"}
+
+
+@pytest.mark.parametrize(
+    ("hashings", "reason"),
+    [(("a", "a"), None), (("a", "b"), "multimodal"), (("a", ""), "multimodal")],
+    ids=["alike", "another path", "a released engine"],
+)
+async def test_an_image_is_split_only_if_every_engine_hashes_it_alike(rig, hashings, reason):
+    _, d = await rig.start("p", "d")
+    for name, hashing in zip("pd", hashings, strict=True):
+        rig.control.change(name, media_hashing=hashing)
+    await until(lambda: d.context.directory.get("p").media_hashing == hashings[0])
+    await until(lambda: d.context.directory.get("d").media_hashing == hashings[1])
+    content = [{"type": "image_url", "image_url": {"url": "data:"}}, {"type": "text", "text": "?"}]
+    await d.post({"messages": [{"role": "user", "content": content}]}, "/v1/chat/completions")
+    [asked] = rig.control.got("pair")
+    assert (asked.local_reason or None, asked.prompt_tokens > 1024) == (reason, True)

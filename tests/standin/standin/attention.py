@@ -36,7 +36,7 @@ def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, block_table,
         first_query = length - (end - begin)
         # Blocks before the window may hold anything, so they are not even read.
         first_key = max(0, first_query - reach) if reach >= 0 else 0
-        keys, values = (_read(cache, blocks, first_key, length).float() for cache in (k, v))
+        keys, values = (read(cache, blocks, first_key, length).float() for cache in (k, v))
         if k.itemsize == 1:
             keys, values = keys * options["k_descale"][0, 0], values * options["v_descale"][0, 0]
         distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
@@ -49,13 +49,13 @@ def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, block_table,
 
 def store(keys, values, key_cache, value_cache, slots, kv_cache_dtype, k_scale, v_scale):
     for new, cache, scale in ((keys, key_cache, k_scale), (values, value_cache, v_scale)):
-        _write(cache, slots, new / scale if cache.itemsize == 1 else new)
+        write(cache, slots, new / scale if cache.itemsize == 1 else new)
 
 
 def attend_to_latents(q, cache, _values, out, lse, tables, lengths, _, _splits, scale, *__, **___):
     """MLA's decoding: one query a request, whose keys are the latents and values their start."""
     for row, length in enumerate(lengths.tolist()):
-        latents = _read(cache, tables[row], 0, length)[:, 0].float()
+        latents = read(cache, tables[row], 0, length)[:, 0].float()
         scores = q[row].float() @ latents.T * scale
         out[row] = scores.softmax(-1) @ latents[:, : out.shape[-1]]
         lse[row] = scores.logsumexp(-1)
@@ -63,21 +63,21 @@ def attend_to_latents(q, cache, _values, out, lse, tables, lengths, _, _splits, 
 
 def store_latents(kv_c, k_pe, cache, slots, kv_cache_dtype, scale, **_):
     assert cache.itemsize > 1, "the stand-in MLA has no quantized cache"
-    _write(cache, slots, torch.cat([kv_c, k_pe], -1))
+    write(cache, slots, torch.cat([kv_c, k_pe], -1))
 
 
 def gather_latents(*, src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
     rows = itertools.pairwise(cu_seq_lens.tolist())
     for blocks, start, (begin, end) in zip(block_table, seq_starts.tolist(), rows, strict=False):
-        dst[begin:end] = _read(src_cache, blocks, start, start + end - begin)
+        dst[begin:end] = read(src_cache, blocks, start, start + end - begin)
 
 
-def _read(cache, blocks, start, end):
+def read(cache, blocks, start, end):
     """One request's tokens from `start` to `end`, out of a cache indexed by block and token."""
     positions, block_size = torch.arange(start, end), cache.shape[1]
     return cache[blocks[positions // block_size].long(), positions % block_size]
 
 
-def _write(cache, slots, tokens):
+def write(cache, slots, tokens):
     rows, block_size = (slots >= 0).nonzero()[:, 0], cache.shape[1]  # Padding has slot -1.
     cache[slots[rows] // block_size, slots[rows] % block_size] = tokens[rows].to(cache.dtype)

@@ -28,11 +28,13 @@ def route(score, weights, ids, _rows, logits, renormalize=False, e_score_correct
 
 def run_experts(method, layer, x, topk_weights, topk_ids, **_):
     assert layer.activation.value == "silu" and layer.expert_map is None
-    assert not (method.moe.has_bias or layer.apply_router_weight_on_input)
+    assert not method.moe.has_bias
     out = torch.zeros_like(x)
     for expert in topk_ids.unique().tolist():
         rows, choice = (topk_ids == expert).nonzero(as_tuple=True)
-        gate, up = (x[rows] @ layer.w13_weight[expert].T).chunk(2, -1)
+        weight = topk_weights[rows, choice, None].to(x.dtype)
+        before, after = (weight, 1) if layer.apply_router_weight_on_input else (1, weight)
+        gate, up = (x[rows] * before @ layer.w13_weight[expert].T).chunk(2, -1)
         down = (torch.nn.functional.silu(gate) * up) @ layer.w2_weight[expert].T
-        out.index_add_(0, rows, down * topk_weights[rows, choice, None].to(x.dtype))
+        out.index_add_(0, rows, down * after)
     return out

@@ -42,6 +42,11 @@ class StandinPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        if attn_selector_config.use_sparse:
+            from standin import sparse
+
+            sparse.install()
+            return "standin.sparse.Backend"
         default = "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
         return (selected_backend or AttentionBackendEnum[default]).get_path()
 
