@@ -106,6 +106,9 @@ def _vision_model(folder, settings):
         image_seq_length=(side // patch) ** 2,
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    tower = "vision_tower.", "vision_tower.vision_model."  # The second is in published checkpoints.
+    _save(folder, {name.replace(*tower): weight for name, weight in weights.items()})
     crop = {"height": side, "width": side}
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=crop),

@@ -53,7 +53,7 @@ def test_caches_that_keep_every_token(gpus, gpu, model, flags):
 @pytest.mark.parametrize(
     ("gpu", "model", "flags"),
     [
-        ("H100", "deepseek-v4.1", FP8),
+        ("H100", "deepseek-v4.1", FP8 | {"language_model_only": True}),
         ("H100", "llama-4", FP8),
     ],
     ids=str,

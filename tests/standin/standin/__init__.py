@@ -7,6 +7,8 @@ streams and no extensible KV cache, and the times say nothing about a GPU.
 """
 
 import os
+import sys
+from unittest import mock
 
 # Defaults that suit several engines on one small machine. The user's own values win.
 _DEFAULTS = {
@@ -29,4 +31,6 @@ def activate():
     os.environ["TRITON_INTERPRET"] = "1"
     # vLLM turns Triton off if it finds no driver, unless it has been told that it has no GPU.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # vLLM's LLaVA imports this for Pixtral alone. It needs torchvision, which is not installed.
+    sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", mock.Mock())
     return "standin.platform.StandinPlatform"
