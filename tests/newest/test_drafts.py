@@ -33,14 +33,14 @@ def speculating(method="mtp", tokens=2, **more):
 
 def test_mtp_accepts_the_drafts_that_plain_vllm_accepts(tmp_path):
     with inspected_pair(tmp_path, tiny_model("mtp"), speculating()) as engines:
-        lengths = (2 * BLOCK, 2 * BLOCK + 1, 600)
+        lengths, calibration = (2 * BLOCK, 2 * BLOCK + 1, 600), decode_counters(engines.fleet)
         for length in lengths:
             [transfer] = engines.check([greedy(fresh_prompt(length), 24)])
             blocks = -(-length // BLOCK)
             assert transfer.bytes_pulled == blocks * BLOCK * (TINY_LAYERS + 1) * LATENT_BYTES
 
         def speculated_alike():
-            ours, plain = decode_counters(engines.fleet), metrics(engines.plain.http)
+            ours, plain = decode_counters(engines.fleet) - calibration, metrics(engines.plain.http)
             assert ours[ACCEPTED] == plain[ACCEPTED]
             # vLLM pads the step on a pulled prompt's last token with two drafts that always fail.
             assert ours[DRAFTED] == plain[DRAFTED] + 2 * len(lengths)
@@ -54,11 +54,12 @@ def test_mtp_accepts_the_drafts_that_plain_vllm_accepts(tmp_path):
 def test_qwen3_next_with_mtp(tmp_path):
     model, shape = tiny_model("gated-delta-mtp"), {"spared": 1, "block": 16}
     with inspected_pair(tmp_path, model, speculating(), shape=shape) as engines:
+        calibration = decode_counters(engines.fleet)
         for length in LENGTHS:
             assert_drafts_kv_is_plain_vllms(engines, length)
 
         def some_drafts_were_rejected():
-            counted = decode_counters(engines.fleet)
+            counted = decode_counters(engines.fleet) - calibration
             assert 0 < counted[ACCEPTED] < counted[DRAFTED]
 
         eventually(some_drafts_were_rejected, timeout=20)

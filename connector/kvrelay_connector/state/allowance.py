@@ -87,6 +87,8 @@ class Allowance:
             self._held = self._held or chunk
             return False
         self._streams, self._spare = streams, self._spare - seconds
+        if seconds and chunk.tokens > self.each:
+            self._spare = 0.0  # A prompt that began beside it would take half of its later steps.
         return True
 
     def _with_stream(self, chunk: Chunk) -> Work:

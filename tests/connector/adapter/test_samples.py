@@ -256,7 +256,7 @@ def test_without_a_block_to_save_the_state_in_the_others_compute(sampling, warni
 @pytest.mark.parametrize("family", FAMILIES)
 def test_after_a_cut_each_sample_has_what_the_first_could_keep(sampling, family):
     request, _ = sampling(family, cut=4 * BLOCK)
-    kept = 4 * BLOCK if family in ("full", "mla", "fp8") else 0
+    kept = 4 * BLOCK if family in ("full", "mla", "fp8", "sparse") else 0
     assert request.answer() == [LONG - kept] * 3
 
 
