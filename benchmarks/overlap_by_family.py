@@ -17,7 +17,7 @@ from tests.engines.checks import assert_pulled
 from tests.engines.fleet import Fleet
 from tests.engines.models import tiny_args, tiny_model
 
-ROUNDS, PROMPT, LAYERS, LINK = 5, 1000, 6, "200 Mbit/s"
+ROUNDS, TOKENS, LAYERS, LINK = 3, 1024, 6, "200 Mbit/s"
 MODES = ("layer", "chunk")
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"] * (LAYERS // 2),
@@ -41,25 +41,27 @@ def run(logs):
 
 def measure(logs, family, settings, spared):
     model, times = tiny_model(family, num_hidden_layers=LAYERS, **settings), defaultdict(list)
+    length = TOKENS + spared
     logs.mkdir()
     with Testbed(logs, model) as bed:
         bed.systems.append(fleet := bed.own(Fleet(logs)))
-        args = tiny_args(blocks=128, chunk=1024)  # One step could take the whole prompt.
+        # One step, so that only layers can overlap. To cache a state, vLLM would end a step early.
+        args = [*tiny_args(blocks=128, chunk=TOKENS), "--no-enable-prefix-caching"]
         p, d = (fleet.serve(name, model, args, proxied=False) for name in ("prefill-0", "decode-0"))
         bed.wait_ready()
-        ask(d.http, greedy(token_ids(PROMPT, "warm-up"), 1))
+        ask(d.http, greedy(token_ids(length, "warm-up"), 1))
         set_link(LINK)
         for mode, seed in ((mode, f"{mode} {n}") for n in range(ROUNDS) for mode in MODES):
             with (
                 fleet.policy(overlap=f"OVERLAP_{mode.upper()}"),
                 bed.prefilling(p.engine_processes),
             ):
-                transfer = fleet.transfer(ask(d.http, greedy(token_ids(PROMPT, seed), 1)))
-            assert_pulled(transfer, PROMPT, spared=spared)
+                transfer = fleet.transfer(ask(d.http, greedy(token_ids(length, seed), 1)))
+            assert_pulled(transfer, length, spared=spared)
             times[f"exposed by {mode}"].append(transfer.exposed_ms)
             if mode == "layer":
-                first, last = transfer.attempts[0].chunks[0], transfer.attempts[0].chunks[-1]
-                times["prefill"].append(max(last.layer_computed_ms) - first.compute_start_ms)
+                [chunk] = transfer.attempts[0].chunks
+                times["prefill"].append(max(chunk.layer_computed_ms) - chunk.compute_start_ms)
                 times["wire"].append(transfer.bytes_pulled * 8 / LINKS[LINK] / 1000)
         fleet.assert_clean()
     return dict(sorted(times.items()))
