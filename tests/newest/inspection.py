@@ -91,7 +91,7 @@ def _save_cached(layer, batches, folder):
         tables = (batch.decode or batch.prefill).block_table if tables is None else tables
         blocks = layer.kv_cache[tables[0].long()]
         by_token = blocks.transpose(1, 2).flatten(2) if blocks.ndim == 4 else blocks
-        with (scratch := folder / "scratch").open("wb") as file:
+        with (scratch := folder / f"scratch-{os.getpid()}").open("wb") as file:
             np.save(file, by_token.flatten(0, 1).numpy())
         scratch.rename(folder / f"{layer.layer_name}.npy")
 

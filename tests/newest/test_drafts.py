@@ -69,6 +69,13 @@ def test_qwen3_next_with_mtp(tmp_path):
         assert_drafts_kv_is_wrong_without(engines, "mtp")
 
 
+def test_a_state_that_drafts_have_widened_is_joined_from_two_ranks(tmp_path):
+    model, shape = tiny_model("gated-delta-mtp"), {"spared": 1, "block": 16}
+    with inspected_pair(tmp_path, model, speculating(), shape=shape, prefill=["-tp", 2]) as engines:
+        for length in LENGTHS[1:3]:
+            assert_drafts_kv_is_plain_vllms(engines, length)
+
+
 def test_mtp_with_a_module_for_each_draft(tmp_path):
     model, args = tiny_model("three-mtp-modules"), speculating(tokens=3)
     with inspected_pair(tmp_path, model, args, shape={"spared": 3}) as engines:

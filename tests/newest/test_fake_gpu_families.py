@@ -14,6 +14,8 @@ pytestmark = pytest.mark.slow
 
 LENGTHS = (1023, 1024, 1025, 1026, 1300)
 FP8 = {"kv_cache_dtype": "fp8"}
+RING, REPLAYED_WINDOW = (types.RETENTION_STATE, False), (types.RETENTION_WINDOW, False)
+LOCAL_CHUNKS = types.RETENTION_CHUNK, True
 SHARDED = {"tp": 2, "decode_context_parallel_size": 2}
 
 
@@ -51,15 +53,13 @@ def test_caches_that_keep_every_token(gpus, gpu, model, flags):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "model", "flags"),
-    [
-        ("H100", "deepseek-v4.1", FP8 | {"language_model_only": True}),
-        ("H100", "llama-4", FP8),
-    ],
-    ids=str,
+    ("model", "kinds"),
+    [("deepseek-v4.1", {RING, REPLAYED_WINDOW}), ("llama-4", {LOCAL_CHUNKS})],
+    ids=["deepseek-v4.1", "llama-4"],
 )
-def test_caches_that_cannot_rewind(gpus, gpu, model, flags):
-    moved = gpus[gpu].transfers(model, LENGTHS, **flags)
+def test_caches_that_cannot_rewind(gpus, model, kinds):
+    moved = gpus["H100"].transfers(model, LENGTHS, language_model_only=True, **FP8)
+    assert {(it.retention, it.cacheable) for it in moved.groups if not it.keeps_all} == kinds
     assert moved.accounts == [(0, length - 1, 0, 1) for length in LENGTHS]
     assert moved.next_turn == (1280, 19 + STEP_TOKENS, 0)
     assert moved.cut == (0, 0, 1299)
@@ -72,6 +72,7 @@ def test_deepseek_v4_moves_whole_blocks_so_that_the_next_turn_can_resume(gpus, g
     pulled_and_computed = [(199, 1), (768, 255), (768, 256), (1024, 1), (1024, 2), (1280, 20)]
     assert moved.accounts == [(0, pulled, 0, computed) for pulled, computed in pulled_and_computed]
     assert moved.next_turn == (1280, STEP_TOKENS, 0)
+    assert "model.layers.3.attn" in moved.watched, "its start would publish the earlier layers"
     assert moved.cut == (0, 0, 1280)
     assert moved.lent == 1280 + STEP_TOKENS
 

@@ -103,6 +103,26 @@ def test_a_plain_model_has_only_the_fields_that_every_release_of_the_connector_k
     ]
 
 
+def test_media_settings_are_in_the_fingerprint_and_the_models_path_is_not(start, monkeypatch):
+    from vllm.config import ModelConfig, MultiModalConfig
+
+    monkeypatch.setattr(ModelConfig, "supports_multimodal_inputs", True)
+
+    def taking_media(path=None, **settings):
+        def edit(config):
+            config.model_config.multimodal_config = MultiModalConfig(**settings)
+            config.model_config.hf_config._name_or_path = path
+
+        return start(edit=edit, caching=False).description
+
+    usual, smaller = taking_media(), taking_media(mm_processor_kwargs={"max_pixels": 4096})
+    assert mismatch(usual, smaller).startswith("media differs")
+    assert mismatch(usual, taking_media("elsewhere")) == mismatch(usual, start().description) == ""
+    assert usual.media_hashing != taking_media(mm_hasher_algorithm="sha256").media_hashing != ""
+    assert start().description.media_hashing == ""
+    assert taking_media(mm_processor_cache_gb=0).media_hashing == ""
+
+
 def test_scales_are_compared_over_all_pipeline_stages(start):
     import torch
 

@@ -83,12 +83,14 @@ def transfers(model, lengths, tp=1, **flags):
         )
         prompts = [fresh(length) for length in lengths]
         whole = [Transfer(p, d, prompt) for prompt in prompts]
+        layers = config.compilation_config.static_forward_context
         next_turn = prompts[-1] + fresh(STEP_TOKENS)
         return SimpleNamespace(
             accounts=[(*it.account, it.computed_on_decode) for it in whole],
             next_turn=Transfer(p, d, next_turn).account,
             cut=Transfer(p, d, fresh(lengths[-1]), cut=whole[-1].chunks[0].end_token).account,
             lent=Chain(d, other, prompt=next_turn + fresh(STEP_TOKENS)).lent,
+            watched=[name for name, it in layers.items() if getattr(it, "_forward_pre_hooks", ())],
             groups=[group.shape for group in cache_groups(config, plan)],
         )
 
