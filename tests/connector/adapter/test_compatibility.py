@@ -103,24 +103,28 @@ def test_a_plain_model_has_only_the_fields_that_every_release_of_the_connector_k
     ]
 
 
-def test_media_settings_are_in_the_fingerprint_and_the_models_path_is_not(start, monkeypatch):
+def test_media_settings_are_in_the_fingerprint_and_how_items_are_hashed_is_not(start, monkeypatch):
     from vllm.config import ModelConfig, MultiModalConfig
 
-    monkeypatch.setattr(ModelConfig, "supports_multimodal_inputs", True)
+    from kvrelay_connector.adapter.fingerprint import fingerprint
+    from kvrelay_connector.adapter.media import media_hashing
+    from tests.connector.stepped import toy
 
-    def taking_media(path=None, **settings):
-        def edit(config):
-            config.model_config.multimodal_config = MultiModalConfig(**settings)
-            config.model_config.hf_config._name_or_path = path
+    def described(**settings):
+        config, [caches], _, allocate = toy(caching=False)
+        config.model_config.multimodal_config = MultiModalConfig(**settings)
+        with monkeypatch.context() as patch:
+            patch.setattr(ModelConfig, "supports_multimodal_inputs", True)
+            return fingerprint(config, caches, allocate(caches))["media"], media_hashing(config)
 
-        return start(edit=edit, caching=False).description
-
-    usual, smaller = taking_media(), taking_media(mm_processor_kwargs={"max_pixels": 4096})
-    assert mismatch(usual, smaller).startswith("media differs")
-    assert mismatch(usual, taking_media("elsewhere")) == mismatch(usual, start().description) == ""
-    assert usual.media_hashing != taking_media(mm_hasher_algorithm="sha256").media_hashing != ""
+    settings, hashing = described()
+    assert described(mm_processor_kwargs={"max_pixels": 4096})[0] != settings
+    assert described(mm_hasher_algorithm="sha256") == (
+        settings,
+        hashing.replace("blake3", "sha256"),
+    )
+    assert described(mm_processor_cache_gb=0) == (settings, "") != (settings, hashing)
     assert start().description.media_hashing == ""
-    assert taking_media(mm_processor_cache_gb=0).media_hashing == ""
 
 
 def test_scales_are_compared_over_all_pipeline_stages(start):
