@@ -84,6 +84,9 @@ class ObjectiveSearch:
     _deadline: float = field(init=False)
     """The seconds from the request's arrival to the latest first token that is of use."""
     _aim: float = field(init=False)
+    _least_evictions: float = field(init=False)
+    """What the prompt's room would cost, in tokens, on the decode engine where it costs least. A
+    prefill instance that answers is charged the same, since its own cache's age says nothing."""
 
     def __post_init__(self) -> None:
         self._deadline = self._objectives.first_token or self._search.policy.queue_timeout
@@ -93,6 +96,8 @@ class ObjectiveSearch:
         """`reason` is why no pair is possible, if none is."""
         request, waited = self._search.request, self._now - self._search.request.asked
         engines = [self._forecast(candidate) for candidate in candidates]
+        decoding = itertools.filterfalse(_holds_second_copies, candidates)
+        self._least_evictions = min(map(self._eviction_tokens, decoding), default=0.0)
         computing = [*engines, *filter(None, map(self._with_loan, engines))]
         for engine in computing:
             self._price_prompt(engine)
@@ -151,8 +156,8 @@ class ObjectiveSearch:
         if source is sink:
             held, first_token = 0.0, source.computed_in
             cost, is_discouraged = p.cost, not policy.min_remote_tokens
-            if _holds_second_copies(p):  # This copy would be the only one.
-                cost += self._eviction_tokens(p) / source.full_speed
+            if _holds_second_copies(p):
+                cost += self._least_evictions / source.full_speed
         elif self._can_pair(p, d):
             # A sink begins no pull until it has room for the stream.
             held, cost = (

@@ -44,9 +44,10 @@ def with_full_caches(s, **idle_seconds):
         s.say(name, Holdings(usage={"free_blocks": 9000}, idle_seconds=[idle] * 16))
 
 
-def test_full_caches_do_not_send_every_answer_to_the_prefill_instance():
+@pytest.mark.parametrize(("on_prefill", "on_decode"), [(5, 5), (5, 600), (600, 5)])
+def test_full_caches_do_not_send_every_answer_to_one_role(on_prefill, on_decode):
     s = Paced("p0", "d0", gap=LOOSE)
-    with_full_caches(s, p0=5, d0=5)
+    with_full_caches(s, p0=on_prefill, d0=on_decode)
     assert sorted(s.ask().split()[-1] for _ in range(6)) == ["d0"] * 3 + ["p0"] * 3
 
 
