@@ -82,9 +82,12 @@ def test_a_prompt_is_paced_beside_a_stream(fleet, plain):
 
 
 def test_with_a_loose_objective_prefill_instances_answer_too(fleet, plain):
-    bodies = [greedy(token_ids(900 + n, "loose"), **STREAMED) for n in range(8)]
+    """One decode instance gets so long a queue that even a prefill instance which was timed on a
+    busy machine, and so seems several times slower, is the better choice."""
+    bodies = [greedy(token_ids(900 + n, "loose"), **STREAMED) for n in range(24)]
     counted, clients = counting(fleet), [each.http for each in fleet.instances.values()]
-    with fleet.policy(first_token_objective="200s", min_remote_tokens=256):
+    policy = fleet.policy(first_token_objective="200s", min_remote_tokens=256)
+    with policy, fleet.drained("decode-1"):
         met = sum(each.met for each in fleet.admin.status().attainments)
         answers = ask_all(clients, bodies)
 
