@@ -85,7 +85,7 @@ class ObjectiveSearch:
     """The seconds from the request's arrival to the latest first token that is of use."""
     _aim: float = field(init=False)
     _least_evictions: float = field(init=False)
-    """What the prompt's room would cost, in tokens, on the decode engine where it costs least. A
+    """What the prompt's room would cost, in seconds, on the decode engine where it costs least. A
     prefill instance that answers is charged the same, since its own cache's age says nothing."""
 
     def __post_init__(self) -> None:
@@ -96,8 +96,9 @@ class ObjectiveSearch:
         """`reason` is why no pair is possible, if none is."""
         request, waited = self._search.request, self._now - self._search.request.asked
         engines = [self._forecast(candidate) for candidate in candidates]
-        decoding = itertools.filterfalse(_holds_second_copies, candidates)
-        self._least_evictions = min(map(self._eviction_tokens, decoding), default=0.0)
+        decoding = (it for it in engines if not _holds_second_copies(it.candidate))
+        evictions = (self._eviction_tokens(it.candidate) / it.full_speed for it in decoding)
+        self._least_evictions = min(evictions, default=0.0)
         computing = [*engines, *filter(None, map(self._with_loan, engines))]
         for engine in computing:
             self._price_prompt(engine)
@@ -157,7 +158,7 @@ class ObjectiveSearch:
             held, first_token = 0.0, source.computed_in
             cost, is_discouraged = p.cost, not policy.min_remote_tokens
             if _holds_second_copies(p):
-                cost += self._least_evictions / source.full_speed
+                cost += self._least_evictions
         elif self._can_pair(p, d):
             # A sink begins no pull until it has room for the stream.
             held, cost = (

@@ -51,6 +51,17 @@ def test_full_caches_do_not_send_every_answer_to_one_role(on_prefill, on_decode)
     assert sorted(s.ask().split()[-1] for _ in range(6)) == ["d0"] * 3 + ["p0"] * 3
 
 
+def test_full_caches_do_not_magnify_a_prefill_instances_slowness():
+    def answering(**idle_seconds):
+        s = Paced("p0", "d0", first_token=600, gap=LOOSE)
+        s.say("p0", StepTimes(fixed=0.04, per_token=0.002, margin=1, step_margin=1))
+        with_full_caches(s, **idle_seconds)
+        return [s.ask().split()[-1] for _ in range(10)]
+
+    assert "p0" in answering()
+    assert "p0" in answering(p0=5, d0=5)
+
+
 def test_the_older_cache_is_evicted_first_only_while_prompts_may_come_back():
     s = Paced("b0", "b1", gap=LOOSE)
 
