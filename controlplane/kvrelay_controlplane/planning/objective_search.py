@@ -147,7 +147,7 @@ class ObjectiveSearch:
         engine.computed_in = it.wait + fetching + it.compute + step
         tokens = costs.WORK_WEIGHT * (request.prompt_tokens - it.cached)
         tokens += costs.PULL_SHARE * it.loan.tokens if it.loan else 0.0
-        tokens += 0.0 if _holds_second_copies(it) else self._eviction_tokens(it)
+        tokens += self._eviction_tokens(it)
         it.cost = it.wait + fetching + it.compute / 2 + tokens / engine.full_speed
 
     def _option(self, source: _Engine, sink: _Engine) -> _Option | None:
@@ -157,8 +157,6 @@ class ObjectiveSearch:
         if source is sink:
             held, first_token = 0.0, source.computed_in
             cost, is_discouraged = p.cost, not policy.min_remote_tokens
-            if _holds_second_copies(p):
-                cost += self._least_evictions
         elif self._can_pair(p, d):
             # A sink begins no pull until it has room for the stream.
             held, cost = (
@@ -176,6 +174,7 @@ class ObjectiveSearch:
             held + self._traffic.overhead + (self._traffic.wait_bias - 1) * (p.wait + held)
         )
         cost += held + self._stream_cost(sink, sink.outlook.streams_at(first_token))
+        cost += self._least_evictions if _holds_second_copies(d) else 0.0
         due = self._now - request.asked + first_token + self._reserved(source)
         overdue = due - self._aim
         cost += LATE_WEIGHT * max(overdue, 0)
@@ -205,6 +204,8 @@ class ObjectiveSearch:
 
     def _eviction_tokens(self, candidate: Candidate) -> float:
         """Evictions cost nothing where no prompt comes back."""
+        if _holds_second_copies(candidate):
+            return 0.0
         worth = min(self._traffic.returning_share / RETURNING_SHARE, 1.0)
         return worth * costs.eviction_tokens(self._search.request, candidate)
 

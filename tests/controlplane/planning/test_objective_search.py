@@ -62,6 +62,12 @@ def test_full_caches_do_not_magnify_a_prefill_instances_slowness():
     assert "p0" in answering(p0=5, d0=5)
 
 
+def test_full_caches_do_not_make_prefill_instances_prefill_for_each_other():
+    s = Paced("p0", "p1", "d0", gap=LOOSE)
+    with_full_caches(s, p0=600, p1=600, d0=5)
+    assert sorted(s.ask() for _ in range(3)) == ["d0", "p0", "p1"]
+
+
 def test_the_older_cache_is_evicted_first_only_while_prompts_may_come_back():
     s = Paced("b0", "b1", gap=LOOSE)
 
