@@ -115,7 +115,7 @@ CONNECTOR = {
     "vllm.v1.request:Request": """
         _all_token_ids block_hashes cache_salt kv_transfer_params lora_request max_tokens
         mm_features num_computed_tokens num_prompt_tokens prefill_stats prompt_embeds
-        prompt_token_ids request_id sampling_params update_block_hashes all_token_ids
+        prompt_token_ids request_id sampling_params all_token_ids
         use_structured_output num_output_tokens num_tokens status""",
     "vllm.v1.request:RequestStatus": "RUNNING WAITING_FOR_REMOTE_KVS",
     "vllm.v1.structured_output:StructuredOutputManager": "accept_tokens",

@@ -96,7 +96,7 @@ class ObjectiveSearch:
         """`reason` is why no pair is possible, if none is."""
         request, waited = self._search.request, self._now - self._search.request.asked
         engines = [self._forecast(candidate) for candidate in candidates]
-        decoding = (it for it in engines if not _holds_second_copies(it.candidate))
+        decoding = (it for it in engines if it.candidate.instance.role != ROLE_PREFILL)
         evictions = (self._eviction_tokens(it.candidate) / it.full_speed for it in decoding)
         self._least_evictions = min(evictions, default=0.0)
         computing = [*engines, *filter(None, map(self._with_loan, engines))]
@@ -174,7 +174,7 @@ class ObjectiveSearch:
             held + self._traffic.overhead + (self._traffic.wait_bias - 1) * (p.wait + held)
         )
         cost += held + self._stream_cost(sink, sink.outlook.streams_at(first_token))
-        cost += self._least_evictions if _holds_second_copies(d) else 0.0
+        cost += self._least_evictions if d.instance.role == ROLE_PREFILL else 0.0
         due = self._now - request.asked + first_token + self._reserved(source)
         overdue = due - self._aim
         cost += LATE_WEIGHT * max(overdue, 0)
@@ -204,8 +204,6 @@ class ObjectiveSearch:
 
     def _eviction_tokens(self, candidate: Candidate) -> float:
         """Evictions cost nothing where no prompt comes back."""
-        if _holds_second_copies(candidate):
-            return 0.0
         worth = min(self._traffic.returning_share / RETURNING_SHARE, 1.0)
         return worth * costs.eviction_tokens(self._search.request, candidate)
 
@@ -294,11 +292,6 @@ class ObjectiveSearch:
         least_head = max(p.cached, d.cached) + 2 * block
         head = math.ceil(max(tokens - affordable, least_head) / block) * block
         return tokens - head if tokens - head >= block / 2 else 0
-
-
-def _holds_second_copies(source: Candidate) -> bool:
-    """Whether the source mostly caches what its sinks have too, and so loses little by evicting."""
-    return source.instance.role == ROLE_PREFILL
 
 
 def _take_tails(*instances: Instance) -> bool:

@@ -63,8 +63,7 @@ class LowestCost(Strategy):
         instance, account, loan = candidate.instance, candidate.account, candidate.loan
         waits = candidate.wait + (loan.seconds if loan else 0.0)
         missing = request.prompt_tokens - candidate.found
-        # What a prefill instance caches is a second copy, since its sinks have it too.
-        if instance.idle_seconds and instance.role != ROLE_PREFILL:
+        if instance.idle_seconds:
             waits += eviction_tokens(request, candidate) / candidate.speed
         if phase is PREFILL:
             waits += copy_tokens(candidate) / candidate.speed
@@ -152,7 +151,9 @@ def explain(why: str, p: Candidate, d: Candidate, first_token_ms: float) -> str:
 def eviction_tokens(request: Request, candidate: Candidate) -> float:
     """The cost, in tokens computed, of the room that the prompt takes in the candidate's cache."""
     instance, account = candidate.instance, candidate.account
-    if not (request.weighs_evictions and instance.idle_seconds and account.total_blocks):
+    # What a prefill instance caches is a second copy, since its sinks have it too.
+    is_known = request.weighs_evictions and instance.idle_seconds and account.total_blocks
+    if instance.role == ROLE_PREFILL or not is_known:
         return 0.0
     crowding = request.prompt_tokens * (account.streams / CROWDED_STREAMS) ** 2
     missing = request.prompt_tokens - candidate.found
