@@ -97,7 +97,8 @@ class Head(NodeServiceServicer):
     ) -> None:
         await require(self._credentials.token, context)
         requests = aiter(request_iterator)
-        hello = await _next(requests) or LinkRequest()
+        if (hello := await _next(requests)) is None:
+            return  # A follower's `real_error` writes nothing, and only tries its token.
         await self._admit(hello, context)
         node = self._nodes[hello.node_rank] = _Node(hello.node_rank)
         self._nodes_changed.set()

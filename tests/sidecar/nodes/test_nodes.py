@@ -11,6 +11,7 @@ import pytest
 
 from kvrelay.v1.experts_pb2 import ExpertMap, ExpertNeed, FollowRequest
 from kvrelay.v1.experts_pb2_grpc import ExpertServiceStub
+from kvrelay.v1.nodes_pb2_grpc import NodeServiceStub
 from kvrelay.v1.types_pb2 import Role
 from kvrelay_core.address import Address
 from kvrelay_core.credentials import ClusterCredentials, Token
@@ -192,6 +193,23 @@ async def test_a_node_that_does_not_fit_is_refused_before_anything_loads(
     with pytest.raises(SetupError, match=f"refused this node: {message}"):
         await second.tasks.failure
     assert nodes.parts() == {}
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_link_on_which_nothing_is_written_is_no_refused_node(nodes, caplog, is_cancelled):
+    """A follower opens such a link after a broken one, to learn whether its token was refused."""
+    await nodes.start(0)
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{nodes.config(0).node_port}") as channel:
+        probe = NodeServiceStub(channel).Link()
+        if is_cancelled:
+            await asyncio.sleep(0.2)
+            probe.cancel()
+            await asyncio.sleep(0.2)
+        else:
+            await probe.done_writing()
+            assert await probe.code() is grpc.StatusCode.OK
+    assert "refused a node" not in caplog.text
+    await nodes.status(detail="waiting for the engine's node 1")
 
 
 @pytest.mark.parametrize("rank", [0, 1])
