@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from kvrelay_core.reasons import LocalReason
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body, type_of
-from kvrelay_sidecar.api.media import modalities
+from kvrelay_sidecar.api.media import Media, find_media
 from kvrelay_sidecar.api.output import output_limit
 from kvrelay_sidecar.api.prompt import (
     MAX_PROMPTS,
@@ -43,26 +43,36 @@ class Demand(msgspec.Struct, frozen=True):
     has_media: bool = False
 
 
-def demand(route: Route, body: Body, max_model_len: int | None, earlier_tokens: int = 0) -> Demand:
+def demand(
+    route: Route,
+    body: Body,
+    max_model_len: int | None,
+    earlier_tokens: int = 0,
+    media: Media | None = None,
+) -> Demand:
     """Estimate the prompt's length, and find any reason to run it on one engine.
 
     The estimate is capped at `max_model_len`. A larger one could wait in the queue for more room
     than any block pool has. `earlier_tokens` are the output of a stream that is to be replayed.
+    A caller that has found the body's `media` already saves a second search.
     """
-    kinds = modalities(body)
-    (text, media), reason = estimate_prompt_tokens(body, kinds), local_reason(route, body)
-    if "" in kinds:
-        reason = reason or LocalReason.MULTIMODAL
+    media = find_media(body) if media is None else media
+    has_media = media.parts > 0
+    reason = local_reason(route, body)
+    if media.has_opaque_part and not reason:
+        reason = LocalReason.MULTIMODAL
+    text_tokens, media_tokens = estimate_prompt_tokens(body, media)
     # The estimate for media is too rough to rule out any engine.
-    most = text * (1 if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")) else _ROUGHNESS)
-    text, output = text + earlier_tokens, output_limit(route, body)
+    most = text_tokens * (1 if ANY_TOKEN_IDS.match(body.fields.get("prompt", b"")) else _ROUGHNESS)
+    text_tokens += earlier_tokens
     if max_model_len is None:
-        return Demand(text + media, reason, has_media=bool(kinds))
+        return Demand(text_tokens + media_tokens, reason, has_media=has_media)
     one_prompt = reason not in (LocalReason.PROMPT_LIST, LocalReason.BATCH_ROUTE)
-    if text > _ROUGHNESS * max_model_len and one_prompt and not truncates(body):
+    if text_tokens > _ROUGHNESS * max_model_len and one_prompt and not truncates(body):
         # The engine will refuse this prompt before allocating any blocks, so claim almost none.
         return Demand(1, LocalReason.TOO_LONG, most)
-    return Demand(min(text + media, max_model_len), reason, most, output, bool(kinds))
+    tokens = min(text_tokens + media_tokens, max_model_len)
+    return Demand(tokens, reason, most, output_limit(route, body), has_media)
 
 
 def local_reason(route: Route, body: Body) -> _ReasonIfAny:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+import msgspec
 from msgspec import Raw
 
 from kvrelay_sidecar.api.body import Body
@@ -27,14 +28,29 @@ _PAYLOAD = re.compile(rb'"[^"]*+"|\{(?:[^{}"]++|"[^"]*+"){0,256}+\}')
 _WINDOW_BYTES, _OVERLAP_BYTES = 1 << 20, 256
 
 
-def modalities(body: Body) -> list[str]:
-    """That of each part that is not text, or "" for a file or for prompt embeddings."""
-    parts = (part for raw in _chat_fields(body) for part in _find_all(_PART, raw))
-    return [b"".join(part.groups(b"")).decode() for part in islice(parts, _MAX_ITEMS)]
+class Media(msgspec.Struct, frozen=True):
+    """The parts of a chat that are not text."""
+
+    parts: int = 0
+    tokens: int = 0
+    """The sum of `TYPICAL_TOKENS` over the images, audio and videos."""
+    has_opaque_part: bool = False
+    """Whether any part is none of those, but a file or prompt embeddings."""
+
+
+NO_MEDIA = Media()
+
+
+def find_media(body: Body) -> Media:
+    found = (part for raw in _chat_fields(body) for part in _find_all(_PART, raw))
+    parts = list(islice(found, _MAX_ITEMS))
+    modalities = [part[part.lastindex].decode() for part in parts if part.lastindex]
+    tokens = sum(TYPICAL_TOKENS[modality] for modality in modalities)
+    return Media(len(parts), tokens, has_opaque_part=len(modalities) < len(parts))
 
 
 def payload_bytes(body: Body) -> int:
-    """The size of those parts' data and addresses."""
+    """The size of the data and the addresses in the parts that are not text."""
     size = 0
     for raw in _chat_fields(body):
         position = 0

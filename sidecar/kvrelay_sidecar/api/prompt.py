@@ -1,14 +1,13 @@
 """What a request's prompt holds and roughly how long it is, found without decoding it."""
 
 import re
-from collections.abc import Sequence
 from itertools import takewhile
 
 import msgspec
 from msgspec import Raw
 
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
-from kvrelay_sidecar.api.media import TYPICAL_TOKENS, payload_bytes
+from kvrelay_sidecar.api.media import NO_MEDIA, Media, payload_bytes
 
 MAX_PROMPTS = 1024
 """vLLM's default limit on a list of prompts."""
@@ -41,17 +40,19 @@ def are_alike(items: list[Raw]) -> bool:
     return any(all(map(kind.match, items)) for kind in (_TEXT, _TOKEN_IDS))
 
 
-def estimate_prompt_tokens(body: Body, modalities: Sequence[str] = ()) -> tuple[int, int]:
-    """The tokens of its text, and those of its media, which has these `modalities`."""
+def estimate_prompt_tokens(body: Body, media: Media = NO_MEDIA) -> tuple[int, int]:
+    """The tokens of the prompt's text, and those of its `media`, after any truncation."""
     prompt = body.fields.get("prompt", b"")
     if ANY_TOKEN_IDS.match(prompt):
-        text, media = bytes(prompt).count(b",") + 1, 0
+        text_tokens, media_tokens = bytes(prompt).count(b",") + 1, 0
     else:
         size = sum(len(body.fields.get(name, b"")) for name in _PROMPT_FIELDS)
-        text = (size - (payload_bytes(body) if modalities else 0)) // BYTES_PER_TOKEN + 1
-        media = sum(TYPICAL_TOKENS.get(modality, 0) for modality in modalities)
-    limit = body.integer("truncate_prompt_tokens") or 0
-    return (min(text, limit), min(media, max(limit - text, 0))) if limit > 0 else (text, media)
+        size -= payload_bytes(body) if media.parts else 0
+        text_tokens, media_tokens = size // BYTES_PER_TOKEN + 1, media.tokens
+    if (limit := body.integer("truncate_prompt_tokens") or 0) > 0:
+        text_tokens = min(text_tokens, limit)
+        media_tokens = min(media_tokens, limit - text_tokens)
+    return text_tokens, media_tokens
 
 
 def truncates(body: Body) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 from kvrelay_sidecar.api import events
 from kvrelay_sidecar.api.body import ANY_TOKEN_IDS, Body
 from kvrelay_sidecar.api.eligibility import local_reason
-from kvrelay_sidecar.api.media import modalities
+from kvrelay_sidecar.api.media import Media, find_media
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, Route
 
 Json = dict[str, Any]
@@ -61,7 +61,7 @@ class Inexact(Exception):
     """
 
 
-def _obstacle(route: Route, body: Body) -> str:
+def _obstacle(route: Route, body: Body, media: Media) -> str:
     """What in the request makes its stream impossible to resume, or "" if nothing does."""
     if route not in (COMPLETIONS, CHAT):
         return "its route, on an engine without kvrelay's middleware"
@@ -78,7 +78,7 @@ def _obstacle(route: Route, body: Body) -> str:
     if not isinstance(body.get("return_token_ids"), bool | None):
         return "return_token_ids"
     stateful = next((name for name in _STATEFUL_FIELDS if body.get(name)), "")
-    return stateful or local_reason(route, body) or ("its media" if modalities(body) else "")
+    return stateful or local_reason(route, body) or ("its media" if media.parts else "")
 
 
 def _continues_with_ids(route: Route, body: Body) -> bool:
@@ -98,6 +98,8 @@ class Transcript:
     def __init__(self, route: Route, body: Body) -> None:
         self.route = route
         self.body = body
+        self.media = find_media(body)
+        """Every continuation has the same, since none changes the chat's messages."""
         self.shows_ids = body.flag("return_token_ids")
         self.head: Json = {}
         """The fields that every event repeats."""
@@ -116,10 +118,11 @@ class Transcript:
         self.next_text_offset = 0
         self.finished = False
         self.usage_sent = False
-        self.obstacle = _obstacle(route, body)
+        self.obstacle = _obstacle(route, body, self.media)
         """Why the stream cannot be continued on another engine, or "" while it can."""
-        whole_of_ids = self.obstacle == "stream" and _continues_with_ids(route, body)
-        self._adds_ids = (whole_of_ids or not self.obstacle) and not self.shows_ids
+        # An answer that is not streamed is never continued, but its prefix keys may need its ids.
+        keys_need_ids = self.obstacle == "stream" and _continues_with_ids(route, body)
+        self._adds_ids = (keys_need_ids or not self.obstacle) and not self.shows_ids
         self._unread = bytearray()
 
     def request(self) -> Body:

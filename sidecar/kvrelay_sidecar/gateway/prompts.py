@@ -48,9 +48,10 @@ class Prompts:
         route, model, directory = self._job.route, self._job.model, self._context.directory
         longest, name = directory.longest_context(model), directory.cache_name(model)
         recording, exchanges_media = self._continuation.recording, directory.exchanges_media(model)
+        media = self._continuation.transcript.media
 
         def study() -> Prompt:
-            demand = eligibility.demand(route, body, longest, len(recording.steps))
+            demand = eligibility.demand(route, body, longest, len(recording.steps), media)
             if first:
                 self.keyed = key_prompt(route, body, name, demand)
             prefix = self.keyed.prefix if self.keyed else None

@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay_sidecar.api import eligibility
 from kvrelay_sidecar.api.body import Body
-from kvrelay_sidecar.api.media import TYPICAL_TOKENS
+from kvrelay_sidecar.api.media import TYPICAL_TOKENS, Media, find_media
 from kvrelay_sidecar.api.output import prefill_body
 from kvrelay_sidecar.api.prompt import estimate_prompt_tokens
 from kvrelay_sidecar.api.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -119,6 +119,13 @@ def test_media_counts_by_the_item_and_not_by_its_size(part):
     each = TYPICAL_TOKENS["audio" if "audio" in part["type"] else "image"]
     assert demand.has_media and not demand.local_reason
     assert 100 < demand.prompt_tokens - 2 * each < 170
+
+
+@pytest.mark.parametrize("part", [{"type": "input_file"}, {"prompt_embeds": "AAAA"}])
+def test_a_file_among_media_keeps_the_request_on_one_engine(part):
+    chat = body({"messages": [{"content": [{"type": "image"}, part]}]})
+    assert find_media(chat) == Media(2, TYPICAL_TOKENS["image"], has_opaque_part=True)
+    assert eligibility.demand(CHAT, chat, 10_000).local_reason == "multimodal"
 
 
 def test_the_estimate_for_media_rules_out_no_engine():
