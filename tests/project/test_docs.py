@@ -18,7 +18,7 @@ from kvrelay_core.engine_config import ConnectorConfig
 from tests.cli.processes import KVRELAY, answers, free_addresses, running
 from tests.project.tools import ROOT, program, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 # The program's name starts a command, or follows `kubectl exec POD --` or `compose exec SERVICE`.
 COMMAND = re.compile(
