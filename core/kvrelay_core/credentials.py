@@ -34,8 +34,7 @@ def secret_from_env(name: str, parse: Callable[[str], T]) -> Callable[[], T]:
         return lambda: parsed
     if value:
         raise SetupError(f"both {name} and {name}_FILE are set: choose one")
-    (latest := Reloading([Path(path)], lambda: parse(read_secret(f"{name}_FILE", path))))()
-    return latest
+    return Reloading.loaded([Path(path)], lambda: parse(read_secret(f"{name}_FILE", path)))
 
 
 def read_secret(variable: str, path: str) -> str:
@@ -65,7 +64,7 @@ class Token:
 
     @classmethod
     def from_env(cls, name: str) -> Self:
-        """Each line is a value."""
+        """Read the variable `name` or its file, in which each line is a value."""
 
         def parse(text: str) -> list[str]:
             values = [line.strip() for line in text.splitlines() if line.strip()]

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from kvrelay_core.errors import SetupError
 
@@ -27,7 +27,15 @@ class Reloading(Generic[T]):
         self._paths = paths
         self._load = load
         self._latest: tuple[object, T] | None = None
+        """The files' versions when they were last read, and the last good value."""
         self._retry_at = math.inf
+
+    @classmethod
+    def loaded(cls, paths: Sequence[Path], load: Callable[[], T]) -> Self:
+        """Make the first call now, so that unusable files stop a process as it starts."""
+        reloading = cls(paths, load)
+        reloading()
+        return reloading
 
     def __call__(self) -> T:
         versions = list(map(_version, self._paths))

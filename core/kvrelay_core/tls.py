@@ -51,8 +51,7 @@ class TlsFiles:
                 raise SetupError(f"the certificate {self.cert}, or its authority's, {problem}")
 
     def _following(self, load: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
-        (latest := Reloading(self.paths, load))()
-        return _LatestContext(latest)
+        return _LatestContext(Reloading.loaded(self.paths, load))
 
     def _load(
         self, purpose: ssl.Purpose, verify: ssl.VerifyMode, ciphers: str = ""

@@ -28,7 +28,7 @@ class _Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Tenant(msgspec.Struct, frozen=True):
-    """The name is empty if there is no file of tenants."""
+    """Whoever a request is from, with their settings. With no file of tenants, it has no name."""
 
     name: str = ""
     entry: _Entry = _Entry()
@@ -40,7 +40,7 @@ class Tenant(msgspec.Struct, frozen=True):
         return cluster_pb2.Tenant(name=self.name, weight=weight, max_requests=limit)
 
     def salted(self, body: Body) -> Body:
-        """vLLM keeps the caches of different salts apart.
+        """The body with this tenant's `cache_salt`. vLLM keeps different salts' caches apart.
 
         Every salt is hashed, lest a client that shares its cache send another tenant's as its own.
         """
@@ -61,7 +61,7 @@ class _Listing(msgspec.Struct, frozen=True):
 
 
 class Tenants:
-    """It is false if no key is needed at all."""
+    """The API keys that a gateway accepts, and their tenants. It is false if no key is needed."""
 
     def __init__(self, api_key: Token, listing: Callable[[], _Listing] | None = None) -> None:
         self._api_key = api_key
@@ -71,14 +71,13 @@ class Tenants:
     def from_env(cls, api_key: Token) -> Self:
         if not (path := os.environ.get(TENANTS_FILE)):
             return cls(api_key)
-        (listing := Reloading([Path(path)], lambda: _read(path)))()
-        return cls(api_key, listing)
+        return cls(api_key, Reloading.loaded([Path(path)], lambda: _read(path)))
 
     def __bool__(self) -> bool:
         return bool(self._api_key or self._listing)
 
     def identify(self, authorization: str) -> Tenant | None:
-        """None if the key is wrong or missing."""
+        """The tenant of an Authorization header, or None if its key is wrong or missing."""
         key = bearer(authorization)
         if self._listing is None:
             return _ANYONE if self._api_key.admits(key) else None
@@ -91,7 +90,7 @@ _ANYONE = Tenant()
 
 
 def _read(path: str) -> _Listing:
-    """No error quotes the file, which is full of secrets."""
+    """Parse the file of tenants. No error quotes it, since it is full of secrets."""
     where = f"{TENANTS_FILE}: {path}"
     try:
         # This loader leaves every value a string, so that a key such as 0123 stays as it is.
