@@ -11,12 +11,11 @@ reach is *unreachable*, listed or not. It is the last choice, and is probed unti
 
 from collections.abc import Callable, Collection, Sequence
 
-import msgspec
-
 from kvrelay.v1 import cluster_pb2
 from kvrelay.v1.cluster_pb2 import InstanceStatus, Model, Peer
 from kvrelay.v1.types_pb2 import InstanceState, Role
 from kvrelay_core.names import dp_instance_id, sidecar_id
+from kvrelay_sidecar.cluster.model_facts import ModelFacts, facts_by_model, max_model_len
 
 STARTING = InstanceState.INSTANCE_STATE_STARTING
 READY = InstanceState.INSTANCE_STATE_READY
@@ -32,29 +31,6 @@ Watcher = Callable[[Peer], None]
 
 STARTUP_WAIT_SECONDS = 600.0
 """How long after this instance has come up `/health` waits for others that are still loading."""
-
-
-class _Card(msgspec.Struct):
-    max_model_len: int | None = None
-    parent: str | None = None
-    """Only an adapter has one."""
-
-
-class _ModelFacts(msgspec.Struct):
-    contexts: dict[str, int] = {}
-    """By instance, its max_model_len, if it has said."""
-    shortest_context: int = 0
-    longest_context: int = 0
-    data_parallel: bool = False
-    cache_name: str = ""
-    media_hashings: set[str] = set()
-
-
-def max_model_len(peer: Peer) -> int | None:
-    """An engine's context length, which only its base model's card gives, not an adapter's."""
-    if not peer.models:
-        return None
-    return msgspec.json.decode(peer.models[0].card_json, type=_Card).max_model_len
 
 
 def serves(peer: Peer, model: str) -> bool:
@@ -80,7 +56,7 @@ class Directory:
         """Until then, unlisted instances may still rejoin a control plane that we just joined."""
         self._watchers: dict[str, dict[Watcher, None]] = {}
         """The inner dictionaries are ordered sets, so that a simulation replays exactly."""
-        self._facts: dict[str, _ModelFacts] | None = None
+        self._facts: dict[str, ModelFacts] | None = None
         """A cache by model name, which any change to `_peers` clears."""
         self._complete = False
         """Whether the current control plane has sent its whole directory."""
@@ -308,24 +284,10 @@ class Directory:
         """The largest max_model_len among the model's instances, if any has said."""
         return self._model_facts(model).longest_context or None
 
-    def _model_facts(self, model: str) -> _ModelFacts:
+    def _model_facts(self, model: str) -> ModelFacts:
         if self._facts is None:
-            self._facts = {}
-            for peer in self._peers.values():
-                limit = max_model_len(peer) or 0
-                for served in peer.models:
-                    facts = self._facts.setdefault(served.name, _ModelFacts())
-                    facts.data_parallel |= peer.HasField("dp_rank")
-                    if peer.incarnation:
-                        facts.media_hashings.add(peer.media_hashing)
-                    is_adapter = msgspec.json.decode(served.card_json, type=_Card).parent
-                    name = served.name + served.revision if is_adapter else peer.models[0].name
-                    facts.cache_name = min(facts.cache_name or name, name)
-                    if limit:
-                        facts.contexts[peer.id] = limit
-                        facts.shortest_context = min(facts.shortest_context or limit, limit)
-                        facts.longest_context = max(facts.longest_context, limit)
-        return self._facts.get(self.resolve(model)) or _ModelFacts()
+            self._facts = facts_by_model(self._peers.values())
+        return self._facts.get(self.resolve(model)) or ModelFacts()
 
     def _none_is_loading(self) -> bool:
         return all(_came_up(self._peers[member]) for member in self._own_ids | self._listed)
@@ -346,7 +308,7 @@ class Directory:
         if before and before.state != EVICTED:
             if before.incarnation not in ("", peer.incarnation):
                 self.on_engine_lost(peer.id, "its engine is gone")
-            elif peer.state == SILENT != before.state:
+            elif peer.state == SILENT and before.state != SILENT:
                 self.on_engine_lost(peer.id, "it has fallen silent")
         for watcher in list(self._watchers.get(peer.id, ())):
             watcher(peer)
