@@ -154,13 +154,13 @@ class InstanceWatch:
     """Judges from the directory's news whether a leg still has reason to wait for its instance.
 
     An instance that is evicted, or whose engine is gone, is given up at once. So is a silent one
-    if `can_move()`, and otherwise after `stall_timeout`. A method that returns None leaves the
+    if `can_leave()`, and otherwise after `stall_timeout`. A method that returns None leaves the
     deadline as it is.
     """
 
-    def __init__(self, view: ClusterView, can_move: Callable[[], bool]) -> None:
+    def __init__(self, view: ClusterView, can_leave: Callable[[], bool]) -> None:
         self._view = view
-        self._can_move = can_move
+        self._can_leave = can_leave
         self._seen: Peer | None = None
         """The latest news that gave no cause for alarm. None before `begin`, and once lost."""
         self._stalling = False
@@ -174,7 +174,7 @@ class InstanceWatch:
         if self._seen is None:
             return None
         if peer.state == SILENT:
-            if self._can_move():
+            if self._can_leave():
                 return self._lose(InstanceLost("it has fallen silent"))
             return None if self._stalling else self._stall()
         if peer.state == EVICTED and self._seen.state != EVICTED:
@@ -196,7 +196,7 @@ class InstanceWatch:
         control = self._view.control
         overdue = silence - control.timings.silence_timeout
         return overdue >= 0 and (
-            overdue >= seconds(control.settings.stall_timeout) or self._can_move()
+            overdue >= seconds(control.settings.stall_timeout) or self._can_leave()
         )
 
     def _stall(self) -> Deadline:

@@ -43,7 +43,7 @@ async def ask_any(
 
 
 async def ask(context: GatewayContext, instance_id: str, call: Call) -> Answer:
-    async with InstanceWatchdog(context, instance_id, can_move=lambda: True):
+    async with InstanceWatchdog(context, instance_id, can_leave=lambda: True):
         with await context.leg_client.send(instance_id, call) as reply:
             answer = await reply.whole()
     if events.says_engine_died(answer.status, answer.body):
@@ -55,7 +55,7 @@ async def pass_to(
     context: GatewayContext, instance_id: str, call: Call, responder: Responder
 ) -> Answer | None:
     """Make a call that only this instance can answer, and whose answer may be a stream."""
-    watchdog = InstanceWatchdog(context, instance_id, can_move=lambda: False)
+    watchdog = InstanceWatchdog(context, instance_id, can_leave=lambda: False)
     try:
         async with watchdog:
             with await context.leg_client.send(instance_id, call, watchdog.gives_up) as reply:

@@ -44,10 +44,10 @@ class Interrupter:
 class InstanceWatchdog(Interrupter):
     """Raises InstanceLost inside its `async with` when `InstanceWatch` gives the instance up."""
 
-    def __init__(self, view: ClusterView, instance_id: str, can_move: Callable[[], bool]) -> None:
+    def __init__(self, view: ClusterView, instance_id: str, can_leave: Callable[[], bool]) -> None:
         self._directory = view.directory
         self._instance_id = instance_id
-        self._watch = InstanceWatch(view, can_move)
+        self._watch = InstanceWatch(view, can_leave)
         self.gives_up = self._watch.gives_up
         self.is_draining = False
 
