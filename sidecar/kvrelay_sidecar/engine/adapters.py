@@ -12,19 +12,18 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-from multidict import CIMultiDict
 
 from kvrelay.v1.cluster_pb2 import InstanceStatus
 from kvrelay.v1.types_pb2 import Adapter
-from kvrelay_sidecar.api.calls import Call, InstanceLost
+from kvrelay_sidecar.api.calls import InstanceLost
 from kvrelay_sidecar.engine.client import EngineClient
 from kvrelay_sidecar.engine.status import Instance
 
 log = logging.getLogger(__name__)
 
 LOAD_SECONDS = 100.0
-_TRIAL = "kvrelay trial"
-"""No adapter has this name, since none has a space."""
+_TEST_NAME = "kvrelay trial"
+"""New weights are first loaded under this name. No adapter has it, since none has a space."""
 _NOT_ALLOWED = (
     "its engine loads no adapters while it runs. That needs --enable-lora and one API server, "
     "and on an attached engine VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
@@ -32,6 +31,8 @@ _NOT_ALLOWED = (
 
 
 class Adapters:
+    """Loads and unloads adapters until the engine has those that are wanted of it."""
+
     def __init__(self, instance: Instance, engine: EngineClient, links: Path) -> None:
         self.on_change: Callable[[], None] = lambda: None
         """Is called when the engine's list of models has changed."""
@@ -52,7 +53,7 @@ class Adapters:
         self._news.set()
 
     async def prepare(self, model_names: Iterable[str]) -> None:
-        """Load them all into an engine that has just started."""
+        """Load all wanted adapters into an engine that has just started."""
         async with self._syncing:
             self._names, self._loaded, self._problems = set(model_names), {}, {}
             await self._sync()
@@ -65,15 +66,14 @@ class Adapters:
                 await self._sync()
 
     def amend(self, status: InstanceStatus) -> None:
+        """Show each adapter's revision and problem, and its own folder in place of the link."""
         status.loads_adapters = True
         status.adapter_problems.update(self._problems)
         for model in status.models:
             if adapter := self._loaded.get(model.name):
                 card = msgspec.json.decode(model.card_json) | {"root": adapter.path}
-                model.revision, model.card_json = (
-                    adapter.revision,
-                    msgspec.json.encode(card).decode(),
-                )
+                model.revision = adapter.revision
+                model.card_json = msgspec.json.encode(card).decode()
 
     async def _sync(self) -> None:
         wanted = {it.name: it for it in self._wanted if it.model in self._names}
@@ -94,8 +94,8 @@ class Adapters:
             return
         if name in self._loaded or any(model.name == name for model in self._instance.models):
             async with self._engine.holding_back(name):
-                if not (problem := await self._load(_TRIAL, new)):
-                    await self._unload(_TRIAL)
+                if not (problem := await self._load(_TEST_NAME, new)):
+                    await self._unload(_TEST_NAME)
                     await self._unload(name)
                     problem = await self._load(name, new)
         else:
@@ -121,15 +121,13 @@ class Adapters:
         except (OSError, ValueError) as error:
             return f"its host cannot read the folder: {error}"
         problem = await self._post("/v1/load_lora_adapter", lora_name=name, lora_path=str(link))
-        return problem.replace(str(link), adapter.path).replace(_TRIAL, adapter.name)
+        return problem.replace(str(link), adapter.path).replace(_TEST_NAME, adapter.name)
 
     async def _post(self, path: str, **body: str) -> str:
-        headers = CIMultiDict({"content-type": "application/json"})
+        """Returns why the call failed, or "" if it succeeded."""
         try:
             async with asyncio.timeout(LOAD_SECONDS):
-                call = Call("POST", path, headers, msgspec.json.encode(body))
-                with await self._engine.send(call) as reply:
-                    answer = await reply.whole()
+                answer = await self._engine.post(path, body)
         except (InstanceLost, TimeoutError) as error:
             return f"its engine did not answer: {str(error) or 'it took too long'}"
         if answer.status == 200:

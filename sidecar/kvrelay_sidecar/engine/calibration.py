@@ -9,10 +9,7 @@ import logging
 import random
 import time
 
-import msgspec
-from multidict import CIMultiDict
-
-from kvrelay_sidecar.api.calls import Call, InstanceLost
+from kvrelay_sidecar.api.calls import InstanceLost
 from kvrelay_sidecar.api.routes import COMPLETIONS
 from kvrelay_sidecar.engine.client import EngineClient
 
@@ -34,10 +31,7 @@ async def calibrate(engine: EngineClient, model: str, dp_rank: int) -> None:
         texts = [random.choices(_TOKEN_IDS, k=length) for _ in range(prompts)]
         body = {"model": model, "prompt": texts, "max_tokens": output}
         body |= {"temperature": 0, "ignore_eos": True}
-        headers = CIMultiDict({"content-type": "application/json"})
-        call = Call("POST", COMPLETIONS.path, headers, msgspec.json.encode(body), dp_rank=dp_rank)
-        with await engine.send(call) as reply:
-            return (await reply.whole()).status == 200
+        return (await engine.post(COMPLETIONS.path, body, dp_rank)).status == 200
 
     try:
         async with asyncio.timeout(TIMEOUT_SECONDS):

@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import NamedTuple
 
+import msgspec
+from multidict import CIMultiDict
 from opentelemetry.trace import SpanKind, Tracer
 
 from kvrelay_core.credentials import Token
@@ -15,6 +18,13 @@ from kvrelay_sidecar.telemetry.spans import Trace, is_off, start_trace
 
 _ARRIVAL_SECONDS = 0.1
 """The time for the legs that have been sent already to find their adapter."""
+
+
+class _HeldBack(NamedTuple):
+    """The legs whose body contains `marker` wait until `released` is set."""
+
+    marker: bytes
+    released: asyncio.Event
 
 
 class EngineClient:
@@ -36,7 +46,7 @@ class EngineClient:
         self._api_key = api_key
         self._tracer = tracer
         self._parses_reasoning = parses_reasoning
-        self._held_back: tuple[bytes, asyncio.Event] | None = None
+        self._held_back: _HeldBack | None = None
 
     @property
     def active_legs(self) -> int:
@@ -46,20 +56,27 @@ class EngineClient:
         with await self.send(Call("GET", path)) as reply:
             return await reply.whole()
 
+    async def post(self, path: str, body: object, dp_rank: int | None = None) -> Answer:
+        """Send `body` as JSON. The call is the sidecar's own, and counts as no leg."""
+        headers = CIMultiDict({"content-type": "application/json"})
+        call = Call("POST", path, headers, msgspec.json.encode(body), dp_rank=dp_rank)
+        with await self.send(call) as reply:
+            return await reply.whole()
+
     @asynccontextmanager
     async def holding_back(self, adapter: str) -> AsyncIterator[None]:
         """Delay the legs for an adapter, which the engine lacks while it is replaced."""
-        self._held_back = held_back = f'"model":"{adapter}"'.encode(), asyncio.Event()
+        self._held_back = held_back = _HeldBack(f'"model":"{adapter}"'.encode(), asyncio.Event())
         try:
             await asyncio.sleep(_ARRIVAL_SECONDS)
             yield
         finally:
             self._held_back = None
-            held_back[1].set()
+            held_back.released.set()
 
     async def send(self, call: Call) -> Reply:
-        if call.leg and self._held_back and self._held_back[0] in call.body:
-            await self._held_back[1].wait()
+        if call.leg and self._held_back and self._held_back.marker in call.body:
+            await self._held_back.released.wait()
         headers = dict(self._api_key.metadata)
         if not call.leg:
             return await self._connections.send(self._url, call, headers)
