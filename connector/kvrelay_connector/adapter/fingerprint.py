@@ -13,7 +13,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvrelay_connector.adapter.layers import has_draft_cache
-from kvrelay_connector.adapter.media import media_settings
+from kvrelay_connector.adapter.media import INCIDENTAL_KEYS, media_settings
 from kvrelay_connector.adapter.vllm_versions import CacheGroup, cache_groups
 from kvrelay_connector.adapter.weights import sample_weights
 
@@ -118,9 +118,8 @@ def _model_config(config: VllmConfig) -> str:
     """A digest of the model's configuration. It covers overrides such as RoPE scaling, which change
     the keys and not their shape."""
     fields = config.model_config.hf_text_config.to_dict()
-    for incidental in ("_name_or_path", "transformers_version"):
-        fields.pop(incidental, None)
-    return _digest(fields)
+    # Nested configurations keep theirs, since a change would stop pairing with earlier releases.
+    return _digest({name: value for name, value in fields.items() if name not in INCIDENTAL_KEYS})
 
 
 def _weights(model: ModelConfig) -> str:

@@ -8,7 +8,8 @@ _SETTINGS = (
     *("media_io_kwargs", "mm_processor_kwargs", "mm_device_do_normalize"),
     *("mm_encoder_attn_dtype", "video_pruning_rate", "video_pruning_method"),
 )
-_INCIDENTAL = ("_name_or_path", "transformers_version")
+INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
+"""The keys of a model's configuration that say only how it was saved or loaded."""
 
 
 def media_settings(config: VllmConfig) -> dict[str, Any]:
@@ -32,9 +33,9 @@ def media_hashing(config: VllmConfig) -> str:
 
 
 def _without_incidentals(fields: dict[str, Any]) -> dict[str, Any]:
-    """A model's configuration, without what says only how it was saved or loaded."""
+    """A model's configuration and those nested in it, without their `INCIDENTAL_KEYS`."""
     return {
         name: _without_incidentals(value) if isinstance(value, dict) else value
         for name, value in fields.items()
-        if name not in _INCIDENTAL
+        if name not in INCIDENTAL_KEYS
     }

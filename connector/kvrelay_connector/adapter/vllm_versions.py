@@ -86,7 +86,8 @@ def _from_manager(group: Any, ranks: int) -> CacheGroup:
     """Read a group of vLLM 0.35 or later, whose manager says what it keeps."""
     specs = dict(group.kv_cache_specs)
     unknown = {type(spec).__name__ for spec in specs.values()} - PAGES
-    kind = _kind(group.manager_cls, unknown)
+    unknown |= _unknown_kinds([group.manager_cls])
+    kind = _kind(group.manager_cls)
     ranks = ranks if group.dcp_sharded else 1
     shape = kind.group(group.block_size, group.manager_config.params, group.prefix_cacheable, ranks)
     return CacheGroup(shape, specs, [*sorted(unknown), *_unusual(group)])
@@ -94,23 +95,30 @@ def _from_manager(group: Any, ranks: int) -> CacheGroup:
 
 def _from_spec(group: Any, ranks: int) -> CacheGroup:
     """Read a group of vLLM 0.34 or earlier, whose spec says what it keeps."""
-    shared, unknown = group.kv_cache_spec, set[str]()
+    shared = group.kv_cache_spec
     # Layers of one kind and of unequal sizes share a spec that only lists theirs.
     own = getattr(shared, "kv_cache_specs", {})
     distinct = list(own.values()) or [shared]
-    first, kinds = distinct[0], [_kind(type(spec), unknown) for spec in distinct]
+    first, unknown = distinct[0], _unknown_kinds(map(type, distinct))
     ranks = ranks if shared.dcp_sharded else 1
-    shape = kinds[0].group(shared.block_size, first, first.prefix_cacheable, ranks)
+    shape = _kind(type(first)).group(shared.block_size, first, first.prefix_cacheable, ranks)
     specs = {name: own.get(name, shared) for name in group.layer_names}
     return CacheGroup(shape, specs, [*sorted(unknown), *_unusual(group)])
 
 
-def _kind(named: type, unknown: set[str]) -> Kind:
-    """The kind that a class stands for. If there is none, its name is added to `unknown`."""
-    if kind := KINDS.get(named.__name__.removesuffix("Manager").removesuffix("Spec")):
-        return kind
-    unknown.add(named.__name__)
-    return KINDS["FullAttention"]
+def _kind(cls: type) -> Kind:
+    """The kind of a manager's or a spec's class. Full attention stands in for an unknown one, so
+    that its group can still be described, and then refused."""
+    return KINDS.get(_kind_name(cls), KINDS["FullAttention"])
+
+
+def _unknown_kinds(classes: Iterable[type]) -> set[str]:
+    """The names of the classes that have no row in `KINDS`."""
+    return {cls.__name__ for cls in classes if _kind_name(cls) not in KINDS}
+
+
+def _kind_name(cls: type) -> str:
+    return cls.__name__.removesuffix("Manager").removesuffix("Spec")
 
 
 def _unusual(group: Any) -> list[str]:
