@@ -9,5 +9,8 @@ _MODEL = re.compile(
 
 
 def model_of(form: bytes) -> str:
-    """This only steers the request. The engine parses the form itself, and refuses a bad one."""
+    """The form's model, or "" if none is found.
+
+    This only steers the request. The engine parses the form itself, and refuses a bad one.
+    """
     return found[1].decode(errors="replace") if (found := _MODEL.search(form)) else ""

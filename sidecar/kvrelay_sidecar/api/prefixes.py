@@ -59,6 +59,7 @@ class KeyedPrompt:
     """It has been fed the prompt up to its last cut."""
     _last_cut: int
     _rest: bytes
+    """The prompt after that cut: text, or token ids with commas between them."""
 
     def answer_keys(self, text: str, ids: Sequence[int]) -> list[int]:
         """`ids` are needed only for a prompt of token ids, whose answer has no keys without."""
@@ -94,7 +95,7 @@ def key_prompt(route: Route, body: Body, model: str, demand: Demand) -> KeyedPro
         text = written_out(body.get("prompt"))
         return _key_text("text", _seed("text", body, model), text, estimate)
     except (UnicodeEncodeError, TooManyFragments):
-        return None  # Half a surrogate pair is the former, and no tokenizer accepts that either.
+        return None  # Half a surrogate pair cannot be encoded, and no tokenizer accepts it either.
 
 
 def _key_ids(chain: "hashlib._Hash", prompt: bytes, estimate: int) -> KeyedPrompt | None:

@@ -25,11 +25,14 @@ _ENCODER = msgspec.json.Encoder(order="sorted")
 
 
 class TooManyFragments(Exception):
-    """Scaling needs a text's whole length, and writing this one out would take too long."""
+    """Writing the prompt out would take too long, so it gets no keys.
+
+    Its start alone would not do, since the keys' positions are scaled by the whole length.
+    """
 
 
 def written_out(prompt: object) -> bytes:
-    """A completion's prompt."""
+    """A completion's prompt, written out as a message's content would be."""
     return _joined(_content(prompt))
 
 
@@ -52,12 +55,9 @@ class Chat:
             messages.insert(0, {"role": "system", "content": instructions})
         if 2 * len(messages) >= _MAX_FRAGMENTS:
             raise TooManyFragments
-        preamble = int(bool(messages) and _role(messages[0]) in ("system", "developer"))
-        start = end = len(messages)
-        while end and not _is_answer(messages[end - 1]):
-            start = end = end - 1
-        while start and _is_answer(messages[start - 1]):
-            start -= 1
+        # A template puts tools and documents after the system message, if there is one.
+        preamble = 1 if messages and _role(messages[0]) in ("system", "developer") else 0
+        start, end = _last_answer(messages)
         said = [_visible(item.get("content")) for item in messages[start:end] if _role(item)]
         self.last_answer = "".join(said) if start < end else None
         """The visible text of the model's last answer, or None on a first turn."""
@@ -72,6 +72,17 @@ class Chat:
         self.text = b"".join(parts)
         self.answer_start, self.answer_end = len(parts[0]), len(parts[0]) + len(parts[1])
         """Where that answer lies in `text`, with its reasoning and its tool calls."""
+
+
+def _last_answer(messages: list[Any]) -> tuple[int, int]:
+    """Where the last run of the model's own messages starts and ends. Both are 0 if it has none."""
+    end = len(messages)
+    while end and not _is_answer(messages[end - 1]):
+        end -= 1
+    start = end
+    while start and _is_answer(messages[start - 1]):
+        start -= 1
+    return start, end
 
 
 def _is_answer(item: object) -> bool:
@@ -121,6 +132,7 @@ def _content(content: Any) -> Iterator[str]:
 
 
 def canonical(value: object) -> str:
+    """JSON that is the same for all values which a template would render alike."""
     return _ENCODER.encode(_rendered(value)).decode()
 
 

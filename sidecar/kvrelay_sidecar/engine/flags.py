@@ -113,7 +113,7 @@ class ServerFlags:
 
     @property
     def header_limits(self) -> dict[str, int]:
-        """In aiohttp's words."""
+        """The --h11-* flags, as arguments for aiohttp's server."""
         size, count = self.h11_max_incomplete_event_size, self.h11_max_header_count
         limits = {"max_line_size": size, "max_field_size": size, "max_headers": count}
         return {name: limit for name, limit in limits.items() if limit}

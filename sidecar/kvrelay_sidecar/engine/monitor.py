@@ -121,7 +121,10 @@ class Monitor:
 
 
 def _without_connector() -> Engine:
-    """It has no transport, so it is never paired, and a pool that any number of prompts fit in."""
+    """The description of an engine that has no connector to give one.
+
+    It has no transport, so it is never paired, and a pool that any number of prompts fit in.
+    """
     return Engine(incarnation=secrets.token_hex(8), block_size=1024, total_blocks=1 << 20)
 
 

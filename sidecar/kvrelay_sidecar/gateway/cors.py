@@ -4,10 +4,10 @@ An engine is asked, since vLLM's defaults differ by release and an attached one'
 """
 
 import asyncio
-import math
 import time
 from collections import OrderedDict
 from contextlib import suppress
+from typing import NamedTuple
 
 from multidict import CIMultiDict
 
@@ -22,23 +22,32 @@ _MAX_ORIGINS = 256
 _HEADERS = ("access-control-allow-origin", "access-control-allow-credentials", "vary")
 
 
+class _Learnt(NamedTuple):
+    at: float
+    headers: dict[str, str]
+
+
 class Cors:
+    """Remembers, for each recent origin, the CORS headers of an engine's latest answer to it."""
+
     def __init__(self, context: GatewayContext) -> None:
         self._context = context
-        self._known: OrderedDict[str, tuple[float, dict[str, str]]] = OrderedDict()
+        self._by_origin: OrderedDict[str, _Learnt] = OrderedDict()
 
-    def learn(self, origin: str, engines: CIMultiDict[str]) -> None:
-        """Take them from an engine's answer to a request from this origin."""
-        headers = {name: engines[name] for name in _HEADERS if name in engines}
-        self._known[origin] = time.monotonic(), headers
-        if len(self._known) > _MAX_ORIGINS:
-            self._known.popitem(last=False)
+    def learn(self, origin: str, answered: CIMultiDict[str]) -> None:
+        """`answered` are the headers of an engine's answer to a request from this origin."""
+        headers = {name: answered[name] for name in _HEADERS if name in answered}
+        self._by_origin[origin] = _Learnt(time.monotonic(), headers)
+        if len(self._by_origin) > _MAX_ORIGINS:
+            self._by_origin.popitem(last=False)
 
     async def headers(self, origin: str) -> dict[str, str]:
-        """While no engine answers, they are those of the last answer."""
-        if time.monotonic() - self._known.get(origin, (-math.inf, {}))[0] > _FRESH_SECONDS:
+        """Ask an engine unless the known headers are fresh. If none answers, stale ones do."""
+        learnt = self._by_origin.get(origin)
+        if learnt is None or time.monotonic() - learnt.at > _FRESH_SECONDS:
             call = Call("GET", VERSION.path, CIMultiDict(origin=origin))
             with suppress(ApiError, TimeoutError):
                 async with asyncio.timeout(_WAIT_SECONDS):
                     self.learn(origin, (await ask_any(self._context, call, None)).headers)
-        return self._known.get(origin, (0, {}))[1]
+            learnt = self._by_origin.get(origin)
+        return learnt.headers if learnt else {}

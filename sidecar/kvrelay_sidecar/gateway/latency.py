@@ -6,9 +6,12 @@ from array import array
 from kvrelay.v1.cluster_pb2 import RequestFinished
 
 GAP_RANK = 0.95
+"""A stream's token gap is this quantile of the waits between its tokens."""
 
 
 class Latency:
+    """The waits of one stream. Tokens that arrive together count as one."""
+
     def __init__(self, now: float) -> None:
         self._last = now
         self._waits = array("f")

@@ -45,7 +45,7 @@ class UnsplitExchange:
         tokens = 1 + (len(job.form) or job.body.size) // BYTES_PER_TOKEN
         tokens = min(tokens, context.directory.longest_context(job.model) or tokens)
         prompt = Prompt(job.body, Demand(tokens, LocalReason.UNSPLIT_ROUTE), None)
-        # The sidecars of the last release pass none of these routes to their engines.
+        # A sidecar of protocol version 1 passes none of these routes to its engine.
         too_old = [peer.id for peer in context.directory.peers() if peer.protocol_version == 1]
         async with (interrupter := Interrupter()):
             with Legs(context, job, prompt, interrupter.interrupt) as legs:
