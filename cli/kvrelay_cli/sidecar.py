@@ -223,12 +223,14 @@ def sidecar(
 
 
 def _client_address(listen: Address, engine_command: list[str], *, is_given: bool) -> Address:
+    """Where clients connect: at --listen if it `is_given`, or else where plain vLLM would be."""
     flags = ServerFlags.of(engine_command)
     host = parse_host(flags.host) if flags.host else listen.host
-    vllms = Address.parse(str(Address(host, listen.port if flags.port is None else flags.port)))
-    if is_given and vllms != listen:
+    port = listen.port if flags.port is None else flags.port
+    from_flags = Address.parse(str(Address(host, port)))  # Parsing checks the port's range.
+    if is_given and from_flags != listen:
         log.warning("--listen %s overrides the engine's --host and --port", listen)
-    return listen if is_given else vllms
+    return listen if is_given else from_flags
 
 
 def _check_engine_url(url: str) -> None:

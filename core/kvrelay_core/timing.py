@@ -56,7 +56,7 @@ class Timings:
 
     @classmethod
     def from_proto(cls, timing: Timing) -> Self:
-        default = cls()  # A released control plane sends only the first three.
+        default = cls()  # A control plane of protocol version 1 sends only the first three.
         return cls(
             seconds(timing.heartbeat_interval),
             seconds(timing.silence_timeout),

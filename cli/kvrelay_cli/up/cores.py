@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from kvrelay_cli.up.gpus import GpuDemand
@@ -52,15 +53,17 @@ def assign(
 ) -> dict[str, CoreAssignment]:
     """An equal share for every rank, by part. Empty if there are too few to go round."""
     ranks = sum(demand.ranks for demand in demands)
-    if len(cores) < ranks:
+    if len(cores) < ranks:  # Share out the hardware threads instead.
         cores = [(cpu,) for core in cores for cpu in core]
     if not (each := len(cores) // ranks):
         return {}
     # With cores to spare, one is left to the sidecar, the API server and the transfers.
-    threads, assignments, start = max(1, int(min(each - (each > 2), quota / ranks))), {}, 0
+    computing = each - 1 if each > 2 else each
+    threads = max(1, int(min(computing, quota / ranks)))
+    assignments, unassigned = {}, iter(cores)
     for demand in demands:
-        own = cores[start : (start := start + each * demand.ranks)]
-        assignments[demand.name] = CoreAssignment(tuple(sorted(sum(own, ()))), threads)
+        cpus = chain.from_iterable(islice(unassigned, each * demand.ranks))
+        assignments[demand.name] = CoreAssignment(tuple(sorted(cpus)), threads)
     return assignments
 
 

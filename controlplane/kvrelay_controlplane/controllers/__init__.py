@@ -1,1 +1,1 @@
-"""Background work that follows the fleet: cache sync, connection warm-up, roles and experts."""
+"""Background work that follows the fleet: caches, warm-up, drains, roles, adapters and experts."""

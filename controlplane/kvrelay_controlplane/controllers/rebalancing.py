@@ -25,6 +25,7 @@ role's before. So the condition for the reverse move can never hold after a move
 LARGEST_STEP = 0.1
 """The share of a model's instances that may move at once, if that is more than one."""
 _LEAST_ADMITTED = 0.1
+"""Decode's demand is divided by the share of requests that are admitted, or by this if more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ class RoleLoad:
         return max(self.minimum, math.ceil(self.demand / self.target))
 
     def utilisation(self, change: int = 0) -> float:
-        """As a share of its target."""
+        """The role's utilisation as a share of its target, with `change` more instances."""
         capacity = (self.own + change + self.shared / 2) * self.target
         return self.demand / capacity if capacity > 0 else math.inf
 
@@ -120,12 +121,15 @@ class Rebalancer:
             demand = self._demands.get(model) or _Demand(0.0, 0.0)
             loads = self._loads(demand, fleet)
             prefill, decode = loads[PREFILL], loads[DECODE]
-            # A control plane that has just started must not have a busy fleet scaled down.
-            young = demand.sampled - demand.since < self._context.policy.rebalance_interval
+            least_prefill = least_decode = 0
+            if demand.sampled - demand.since < self._context.policy.rebalance_interval:
+                # A control plane that has just started must not have a busy fleet scaled down.
+                least_prefill = prefill.own + prefill.shared // 2
+                least_decode = decode.own + (decode.shared + 1) // 2
             yield Recommendation(
                 model=model,
-                prefill=max(prefill.recommended, young * (prefill.own + prefill.shared // 2)),
-                decode=max(decode.recommended, young * (decode.own + (decode.shared + 1) // 2)),
+                prefill=max(prefill.recommended, least_prefill),
+                decode=max(decode.recommended, least_decode),
                 prefill_demand=prefill.demand,
                 decode_demand=decode.demand,
                 ready_prefill=prefill.own,

@@ -21,7 +21,7 @@ _WAIT_SECONDS, _POLL_SECONDS = 120.0, 0.05
 
 @dataclass(slots=True)
 class AdapterCalls:
-    """admin.proto documents each."""
+    """The part of `AdminService` that lists, loads and unloads adapters."""
 
     _cluster: Cluster
     _changes: OperatorChanges
@@ -70,9 +70,10 @@ class AdapterCalls:
     async def _until(
         self, adapter: Adapter, is_done: Callable[[pb.AdapterStatus], bool]
     ) -> pb.AdapterStatus:
+        """The adapter's status once `is_done`, or as it is after `_WAIT_SECONDS`."""
         deadline = now() + _WAIT_SECONDS
-        while (
-            not is_done(status := self._cluster.view.adapter_status(adapter)) and now() < deadline
-        ):
+        while True:
+            status = self._cluster.view.adapter_status(adapter)
+            if is_done(status) or now() >= deadline:
+                return status
             await asyncio.sleep(_POLL_SECONDS)
-        return status
