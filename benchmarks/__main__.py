@@ -23,6 +23,7 @@ BENCHMARKS = [
     "first_token_avx2",
     "overlap",
     "overlap_by_family",
+    "stripes",
     "token_gaps",
     "goodput",
     "goodput_at_scale",

@@ -56,11 +56,11 @@ def two_cores():
     return cores[:2]
 
 
-def pin(processes, core):
+def pin(processes, *cores):
     for process in processes:
         for thread in process.threads():
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(thread.id, {core})
+                os.sched_setaffinity(thread.id, cores)
 
 
 def set_link(link):
@@ -139,7 +139,7 @@ class Plain:
         set_link(link)
         with self._bed.prefilling(family(self._engine.popen.pid)):
             counted = _counting(self._engine.http)
-            answer, first_token = _first_token(self._engine.http, prompt)
+            answer, first_token = time_first_token(self._engine.http, prompt)
         counts = counted()
         assert counts[COMPUTED] == len(prompt)
         return Timing(answer.text, first_token, _prefill_ms(counts))
@@ -171,7 +171,7 @@ class Relay:
         with self._bed.prefilling(self.prefill.engine_processes):
             on_prefill, on_decode = map(_counting, self._engines)
             with _crossing_the_link(kv_bytes(len(prompt))):
-                answer, first_token = _first_token(self.decode.http, prompt)
+                answer, first_token = time_first_token(self.decode.http, prompt)
         assert_pulled(transfer := self.fleet.transfer(answer), len(prompt))
         decoded = on_decode()
         assert decoded[TRANSFERRED] == len(prompt)
@@ -212,7 +212,7 @@ class Peer:
             on_prefill = _counting(self._prefill.http)
             on_decode = _counting(self._decodes[tls].http, "vllm:nixl_xfer_time_seconds_count")
             with _crossing_the_link(size if LINKS[link] else 0):
-                answer, first_token = _first_token(self._routers[tls].http, prompt)
+                answer, first_token = time_first_token(self._routers[tls].http, prompt)
             prefilled, decoded = on_prefill(), on_decode()
         assert decoded[TRANSFERRED] == len(prompt), decoded
         assert decoded["vllm:nixl_bytes_transferred_sum"] == size, decoded
@@ -247,7 +247,7 @@ class Peer:
         return self._bed.engine(f"nixl-{name}", args, env)
 
 
-def _first_token(client, prompt):
+def time_first_token(client, prompt):
     arrivals, start = [], time.perf_counter()
     body = {"model": "smollm", "prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": True}
     answer = ask(client, body, lambda _: arrivals.append(time.perf_counter()))

@@ -1,6 +1,6 @@
 """`kvrelay requests`."""
 
-from itertools import islice
+from itertools import groupby, islice
 from typing import Annotated
 
 import typer
@@ -74,6 +74,7 @@ def get(
             "started": request.start_time.ToDatetime().isoformat(" ", "milliseconds") + " UTC",
             "prompt": f"about {request.prompt_tokens:,} tokens",
             "on one engine": request.local_reason,
+            "not striped": request.why_not_striped,
             "failed on": ", ".join(request.failed_instances),
             "our queue": milliseconds(request.queued_ms),
             "first token": _first_token(request),
@@ -106,12 +107,18 @@ def _leg_row(leg: RequestLeg) -> tuple[output.Cell, ...]:
     return word(LegKind.DESCRIPTOR, leg.kind), leg.instance, *times, leg.transfer_id
 
 
+def _route(request: Request) -> str:
+    """The engines that take turns on stripes are named once, as in `a + b → c`."""
+    stages = groupby(request.legs, lambda leg: leg.kind)
+    return " → ".join(" + ".join(dict.fromkeys(leg.instance for leg in legs)) for _, legs in stages)
+
+
 def _row(request: Request) -> tuple[output.Cell, ...]:
     return (
         request.id,
         output.state(RequestState.DESCRIPTOR, request.state),
         request.tenant,
-        " → ".join(leg.instance for leg in request.legs),
+        _route(request),
         request.prompt_tokens,
         milliseconds(request.queued_ms),
         milliseconds(request.first_token_ms) if request.first_token_ms else "-",

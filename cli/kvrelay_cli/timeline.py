@@ -1,4 +1,4 @@
-"""Draws an attempt: the prefill engine's compute above the decode engine's pulls."""
+"""Draws an attempt: the prefill engines' compute above the decode engine's pulls."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from kvrelay.v1.admin_pb2 import Attempt
+from kvrelay.v1.admin_pb2 import Attempt, StripeTimeline
 from kvrelay.v1.types_pb2 import ChunkTimeline
 from kvrelay_cli.output import milliseconds
 
@@ -51,34 +51,47 @@ class _Axis:
         return range(first, max(round((bar.end_ms - self.start_ms) * scale), first + 1))
 
 
-def draw(attempt: Attempt, exposed_ms: float, width: int) -> Text:
-    """Draw an attempt that has chunks. `exposed_ms` is 0 for any attempt but a transfer's last."""
+def draw(
+    attempt: Attempt, exposed_ms: float, width: int, stripes: Sequence[StripeTimeline] = ()
+) -> Text:
+    """Draw an attempt that has chunks. `exposed_ms` is 0 for any attempt but a transfer's last.
+
+    If the attempt's prompt was computed in `stripes`, they take the place of its chunks' compute.
+    """
     rows = _rows(attempt.chunks)
-    label_width = max(len("tokens"), *(len(row.tokens) for row in rows)) + 1
+    computes = [
+        (
+            f"{it.start_token}-{it.end_token} {it.instance}",
+            _Bar(it.compute_start_ms, it.compute_end_ms),
+        )
+        for it in stripes
+    ] or [(row.tokens, row.compute) for row in rows]
+    pulls = [(row.tokens, row.pull) for row in rows]
+    label_width = max(len("tokens"), *(len(label) for label, _ in computes + pulls)) + 1
     margin = _KIND_WIDTH + label_width
-    bars = [bar for row in rows for bar in (row.compute, row.pull)]
+    bars = [bar for _, bar in computes + pulls]
     axis = _Axis(
         start_ms=min(attempt.start_ms, *(bar.start_ms for bar in bars)),
         end_ms=max(bar.end_ms for bar in bars),
         cells=max(min(width, _MAX_WIDTH) - margin - _TIME_WIDTH, _MIN_CELLS),
     )
 
-    def line(kind: str, row: _Row, bar: _Bar, glyph: Text, exposed: range = range(0)) -> Text:
+    def line(kind: str, tokens: str, bar: _Bar, glyph: Text, exposed: range = range(0)) -> Text:
         span = axis.span(bar)
         cells = [
             (_EXPOSED if cell in exposed else glyph) if cell in span else " "
             for cell in range(axis.cells)
         ]
-        label = f"{kind if row is rows[0] else '':<{_KIND_WIDTH}}{row.tokens:<{label_width}}"
+        label = f"{kind:<{_KIND_WIDTH}}{tokens:<{label_width}}"
         took = f"{milliseconds(bar.end_ms - bar.start_ms):>{_TIME_WIDTH}}"
         return Text.assemble((label, "dim"), *cells, (took, "dim"))
 
-    lines = [line("compute", row, row.compute, _COMPUTE) for row in rows]
+    lines = [line("" if n else "compute", *it, _COMPUTE) for n, it in enumerate(computes)]
     prefilled_ms = max(row.compute.end_ms for row in rows)
-    for row in rows:
-        is_exposed = exposed_ms and row.pull.end_ms > prefilled_ms
-        exposed = axis.span(_Bar(prefilled_ms, row.pull.end_ms)) if is_exposed else range(0)
-        lines.append(line("pull", row, row.pull, _HIDDEN, exposed))
+    for n, (tokens, bar) in enumerate(pulls):
+        is_exposed = exposed_ms and bar.end_ms > prefilled_ms
+        exposed = axis.span(_Bar(prefilled_ms, bar.end_ms)) if is_exposed else range(0)
+        lines.append(line("" if n else "pull", tokens, bar, _HIDDEN, exposed))
 
     start, end = milliseconds(axis.start_ms), milliseconds(axis.end_ms)
     ruler = f"{'tokens':>{_KIND_WIDTH + len('tokens')}}".ljust(margin)

@@ -74,8 +74,9 @@ def get(
         if attempt.chunks:
             console = Console()
             exposed_ms = transfer.exposed_ms if attempt.number == len(transfer.attempts) else 0
+            stripes = transfer.stripes if attempt.number == 1 else ()
             console.print()
-            console.print(timeline.draw(attempt, exposed_ms, console.width), soft_wrap=True)
+            console.print(timeline.draw(attempt, exposed_ms, console.width, stripes), soft_wrap=True)
             if layers:
                 _print_layers(attempt)
 
@@ -138,6 +139,7 @@ def _print_summary(transfer: Transfer) -> None:
             "tokens": f"{transfer.prompt_tokens:,} in the prompt: {transfer.tokens_cached:,} "
             f"cached, {transfer.tokens_pulled:,} pulled, {transfer.tokens_recomputed:,} recomputed",
             "loan": _loan(transfer),
+            "stripe": _stripe(transfer),
             "tail": _tail(transfer),
             "on prefill": _counts(transfer.prefill_tokens),
             "on decode": _counts(transfer.decode_tokens),
@@ -150,7 +152,14 @@ def _print_summary(transfer: Transfer) -> None:
 def _loan(transfer: Transfer) -> str:
     if transfer.cached_only:
         return f"{transfer.prefill} lends its cache, up to token {transfer.end_token:,}"
-    return transfer.previous_id and f"the prefill began with the loan {transfer.previous_id}"
+    has_loan = transfer.previous_id and not transfer.stripe.index
+    return f"the prefill began with the loan {transfer.previous_id}" if has_loan else ""
+
+
+def _stripe(transfer: Transfer) -> str:
+    stripe = transfer.stripe
+    after = f", after the transfer {transfer.previous_id}" if stripe.index else ""
+    return f"{stripe.index + 1} of {stripe.count}{after}" if stripe.count else ""
 
 
 def _tail(transfer: Transfer) -> str:
@@ -221,6 +230,7 @@ def _row(transfer: Transfer) -> tuple[output.Cell, ...]:
 
 def _headline(transfer: Transfer) -> tuple[output.Cell, ...]:
     route = _route(transfer) + " (loan)" * transfer.cached_only
+    route += f" (stripe {transfer.stripe.index + 1})" if transfer.stripe.count else ""
     return transfer.id, output.state(TransferState.DESCRIPTOR, transfer.state), route
 
 

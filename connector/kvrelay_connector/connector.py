@@ -115,7 +115,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         TRANSPORTS[self._config.transport].check(self._config, ClusterCredentials.from_env())
         self._grammars = Grammars(vllm_config)
         self._close: Callable[[], None] = lambda: None
-        self._before_siblings_plan: Callable[[list[Instruction]], None] = lambda _: None
+        self._before_siblings_plan: Callable[[list[Instruction]], None] | None = None
         """`MultiConnector` sets this, to be shown each step's instructions."""
         self._unreported: list[Result] = []
         self._settled: list[Settled | Copied] = []
@@ -169,7 +169,10 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         ranks = [metadata[place] for place in sorted(metadata)]
         blocks = self._pool.get_num_free_blocks()
-        engine = describe_engine(self._vllm_config, self._config, self._groups, ranks, blocks)
+        has_tier = self._before_siblings_plan is not None
+        engine = describe_engine(
+            self._vllm_config, self._config, self._groups, ranks, blocks, has_tier
+        )
         pacing = Pacing(self._vllm_config, chunk_alignment(self._kv_cache_config))
         endings = Endings(self._vllm_config, self._groups, self._pool.hash_block_size)
         self._scheduler = ConnectorScheduler(
@@ -194,7 +197,8 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         tokens = self._tokens_to_pull(request, num_computed_tokens)
         if tokens is None or not self._scheduler.admits(request, num_computed_tokens, tokens):
             return None, False
-        return tokens, bool(tokens)
+        is_synchronous = request.request_id in self._scheduler.transfers.stripes
+        return tokens, bool(tokens) and not is_synchronous
 
     @log_exceptions(otherwise=0)
     def _tokens_to_pull(self, request: Request, cached_tokens: int) -> int | None:
@@ -218,7 +222,8 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         self._pace(scheduler_output)
         self._scheduler.prepare_step(scheduler_output)
         instructions = self._scheduler.plan_step(scheduler_output)
-        self._before_siblings_plan(instructions)
+        if self._before_siblings_plan:
+            self._before_siblings_plan(instructions)
         return StepInstructions(instructions)
 
     @log_exceptions()
@@ -271,7 +276,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     @log_exceptions()
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its load has settled, so no layer has to wait."""
+        """Only a stripe waits here. Any other request runs once its load has settled."""
         self._layers.layer_begins(layer_name)
 
     @log_exceptions()
@@ -285,14 +290,14 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
 
     @log_exceptions()
     def wait_for_save(self) -> None:
-        self._worker.publisher.finish_step()
+        self._worker.finish_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
         # vLLM may poll this hook and the next many times a step, but it asks for the metadata only
         # once a load has settled or the step has ended. So results accumulate until then, while
         # each settled load is named by just one call.
         results = self._take_results() or []
-        pulled = [result for result in results if isinstance(result, Settled)]
+        pulled = [it for it in results if isinstance(it, Settled) and not it.is_synchronous]
         settled = self._settled = [*pulled, *self._worker.copier.take_results()]
         self._unreported += [
             result

@@ -7,6 +7,7 @@ import msgspec
 
 from kvrelay_core.errors import SetupError
 from kvrelay_core.siblings import TransferConfig
+from kvrelay_core.stripes import Stripe
 
 DEFAULT_CONNECTOR_ADDRESS = "127.0.0.1:7072"
 
@@ -94,6 +95,7 @@ class Ticket(msgspec.Struct, frozen=True, omit_defaults=True):
     alignment: int = 0
     load_transfer_id: str = ""
     tail_tokens: int = 0
+    stripe: Stripe | None = None
 
     @property
     def load_id(self) -> str:

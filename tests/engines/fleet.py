@@ -161,7 +161,10 @@ class Fleet:
         command = ["kvrelay_cli", "control", "--listen", listen, "--http", "127.0.0.1:0"]
         command += ["--store", self.store, "--min-remote-tokens", 0]
         command += ["--handover-age", 0]  # Tests drain to steer requests, and count what moves.
-        return Process([*command, *flags], self.folder / f"{name}.log", self.env | (env or {}))
+        # Whether a prompt is striped would depend on how busy the machine is. A variable, unlike a
+        # flag, is no error to a released control plane.
+        env = {"KVRELAY_MAX_STRIPES": "1"} | self.env | (env or {})
+        return Process([*command, *flags], self.folder / f"{name}.log", env)
 
     def connect(self, tls):
         return kvrelay.client.connect(

@@ -62,6 +62,12 @@ class Endings:
         end = max(round((length - ticket.tail_tokens) / step), 1) * step
         return end if end < length - max(self.spared, 1) else 0
 
+    def stripe(self, request: Request, ticket: Ticket) -> range:
+        """The positions of a ticket's stripe, or none if the prompt cannot be cut into stripes."""
+        if not (ticket.stripe and ticket.alignment > 0 and is_plain_text(request)):
+            return range(0)
+        return ticket.stripe.span(request.num_prompt_tokens, ticket.alignment)
+
     def stop_source(self, request: Request, end_token: int) -> None:
         """Have a source's leg compute no more than a transfer up to `end_token` needs."""
         assert request.prompt_token_ids is not None

@@ -1,4 +1,4 @@
-"""Finds out, during a forward pass, which layers' caches are final and may be sent.
+"""Finds out, during a forward pass, which layer is about to be read, and which may be sent.
 
 vLLM calls a connector before and after an ordinary attention layer. Other layers may be *silent*,
 such as a recurrent layer, a sparse attention's indexer, or DeepSeek-V4's attention. But a model
@@ -15,18 +15,23 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 from kvrelay_connector.adapter.layers import runs_once
 from kvrelay_connector.worker.publisher import Publisher
+from kvrelay_connector.worker.puller import Puller
 
 _NUMBERED = re.compile(r"(\D*)(\d+)")
 """The name of a stack of layers, and a layer's number in it."""
 
 
 class LayerHooks:
-    def __init__(self, config: VllmConfig, indices: Mapping[str, int], publisher: Publisher):
+    def __init__(
+        self, config: VllmConfig, indices: Mapping[str, int], publisher: Publisher, puller: Puller
+    ) -> None:
         """`indices` has each cache's index in the worker's map, by the name of its layer."""
-        self._publisher = publisher
+        self._publisher, self._puller = publisher, puller
         self._own = {name: index for name, index in indices.items() if runs_once(config, name)}
         modules = config.compilation_config.static_forward_context
         silent = [it for it in self._own if not isinstance(modules[it], Attention | MLAAttention)]
+        self.sees_every_layer = not silent and len(self._own) == len(indices)
+        """Whether a step could wait for each layer of a load, before it reads that layer."""
         self._earlier = {
             name: [self._own[other] for other in silent if _precedes(other, name)]
             for name in self._own
@@ -39,6 +44,8 @@ class LayerHooks:
     def layer_begins(self, name: str) -> None:
         if earlier := self._earlier.get(name):
             self._publisher.layer_computed(*earlier)
+        if (index := self._own.get(name)) is not None:
+            self._puller.await_layer(index)
 
     def layer_ends(self, name: str) -> None:
         if (index := self._own.get(name)) is not None:

@@ -24,6 +24,7 @@ from kvrelay_connector.adapter.endings import Endings
 from kvrelay_connector.adapter.requests import has_only_token_ids, is_plain_text
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.state.leases import Leases
+from kvrelay_core.engine_config import Ticket
 
 
 @dataclass(slots=True)
@@ -48,14 +49,16 @@ class Lending:
         self._leases = leases
         self._loans: dict[str, _Loan] = {}
 
-    def add(self, request: Request, alignment: int) -> None:
+    def add(self, request: Request, ticket: Ticket) -> None:
         # The one token that is left of the prompt must not be part of an image.
         starts_in_text = all(feature.mm_position.offset for feature in request.mm_features)
         drops_media = self._endings.may_drop_media and starts_in_text
         if is_plain_text(request) or (has_only_token_ids(request) and drops_media):
-            step = math.lcm(self._groups.cache_granularity, alignment or 1)
+            step = math.lcm(self._groups.cache_granularity, ticket.alignment or 1)
             # The sink must compute a token, even if it is a source in turn and its leg is shorter.
             end = min(self._endings.end_token(request) or 0, request.num_prompt_tokens - 1)
+            if ticket.stripe:
+                end = self._endings.stripe(request, ticket).stop
             most = max(end - 1, 0) // step * step
             self._loans[request.request_id] = _Loan(request, most, step)
         else:  # The gateway hangs up on hearing of this miss.

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from vllm.config import VllmConfig
+from vllm.config import SchedulerConfig, VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -33,13 +33,19 @@ def obstacle_to_pacing(vllm: VllmConfig) -> str:
     return ""
 
 
+def tokens_in_a_step(config: SchedulerConfig) -> int:
+    """The most that vLLM would at present compute of one prompt, in a step with no other."""
+    budget: int = config.max_num_scheduled_tokens or config.max_num_batched_tokens
+    return min(budget, config.long_prefill_token_threshold or budget)
+
+
 class Pacing:
     """Follows every request of the engine, on the engine's thread."""
 
     def __init__(self, vllm: VllmConfig, chunk_alignment: int) -> None:
         self.meter = StepMeter()
-        self._config = vllm.scheduler_config
-        self._operators_limit = self._config.long_prefill_token_threshold or math.inf
+        self.config = vllm.scheduler_config
+        self._operators_limit = self.config.long_prefill_token_threshold or math.inf
         self._obstacle, self._warned = obstacle_to_pacing(vllm), False
         # The limit also binds a stream's draft tokens, and some models need more than one token.
         least = 1 + max(vllm.num_speculative_tokens, vllm.num_prefill_lookahead_tokens)
@@ -63,6 +69,10 @@ class Pacing:
         self._followed.pop(request_id, None)
         self._loaded.discard(request_id)
 
+    def running(self) -> list[Request]:
+        """The requests in the batch, including those that the coming step has just taken in."""
+        return [it for it in self._requests.values() if it.status == RequestStatus.RUNNING]
+
     def loads_ended(self, request_ids: Iterable[str]) -> None:
         self._loaded.update(self._requests.keys() & request_ids)
 
@@ -84,7 +94,8 @@ class Pacing:
         work = Work(streams, context)
         for chunk in chunks:
             work = work.with_chunk(*chunk)
-        self.meter.step_scheduled(now, work)
+        # A stripe's step also waits for another engine, so its time says nothing of this one's.
+        self.meter.step_scheduled(now, Work() if step.has_sync_kv_loads else work)
         self._loaded -= scheduled.keys()
         self._allowance.step_scheduled()
         self._plan(token_gap, scheduled)  # vLLM may schedule another step before this one ends.
@@ -117,7 +128,7 @@ class Pacing:
         meter, work = self.meter, Work(streams, context)
         self._allowance.plan(meter.times, token_gap, work, begun, loading, meter.drift)
         limit = min(self._allowance.each or math.inf, self._operators_limit)
-        self._config.long_prefill_token_threshold = 0 if limit == math.inf else int(limit)
+        self.config.long_prefill_token_threshold = 0 if limit == math.inf else int(limit)
 
     def _progress(self) -> dict[str, int]:
         """The tokens left of each followed prompt that is being computed, or has just been."""

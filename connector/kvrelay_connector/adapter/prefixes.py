@@ -58,15 +58,22 @@ class Prefixes:
         """Note that vLLM has allocated these blocks, which may have evicted their content."""
         self.cached_keys.review(itertools.chain.from_iterable(tables))
 
+    def take_uncached(self, request_id: str) -> deque[tuple[int, bytes]]:
+        """The keys of a request whose blocks are cached only after it has finished, for `hold`."""
+        return self._uncached.pop(request_id, deque())
+
+    def hold(self, pieces: deque[tuple[int, bytes]]) -> None:
+        """Hold the leading keys whose blocks are cached, and take them off `pieces`."""
+        while pieces and self.cached_keys.hold(*pieces[0]):
+            pieces.popleft()
+
     def observe(self, step: SchedulerOutput) -> None:
         for new in step.scheduled_new_reqs:
             self.allocated(new.block_ids)
         for tables in filter(None, step.scheduled_cached_reqs.new_block_ids):
             self.allocated(tables)
         for request_id in self._uncached.keys() & step.num_scheduled_tokens.keys():
-            pieces = self._uncached[request_id]
-            while pieces and self.cached_keys.hold(*pieces[0]):
-                pieces.popleft()
+            self.hold(pieces := self._uncached[request_id])
             if not pieces:
                 del self._uncached[request_id]
         for request_id in step.finished_req_ids:

@@ -21,6 +21,7 @@ from kvrelay_connector.adapter.pacing import Pacing
 from kvrelay_connector.adapter.prefixes import Prefixes
 from kvrelay_connector.adapter.requests import prompt_of, unique_prompt
 from kvrelay_connector.adapter.samples import Samples
+from kvrelay_connector.adapter.striping import Striping
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.leg_times import LegTimes
@@ -82,6 +83,7 @@ class ConnectorScheduler:
         # Pins keep a prefix in the cache, but not the window or the state that goes with it.
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
         self._prefixes = Prefixes(pool, groups)
+        self._striping = Striping(pool, groups.block_size, self.transfers, self._prefixes, pacing)
         self._checkpoints = Checkpoints(pool, groups, len(engine.ranks))
         self._samples = Samples(pool, groups)
         self._conversations = Conversations(pool, groups, self._prefixes.cached_keys)
@@ -131,8 +133,12 @@ class ConnectorScheduler:
         if not self._samples.can_copy(request.request_id):
             self.transfers.admit(now, request.request_id, ticket, prompt, end_token)
         if ticket.cached_only:
-            self.lending.add(request, ticket.alignment)
+            self.lending.add(request, ticket)
             return
+        if ticket.stripe:
+            span = self._endings.stripe(request, ticket)
+            self.transfers.stripes.add(request.request_id, ticket.stripe, prompt, span)
+            end_token = span.stop or end_token
         if head := self._endings.head(request, ticket):
             self.transfers.leases.end_early(request.request_id, end_token := head)
             self._legs[request.request_id] = request, end_token
@@ -153,12 +159,18 @@ class ConnectorScheduler:
         return self._samples.match(request.request_id, cached_tokens) if tokens == 0 else tokens
 
     def admits(self, request: Request, cached_tokens: int, tokens_to_load: int) -> bool:
-        """Whether the token gap objective lets a waiting request begin in this step."""
-        if not (is_admitted := self.pacing.admits(request, cached_tokens, tokens_to_load)):
+        """Whether a stripe, and the token gap objective, let a waiting request begin now."""
+        has_turn = self._striping.admits(request.request_id, tokens_to_load)
+        is_admitted = has_turn and self.pacing.admits(request, cached_tokens, tokens_to_load)
+        if not is_admitted:
             self.transfers.loads.put_off(request.request_id)
         return is_admitted
 
     def reserve(self, request: Request, tables: Tables) -> None:
+        if request.request_id in self.transfers.stripes:
+            self._striping.reserve(request, tables)
+            self.counts.reserved(request.request_id, copies=False)
+            return
         self._times.passed(time.monotonic(), "load_start_ms", [request.request_id])
         self.counts.reserved(request.request_id, copies=self._samples.can_copy(request.request_id))
         if self._samples.can_copy(request.request_id):
@@ -219,6 +231,7 @@ class ConnectorScheduler:
         for counted in self.counts.count(step):
             self.transfers.report(Report(leg_counted=counted))
         self.lending.prepare_step(step)
+        self._striping.prepare_step(step)
         state = step.kv_connector_block_state
         for request_id in self.transfers.leases.growing_requests:
             if state and (tables := state.get_block_ids(request_id)):
@@ -250,6 +263,7 @@ class ConnectorScheduler:
                 self._checkpoints.settle(result)
             if kept_tokens is not None:
                 self._samples.settle(time.monotonic(), result.transfer_id, kept_tokens)
+                self._striping.load_ended(result.transfer_id, is_right=kept_tokens > 0)
         self._link.send(self.transfers.take_reports())
 
     def keeps_engine_awake(self) -> bool:
@@ -308,6 +322,9 @@ class ConnectorScheduler:
     def _announce(self, request_id: str, tables: Tables, step: SchedulerOutput) -> None:
         leg, end_token = self._legs[request_id]
         computed = leg.num_computed_tokens + step.num_scheduled_tokens[request_id]
+        if request_id in (stripes := self.transfers.stripes):
+            stripes.announce(request_id, computed, tables, step.total_num_scheduled_tokens)
+            return
         if computed < leg.num_prompt_tokens:
             # A leg that runs past the transfer's end would write to the last block during its read.
             computed = min(computed, end_token - 1)

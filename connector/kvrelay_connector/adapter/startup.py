@@ -22,8 +22,9 @@ from kvrelay.v1.types_pb2 import (
 from kvrelay_connector.adapter.fingerprint import Scale, fingerprint, scale_fields, scales_of
 from kvrelay_connector.adapter.layer_hooks import LayerHooks
 from kvrelay_connector.adapter.media import media_hashing
-from kvrelay_connector.adapter.pacing import obstacle_to_pacing
+from kvrelay_connector.adapter.pacing import obstacle_to_pacing, tokens_in_a_step
 from kvrelay_connector.adapter.sharding import layer_specs
+from kvrelay_connector.adapter.striping import obstacle_to_stripes
 from kvrelay_connector.adapter.vllm_versions import cache_groups
 from kvrelay_connector.layout.groups import Groups
 from kvrelay_connector.layout.read_plan import topology_of
@@ -44,6 +45,7 @@ class RankHandshake(KVConnectorHandshakeMetadata):
     fingerprint: dict[str, str]
     scales: set[Scale]
     cache: RankCache
+    sees_every_layer: bool
 
 
 def start_worker(
@@ -80,8 +82,10 @@ def start_worker(
         transport=config.transport,
     )
     fields, scales = fingerprint(vllm, caches, tensors), scales_of(vllm, cache.layer_index)
-    hooks = LayerHooks(vllm, cache.layer_index, worker.publisher)
-    return worker, RankHandshake(rank, incarnation, fields, scales, cache.map.description), hooks
+    hooks = LayerHooks(vllm, cache.layer_index, worker.publisher, worker.puller)
+    description, sees_every_layer = cache.map.description, hooks.sees_every_layer
+    handshake = RankHandshake(rank, incarnation, fields, scales, description, sees_every_layer)
+    return worker, handshake, hooks
 
 
 def describe_engine(
@@ -90,6 +94,7 @@ def describe_engine(
     groups: Groups,
     ranks: Sequence[RankHandshake],
     blocks: int,
+    has_tier: bool,
 ) -> Engine:
     """`ranks` are in order of stage, and then of shard."""
     first = ranks[0]
@@ -99,6 +104,7 @@ def describe_engine(
         BlockGroup(block_size=g.block_size, max_blocks=g.max_blocks(vllm.max_in_flight_tokens))
         for g in groups
     ]
+    obstacle = obstacle_to_stripes(vllm, groups, first.sees_every_layer, has_tier)
     return Engine(
         incarnation=first.incarnation,
         fingerprint=first.fingerprint | scales,
@@ -116,4 +122,6 @@ def describe_engine(
         slots=vllm.scheduler_config.max_num_seqs,
         step_tokens=vllm.scheduler_config.max_num_batched_tokens,
         media_hashing=media_hashing(vllm),
+        stripe_tokens=0 if obstacle else tokens_in_a_step(vllm.scheduler_config),
+        stripe_obstacle=obstacle,
     )

@@ -24,10 +24,11 @@ CONNECTOR = {
     "vllm.config:ParallelConfig": """
         cp_kv_cache_interleave_size data_parallel_rank_local decode_context_parallel_size
         nnodes_within_dp node_rank prefill_context_parallel_size tensor_parallel_size use_ray
-        use_ubatching""",
+        use_ubatching data_parallel_size pipeline_parallel_size""",
     "vllm.config:SchedulerConfig": """
         disable_chunked_mm_input enable_chunked_prefill long_prefill_token_threshold
-        long_prefill_token_threshold_adaptive max_num_batched_tokens max_num_seqs""",
+        long_prefill_token_threshold_adaptive max_num_batched_tokens max_num_scheduled_tokens
+        max_num_seqs""",
     "vllm.config:SpeculativeConfig": "draft_model_config method",
     "vllm.config:StructuredOutputsConfig": "reasoning_parser",
     "vllm.config:VllmConfig": """
@@ -74,7 +75,7 @@ CONNECTOR = {
         output_kind presence_penalty prompt_logprobs repetition_detection seed stop watermarking""",
     "vllm.v1.attention.backend:AttentionBackend": "get_name",
     "vllm.v1.core.block_pool:BlockPool": """
-        blocks cache_full_blocks enable_caching free_blocks
+        blocks cache_full_blocks enable_caching evict_blocks free_blocks
         get_cached_block get_new_blocks get_num_free_blocks hash_block_size null_block touch""",
     "vllm.v1.core.kv_cache_manager": "KVCacheManager",
     "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
@@ -85,7 +86,7 @@ CONNECTOR = {
     "vllm.v1.core.sched.output:NewRequestData": "block_ids num_computed_tokens req_id",
     "vllm.v1.core.sched.output:SchedulerOutput": """
         finished_req_ids kv_connector_block_state num_scheduled_tokens preempted_req_ids
-        scheduled_cached_reqs scheduled_new_reqs total_num_scheduled_tokens""",
+        has_sync_kv_loads scheduled_cached_reqs scheduled_new_reqs total_num_scheduled_tokens""",
     "vllm.v1.core.single_type_kv_cache_manager": """
         FullAttentionManager MambaManager SlidingWindowManager""",
     "vllm.v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager.Params": """

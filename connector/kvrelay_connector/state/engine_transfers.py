@@ -9,6 +9,7 @@ from kvrelay_connector.state.leases import BlockPinner, Leases
 from kvrelay_connector.state.loads import Loads
 from kvrelay_connector.state.messages import Instruction
 from kvrelay_connector.state.prompt import Prompt
+from kvrelay_connector.state.stripes import Stripes
 from kvrelay_core.engine_config import Ticket
 from kvrelay_core.timing import Timings
 
@@ -28,6 +29,7 @@ class EngineTransfers:
         self._effects = Effects()
         self.leases = Leases(pool, groups, self._effects)
         self.loads = Loads(groups, ranks, self._effects)
+        self.stripes = Stripes(pool, self.leases, self.loads)
         self._pool = pool
         self._reported_pins = 0
         self._loads_first = False
@@ -76,6 +78,7 @@ class EngineTransfers:
     def request_finished(self, request_id: str) -> None:
         self.leases.cut_short(request_id, "aborted")
         self.loads.request_finished(request_id)
+        self.stripes.forget(request_id)
 
     def handle_command(self, received: float, command: Command) -> None:
         match command.WhichOneof("kind"):

@@ -1,6 +1,7 @@
 """Which blocks a source's worker lets sinks read, and when each layer of them is ready."""
 
 import hmac
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -40,6 +41,8 @@ class _Export:
     read_token: str = field(repr=False)
     grants: list[_GrantedChunk] = field(default_factory=list)
     revoked: bool = False
+    unconfirmed_from: float = math.inf
+    """The first token that may have been computed from KV without a receipt."""
 
     def chunk_reaching(self, token: int) -> _GrantedChunk | None:
         return next((granted for granted in self.grants if granted.chunk.end_token >= token), None)
@@ -50,6 +53,7 @@ class Reading:
     """One permitted read of one chunk. Its methods raise ReadError once the lease has ended."""
 
     selection: Selection
+    _end_token: int
     _after_tokens: int
     _export: _Export
     _step: Step
@@ -63,10 +67,12 @@ class Reading:
                 return None
         return next(filter(self._step.computed.__contains__, layers), None)
 
-    def confirm(self, now: float) -> Receipt:
+    def confirm(self, now: float) -> Receipt | None:
         """Issue the receipt, once the last byte is in the sink's memory. The lease still holds, so
-        no byte can have changed during the read."""
+        no byte can have changed during the read. None while the chunk awaits its `Vouch`."""
         self._check_lease()
+        if self._end_token > self._export.unconfirmed_from:
+            return None
         layers, computed = self.selection.layers, self._step.computed
         if not computed.keys() >= set(layers):
             raise _refusal("the read ended before its layers were computed")
@@ -98,6 +104,12 @@ class Exports:
         self.step = self.step or Step(now)
         export = self._by_lease.setdefault(grant.lease_id, _Export(grant.read_token))
         export.grants.append(_GrantedChunk(grant.chunk, self.step))
+        if not grant.is_confirmed:
+            export.unconfirmed_from = min(export.unconfirmed_from, grant.chunk.start_token)
+
+    def vouch(self, lease_id: str) -> None:
+        if export := self._by_lease.get(lease_id):
+            export.unconfirmed_from = math.inf
 
     def revoke(self, lease_id: str) -> None:
         self._revoked.append(lease_id)
@@ -140,7 +152,7 @@ class Exports:
             self._cache.check(selection)
         except ValueError as error:
             raise _refusal(f"the lease does not cover that read: {error}") from error
-        return Reading(selection, read.after_tokens, export, granted.step)
+        return Reading(selection, read.chunk.end_token, read.after_tokens, export, granted.step)
 
 
 def _is_tail(asked: Chunk, granted: Chunk) -> bool:

@@ -27,12 +27,20 @@ class Fetch:
     target: Selection
     transport: str = "tcp"
     cancelled: bool = False
+    layers_arrived: set[int] = field(default_factory=set)
+    """By their index in the worker's cache. They are in memory, but may yet get no receipt."""
+    on_layer: Callable[[], None] = lambda: None
+    """Called on the transport's thread as each of those arrives."""
     _progressed: bool = False
     _interrupts: list[Callable[[], None]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def note_progress(self) -> None:
         self._progressed = True
+
+    def note_layer(self, layer: int) -> None:
+        self.layers_arrived.add(layer)
+        self.on_layer()
 
     def take_progress(self) -> bool:
         progressed, self._progressed = self._progressed, False

@@ -12,7 +12,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.connector_pb2 import ChunkAnnounced, LeaseEnded, Report
 from kvrelay_connector.layout.groups import Groups, Tables
 from kvrelay_connector.state.effects import Effects
-from kvrelay_connector.state.messages import Checkpoint, Grant, Revoke
+from kvrelay_connector.state.messages import Checkpoint, Grant, Revoke, Vouch
 from kvrelay_connector.state.prompt import Prompt
 from kvrelay_core.engine_config import Ticket
 
@@ -35,12 +35,14 @@ class _Lease:
     prompt_end: int
     """Where a transfer of the whole prompt ends."""
     end_token: int
-    """Where this one ends, which for a loan or a head is earlier."""
+    """Where this one ends, which for a loan, a head or a stripe is earlier."""
     request_id: str
     expires: float
     announced_tokens: int = 0
     """The end of the last announced chunk. It only rises, up to `end_token`."""
     pins: list[int] = field(default_factory=list)
+    is_confirmed: bool = True
+    """False from a chunk that is computed during a synchronous load, until that load has ended."""
 
     @property
     def whole(self) -> bool:
@@ -84,7 +86,7 @@ class Leases:
             self._by_id[ticket.lease_id] = self._growing[request_id] = lease
 
     def end_early(self, request_id: str, end_token: int) -> None:
-        """The lease covers only the prompt's head. Call this before its first announcement."""
+        """The lease ends before the prompt does. Call this before its first announcement."""
         if lease := self._growing.get(request_id):
             lease.end_token = end_token
 
@@ -118,6 +120,20 @@ class Leases:
                 lease, stop, self._groups.runs(tables, start, stop, end_token), step_tokens
             )
 
+    def doubt(self, request_id: str) -> None:
+        """The request's next chunk will be computed from KV that has no receipt yet."""
+        self._growing[request_id].is_confirmed = False
+
+    def resolve_doubts(self, *, is_right: bool) -> None:
+        """That KV has its receipt, or else never will."""
+        for lease in [lease for lease in self._by_id.values() if not lease.is_confirmed]:
+            if is_right:
+                lease.is_confirmed = True
+                self._effects.instructions.append(Vouch(lease.ticket.lease_id))
+            else:
+                reason, detail = types.FAILURE_REASON_PREFILL_FAILED, "the stripe before was lost"
+                self._end(lease, types.Failure(reason=reason, detail=detail))
+
     def lend(self, request_id: str, end_token: int, runs: list[types.BlockRun]) -> None:
         """Pin and announce, as the lease's only chunk, the blocks that cache its first tokens."""
         if (lease := self._growing.get(request_id)) is None:
@@ -149,18 +165,22 @@ class Leases:
             end_token=lease.end_token if lease.end_token < lease.prompt_end else 0,
             prompt_digest=lease.prompt.digest,
             chunk=chunk,
-            step_tokens=step_tokens,
+            step_tokens=step_tokens if lease.is_confirmed else 0,
         )
-        self._effects.instructions.append(Grant(ticket.lease_id, ticket.read_token, chunk))
+        grant = Grant(ticket.lease_id, ticket.read_token, chunk, lease.is_confirmed)
+        self._effects.instructions.append(grant)
         self._effects.reports.append(Report(chunk_announced=announced))
 
-    def cut_short(self, request_id: str, why: str) -> None:
+    def cut_short(
+        self,
+        request_id: str,
+        why: str,
+        reason: types.FailureReason.ValueType = types.FAILURE_REASON_PREFILL_FAILED,
+    ) -> None:
         """The request will announce no more, so end its lease unless that is whole."""
         if lease := self._growing.get(request_id):
             detail = f"{why} after {lease.announced_tokens} of {lease.end_token} tokens"
-            self._end(
-                lease, types.Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
-            )
+            self._end(lease, types.Failure(reason=reason, detail=detail))
 
     def renew(self, lease_ids: Iterable[str], expires: float) -> None:
         for lease_id in lease_ids:

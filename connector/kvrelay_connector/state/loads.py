@@ -7,7 +7,7 @@ Once a load has blocks, only the workers can end it, by settling: until then som
 writing to those blocks. A failed attempt leaves the load open, since the next may bring the rest.
 
 A load expects the whole prompt, unless its first order says that it brings only a prefix: a
-loan, or a head that leaves the tail to this engine.
+loan, or a head that leaves the tail to this engine. A stripe's load knows its end from the start.
 """
 
 from collections.abc import Iterable, Sequence
@@ -41,6 +41,9 @@ class _Load:
     """Where this one ends. It can only fall, and only until the load is reserved."""
     expires: float
     is_loan: bool = False
+    feeds_stripe: bool = False
+    is_synchronous: bool = False
+    """Whether its request is computed while it arrives, and so may finish before it does."""
     cached_tokens: int = 0
     tier_end: int = 0
     """Up to where the engine could load the prompt from a lower tier of its own cache."""
@@ -61,6 +64,15 @@ class _Load:
     """By a chunk's end, the reports of the ranks that have it, until all of them do."""
     settled_tokens: list[int] = field(default_factory=list)
     """For each rank that has settled, the token up to which it has the prompt."""
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it could begin. A stripe's load waits until all of it has been announced, so that
+        the engine's thread only ever waits for steps that other engines have scheduled already."""
+        if not self.feeds_stripe:
+            return bool(self.held_orders)
+        chunks = (chunk for held in self.held_orders for chunk in held.order.chunks)
+        return any(chunk.end_token == self.end_token for chunk in chunks)
 
 
 class Loads:
@@ -83,7 +95,7 @@ class Loads:
 
     def count_step(self) -> bool:
         """Note that a step is scheduled, and say whether it passed over a load that could begin."""
-        due = [load for load in self._open.values() if load.held_orders]
+        due = [load for load in self._open.values() if load.is_due]
         for load in due:
             load.steps_due += 1
         # One step does not count: the order may have come after that step's blocks were allocated.
@@ -104,6 +116,11 @@ class Loads:
         if (load.prompt, load.prompt_end) == (prompt, end_token):
             self._by_request[request_id] = load
 
+    def feed_stripe(self, request_id: str, start: int) -> None:
+        """The request computes a stripe from `start` on, so its load brings all before that."""
+        if load := self._by_request.get(request_id):
+            load.feeds_stripe, load.end_token = True, start
+
     def match(self, request_id: str, cached_tokens: int) -> int | None:
         """How many tokens past its cached prefix a request can pull, or None to ask again later."""
         load = self._by_request.get(request_id)
@@ -113,11 +130,11 @@ class Loads:
             return None
         load.cached_tokens = cached_tokens
         missing = load.end_token - cached_tokens
-        if missing <= self._groups.not_worth_pulling:
+        if missing <= (0 if load.feeds_stripe else self._groups.not_worth_pulling):
             # Computing this here is quicker than waiting for a whole prefill elsewhere.
             self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
             return 0
-        return missing if load.held_orders else None
+        return missing if load.is_due else None
 
     def compare_with_tier(self, request_id: str, tier_end: int) -> bool:
         """End the request's load, and say so, if what a lower tier lacks is not worth pulling.
@@ -138,27 +155,36 @@ class Loads:
         """The KV cache groups that the request's load fills. A lender has only the cached ones."""
         return self._groups.cacheable if self.is_loan(request_id) else range(len(self._groups))
 
+    def start_of(self, request_id: str) -> tuple[str, int]:
+        """The transfer that fills the request, and the first token that it brings."""
+        load = self._by_request[request_id]
+        return load.transfer_id, load.cached_tokens
+
     def end_token(self, request_id: str) -> int:
         return self._by_request[request_id].end_token
 
     def reserve(
-        self, request_id: str, tables: Tables, checkpoint: Checkpoint | None = None
+        self,
+        request_id: str,
+        tables: Tables,
+        checkpoint: Checkpoint | None = None,
+        patience: float = 0.0,
     ) -> None:
-        """The engine has allocated blocks for the last match."""
+        """The engine has allocated blocks for the last match. `Begin` explains `patience`."""
         load = self._by_request[request_id]
-        load.reserved = True
+        load.reserved, load.is_synchronous = True, bool(patience)
         cached, end_token = load.cached_tokens, load.end_token
         filled = self.groups_filled(request_id)
         runs = self._groups.runs(tables, cached, end_token, end_token)
         runs = [run for run in runs if run.group in filled]
-        begin = Begin(load.transfer_id, request_id, runs, cached, end_token, checkpoint)
+        begin = Begin(load.transfer_id, request_id, runs, cached, end_token, checkpoint, patience)
         self._effects.instructions += [begin, *load.held_orders]
         load.held_orders.clear()
         reserved = pb.LoadReserved(transfer_id=load.transfer_id, tokens_cached=load.cached_tokens)
         self._effects.reports.append(pb.Report(load_reserved=reserved))
 
     def put_off(self, request_id: str) -> None:
-        """The request waits for a place among the streams, which no freed block would give it."""
+        """The request waits for its turn to be computed, which no freed block would give it."""
         if load := self._by_request.get(request_id):
             load.steps_due = 0
 
@@ -173,7 +199,7 @@ class Loads:
         return (load := self._by_request.get(request_id)) is not None and not load.finished
 
     def request_finished(self, request_id: str) -> None:
-        if load := self._by_request.pop(request_id, None):
+        if (load := self._by_request.pop(request_id, None)) and not load.is_synchronous:
             self.stop(load.transfer_id, types.Failure(reason=types.FAILURE_REASON_REQUEST_ENDED))
 
     # From the control plane.

@@ -15,6 +15,16 @@ class Grant:
     lease_id: str
     read_token: str
     chunk: Chunk
+    is_confirmed: bool = True
+    """False if the step computes from KV that has no receipt yet. The chunk may then be read, but
+    gets no receipt of its own until a `Vouch`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Vouch:
+    """All that this lease's chunks were computed from now has a receipt, on every rank."""
+
+    lease_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +56,9 @@ class Begin:
     """Where the transfer ends. The pull is complete once all tokens before this have arrived."""
     checkpoint: Checkpoint | None = None
     """Where to put the checkpoint, if the source sends one."""
+    patience: float = 0.0
+    """If not 0, the load is synchronous: this very step computes from the blocks, and waits for
+    their layers for at most so many seconds in all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +105,8 @@ class Settled:
     missing_block_ids: list[int]
     has_checkpoint: bool = False
     """Whether everything up to the transfer's end arrived, and the checkpoint with it."""
+    is_synchronous: bool = False
+    """If so, vLLM does not wait for the load, and must not be told of its end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +117,7 @@ class Copied:
     missing_block_ids: list[int]
 
 
-Instruction = Grant | Revoke | Begin | Order | Stop | Copy
+Instruction = Grant | Vouch | Revoke | Begin | Order | Stop | Copy
 """From the connector's scheduler to every worker."""
 
 Result = Progress | ChunkArrived | PullFailed | Settled

@@ -6,6 +6,9 @@ attempt announces again.
 
 A chunk may come from several of the source's ranks, with a fetch for each. It has arrived once each
 of them has given a receipt, and the next chunk begins only when all those fetches have ended.
+
+A *synchronous* pull is read by a step while it arrives: see `stripes.py`. It has one attempt, and
+delivers either everything or nothing.
 """
 
 import functools
@@ -47,6 +50,8 @@ class _Pull:
     """The current chunk's completed fetches, or None once one of its fetches has failed."""
     fetching_checkpoint: bool = False
     has_checkpoint: bool = False
+    unused_layers: set[int] | None = None
+    """While a step is computing from a synchronous pull, the layers that it has yet to reach."""
 
     @property
     def attempt(self) -> int:
@@ -55,6 +60,15 @@ class _Pull:
     @property
     def over(self) -> bool:
         return self.stopping or self.arrived_tokens == self.load.end_token
+
+    def has_layer(self, layer: int) -> bool:
+        """Whether the layer is in memory for every token, with or without a receipt."""
+        end_token = self.load.end_token
+        arrived = [
+            fetch.read.chunk.end_token == end_token and layer in fetch.layers_arrived
+            for fetch in self.fetches
+        ]
+        return self.arrived_tokens == end_token or (bool(arrived) and all(arrived))
 
     def add_chunks(self, order: PullOrder) -> None:
         self.chunks |= {chunk.end_token: chunk for chunk in order.chunks}
@@ -83,9 +97,36 @@ class Pulls:
         self._plan = functools.lru_cache(_REMEMBERED_PLANS)(self._new_plan)
         self._pulls: dict[str, _Pull] = {}
         self._results: list[Result] = []
+        self._in_step: list[_Pull] = []
+        """The synchronous pulls that the current step computes from."""
 
     def begin(self, now: float, load: Begin) -> None:
-        self._pulls[load.transfer_id] = _Pull(load, now, load.cached_tokens)
+        pull = self._pulls[load.transfer_id] = _Pull(load, now, load.cached_tokens)
+        if load.patience:
+            pull.unused_layers = set(range(len(self._cache)))
+            self._in_step.append(pull)
+
+    def is_ready(self, layer: int) -> bool:
+        """Whether the step can go on to this layer: it has arrived, or else it never will."""
+        return all(pull.stopping or pull.has_layer(layer) for pull in self._in_step)
+
+    def use(self, layer: int) -> None:
+        """The step reads this layer now, whether or not it has arrived."""
+        for pull in self._in_step:
+            if pull.unused_layers is not None and pull.has_layer(layer):
+                pull.unused_layers.discard(layer)
+            elif not pull.stopping:
+                detail = f"the step had waited {pull.load.patience:g} s, and lacked layer {layer}"
+                self._fail(pull, types.Failure(reason=types.FAILURE_REASON_STALLED, detail=detail))
+
+    def end_step(self) -> None:
+        """A layer without a hook, as in a full CUDA graph, may have been read before it arrived."""
+        while self._in_step:
+            pull = self._in_step.pop()
+            if pull.unused_layers and not pull.stopping:
+                reason, detail = types.FAILURE_REASON_INTERNAL, "vLLM did not wait for each layer"
+                self._fail(pull, types.Failure(reason=reason, detail=detail))
+            pull.unused_layers = None
 
     def order(self, order: Order) -> None:
         pull = self._pulls.get(order.order.transfer_id)
@@ -165,6 +206,7 @@ class Pulls:
 
     def _fail(self, pull: _Pull, failure: types.Failure) -> None:
         pull.failed = True
+        pull.stopping |= bool(pull.load.patience)
         pull.cancel_fetches()
         transfer_id = pull.load.transfer_id
         self._results.append(
@@ -173,11 +215,14 @@ class Pulls:
 
     def _can_settle(self, pull: _Pull) -> bool:
         # Settling hands the blocks back, and a cancelled fetch may still be writing to them.
-        return pull.over and not pull.fetches
+        return pull.over and not pull.fetches and pull.unused_layers is None
 
     def _settle(self, pull: _Pull) -> Settled:
         load, kept_tokens = pull.load, self._kept_tokens(pull)
         del self._pulls[load.transfer_id]
+        if load.patience:
+            kept_tokens = load.cached_tokens if pull.stopping else kept_tokens
+            return Settled(load.transfer_id, load.request_id, kept_tokens, [], is_synchronous=True)
         missing: list[int] = []
         for run in load.blocks if kept_tokens < load.end_token else ():
             filled = kept_tokens // self._block_sizes[run.group] - run.first_index

@@ -64,6 +64,7 @@ class Conversation:
         """Note that the oldest ready layer that was still on its way is now in memory."""
         index = self._ready[len(self._arrived)]
         self._arrived[index], layer = time.monotonic(), self.layers[index]
+        self.fetch.note_layer(layer.layer)
         if self.fetch.read.checksum:
             self._crc = extend_checksum(self._crc, self._memory.read_back, layer, self.fetch.check)
 

@@ -14,7 +14,7 @@ from kvrelay_connector.memory.staging import StagedMemory
 from kvrelay_connector.memory.tensors import KvCache
 from kvrelay_connector.state.errors import ReadError
 from kvrelay_connector.state.exports import Exports
-from kvrelay_connector.state.messages import Begin, Copy, Grant, Instruction, Revoke
+from kvrelay_connector.state.messages import Begin, Copy, Grant, Instruction, Revoke, Vouch
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_connector.transport.connection import Connection, ProtocolError
 from kvrelay_connector.transport.dialer import Dialer, RemoteRank
@@ -66,7 +66,7 @@ class ConnectorWorker:
     def apply(self, instructions: Iterable[Instruction]) -> None:
         for instruction in instructions:
             try:
-                if isinstance(instruction, Grant | Revoke):
+                if isinstance(instruction, Grant | Vouch | Revoke):
                     self.publisher.apply(instruction)
                 elif isinstance(instruction, Copy):
                     self.copier.apply(instruction)
@@ -77,6 +77,10 @@ class ConnectorWorker:
             except Exception:
                 # Go on: the next may be a revocation, without which reused blocks stay readable.
                 logger.exception("kvrelay could not apply a %s", type(instruction).__name__)
+
+    def finish_step(self) -> None:
+        self.puller.finish_step()
+        self.publisher.finish_step()
 
     def close(self) -> None:
         self._server.close()

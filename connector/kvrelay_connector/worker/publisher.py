@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from kvrelay.v1.kv_pb2 import Read, Receipt
 from kvrelay_connector.memory.host import Memory
 from kvrelay_connector.state.exports import Exports, Reading, Step
-from kvrelay_connector.state.messages import Grant, Revoke
+from kvrelay_connector.state.messages import Grant, Revoke, Vouch
 
 
 class Publisher:
@@ -30,10 +30,12 @@ class Publisher:
 
     # For the engine's thread.
 
-    def apply(self, instruction: Grant | Revoke) -> None:
+    def apply(self, instruction: Grant | Vouch | Revoke) -> None:
         with self._changed:
             if isinstance(instruction, Grant):
                 self._exports.grant(time.monotonic(), instruction)
+            elif isinstance(instruction, Vouch):
+                self._exports.vouch(instruction.lease_id)
             else:
                 self._exports.revoke(instruction.lease_id)
             self._changed.notify_all()
@@ -63,9 +65,10 @@ class Publisher:
             self._changed.wait_for(lambda: reading.first_ready(layers) is not None, timeout)
             return reading.first_ready(layers)
 
-    def confirm(self, reading: Reading) -> Receipt:
+    def confirm(self, reading: Reading, timeout: float) -> Receipt | None:
+        """Wait until the read's chunk is vouched for, and return None if the time runs out."""
         with self._changed:
-            return reading.confirm(time.monotonic())
+            return self._changed.wait_for(lambda: reading.confirm(time.monotonic()), timeout)
 
     def _publish(self, step: Step, layers: Iterable[int]) -> None:
         with self._changed:

@@ -1,4 +1,4 @@
-"""Runs a worker's pulls on threads, so that the engine's own thread never waits for a peer."""
+"""Runs a worker's pulls on threads. The engine's own thread waits for a peer only in a stripe."""
 
 import contextlib
 import logging
@@ -26,7 +26,10 @@ class Puller:
     def __init__(self, pulls: Pulls, reader: KvReader) -> None:
         self._pulls = pulls
         self._reader = reader
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._patience = 0.0
+        """The seconds for which the current step may yet wait for layers."""
+        self._is_synchronous = False
         self._threads = ThreadPoolExecutor(_MAX_READS, "kvrelay-pull")
         self._threads.submit(lambda: None)  # Start one thread now, in case none can be made later.
 
@@ -35,6 +38,8 @@ class Puller:
             match instruction:
                 case Begin():
                     self._pulls.begin(time.monotonic(), instruction)
+                    if instruction.patience:
+                        self._is_synchronous, self._patience = True, instruction.patience
                 case Order():
                     self._pulls.order(instruction)
                 case Stop():
@@ -45,6 +50,21 @@ class Puller:
         with self._lock:
             self._pulls.extend(order)
             self._start_fetches()
+
+    def await_layer(self, layer: int) -> None:
+        """Hold the engine's thread until any synchronous load has this layer, or has failed."""
+        if self._is_synchronous:
+            began = time.monotonic()
+            with self._lock:
+                self._lock.wait_for(lambda: self._pulls.is_ready(layer), self._patience)
+                self._pulls.use(layer)
+            self._patience -= time.monotonic() - began
+
+    def finish_step(self) -> None:
+        if self._is_synchronous:
+            self._is_synchronous = False
+            with self._lock:
+                self._pulls.end_step()
 
     def take_results(self) -> list[Result]:
         with self._lock:
@@ -58,6 +78,8 @@ class Puller:
 
     def _start_fetches(self) -> None:
         for fetch in self._pulls.start_fetches():
+            if self._is_synchronous:
+                fetch.on_layer = self._wake_engine
             # If no thread can be made, the pool raises, but keeps the read queued for another.
             with contextlib.suppress(RuntimeError):
                 self._threads.submit(self._run, fetch)
@@ -70,6 +92,11 @@ class Puller:
             else:
                 self._pulls.failed(fetch, outcome)
             self._start_fetches()
+            self._lock.notify()
+
+    def _wake_engine(self) -> None:
+        with self._lock:
+            self._lock.notify()
 
     def _read(self, fetch: Fetch) -> Delivery | Failure:
         try:

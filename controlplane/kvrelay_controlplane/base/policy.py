@@ -118,6 +118,12 @@ class Policy:
         float, Spec("The longest wait between two tokens. 0: none.", (0, MAX_SECONDS))
     ] = 0.0
     model_objectives: Annotated[str, Spec("Those two by model, as chat=2s/50ms,batch=1m/0.")] = ""
+    max_stripes: Annotated[
+        int, Spec("The most engines that compute one prompt together. 1: no striping.", (1, 16))
+    ] = 2
+    min_stripe_gain: Annotated[
+        float, Spec("How much sooner stripes must bring the first token.", (0, _DAY))
+    ] = 0.2
 
     def __post_init__(self) -> None:
         for field in FIELDS.values():

@@ -91,8 +91,14 @@ class Speeds:
 
     def wire(self, source: Instance, sink: Instance, tokens: int) -> tuple[float, float]:
         """The seconds that these tokens' KV would take, and the bandwidth. Both 0 if unmeasured."""
+        typical = self._models.get(source.model)
+        is_fresh = typical and typical.bandwidth.is_fresh(self._context.now)
+        return self.last_wire(source, sink, tokens) if is_fresh else (0.0, 0.0)
+
+    def last_wire(self, source: Instance, sink: Instance, tokens: int) -> tuple[float, float]:
+        """The same, but however long ago the model's links were last measured."""
         now, typical = self._context.now, self._models.get(source.model)
-        if not (typical and typical.bandwidth.is_fresh(now)):
+        if not (typical and typical.bandwidth.value):
             return 0.0, 0.0
         bandwidth = typical.bandwidth.value
         if own := self._links.get((source.id, sink.id)):

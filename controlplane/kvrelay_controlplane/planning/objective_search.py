@@ -26,7 +26,6 @@ from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.plan import Candidate, Plan, Unplaced
 from kvrelay_controlplane.planning.strategies import lowest_cost as costs
 from kvrelay_core.reasons import LocalReason
-from kvrelay_core.step_times import StepTimes
 
 MAX_SOURCES = 2
 """How many of the engines that would compute the prompt most cheaply are tried with every sink."""
@@ -125,8 +124,7 @@ class ObjectiveSearch:
 
     def _forecast(self, candidate: Candidate) -> _Engine:
         instance, account = candidate.instance, candidate.account
-        times = instance.step_times or StepTimes(per_token=1 / candidate.speed)
-        outlook = Outlook(self._now, instance, account, times, self._traffic)
+        outlook = Outlook(self._now, instance, account, candidate.step_times, self._traffic)
         tokens = self._search.request.prompt_tokens
         middle = (candidate.cached + tokens) / 2
         candidate.speed = outlook.prompt_speed(middle)
@@ -141,14 +139,13 @@ class ObjectiveSearch:
 
     def _price_prompt(self, engine: _Engine) -> None:
         request, it = self._search.request, engine.candidate
-        fetching = it.load.seconds + (it.loan.seconds if it.loan else 0.0)
         # The prompt begins with the next step, and its last tokens share theirs with others.
         step = engine.outlook.step_seconds(engine.outlook.streaming)
-        engine.computed_in = it.wait + fetching + it.compute + step
+        engine.computed_in = it.wait + it.fetching + it.compute + step
         tokens = costs.WORK_WEIGHT * (request.prompt_tokens - it.cached)
         tokens += costs.PULL_SHARE * it.loan.tokens if it.loan else 0.0
         tokens += self._eviction_tokens(it)
-        it.cost = it.wait + fetching + it.compute / 2 + tokens / engine.full_speed
+        it.cost = it.wait + it.fetching + it.compute / 2 + tokens / engine.full_speed
 
     def _option(self, source: _Engine, sink: _Engine) -> _Option | None:
         """None if the two cannot be paired."""

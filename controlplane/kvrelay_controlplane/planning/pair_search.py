@@ -118,8 +118,7 @@ class PairSearch:
         if is_pair:
             return last.forecast.first_token_ms / 1000 if last.forecast else 0.0
         it = last.candidate
-        fetching = it.loan.seconds if it.loan else it.load.seconds
-        return max(it.wait, self.slot_wait(it)) + fetching + it.compute
+        return max(it.wait, self.slot_wait(it)) + it.fetching + it.compute
 
     def slot_wait(self, candidate: Candidate) -> float:
         """The seconds until enough of its requests have ended for it to run one more."""

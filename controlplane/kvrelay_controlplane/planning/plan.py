@@ -11,10 +11,11 @@ the *lender*. A lender offers what it has cached and computes nothing. So there 
     D        P -> D        lender -> D        lender -> P -> D
 
 In the last, the lender is often D itself, which holds the history of the chat that it answers. In
-P -> D, P may compute only the prompt's *head*, and leave its *tail* to D.
+P -> D, P may compute only the prompt's *head*, and leave its *tail* to D. And several
+engines may take P's place, with a leg for each *stripe* of the prompt: see `striping.py`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Self
 
@@ -22,6 +23,8 @@ from kvrelay.v1.admin_pb2 import Forecast
 from kvrelay_controlplane.fleet.instance import Instance
 from kvrelay_controlplane.fleet.ledger import Account, Claim
 from kvrelay_controlplane.fleet.tiers import NO_LOAD, TierLoad
+from kvrelay_core.step_times import StepTimes
+from kvrelay_core.stripes import Stripe
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,16 @@ class Candidate:
         """How many of the prompt's tokens it has in its block pool, before any loan or load."""
         return self.loan.found if self.loan else self.cached - self.load.tokens
 
+    @property
+    def fetching(self) -> float:
+        """The seconds that it takes to borrow or to load the rest of `cached`."""
+        return self.loan.seconds if self.loan else self.load.seconds
+
+    @property
+    def step_times(self) -> StepTimes:
+        """As its engine has measured them, or else as they follow from `speed`."""
+        return self.instance.step_times or StepTimes(per_token=1 / self.speed)
+
 
 @dataclass(slots=True)
 class Leg:
@@ -94,7 +107,9 @@ class Leg:
     tail_tokens: int = 0
     cached_only: bool = False
     alignment: int = 0
-    """A loan or a head must end at a multiple of this, which is its sink's block size."""
+    """A loan, a head or a stripe must end at a multiple of this, its sink's block size."""
+    stripe: Stripe | None = None
+    """The stripe that it computes or, for a lender, the stripe within which its loan must end."""
     saves: float = 0.0
     """The seconds that its sink would otherwise take to compute the lent tokens."""
 
@@ -127,6 +142,27 @@ class Plan:
         p, d = source.instance, sink.instance
         legs = *_computing(source, tokens), Leg(d, sink, tokens, p.transport_to(d), choice)
         return cls(legs, "", cost)
+
+    @classmethod
+    def striped(
+        cls, turns: list[tuple[Candidate, Stripe]], sink: Candidate, tokens: int, choice: str
+    ) -> Self:
+        """Each of `turns` computes its stripe, and the sink pulls from the last and answers."""
+        legs: list[Leg] = []
+        for candidate, stripe in turns:
+            block_size = candidate.instance.block_size
+            span = stripe.span(tokens, block_size)
+            if stripe.index:
+                candidate = replace(candidate, cached=span.start, loan=None)
+            own = _computing(candidate, span.stop)
+            for leg in own:
+                leg.stripe, leg.alignment = stripe, block_size
+            if legs:
+                own[0].transport = legs[-1].instance.transport_to(candidate.instance)
+                own[0].choice = f"stripe {stripe.index + 1} of {stripe.count} is computed there"
+            legs += own
+        transport = legs[-1].instance.transport_to(sink.instance)
+        return cls((*legs, Leg(sink.instance, sink, tokens, transport, choice)))
 
 
 def _computing(candidate: Candidate, tokens: int) -> tuple[Leg, ...]:

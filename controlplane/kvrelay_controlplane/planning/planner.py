@@ -1,11 +1,11 @@
-"""Makes a request's plan: on a pair of instances, on one engine, or none for now."""
+"""Makes a request's plan: on a pair of instances, on one engine, in stripes, or none for now."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.v1.types_pb2 import INSTANCE_STATE_READY, ROLE_PREFILL
-from kvrelay_controlplane.base.context import Context
+from kvrelay_controlplane.base.context import MAX_DETAIL, Context
 from kvrelay_controlplane.fleet.candidates import (
     DECODE,
     PREFILL,
@@ -30,6 +30,7 @@ from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.plan import Candidate, Leg, Plan, Unplaced
 from kvrelay_controlplane.planning.request import Request, Trial
 from kvrelay_controlplane.planning.strategies import Strategy, load_strategies
+from kvrelay_controlplane.planning.striping import NotStriped, Striping
 from kvrelay_core.reasons import LocalReason
 
 
@@ -83,13 +84,11 @@ class Planner:
             if isinstance(plan, Plan):
                 first_token = search.first_token(plan)
                 request.forecast = first_token and self._context.now - request.asked + first_token
-        if request.may_be_held and isinstance(plan, Plan):
-            return (
-                Unplaced.HELD
-                if is_held(self._context.now, search, plan, prefills, decodes)
-                else plan
-            )
-        return plan
+        if not isinstance(plan, Plan):
+            return plan
+        if request.may_be_held and is_held(self._context.now, search, plan, prefills, decodes):
+            return Unplaced.HELD
+        return _striped_if_sooner(search, plan, prefills)
 
     def _plan_to_objectives(
         self, search: PairSearch, prefills: list[CandidateSet], decodes: list[CandidateSet]
@@ -186,6 +185,15 @@ class Planner:
         plan = choose(search.shortlist(phase, sets, avoid))
         return plan or choose(search.candidates(phase, everyone))
 
+    def take_over(self, request: Request, heirs: Iterable[Instance], sink: Instance) -> Plan | None:
+        """Have one of `heirs` compute the rest of a striped prompt. They have room
+        for it already, and its confirmed stripes in their caches."""
+        search = self._search(request, self._strategy)
+        ready = (it for it in heirs if it.state == INSTANCE_STATE_READY and it.profile)
+        sources = search.candidates(PREFILL, map(self._member, ready))
+        sinks = search.candidates(DECODE, [self._member(sink)])
+        return self._strategy.choose_pair(search, sources, sinks, "the rest of a striped prompt")
+
     def claim(self, request: Request, leg: Leg, *, answers: bool, computes: bool) -> None:
         """Take the leg's room on its instance, so that later plans see its load.
 
@@ -277,6 +285,19 @@ class Planner:
                     return ""
                 reason = LocalReason.LINK_DOWN
         return reason
+
+
+def _striped_if_sooner(search: PairSearch, plan: Plan, prefills: list[CandidateSet]) -> Plan:
+    request, striping = search.request, Striping(search, plan)
+    if striping.is_of_interest():
+        try:
+            plan, gain = striping.plan(prefills)
+        except NotStriped as why:
+            request.why_not_striped = str(why)[:MAX_DETAIL]
+        else:
+            request.forecast = max(request.forecast - gain, 0.0)
+            request.unhindered, request.long_wait = 0.0, None
+    return plan
 
 
 def _answering(

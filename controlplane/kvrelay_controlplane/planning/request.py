@@ -77,6 +77,9 @@ class Request:
     """`keys[i]` is the hash of the prompt up to `end_tokens[i]`, for the prefix index."""
     may_borrow: bool = False
     """Whether its plan may begin with a loan, which its gateway must be new enough to run."""
+    has_media: bool = False
+    why_not_striped: str = ""
+    """As in `kvrelay.v1.Request`."""
     holder: str = ""
     """If the request is a `Move`, the draining instance that has all of its prompt cached."""
     has_client: bool = True

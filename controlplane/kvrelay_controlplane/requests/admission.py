@@ -98,6 +98,7 @@ class Admission:
             keys=prefix.keys[:pieces],
             end_tokens=prefix.end_tokens[:pieces],
             may_borrow=gateway.protocol_version >= LOANS_PROTOCOL and not ask.local_reason,
+            has_media=ask.has_media,
             committed=ask.committed or earlier is not None,
             may_be_held=bool(ask.tenant.name)
             and not (ask.continues or earlier or ask.HasField("move")),
@@ -342,10 +343,11 @@ class Admission:
         self._outcomes.admitted(request)
         self._tenants.admit(request)
         request.local_reason, transfer = plan.local_reason, None
+        last_legs = {leg.instance: leg for leg in plan.legs}
         for source, sink in itertools.pairwise(plan.legs):
             transfer = self._tracker.open(request, source, sink)
             request.transfers.append(transfer.id)
-            if source.instance is plan.legs[-1].instance:
+            if source is not last_legs[source.instance]:
                 self._tracker.share_room(transfer)
         self._assign_last_leg(request, plan.legs[-1], transfer)
 

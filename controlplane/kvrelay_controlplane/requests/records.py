@@ -38,6 +38,7 @@ class Record:
     state: admin.RequestState.ValueType = admin.REQUEST_STATE_QUEUED
     detail: str = ""
     local_reason: str = ""
+    why_not_striped: str = ""
     legs: list[_Leg] = field(default_factory=list)
     failed: tuple[str, ...] = ()
     admitted: float = math.inf
@@ -81,6 +82,7 @@ class Records:
             record.legs = [earlier.get(it.id) or _source_leg(it) for it in transfers]
             record.legs.append(_Leg(instance_id, admin.LEG_KIND_ANSWER))
             record.state, record.local_reason = admin.REQUEST_STATE_RUNNING, request.local_reason
+            record.why_not_striped = request.why_not_striped
             record.admitted = min(record.admitted, self._context.now)
 
     def found_running(self, request: Request, instance_id: str) -> None:
@@ -141,6 +143,7 @@ class Records:
             trace_id=record.trace_id,
             prompt_tokens=record.prompt_tokens,
             local_reason=record.local_reason,
+            why_not_striped=record.why_not_striped,
             failed_instances=record.failed,
             queued_ms=1000 * (min(record.admitted, end) - record.began),
             first_token_ms=1000 * record.first_token,
@@ -159,7 +162,8 @@ class Records:
 
 
 def _source_leg(transfer: Transfer) -> _Leg:
-    kind = admin.LEG_KIND_LEND if transfer.is_loan else admin.LEG_KIND_PREFILL
+    kind = admin.LEG_KIND_STRIPE if transfer.stripe else admin.LEG_KIND_PREFILL
+    kind = admin.LEG_KIND_LEND if transfer.is_loan else kind
     return _Leg(transfer.lease.source.id, kind, transfer.id)
 
 

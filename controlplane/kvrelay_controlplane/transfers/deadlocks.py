@@ -6,8 +6,8 @@ Admission rules a circular wait out by claiming room for every leg, but it has o
 2. The prompts prove longer than estimated, so on neither engine does the load fit beside the pins.
 3. Each engine's pins stay until the other's load has run.
 
-Where instances have one role each, KV flows back only through a loan, or in a plan by objectives.
-So those are the transfers that are watched.
+Where instances have one role each, KV flows back only through a loan, between stripes, or in a plan
+by objectives. So those are the transfers that are watched.
 """
 
 from collections.abc import Iterable

@@ -27,7 +27,7 @@ class Lease:
         """The source engine's serialized `PullOrder` fields, as of the grant."""
         self.claim = leg.claim
         self.is_loan, self.alignment = leg.cached_only, leg.alignment
-        self.tail_tokens = leg.tail_tokens
+        self.tail_tokens, self.stripe = leg.tail_tokens, leg.stripe
         self.tokens: types.TokenCounts | None = None
         """Where the source got the prompt's KV from, once its connector has said."""
         self.expected_cached = leg.candidate.cached
@@ -60,7 +60,7 @@ class Lease:
         """Keep a chunk and return True, unless it is a repeat or does not fit the prompt."""
         chunk, length = announcement.chunk, self.prompt_tokens or announcement.prompt_tokens
         start, end = chunk.start_token, chunk.end_token
-        may_end_early = self.is_loan or self.tail_tokens
+        may_end_early = self.is_loan or self.tail_tokens or self.stripe
         last = self.end_token or (may_end_early and announcement.end_token) or length
         if not (self.announced <= start < end <= last <= length and start not in self.chunks):
             return False
@@ -74,6 +74,11 @@ class Lease:
             self.announced = self.chunks[self.announced].end_token
         self.is_fully_announced = self.announced >= self.end_token
         return True
+
+    @property
+    def pending_tokens(self) -> int:
+        """What the source has yet to compute. The last stripe's lease also covers earlier ones."""
+        return max(self.end_token - max(self.computed, self.expected_cached * bool(self.stripe)), 0)
 
     def mark_computed(self, end_token: int) -> None:
         self.computed = max(self.computed, end_token)
@@ -141,7 +146,7 @@ class Load:
         self.began = min(self.began, began)
 
     def finish(self, finished: LoadFinished, early_end: int | None) -> None:
-        """Take the sink's final counts. `early_end` is the `end_token` of a loan or a head."""
+        """Take the sink's final counts. `early_end` is the `end_token` of a partial transfer."""
         self.tokens_cached, self.tokens_pulled = finished.tokens_cached, finished.tokens_pulled
         self.tokens_loaded = finished.tokens_loaded
         self.tokens_recomputed, self.finished = finished.tokens_recomputed, True

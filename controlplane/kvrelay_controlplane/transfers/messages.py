@@ -14,11 +14,12 @@ def fill_prefill_leg(leg: PrefillLeg, transfer: Transfer) -> None:
     lease = transfer.lease
     leg.request_id, leg.transfer_id = transfer.request.id, transfer.id
     leg.prefill, leg.lease_id, leg.read_token = lease.source.id, lease.id, lease.read_token
-    if transfer.is_loan:
-        leg.cached_only, leg.alignment = True, lease.alignment
-    elif lease.tail_tokens:
-        leg.tail_tokens, leg.alignment = lease.tail_tokens, lease.alignment
-    elif transfer.previous_id and lease is transfer.attempts[0].lease:
+    if lease.alignment:
+        leg.alignment = lease.alignment
+        leg.cached_only, leg.tail_tokens = lease.is_loan, lease.tail_tokens
+    if lease.stripe:
+        leg.stripe.CopyFrom(lease.stripe.to_proto())
+    if transfer.previous_id and lease is transfer.attempts[0].lease:
         leg.load_transfer_id = transfer.previous_id
 
 

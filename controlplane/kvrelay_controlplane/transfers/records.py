@@ -25,6 +25,7 @@ FINAL_STATES = (
 def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admin.Transfer:
     """The admin API's `prefill` is the source, and its `decode` is the sink."""
     request, load = transfer.request, transfer.load
+    has_counts = load.finished and not transfer.feeds_stripe  # The next stripe counts for itself.
     record = admin.Transfer(
         id=transfer.id,
         state=transfer.rule.shown_as,
@@ -47,13 +48,35 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
         end_token=transfer.end_token,
         previous_id=transfer.previous_id,
         prefill_tokens=transfer.lease.tokens,
-        decode_tokens=_sink_counts(transfer) if load.finished else None,
+        decode_tokens=_sink_counts(transfer) if has_counts else None,
     )
+    if transfer.stripe:
+        record.stripe.CopyFrom(transfer.stripe.to_proto())
+    if timelines and transfer.earlier_stripes:
+        record.stripes.extend(_stripes(transfer))
     start = record.start_time
     start.seconds, start.nanos = divmod(round(transfer.start_time * 1e9), 10**9)
     for attempt in transfer.attempts:
         describe_attempt(transfer, attempt, record.attempts.add, timelines=timelines)
     return record
+
+
+def _stripes(last: Transfer) -> Iterator[admin.StripeTimeline]:
+    """A stripe's times are known from the chunks that were pulled of it."""
+    start = 0
+    for transfer in (*last.earlier_stripes, last):
+        attempt = next(it for it in reversed(transfer.attempts) if it.lease.stripe)
+        end, arrivals = attempt.lease.end_token, attempt.arrivals.values()
+        if own := [it for it in arrivals if it.end_token > start and attempt.lease.computed == end]:
+            offset_ms = (attempt.load.began - last.began) * 1000
+            yield admin.StripeTimeline(
+                instance=attempt.lease.source.id,
+                start_token=start,
+                end_token=end,
+                compute_start_ms=own[0].compute_start_ms + offset_ms,
+                compute_end_ms=max(own[-1].layer_computed_ms, default=0.0) + offset_ms,
+            )
+        start = end
 
 
 def _sink_counts(transfer: Transfer) -> types.TokenCounts:

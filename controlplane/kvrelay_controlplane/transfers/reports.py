@@ -165,7 +165,7 @@ class Reports:
             self._tracker.follow(transfer, transfer.finish_load(finished, failure))
 
     def _update_pending(self, lease: Lease) -> None:
-        self._ledger.set_pending(lease.claim, lease.end_token - lease.computed)
+        self._ledger.set_pending(lease.claim, lease.pending_tokens)
 
     def _measure(self, attempt: Attempt, arrival: Arrival, size: int) -> None:
         """Learn the source's prefill speed and the link's bandwidth from a chunk's timeline."""

@@ -69,11 +69,13 @@ class Tracker:
         transfer = self._add(self._context.new_id(), request, source, age=0.0)
         self._begin_attempt(transfer, self._grant(transfer, source), Load(sink.instance.id), sink)
         self._fit_claim(transfer)
+        if transfer.stripe and transfer.stripe.is_last:
+            transfer.follow_stripes([it for it in self.transfers_of(request) if it.feeds_stripe])
         return transfer
 
-    def share_room(self, loan: Transfer) -> None:
-        """The lender also answers the request. It lends the very blocks that the answer claims."""
-        self._ledger.resize(loan.lease.claim, 0)
+    def share_room(self, transfer: Transfer) -> None:
+        """The source's engine also has a later leg, which claims the very blocks that this pins."""
+        self._ledger.resize(transfer.lease.claim, 0)
 
     def adopt(self, request: Request, plan: Plan, running: RunningRequest) -> None:
         """Open a transfer under the ids that an earlier leader gave it."""
@@ -94,7 +96,7 @@ class Tracker:
             self._note_new_state(transfer)
         elif progress:
             self._start_timeout(transfer)
-        if transfer.is_loan and (progress or moved):
+        if transfer.is_partial and (progress or moved):
             for later in self.transfers_of(transfer.request):
                 if later.previous_id == transfer.id and later.state is State.PAIRED:
                     self._start_timeout(later)
@@ -130,26 +132,32 @@ class Tracker:
 
     # Failures.
 
-    def fail_attempt(self, transfer: Transfer, failure: Failure, *, retry: bool = True) -> None:
-        """Go on with another source if that could help, and else as `on_failure` says."""
+    def fail_attempt(
+        self, transfer: Transfer, failure: Failure, *, retry: bool = True, culprit: str = ""
+    ) -> None:
+        """Go on with another source if that could help, and else as `on_failure` says.
+
+        `culprit` is the instance that has lost an earlier stripe, if that is the cause.
+        """
         transfer.request.suspect |= transfer.lease.may_have_crashed(failure)
+        is_refused = failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE
         if transfer.state is State.ORPHANED:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
         elif transfer.attempt.has_delivered:
             self.close(transfer)
-        elif transfer.is_partial or failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE:
+        elif transfer.is_partial or (is_refused and not transfer.is_striped):
             self.give_up(transfer, failure)
         elif self._puts_off(transfer, failure):
             pass
-        elif retry and (plan := self._replacement(transfer, PREFILL)):
+        elif retry and (plan := self._replacement(transfer, PREFILL, culprit)):
             source, sink = plan.legs
             self._end_attempt(transfer, failure)
             self._release(transfer.lease)
-            self._cancel_loan_before(transfer)
+            self._cancel_earlier(transfer)
             self._begin_attempt(transfer, self._grant(transfer, source), transfer.load, sink)
             to_gateway = self._context.message(transfer.request.gateway)
             messages.fill_prefill_leg(to_gateway.prefill_leg, transfer)
-        elif self._context.policy.on_failure == admin.ON_FAILURE_FAIL:
+        elif self._context.policy.on_failure == admin.ON_FAILURE_FAIL and not is_refused:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure, fail_request=True)
         else:
             self.give_up(transfer, failure)
@@ -161,6 +169,8 @@ class Tracker:
         """
         if transfer.state is State.ORPHANED:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
+        elif transfer.is_active and transfer.feeds_stripe:
+            self._lose_stripe(transfer, failure, transfer.lease.source.id)
         elif transfer.is_active and not transfer.request.has_client:
             self.end(transfer, types.TRANSFER_STATE_FAILED, failure, fail_request=True)
         elif transfer.is_active:
@@ -169,14 +179,16 @@ class Tracker:
             ended = self._context.message(transfer.request.gateway).transfer_ended
             messages.fill_transfer_ended(ended, transfer, types.TRANSFER_STATE_RECOMPUTED, failure)
             self.close(transfer)
-            self._cancel_loan_before(transfer)
+            self._cancel_earlier(transfer)
 
     def lose_sink(self, transfer: Transfer, failure: Failure) -> None:
         """Orphan the transfer if another sink could take it over, and else end it."""
         if transfer.state is State.ORPHANED:
             return
         self._context.abandon(transfer.load.sink, transfer.id)
-        if transfer.is_active and self._replacement(transfer, DECODE):
+        if transfer.is_active and transfer.feeds_stripe:
+            self._lose_stripe(transfer, failure, transfer.load.sink)
+        elif transfer.is_active and self._replacement(transfer, DECODE):
             self._end_attempt(transfer, failure)
             transfer.move(Event.SINK_LOST)
             self._note_new_state(transfer)
@@ -191,12 +203,24 @@ class Tracker:
         self._begin_attempt(transfer, transfer.lease, Load(sink.instance.id), sink)
         return sink
 
-    def _cancel_loan_before(self, transfer: Transfer) -> None:
-        """The transfer's first source is no longer wanted, and so neither is the loan to it."""
-        if (loan := self.live.get(transfer.previous_id)) and loan.is_active:
-            detail = f"{loan.load.sink} is no longer to compute the prompt"
+    def _lose_stripe(self, transfer: Transfer, failure: Failure, culprit: str) -> None:
+        """No later stripe can be computed, so the last one's transfer must have another source."""
+        self.end(transfer, types.TRANSFER_STATE_FAILED, failure)
+        last = self.live.get(transfer.request.transfers[-1])
+        if last and last.is_striped and last.state is not State.CLOSING:
+            # The fault is not on its own link, which must not be counted as failing.
+            is_refused = failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE
+            reason = failure.reason if is_refused else types.FAILURE_REASON_PREFILL_FAILED
+            detail = "a stripe from {} to {} was lost: ".format(*transfer.attempt.link)
+            lost = Failure(reason=reason, detail=detail + failure.detail)
+            self.fail_attempt(last, lost, culprit=culprit)
+
+    def _cancel_earlier(self, transfer: Transfer) -> None:
+        """The transfer's first source is no longer wanted, and so neither is what would fill it."""
+        if (earlier := self.live.get(transfer.previous_id)) and earlier.is_active:
+            detail = f"{earlier.load.sink} is no longer to compute the prompt"
             failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
-            self.end(loan, types.TRANSFER_STATE_CANCELLED, failure)
+            self.end(earlier, types.TRANSFER_STATE_CANCELLED, failure)
 
     def _puts_off(self, transfer: Transfer, failure: Failure) -> bool:
         """Whether to wait, because this source may be the last engine that the request may lose.
@@ -224,13 +248,22 @@ class Tracker:
             self._context.deadlines.set(lease, due, time_out)
         return True
 
-    def _replacement(self, transfer: Transfer, phase: Phase) -> Plan | None:
-        """A plan in which an instance that has not been tried takes this phase's end."""
+    def _replacement(self, transfer: Transfer, phase: Phase, culprit: str = "") -> Plan | None:
+        """A plan in which an instance that has not been tried takes this phase's end.
+
+        For a striped prompt, the other engines of its ring come first. If the prompt is what stops
+        engines, it then reaches no more of them.
+        """
         if transfer.is_partial or len(transfer.attempts) >= self._context.policy.max_attempts:
             return None
         sources, sinks = zip(*(attempt.link for attempt in transfer.attempts), strict=True)
         partner, tried = (sinks[-1], sources) if phase is PREFILL else (sources[-1], sinks)
-        plan = self._planner.replace(transfer.request, phase, self._registry.get(partner), tried)
+        request, kept, plan = transfer.request, self._registry.get(partner), None
+        if kept and phase is PREFILL and transfer.is_striped:
+            ring = dict.fromkeys(it.lease.source.id for it in (*transfer.earlier_stripes, transfer))
+            heirs = (self._registry.get(name) for name in ring if name != (culprit or sources[-1]))
+            plan, tried = self._planner.take_over(request, filter(None, heirs), kept), (*ring,)
+        plan = plan or self._planner.replace(request, phase, kept, tried)
         if plan:  # The planner has only the gateway's estimate, and an engine may have counted.
             source, sink = plan.legs
             source.end_token, sink.end_token = transfer.end_token, transfer.prompt_tokens
@@ -289,7 +322,8 @@ class Tracker:
         self._context.deadlines.clear((deadlocks, transfer))
         ends = tuple(end for attempt in transfer.attempts for end in attempt.link)
         self._record(record, transfer.order, ends, transfer.request.traceparent)
-        self._cancel_loan_before(transfer)
+        if not (transfer.attempt.has_delivered and transfer.attempt.arrivals):
+            self._cancel_earlier(transfer)  # Otherwise that has ended too, and will be reported.
 
     def record_lost(self, running: RunningRequest, *, is_loan: bool = False) -> None:
         """Put in the history a transfer that an earlier leader began and this one cannot adopt."""
@@ -343,7 +377,8 @@ class Tracker:
 
     def _note_new_state(self, transfer: Transfer) -> None:
         self._start_timeout(transfer)
-        if transfer.state is State.ANNOUNCED and (transfer.is_loan or transfer.request.is_paced):
+        flows_back = transfer.is_loan or transfer.feeds_stripe or transfer.request.is_paced
+        if transfer.state is State.ANNOUNCED and flows_back:
             self._watch_for_deadlock(transfer)
         if self._context.transfers_watched:
             self._context.emit(TransferChanged(records.describe(transfer, self._context.now)))

@@ -14,6 +14,10 @@ transfer.
 A source may also compute only the prompt's *head*. As in a loan, its first announcement then fixes
 the `end_token`, the sink computes the rest, and there is one attempt.
 
+A striped prompt has a transfer for each *stripe*. Every stripe but the last goes to the engine of
+the next, and is like a head. The last stripe's transfer takes the whole prompt to the engine that
+answers. If any of them fails, the others are cancelled, and that last one is retried unstriped.
+
 The source's end is a `Lease`. Each step of the source computes a *chunk* of the prompt. Before the
 step runs, the source pins the chunk's blocks and *announces* them to the control plane.
 
@@ -249,16 +253,29 @@ class Transfer:
         self.end_token = source.end_token
         """The transfer fills the sink's prefix up to here. It is at most `prompt_tokens`."""
         self.is_loan, self._saves = source.cached_only, source.saves
-        self.is_partial = self.is_loan or bool(source.tail_tokens)
+        self.stripe = None if self.is_loan else source.stripe
+        """The stripe that its first attempt's source computes."""
+        self.feeds_stripe = bool(self.stripe and not self.stripe.is_last)
+        self.is_partial = self.is_loan or self.feeds_stripe or bool(source.tail_tokens)
         """Whether it is meant to end before the prompt does."""
         self.previous_id = request.transfers[-1] if request.transfers else ""
-        """The loan that fills the first attempt's source, if there is one."""
+        """The transfer that fills the first attempt's source, if there is one."""
+        self.earlier_stripes: list[Transfer] = []
+        """If it is a last stripe's transfer, those of the others, including any that are over."""
         self.attempts: list[Attempt] = []
         self.state = State.PAIRED
         self.rule, self.is_active = RULES[self.state], True
         """Both follow from `state`. They are stored because nearly every report reads them."""
         self.bytes_pulled = 0
         self.exposed_ms = self.sink_wait_ms = 0.0
+
+    @property
+    def is_striped(self) -> bool:
+        """Whether it is a last stripe's transfer, and has not been retried with another source."""
+        return bool(self.earlier_stripes) and self.lease.stripe is not None
+
+    def follow_stripes(self, earlier: list["Transfer"]) -> None:
+        self.earlier_stripes = earlier
 
     def move(self, event: Event) -> None:
         state = self.state = self.rule.moves[event]
@@ -315,8 +332,8 @@ class Transfer:
                 return Outcome(types.TRANSFER_STATE_RECOMPUTED, failed_with or failure)
 
     def set_length(self, prompt_tokens: int) -> None:
-        """Take an engine's count of the prompt. The end of a loan or a head stays an estimate until
-        it is announced, and is only scaled to match."""
+        """Take an engine's count of the prompt. The end of a partial transfer stays an estimate
+        until it is announced, and is only scaled to match."""
         scaled = self.end_token * prompt_tokens // (self.prompt_tokens or 1)
         end_token = (self.lease.end_token or scaled) if self.is_partial else prompt_tokens
         self.end_token = min(end_token, prompt_tokens)

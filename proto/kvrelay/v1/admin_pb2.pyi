@@ -143,6 +143,8 @@ class _LegKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LegKind.Value
     """The instance computes the prompt for the next one."""
     LEG_KIND_ANSWER: _LegKind.ValueType  # 3
     """The instance answers the client."""
+    LEG_KIND_STRIPE: _LegKind.ValueType  # 4
+    """The instance computes one stripe of the prompt."""
 
 class LegKind(_LegKind, metaclass=_LegKindEnumTypeWrapper):
     """What a request does on one instance."""
@@ -154,6 +156,8 @@ LEG_KIND_PREFILL: LegKind.ValueType  # 2
 """The instance computes the prompt for the next one."""
 LEG_KIND_ANSWER: LegKind.ValueType  # 3
 """The instance answers the client."""
+LEG_KIND_STRIPE: LegKind.ValueType  # 4
+"""The instance computes one stripe of the prompt."""
 Global___LegKind: _TypeAlias = LegKind  # noqa: Y015
 
 @_typing.final
@@ -270,6 +274,8 @@ class Transfer(_message.Message):
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     DECODE_TOKENS_FIELD_NUMBER: _builtins.int
     DECODE_WAIT_MS_FIELD_NUMBER: _builtins.int
+    STRIPE_FIELD_NUMBER: _builtins.int
+    STRIPES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The transfer's id, which the client gets in the header x-kvrelay-transfer-id."""
     state: _types_pb2.TransferState.ValueType
@@ -309,10 +315,10 @@ class Transfer(_message.Message):
     """
     end_token: _builtins.int
     """The transfer covers the prompt up to this token. It is `prompt_tokens` unless this is a loan,
-    or the decode instance was left the prompt's tail to compute.
+    or its decode instance computes on from here: the prompt's tail, or the next stripe.
     """
     previous_id: _builtins.str
-    """The id of the loan from which the prefill instance got the start of the prompt, if any."""
+    """The id of the transfer from which the prefill instance got the start of the prompt, if any."""
     decode_wait_ms: _builtins.float
     """The milliseconds for which the prompt's whole KV lay ready before the decode engine began to
     pull, as it does only once it has a slot and blocks for the request.
@@ -338,6 +344,18 @@ class Transfer(_message.Message):
     @_builtins.property
     def decode_tokens(self) -> _types_pb2.TokenCounts:
         """The same for the decode instance. Absent until the decode instance has accounted for its load."""
+
+    @_builtins.property
+    def stripe(self) -> _types_pb2.Stripe:
+        """The stripe that the first attempt's prefill instance computed. Absent unless the prompt was
+        striped. Every stripe but the last goes to the instance that computes the next.
+        """
+
+    @_builtins.property
+    def stripes(self) -> _containers.RepeatedCompositeFieldContainer[Global___StripeTimeline]:
+        """In the transfer of a prompt's last stripe, all of its stripes that have been computed and
+        pulled, in token order. Only GetTransfer fills this in.
+        """
 
     def __init__(
         self,
@@ -366,14 +384,54 @@ class Transfer(_message.Message):
         prefill_tokens: _types_pb2.TokenCounts | None = ...,
         decode_tokens: _types_pb2.TokenCounts | None = ...,
         decode_wait_ms: _builtins.float = ...,
+        stripe: _types_pb2.Stripe | None = ...,
+        stripes: _abc.Iterable[Global___StripeTimeline] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decode_tokens", b"decode_tokens", "failure", b"failure", "prefill_tokens", b"prefill_tokens", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decode_tokens", b"decode_tokens", "failure", b"failure", "prefill_tokens", b"prefill_tokens", "start_time", b"start_time", "stripe", b"stripe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "bytes_pulled", b"bytes_pulled", "cached_only", b"cached_only", "decode", b"decode", "decode_tokens", b"decode_tokens", "decode_wait_ms", b"decode_wait_ms", "duration_ms", b"duration_ms", "end_token", b"end_token", "exposed_ms", b"exposed_ms", "failure", b"failure", "id", b"id", "model", b"model", "prefill", b"prefill", "prefill_tokens", b"prefill_tokens", "previous_id", b"previous_id", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "request_id", b"request_id", "start_time", b"start_time", "state", b"state", "tokens_cached", b"tokens_cached", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "bytes_pulled", b"bytes_pulled", "cached_only", b"cached_only", "decode", b"decode", "decode_tokens", b"decode_tokens", "decode_wait_ms", b"decode_wait_ms", "duration_ms", b"duration_ms", "end_token", b"end_token", "exposed_ms", b"exposed_ms", "failure", b"failure", "id", b"id", "model", b"model", "prefill", b"prefill", "prefill_tokens", b"prefill_tokens", "previous_id", b"previous_id", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "request_id", b"request_id", "start_time", b"start_time", "state", b"state", "stripe", b"stripe", "stripes", b"stripes", "tokens_cached", b"tokens_cached", "tokens_pulled", b"tokens_pulled", "tokens_recomputed", b"tokens_recomputed", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Transfer: _TypeAlias = Transfer  # noqa: Y015
+
+@_typing.final
+class StripeTimeline(_message.Message):
+    """Where and when one stripe was computed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    START_TOKEN_FIELD_NUMBER: _builtins.int
+    END_TOKEN_FIELD_NUMBER: _builtins.int
+    COMPUTE_START_MS_FIELD_NUMBER: _builtins.int
+    COMPUTE_END_MS_FIELD_NUMBER: _builtins.int
+    instance: _builtins.str
+    """The id of the instance that computed it."""
+    start_token: _builtins.int
+    """Its first token. The first stripe includes any cached prefix."""
+    end_token: _builtins.int
+    """One past its last token."""
+    compute_start_ms: _builtins.float
+    """When its first step began, in milliseconds from the transfer's start."""
+    compute_end_ms: _builtins.float
+    """When its last layer was computed."""
+    def __init__(
+        self,
+        *,
+        instance: _builtins.str = ...,
+        start_token: _builtins.int = ...,
+        end_token: _builtins.int = ...,
+        compute_start_ms: _builtins.float = ...,
+        compute_end_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_end_ms", b"compute_end_ms", "compute_start_ms", b"compute_start_ms", "end_token", b"end_token", "instance", b"instance", "start_token", b"start_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StripeTimeline: _TypeAlias = StripeTimeline  # noqa: Y015
 
 @_typing.final
 class Attempt(_message.Message):
@@ -522,6 +580,8 @@ class Policy(_message.Message):
     FIRST_TOKEN_OBJECTIVE_FIELD_NUMBER: _builtins.int
     TOKEN_GAP_OBJECTIVE_FIELD_NUMBER: _builtins.int
     MODEL_OBJECTIVES_FIELD_NUMBER: _builtins.int
+    MAX_STRIPES_FIELD_NUMBER: _builtins.int
+    MIN_STRIPE_GAIN_FIELD_NUMBER: _builtins.int
     overlap: _types_pb2.Overlap.ValueType
     """How early pulls start."""
     min_remote_tokens: _builtins.int
@@ -560,6 +620,8 @@ class Policy(_message.Message):
     """Other values of those two for some models, as "MODEL=FIRST_TOKEN/TOKEN_GAP,...". For example,
     "chat=2s/50ms,batch=/0" sets both for one model, and turns the second off for another.
     """
+    max_stripes: _builtins.int
+    """The most engines that compute stripes of one prompt at the same time. 1 turns striping off."""
     @_builtins.property
     def queue_timeout(self) -> _duration_pb2.Duration:
         """How long a request may wait for admission, and then for each engine to schedule it."""
@@ -612,6 +674,12 @@ class Policy(_message.Message):
     def token_gap_objective(self) -> _duration_pb2.Duration:
         """The longest that a stream should wait between two tokens. 0 for none."""
 
+    @_builtins.property
+    def min_stripe_gain(self) -> _duration_pb2.Duration:
+        """A prompt is striped only if that is forecast to bring its first token at least this much
+        sooner. With 0, every prompt that can be striped is.
+        """
+
     def __init__(
         self,
         *,
@@ -644,10 +712,12 @@ class Policy(_message.Message):
         first_token_objective: _duration_pb2.Duration | None = ...,
         token_gap_objective: _duration_pb2.Duration | None = ...,
         model_objectives: _builtins.str = ...,
+        max_stripes: _builtins.int = ...,
+        min_stripe_gain: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["first_token_objective", b"first_token_objective", "handover_age", b"handover_age", "instance_probe_interval", b"instance_probe_interval", "link_probe_interval", b"link_probe_interval", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "token_gap_objective", b"token_gap_objective"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_token_objective", b"first_token_objective", "handover_age", b"handover_age", "instance_probe_interval", b"instance_probe_interval", "link_probe_interval", b"link_probe_interval", "min_stripe_gain", b"min_stripe_gain", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "token_gap_objective", b"token_gap_objective"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "first_token_objective", b"first_token_objective", "handover_age", b"handover_age", "history_size", b"history_size", "instance_failure_threshold", b"instance_failure_threshold", "instance_probe_interval", b"instance_probe_interval", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "max_queued", b"max_queued", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "model_objectives", b"model_objectives", "on_failure", b"on_failure", "overlap", b"overlap", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "share_caches", b"share_caches", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "strategy", b"strategy", "token_gap_objective", b"token_gap_objective", "trace_layers", b"trace_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "first_token_objective", b"first_token_objective", "handover_age", b"handover_age", "history_size", b"history_size", "instance_failure_threshold", b"instance_failure_threshold", "instance_probe_interval", b"instance_probe_interval", "link_failure_threshold", b"link_failure_threshold", "link_probe_interval", b"link_probe_interval", "max_attempts", b"max_attempts", "max_lost_engines", b"max_lost_engines", "max_queued", b"max_queued", "max_stripes", b"max_stripes", "min_decode", b"min_decode", "min_prefill", b"min_prefill", "min_remote_tokens", b"min_remote_tokens", "min_stripe_gain", b"min_stripe_gain", "model_objectives", b"model_objectives", "on_failure", b"on_failure", "overlap", b"overlap", "quarantine_time", b"quarantine_time", "queue_timeout", b"queue_timeout", "rebalance", b"rebalance", "rebalance_interval", b"rebalance_interval", "restart_timeout", b"restart_timeout", "share_caches", b"share_caches", "silence_timeout", b"silence_timeout", "stall_timeout", b"stall_timeout", "step_timeout", b"step_timeout", "strategy", b"strategy", "token_gap_objective", b"token_gap_objective", "trace_layers", b"trace_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1583,6 +1653,7 @@ class Request(_message.Message):
     QUEUED_MS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_MS_FIELD_NUMBER: _builtins.int
     DURATION_MS_FIELD_NUMBER: _builtins.int
+    WHY_NOT_STRIPED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The id that the client gets in the header x-request-id."""
     state: Global___RequestState.ValueType
@@ -1609,6 +1680,10 @@ class Request(_message.Message):
     """
     duration_ms: _builtins.float
     """The milliseconds from start_time to its end, or until now if it is live."""
+    why_not_striped: _builtins.str
+    """A human-readable reason why its prompt was not striped. Empty if it was, if striping is off, or
+    if the prompt would take one engine too little time for that to matter.
+    """
     @_builtins.property
     def legs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestLeg]:
         """Its legs in chain order. The last one answers."""
@@ -1639,10 +1714,11 @@ class Request(_message.Message):
         queued_ms: _builtins.float = ...,
         first_token_ms: _builtins.float = ...,
         duration_ms: _builtins.float = ...,
+        why_not_striped: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "duration_ms", b"duration_ms", "failed_instances", b"failed_instances", "first_token_ms", b"first_token_ms", "gateway", b"gateway", "id", b"id", "legs", b"legs", "local_reason", b"local_reason", "model", b"model", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "start_time", b"start_time", "state", b"state", "tenant", b"tenant", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "duration_ms", b"duration_ms", "failed_instances", b"failed_instances", "first_token_ms", b"first_token_ms", "gateway", b"gateway", "id", b"id", "legs", b"legs", "local_reason", b"local_reason", "model", b"model", "prompt_tokens", b"prompt_tokens", "queued_ms", b"queued_ms", "start_time", b"start_time", "state", b"state", "tenant", b"tenant", "trace_id", b"trace_id", "why_not_striped", b"why_not_striped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -655,7 +655,7 @@ class RunningRequest(_message.Message):
 
     @_builtins.property
     def earlier_transfers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The live transfers before that one, by id, each with the id of its source. No leader carries
+        """The live loans before that one, by id, each with the id of its source. No leader carries
         these on, and a new one records them as lost.
         """
 
@@ -998,6 +998,7 @@ class PairRequest(_message.Message):
     COMMITTED_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
+    HAS_MEDIA_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A random id, which the gateway chooses."""
     client_request_id: _builtins.str
@@ -1030,6 +1031,8 @@ class PairRequest(_message.Message):
     """
     continues: _builtins.bool
     """Whether it continues a stream, and so must not wait for its tenant's turn."""
+    has_media: _builtins.bool
+    """Whether the prompt has images, audio or video, and so cannot be cut into stripes."""
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the instances that must get no leg of this request, because they have failed it
@@ -1066,10 +1069,11 @@ class PairRequest(_message.Message):
         committed: _builtins.bool = ...,
         tenant: Global___Tenant | None = ...,
         continues: _builtins.bool = ...,
+        has_media: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "lost_engines", b"lost_engines", "move", b"move", "prefix", b"prefix", "tenant", b"tenant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "committed", b"committed", "continues", b"continues", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines", "avoid", b"avoid", "client_request_id", b"client_request_id", "committed", b"committed", "continues", b"continues", "has_media", b"has_media", "local_reason", b"local_reason", "lost_engines", b"lost_engines", "model", b"model", "move", b"move", "prefix", b"prefix", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "traceparent", b"traceparent", "trial_id", b"trial_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lost_engines: _TypeAlias = _typing.Literal["lost_engines"]  # noqa: Y015
     _WhichOneofArgType__lost_engines: _TypeAlias = _typing.Literal["_lost_engines", b"_lost_engines"]  # noqa: Y015
@@ -1238,6 +1242,7 @@ class PrefillLeg(_message.Message):
     ALIGNMENT_FIELD_NUMBER: _builtins.int
     LOAD_TRANSFER_ID_FIELD_NUMBER: _builtins.int
     TAIL_TOKENS_FIELD_NUMBER: _builtins.int
+    STRIPE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's PairRequest.request_id."""
     transfer_id: _builtins.str
@@ -1251,11 +1256,17 @@ class PrefillLeg(_message.Message):
     cached_only: _builtins.bool
     """Whether the transfer is a loan: the instance offers what it has cached, and computes no more."""
     alignment: _builtins.int
-    """A loan or a head must end at a multiple of this many tokens, which is its sink's block size."""
+    """A loan, a head or a stripe must end at a multiple of this many tokens, which is the block size
+    of the engine that computes on from there.
+    """
     load_transfer_id: _builtins.str
     """The id of the transfer that fills this leg's own prefix, if there is one."""
     tail_tokens: _builtins.int
     """The instance computes only the prompt's head, and leaves about this many tokens to its sink."""
+    @_builtins.property
+    def stripe(self) -> _types_pb2.Stripe:
+        """The instance computes only this stripe of the prompt. A loan must end within it."""
+
     def __init__(
         self,
         *,
@@ -1268,10 +1279,11 @@ class PrefillLeg(_message.Message):
         alignment: _builtins.int = ...,
         load_transfer_id: _builtins.str = ...,
         tail_tokens: _builtins.int = ...,
+        stripe: _types_pb2.Stripe | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stripe", b"stripe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cached_only", b"cached_only", "lease_id", b"lease_id", "load_transfer_id", b"load_transfer_id", "prefill", b"prefill", "read_token", b"read_token", "request_id", b"request_id", "tail_tokens", b"tail_tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cached_only", b"cached_only", "lease_id", b"lease_id", "load_transfer_id", b"load_transfer_id", "prefill", b"prefill", "read_token", b"read_token", "request_id", b"request_id", "stripe", b"stripe", "tail_tokens", b"tail_tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

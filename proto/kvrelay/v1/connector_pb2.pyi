@@ -596,7 +596,7 @@ Global___Conversation: _TypeAlias = Conversation  # noqa: Y015
 
 @_typing.final
 class LegCounted(_message.Message):
-    """Says where the KV of a leg's prompt came from. It is sent before the leg's first ChunkAnnounced."""
+    """Says where the KV of a leg's prompt came from. It is sent with the leg's first step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -777,7 +777,9 @@ class ChunkAnnounced(_message.Message):
     prompt_digest: _builtins.bytes
     """A digest of the prompt's tokens, adapter, cache salt and media."""
     step_tokens: _builtins.int
-    """The number of tokens that the chunk's engine step computes, over all requests."""
+    """The number of tokens that the chunk's engine step computes, over all requests. 0 if the step
+    waits for another engine, so that its time says nothing of this engine's speed.
+    """
     end_token: _builtins.int
     """Where the lease's last chunk ends, if that is before the end of the prompt. Otherwise 0."""
     @_builtins.property

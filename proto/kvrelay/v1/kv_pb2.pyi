@@ -11,6 +11,7 @@ and then zeros up to a multiple of 64 bytes in all.
                          <--   Waiting           while there is nothing to send
                          <--   Layer, its bytes  for each layer, once computed
   Confirm                -->
+                         <--   Waiting           while the source's own load has no receipt
                          <--   Receipt           the lease held throughout
 
 A one-sided read has no bytes after its Layer frames. The reader takes them

@@ -479,6 +479,8 @@ class Engine(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
     MEDIA_HASHING_FIELD_NUMBER: _builtins.int
+    STRIPE_TOKENS_FIELD_NUMBER: _builtins.int
+    STRIPE_OBSTACLE_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """A random value that is new each time the engine starts. Block ids are valid only within one
     incarnation.
@@ -499,6 +501,10 @@ class Engine(_message.Message):
     """How it identifies an image, or a piece of audio or video, in a prompt's digest. Engines can
     exchange the KV of media only if this is equal. Empty if it cannot exchange any.
     """
+    stripe_tokens: _builtins.int
+    """The longest stripe that it can compute, in tokens. 0 if it can compute none."""
+    stripe_obstacle: _builtins.str
+    """A human-readable reason why it can compute no stripe. Empty if it can, or if it does not say."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Every setting that affects the bytes in a KV block, by name. Two engines can be paired only if
@@ -544,14 +550,49 @@ class Engine(_message.Message):
         slots: _builtins.int = ...,
         step_tokens: _builtins.int = ...,
         media_hashing: _builtins.str = ...,
+        stripe_tokens: _builtins.int = ...,
+        stripe_obstacle: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "features", b"features", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "media_hashing", b"media_hashing", "ranks", b"ranks", "slots", b"slots", "step_tokens", b"step_tokens", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp_size", b"dp_size", "features", b"features", "fingerprint", b"fingerprint", "groups", b"groups", "incarnation", b"incarnation", "media_hashing", b"media_hashing", "ranks", b"ranks", "slots", b"slots", "step_tokens", b"step_tokens", "stripe_obstacle", b"stripe_obstacle", "stripe_tokens", b"stripe_tokens", "topology", b"topology", "total_blocks", b"total_blocks", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Engine: _TypeAlias = Engine  # noqa: Y015
+
+@_typing.final
+class Stripe(_message.Message):
+    """One of the parts into which a prompt is cut, so that several engines can compute it together.
+    Stripes end at block boundaries, and are counted back from the end of the prompt. The first
+    stripe takes all that the others leave.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Its place in the prompt, counted from 0."""
+    count: _builtins.int
+    """The number of stripes in the prompt."""
+    tokens: _builtins.int
+    """The most tokens in any stripe but the first."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        count: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "index", b"index", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stripe: _TypeAlias = Stripe  # noqa: Y015
 
 @_typing.final
 class StepTimes(_message.Message):

@@ -63,6 +63,7 @@ class Legs:
             move=prompt.move,
             committed=job.committed or prompt.is_continued,
             continues=prompt.is_continued,
+            has_media=prompt.demand.has_media,
             tenant=job.tenant.to_proto(),
         )
         if prompt.prefix:

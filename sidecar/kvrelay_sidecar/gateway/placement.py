@@ -18,6 +18,7 @@ from kvrelay.v1.types_pb2 import FAILURE_REASON_OPERATOR, FailureReason
 from kvrelay_core.engine_config import Ticket
 from kvrelay_core.names import word
 from kvrelay_core.reasons import LIKE_A_CRASH, LocalReason
+from kvrelay_core.stripes import Stripe
 from kvrelay_core.timing import duration, seconds
 from kvrelay_sidecar.api.errors import ApiError
 from kvrelay_sidecar.gateway.budget import Budget
@@ -59,7 +60,13 @@ def ticket_of(leg: pb.PrefillLeg) -> Ticket:
         leg.alignment,
         leg.load_transfer_id,
         leg.tail_tokens,
+        Stripe.from_proto(leg.stripe) if leg.HasField("stripe") else None,
     )
+
+
+def _feeds_a_source(leg: pb.PrefillLeg) -> bool:
+    """Whether the leg's transfer is a loan, or takes one stripe to the engine of the next."""
+    return leg.cached_only or leg.stripe.index + 1 < leg.stripe.count
 
 
 Effect = pb.JoinRequest | pb.PrefillLeg | StopLeg | Assignment | ApiError
@@ -72,7 +79,7 @@ class _Source(msgspec.Struct):
     adoptable_since: float | None
     """When the transfer was paired, or None if a new leader could not carry it on. A new leader
     can adopt only a first attempt whose leg we have not stopped, since the number of a later
-    attempt is known only to the leader that ordered it. It adopts no loan and no head."""
+    attempt is known only to the leader that ordered it. It adopts no loan, head or stripe."""
     live: bool = True
     """False once the transfer has ended. The leg itself may run on."""
     in_flight: bool = True
@@ -205,7 +212,8 @@ class Placement:
             client_request_id=request.client_request_id,
         )
         live = [source for source in self._sources.values() if source.live]
-        running.earlier_transfers.update({s.leg.transfer_id: s.leg.prefill for s in live[:-1]})
+        loans = (source.leg for source in live[:-1] if source.leg.cached_only)
+        running.earlier_transfers.update({leg.transfer_id: leg.prefill for leg in loans})
         if source := live[-1] if live else None:
             running.transfer_id, running.prefill = source.leg.transfer_id, source.leg.prefill
         if source and source.adoptable_since is not None:
@@ -273,8 +281,8 @@ class Placement:
         source.live = False
         if ended.failure.reason in LIKE_A_CRASH:
             self._note_failure(now, source)
-        # A loan cannot outlast the transfer after it, though a new leader never says that it ended.
-        others = any(s.live and not s.leg.cached_only for s in self._sources.values())
+        # No transfer outlasts the one after it, though a new leader never says that it ended.
+        others = any(s.live and not _feeds_a_source(s.leg) for s in self._sources.values())
         self.awaits_control = self.asking or others
         effects = self._stop([source]) if ended.stop_prefill else []
         if ended.fail_request:
@@ -301,7 +309,7 @@ class Placement:
             earlier.adoptable_since = None
             return []
         effects = self._stop([self._sources.pop(earlier.leg.lease_id)]) if earlier else []
-        is_adoptable = not (earlier or leg.cached_only or leg.tail_tokens)
+        is_adoptable = not (earlier or leg.cached_only or leg.tail_tokens or leg.HasField("stripe"))
         self._sources[leg.lease_id] = _Source(leg, now if is_adoptable else None)
         return [*effects, leg]
 

@@ -84,7 +84,7 @@ class LowestCost(Strategy):
         (p, d, cost), tokens = found, search.request.prompt_tokens
         wire, bandwidth = search.speeds.wire(p.instance, d.instance, tokens - in_pool(p, d))
         exposed = exposed_seconds(p.compute, wire, search.policy.overlap)
-        exposed += p.loan.seconds if p.loan else p.load.seconds
+        exposed += p.fetching
         first_token_ms = 1000 * max(p.wait + p.compute + exposed, d.wait, search.slot_wait(d))
         plan = Plan.pair(p, d, tokens, explain(why, p, d, first_token_ms), cost)
         plan.legs[-1].forecast = Forecast(

@@ -1,4 +1,5 @@
-// One transfer against time: for each attempt, a lane of compute above a lane of pulls.
+// One transfer against time: for each attempt, a lane of compute above a lane of pulls. A striped
+// prompt also has a lane for each engine that computed stripes.
 
 import { count, element, explain, time } from "./dom.js";
 
@@ -11,7 +12,7 @@ const MOST_LAYERS_DRAWN = 600;
 export function waterfall(transfer) {
   const chunks = transfer.attempts.flatMap((attempt) => attempt.chunks);
   const ends = chunks.map((chunk) => Math.max(chunk.pullStartMs, ...chunk.layerPulledMs));
-  const from = Math.min(0, ...chunks.map((chunk) => chunk.computeStartMs));
+  const from = Math.min(0, ...[...chunks, ...transfer.stripes].map((it) => it.computeStartMs));
   const to = Math.max(transfer.durationMs, from + 1, ...ends);
   const withLayers = chunks.flatMap((chunk) => chunk.layerPulledMs).length <= MOST_LAYERS_DRAWN;
 
@@ -42,11 +43,22 @@ export function waterfall(transfer) {
     return [caption, ...(attempt.chunks.length ? lanes : [])];
   }
 
+  function stripeLane(instance) {
+    const own = transfer.stripes.filter((stripe) => stripe.instance === instance);
+    const chunks = own.map((stripe) => ({ ...stripe, layerComputedMs: [stripe.computeEndMs] }));
+    return [
+      element("div", "label", element("b", "compute", "stripes"), instance),
+      element("div", "track", ...chunks.map((chunk) => bars(LANES[0], chunk)[0])),
+    ];
+  }
+
+  const ring = [...new Set(transfer.stripes.map((stripe) => stripe.instance))];
+  const lanes = [...ring.flatMap(stripeLane), ...transfer.attempts.flatMap(rows)];
   const marks = ticks(to).map((at) => place(element("span", "", time(at)), at));
   const footer = chunks.length
     ? element("div", "axis", ...marks)
     : element("p", "attempt muted", "No chunk has arrived.");
-  return element("div", "waterfall", ...transfer.attempts.flatMap(rows), footer);
+  return element("div", "waterfall", ...lanes, footer);
 }
 
 /** Up to eight round times, from 0. */

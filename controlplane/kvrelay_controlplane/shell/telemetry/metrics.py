@@ -124,9 +124,11 @@ class Metrics:
     def _count_transfer(self, transfer: admin.Transfer) -> None:
         attempts, seconds = transfer.attempts, transfer.duration_ms / 1000
         forecast = attempts[0].forecast
+        stripe = transfer.stripe
+        is_to_decode = not transfer.cached_only and stripe.index + 1 >= stripe.count
         if transfer.cached_only:
             self._lent.inc(transfer.tokens_pulled)
-        else:
+        elif is_to_decode:
             self._prompt.inc(transfer.prompt_tokens)
             self._reused.inc(min(forecast.prefill_tokens_cached, transfer.prompt_tokens))
             self._cached.inc(transfer.tokens_cached)
@@ -139,7 +141,7 @@ class Metrics:
             self._recomputed.inc(transfer.tokens_recomputed)
             return
         self._completed.inc()
-        if transfer.tokens_pulled and not transfer.cached_only:
+        if transfer.tokens_pulled and is_to_decode:
             self._exposed.observe(transfer.exposed_ms / 1000)
             # A retry or an empty transfer says nothing about the forecast's accuracy.
             if len(attempts) == 1 and (predicted := forecast.first_token_ms / 1000) > 0:

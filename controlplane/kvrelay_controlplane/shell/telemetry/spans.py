@@ -79,12 +79,22 @@ class _TransferSpans:
         }
         if transfer.cached_only:
             attributes["kvrelay.cached_only"] = True
+        if transfer.HasField("stripe"):
+            attributes["kvrelay.stripe"] = transfer.stripe.index
         if wasted := transfer.prefill_tokens.wasted + transfer.decode_tokens.wasted:
             attributes["kvrelay.tokens_wasted"] = wasted
         parent, end = _remote(traceparent), transfer.duration_ms
         root = self._span("kvrelay.transfer", parent, 0, end, attributes, transfer.failure)
         if root is None:
             return
+        for stripe in transfer.stripes:
+            attributes = {
+                "kvrelay.prefill": stripe.instance,
+                "kvrelay.start_token": stripe.start_token,
+                "kvrelay.end_token": stripe.end_token,
+            }
+            start = stripe.compute_start_ms
+            self._span("kvrelay.stripe", root, start, stripe.compute_end_ms, attributes)
         ends = [attempt.start_ms for attempt in transfer.attempts[1:]] + [end]
         for attempt, attempt_end in zip(transfer.attempts, ends, strict=True):
             self._attempt(attempt, root, attempt_end)
