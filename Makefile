@@ -20,7 +20,7 @@ help:
 setup: ## .venv with CPU vLLM, and .venv-newest with the makers' newest on stand-in kernels
 	@$(MAKE) --no-print-directory --jobs=2 venv venv-newest
 
-venv:
+venv: ## .venv alone, which is all that the demo needs
 	@$(PYTHON) scripts/install.py .venv dev
 
 venv-newest:

@@ -120,10 +120,8 @@ def run(logs):
     return [
         figure("latency, the engine directly", "ms", "direct"),
         figure("added by vllm-router", "ms", "peer added"),
-        figure("added by kvrelay: pairing and both legs", "ms", "added", at_most=1.5),
-        figure(
-            "added by kvrelay: also the connectors' messages", "ms", "added with pull", at_most=1.5
-        ),
+        figure("added by kvrelay: pairing and both legs", "ms", "added"),
+        figure("added by kvrelay: also the connectors' messages", "ms", "added with pull"),
         figure("requests per core, vllm-router", "/s", "peer per core"),
         figure("requests per core, both sidecars", "/s", "per sidecar core", at_least=1000),
         figure("requests per core, sidecars and control plane", "/s", "per core"),

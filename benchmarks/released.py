@@ -27,7 +27,8 @@ CONTROL_PLANE_STARTS, CONTROL_PLANE_SECONDS, INSTANCES = 6, 1.6, 1000
 
 LATENCY, PER_CORE = "latency added by the gateway", "requests per core, both sidecars"
 RATE, CPU = "whole transfers", "control plane's CPU per transfer"
-UNITS = {LATENCY: "ms", PER_CORE: "/s", RATE: "/s", CPU: "µs"}
+P99 = "p99 pairing at half the rate reached"
+UNITS = {LATENCY: "ms", PER_CORE: "/s", RATE: "/s", P99: "ms", CPU: "µs"}
 HIGHER_IS_BETTER = {PER_CORE, RATE}
 
 
@@ -101,4 +102,5 @@ def _control_planes(versions, logs):
                     )
                 )
             yield RATE, version, results.rates[0]
+            yield P99, version, results.own_p99_ms[0]
             yield CPU, version, results.cpu_us[0]

@@ -115,7 +115,9 @@ class Testbed(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def prefilling(self, processes):
-        pin(processes, self.prefill_core)
+        """Only main threads get the core. They compute, while any others send."""
+        for process in processes:
+            os.sched_setaffinity(process.pid, {self.prefill_core})
         try:
             yield
         finally:

@@ -15,7 +15,7 @@ from kvrelay_core.step_times import StepTimes
 from tests.engines.answers import token_ids
 from tests.engines.models import BLOCK, smollm_shaped
 
-ROUNDS = 3
+ROUNDS = 5
 SHORT, LONG = 1000, 4000
 FAST = "unshaped"
 FAST_BITS_PER_SECOND = 20e9
@@ -53,8 +53,8 @@ def measure(logs, model, rounds):
         for link in reversed(LINKS):
             set_link(link)
             # The planner learns a link from the transfers that cross it.
-            for setting in SETTINGS.values():
-                cluster.time(token_ids(SHORT, f"warm-up {link} {setting}"), setting)
+            cluster.time(token_ids(LONG, f"warm-up {link}"), SETTINGS[OFF])
+            cluster.time(token_ids(SHORT, f"warm-up {link}"), SETTINGS[ON])
             for n in range(rounds):
                 settings = list(SETTINGS)[:: -1 if n % 2 else 1]
                 for length in (SHORT, LONG):

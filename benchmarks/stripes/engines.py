@@ -1,10 +1,10 @@
 """Two prefill engines on a core each and a decode engine, whose policy the benchmark switches."""
 
-import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from statistics import mean
 
 from benchmarks.network import loopback_bytes
 from benchmarks.systems import DefaultFleet, kv_bytes, pin, time_first_token
@@ -64,13 +64,21 @@ class Cluster:
 
     def saturate(self, prompts, clients, max_stripes):
         """From idle, each client sends its next prompt once its last is answered. Returns the
-        prompt tokens a second, and how many prompts were striped."""
+        prompt tokens a second, and how many prompts were striped.
+
+        Each engine's time ends with its last prompt, since the load is no longer saturating then.
+        """
+
+        def send(prompt):
+            answer, _ = time_first_token(self._decode.http, prompt)
+            return self.fleet.transfer(answer), time.perf_counter() - began
+
         self.take_cores()
         with self.fleet.policy(max_stripes=max_stripes, min_remote_tokens=0):
             began = time.perf_counter()
             with ThreadPoolExecutor(clients) as threads:
-                gateway = itertools.repeat(self._decode.http)
-                answers = [answer for answer, _ in threads.map(time_first_token, gateway, prompts)]
-            seconds = time.perf_counter() - began
-        transfers = [self.fleet.transfer(answer) for answer in answers]
-        return sum(map(len, prompts)) / seconds, sum(it.HasField("stripe") for it in transfers)
+                results = sorted(threads.map(send, prompts), key=lambda result: result[1])
+        ends = {transfer.prefill: seconds for transfer, seconds in results}
+        assert len(ends) == len(self._prefills)
+        striped = sum(transfer.HasField("stripe") for transfer, _ in results)
+        return sum(map(len, prompts)) / mean(ends.values()), striped

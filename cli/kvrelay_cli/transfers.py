@@ -76,7 +76,9 @@ def get(
             exposed_ms = transfer.exposed_ms if attempt.number == len(transfer.attempts) else 0
             stripes = transfer.stripes if attempt.number == 1 else ()
             console.print()
-            console.print(timeline.draw(attempt, exposed_ms, console.width, stripes), soft_wrap=True)
+            console.print(
+                timeline.draw(attempt, exposed_ms, console.width, stripes), soft_wrap=True
+            )
             if layers:
                 _print_layers(attempt)
 

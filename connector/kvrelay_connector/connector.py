@@ -63,6 +63,8 @@ class StepInstructions(base.KVConnectorMetadata):
     """What vLLM carries from the scheduler to every worker with a step."""
 
     instructions: list[Instruction]
+    is_empty: bool = False
+    """Whether the step has nothing to compute, and nothing to tell the workers."""
 
 
 @dataclass
@@ -197,7 +199,7 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         tokens = self._tokens_to_pull(request, num_computed_tokens)
         if tokens is None or not self._scheduler.admits(request, num_computed_tokens, tokens):
             return None, False
-        is_synchronous = request.request_id in self._scheduler.transfers.stripes
+        is_synchronous = self._scheduler.transfers.loads.is_synchronous(request.request_id)
         return tokens, bool(tokens) and not is_synchronous
 
     @log_exceptions(otherwise=0)
@@ -224,7 +226,8 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         instructions = self._scheduler.plan_step(scheduler_output)
         if self._before_siblings_plan:
             self._before_siblings_plan(instructions)
-        return StepInstructions(instructions)
+        is_empty = not (instructions or scheduler_output.total_num_scheduled_tokens)
+        return StepInstructions(instructions, is_empty)
 
     @log_exceptions()
     def _pace(self, step: SchedulerOutput) -> None:
@@ -273,6 +276,9 @@ class KvRelayConnector(NewerHooks, base.KVConnectorBase_V1, base.SupportsHMA):
         # left open would take the next one's grants, with its layers already marked as computed.
         self.wait_for_save()
         self._worker.apply(connector_metadata.instructions)
+        if connector_metadata.is_empty and self._vllm_config.device_config.device_type == "cpu":
+            # An empty step every millisecond would take a quarter of a core from other engines.
+            self._worker.puller.nap()
 
     @log_exceptions()
     def wait_for_layer_load(self, layer_name: str) -> None:

@@ -20,7 +20,7 @@ from kvrelay_controlplane.base.context import Context
 from kvrelay_controlplane.base.effects import Effect
 from kvrelay_controlplane.base.policy import Policy
 from kvrelay_controlplane.controllers.adapters import Adapter, Adapters
-from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.cache_sync import CacheSync
 from kvrelay_controlplane.controllers.drains import Drains
 from kvrelay_controlplane.controllers.experts.pools import ExpertPools
 from kvrelay_controlplane.controllers.rebalancing import Rebalancer
@@ -82,7 +82,7 @@ class Cluster:
         self._ledger = ledger = Ledger(context, on_change=candidates.note_change)
         self._registry = registry = Registry(context, ledger, candidates)
         self._tiers = tiers = Tiers(context, index, speeds)
-        self._caches = caches = Caches(context, registry, index, tiers)
+        self._caches = caches = CacheSync(context, registry, index, tiers)
         rests = Rests(context, registry)
         loans = Loans(registry, ledger, index, links, speeds, tiers)
         traffic = Traffic()

@@ -9,7 +9,7 @@ from kvrelay.v1.cluster_pb2 import InstanceStatus, Register
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import MAX_NAME, Context
 from kvrelay_controlplane.base.effects import Disconnect
-from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.cache_sync import CacheSync
 from kvrelay_controlplane.controllers.drains import Drains
 from kvrelay_controlplane.controllers.experts.pools import ExpertPools
 from kvrelay_controlplane.controllers.warming import Warming
@@ -72,7 +72,7 @@ class Membership:
     _tracker: Tracker
     _links: Links
     _rests: Rests
-    _caches: Caches
+    _caches: CacheSync
     _speeds: Speeds
     _warming: Warming
     _drains: Drains

@@ -10,7 +10,7 @@ from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1.experts_pb2 import ExpertPool
 from kvrelay_controlplane.base.context import MAX_NAME, Context
 from kvrelay_controlplane.controllers.adapters import Adapter, Adapters
-from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.cache_sync import CacheSync
 from kvrelay_controlplane.controllers.experts.pools import ExpertPools
 from kvrelay_controlplane.controllers.rebalancing import Rebalancer
 from kvrelay_controlplane.fleet.candidates import Phase
@@ -50,7 +50,7 @@ class View:
     _tracker: Tracker
     _admission: Admission
     _index: PrefixIndex
-    _caches: Caches
+    _caches: CacheSync
     _rebalancer: Rebalancer
     _experts: ExpertPools
     _traffic: Traffic

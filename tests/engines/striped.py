@@ -1,7 +1,6 @@
 """Striped prompts on a real cluster of two prefill instances, and what each must show."""
 
 import contextlib
-from collections import Counter
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2 import TransferFilter
@@ -54,10 +53,11 @@ def check_striped(fleet, plain, body, cached=0, cached_on_decode=0):
 
     def counters_agree():
         counts = counted()
-        total = sum(counts.values(), Counter())
-        assert 0 <= total[COMPUTED] - (length - cached) <= lenders, counts
-        assert all(counts[name][COMPUTED] for name in RING), counts
-        assert total[TRANSFERRED] == sum(it.tokens_pulled for it in transfers), counts
+        computed = {name: count[COMPUTED] for name, count in counts.items()}
+        assert 0 <= sum(computed.values()) - (length - cached) <= lenders, computed
+        assert all(computed[name] for name in RING), computed
+        transferred = sum(count[TRANSFERRED] for count in counts.values())
+        assert transferred == sum(it.tokens_pulled for it in transfers)
 
     eventually(counters_agree, timeout=20)
     return last

@@ -1,7 +1,8 @@
 """A toy vLLM around the connector's real state logic.
 
 A block's layer holds a tag that says whose KV it is, so any stale or foreign byte shows, also in a
-block that was cached, lent, and passed on by the engine that borrowed it.
+block that was cached, lent, and passed on by the engine that borrowed it. Whatever is computed
+from a wrong byte is wrong too.
 """
 
 from collections import Counter
@@ -13,7 +14,7 @@ from kvrelay_connector.layout.groups import Group, Groups
 from kvrelay_connector.layout.read_plan import topology_of
 from kvrelay_connector.state.engine_transfers import EngineTransfers
 from kvrelay_connector.state.exports import Exports
-from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop
+from kvrelay_connector.state.messages import Begin, Grant, Order, Revoke, Settled, Stop, Vouch
 from kvrelay_connector.state.pulls import Pulls
 from kvrelay_core.engine_config import Ticket
 from kvrelay_sidecar.api.calls import InstanceLost
@@ -43,6 +44,9 @@ class Job:
     loading: bool = False
     load_end: int = 0
     delivered: int = 0
+    waits_for_layers: bool = False
+    """True for a stripe's leg with a synchronous load. Its blocks are cached only afterwards."""
+    is_spoilt: bool = False
     lends: bool = False
     """True for a lender's leg until its cached blocks have been announced."""
     aborted: bool = False
@@ -65,6 +69,7 @@ class Engine:
             features=FEATURES if takes_loans else [],
             slots=64,
             step_tokens=STEP_TOKENS,
+            stripe_tokens=world.stripe_tokens if takes_loans else 0,
             transports=["tcp"],
             topology=topology_of([self.cache.description]),
         )
@@ -77,6 +82,8 @@ class Engine:
         self.transfers = EngineTransfers(self.pool, Groups([Group(BLOCK)]), ranks=1)
         self.exports = Exports(self.description.incarnation, self.cache)
         self.pulls = Pulls(self.cache, 0)
+        self.unconfirmed = None
+        """The job whose synchronous load has not ended. The job itself may have."""
         self._running_reads = Counter()
         self._send = send
         self._stepping = self._is_full = False
@@ -86,9 +93,14 @@ class Engine:
         self.jobs[job.id] = job
         if ticket := job.ticket:
             is_new = ticket.cached_only or ticket.load_transfer_id or ticket.tail_tokens
+            is_new = is_new or ticket.stripe
             require(self.description.features or not is_new, "a released engine got a chain's leg")
             self.transfers.admit(self.host.now, job.id, ticket, job.text.prompt, job.text.tokens)
             job.lends = ticket.cached_only
+            if ticket.stripe and not job.lends:
+                span = ticket.stripe.span(job.text.tokens, ticket.alignment)
+                self.transfers.stripes.add(job.id, ticket.stripe, job.text.prompt, span)
+                job.text = replace(job.text, tokens=span.stop or job.text.tokens)
             head = (job.text.tokens - ticket.tail_tokens) // BLOCK * BLOCK
             if ticket.tail_tokens and head > 0:
                 self.transfers.leases.end_early(job.id, head)
@@ -134,8 +146,10 @@ class Engine:
         self._running_reads[fetch.transfer_id] -= 1
 
     def loader_of(self, transfer_id):
-        jobs = (j for j in self.jobs.values() if j.loading and j.ticket.load_id == transfer_id)
-        return next(jobs, None)
+        jobs = filter(None, [*self.jobs.values(), self.unconfirmed])
+        return next(
+            (job for job in jobs if job.loading and job.ticket.load_id == transfer_id), None
+        )
 
     def _beat(self):
         while self.alive:
@@ -152,7 +166,9 @@ class Engine:
         while self.alive and (self.jobs or self.transfers.busy):
             batch = self._schedule()
             self._plan(batch)
+            deadline = self.host.now + self.transfers.timings.silence_timeout
             for layer in range(LAYERS):
+                yield from self._await_layer(batch, layer, deadline)
                 yield self.loop.random.uniform(0.02, 0.2) if batch else 0.1
                 for job in batch:
                     harm, job.harm = job.harm, None
@@ -162,12 +178,28 @@ class Engine:
                     return
                 for job, end in batch.items():
                     for index in range(job.computed // BLOCK, blocks_for(end)):
-                        self.memory[job.blocks[index], layer] = job.tag(index, layer)
+                        tag = "spoilt" if job.is_spoilt else job.tag(index, layer)
+                        self.memory[job.blocks[index], layer] = tag
                 if batch and self.loop.chance(0.9):  # Some attention layers never call the hook.
                     self._publish(self.exports.step, [layer])
+            self.pulls.end_step()
             self._publish(self.exports.close_step(), range(LAYERS))
             self._finish_step(batch)
         self._stepping = False
+
+    def _await_layer(self, batch, layer, deadline):
+        if (job := self.unconfirmed) not in batch:
+            return
+        require(len(batch) == 1, "a request shared a step that waits for another engine")
+        if not (self.world.chaos and self.loop.chance(0.02)):  # vLLM may skip the hook.
+            while self.alive and not self.pulls.is_ready(layer) and self.host.now < deadline:
+                yield 0.02
+            self.pulls.use(layer)
+        job.is_spoilt |= not self._is_right(job, job.computed // BLOCK, [layer])
+
+    def _is_right(self, job, blocks, layers=range(LAYERS)):
+        places = ((index, layer) for index in range(blocks) for layer in layers)
+        return all(self.memory.get((job.blocks[i], n)) == job.tag(i, n) for i, n in places)
 
     def _publish(self, step, layers):
         if step:
@@ -179,17 +211,22 @@ class Engine:
         """As in vLLM, a request that finds no room holds up the whole queue behind it."""
         batch, budget, self._is_full = {}, STEP_TOKENS, False
         for job in list(self.jobs.values()):
-            if job.loading:
+            if job.loading and not job.waits_for_layers:
                 continue
             if job.aborted:
                 self._drop(job)
-            elif job.blocks and self.world.chaos and self.loop.chance(0.03):
+            elif (
+                job.blocks
+                and self.world.chaos
+                and not job.waits_for_layers
+                and self.loop.chance(0.03)
+            ):
                 self.pool.unpin(job.blocks)  # A preemption, of which no connector hears.
                 job.blocks, job.computed = [], 0
             elif (job.blocks or self._admit(job)) and budget:
                 batch[job] = min(job.text.tokens, job.computed + budget)
                 budget -= batch[job] - job.computed
-                if batch[job] > job.computed:
+                if batch[job] > job.computed and not job.waits_for_layers:
                     self.pool.enter(job.text, job.blocks, batch[job])
         return batch
 
@@ -200,6 +237,10 @@ class Engine:
             self._handle_commands()
         found = self.pool.find(job.text, job.text.tokens - 1)
         if (remote := self.transfers.match(job.id, len(found) * BLOCK)) is None:
+            return False
+        self.transfers.stripes.decline_if_longer(job.id, STEP_TOKENS)
+        if not self.transfers.stripes.admits(job.id, remote, is_idle=not self._running()):
+            self.transfers.loads.put_off(job.id)
             return False
         new = blocks_for(job.text.tokens) - len(found)
         if new > len(self.pool.idle.keys() - found):
@@ -212,13 +253,28 @@ class Engine:
             admitted = job.ticket.load_id in self.world.admitted
             require(admitted, "6: a sink reserved blocks before its source admitted the request")
             job.loading, job.load_end = True, job.computed + remote
-            self.transfers.loads.reserve(job.id, [job.blocks])
-        return not remote
+            if self.transfers.loads.is_synchronous(job.id):
+                job.waits_for_layers, job.computed, self.unconfirmed = True, job.load_end, job
+                patience = self.transfers.timings.silence_timeout
+                self.transfers.stripes.reserve(job.id, [job.blocks], patience)
+                self.world.outcomes["stripes of two prompts"] += self._has_other_stripes(job)
+            else:
+                self.transfers.loads.reserve(job.id, [job.blocks])
+        return job.waits_for_layers or not remote
+
+    def _running(self):
+        jobs = (job for job in self.jobs.values() if job.blocks)
+        return [job for job in jobs if job.waits_for_layers or not job.loading]
+
+    def _has_other_stripes(self, job):
+        legs = (it for it in self.jobs.values() if it.id in self.transfers.stripes)
+        return any(leg.text.family != job.text.family for leg in legs)
 
     def _lend(self, job):
         """Announce what is cached, and leave the leg one token to compute, as `Lending` does."""
-        found = self.pool.find(job.text, job.text.tokens - LEFT_TO_SINK)
-        self.world.admitted.add(job.ticket.transfer_id)
+        stripe, end = job.ticket.stripe, job.text.tokens
+        end = stripe.span(end, BLOCK).stop if stripe else end
+        found = self.pool.find(job.text, end - LEFT_TO_SINK)
         self.transfers.leases.lend(job.id, len(found) * BLOCK, [types.BlockRun(block_ids=found)])
         job.lends, job.text = False, replace(job.text, tokens=1)
 
@@ -233,15 +289,22 @@ class Engine:
         for job in self.jobs.values():
             if job.lends:
                 self._lend(job)
+        stripes = self.transfers.stripes
+        for job in self._running():
+            lingers = job.outputs > 1 or batch.get(job, 0) < job.text.tokens
+            if lingers and job.id not in stripes:
+                stripes.give_way()
         step_tokens = sum(end - job.computed for job, end in batch.items())
         for job, end in batch.items():
             if job.id in self.transfers.leases.growing_requests:
-                self.world.admitted.add(job.ticket.transfer_id)
-                self.transfers.leases.announce(job.id, end, [job.blocks], step_tokens)
+                announcer = stripes if job.id in stripes else self.transfers.leases
+                announcer.announce(job.id, end, [job.blocks], step_tokens)
         for instruction in self.transfers.plan_step():
             match instruction:
                 case Grant():
                     self.exports.grant(self.host.now, instruction)
+                case Vouch():
+                    self.exports.vouch(instruction.lease_id)
                 case Revoke():
                     self.exports.revoke(instruction.lease_id)
                 case Begin():
@@ -255,14 +318,27 @@ class Engine:
 
     def _finish_step(self, batch):
         for result in self.pulls.take_results(self.host.now):
-            self.transfers.loads.record(result)
-            if isinstance(result, Settled):
+            kept_tokens = self.transfers.loads.record(result)
+            if isinstance(result, Settled) and result.is_synchronous:
+                self._confirm(is_right=kept_tokens > 0)
+            elif isinstance(result, Settled):
                 self._settle(self.jobs.get(result.request_id), result.missing_block_ids)
         for job, end in batch.items():
             job.computed = end
             if end == job.text.tokens and not job.aborted:
                 self._emit_token(job)
         self._report()
+
+    def _confirm(self, is_right):
+        job, self.unconfirmed = self.unconfirmed, None
+        reading = self._running_reads[job.ticket.load_id]
+        require(not reading, "2: a read wrote to blocks that were given back, or still could")
+        job.loading = False
+        self.world.outcomes["stripe confirmed" if is_right else "stripe spoilt"] += 1
+        if is_right:
+            require(self._is_right(job, len(job.blocks)), "1: the prefix cache took the wrong KV")
+            self.pool.enter(job.text, job.blocks, job.text.tokens)
+        self.transfers.stripes.settle(is_right=is_right)
 
     def _settle(self, job, missing):
         require(job and job.loading, "8: vLLM would assert on a load reported twice")
@@ -276,10 +352,8 @@ class Engine:
             self.world.recomputed.add((job.ticket.load_id, self.description.ranks[0].address))
 
     def _emit_token(self, job):
-        for index, block in enumerate(job.blocks):
-            for layer in range(LAYERS):
-                right = self.memory.get((block, layer)) == job.tag(index, layer)
-                require(right, "1: a token came from the wrong KV")
+        is_right = job.waits_for_layers or self._is_right(job, len(job.blocks))
+        require(is_right, "1: a token came from the wrong KV")  # Nobody uses a stripe's token.
         job.outputs -= 1
         if not job.outputs:
             self.transfers.request_finished(job.id)
@@ -301,6 +375,7 @@ class Engine:
     def _report(self):
         self._report_keys()
         for report in self.transfers.take_reports():
+            self.world.admitted.add(report.chunk_announced.transfer_id)
             lease, load = report.lease_ended.failure, report.load_finished.failure
             self.world.outcomes["lease lapsed"] += lease.reason == types.FAILURE_REASON_LEASE_LAPSED
             self.world.outcomes["load lapsed"] += "nobody renewed" in load.detail

@@ -12,7 +12,8 @@ from kvrelay_sidecar.api.calls import InstanceLost, Unavailable
 from kvrelay_sidecar.api.eligibility import Demand
 from kvrelay_sidecar.cluster.directory import DRAINING, READY
 from kvrelay_sidecar.gateway.budget import Budget, Suspected
-from kvrelay_sidecar.gateway.failover import Failover, InstanceWatch
+from kvrelay_sidecar.gateway.failover import Failover
+from kvrelay_sidecar.gateway.instance_watch import InstanceWatch
 from kvrelay_sidecar.gateway.placement import Assignment, Placement, StopLeg, ticket_of
 from tests.simulation.engine import Job
 from tests.simulation.loop import require

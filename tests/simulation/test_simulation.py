@@ -9,9 +9,9 @@ from kvrelay_connector.state.exports import Reading
 from kvrelay_connector.state.leases import Leases
 from kvrelay_connector.state.loads import Loads
 from kvrelay_connector.state.pulls import Pulls
-from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.cache_sync import CacheSync
 from kvrelay_controlplane.fleet.instance import Instance
-from kvrelay_controlplane.planning import objective_search
+from kvrelay_controlplane.planning import objective_search, striping
 from kvrelay_controlplane.planning.loans import Loans
 from kvrelay_controlplane.transfers import deadlocks
 from kvrelay_controlplane.transfers.tracker import Tracker
@@ -49,6 +49,7 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     contained = ("suspected", "tried another", "rested", "stalled")
     chains = ("lender, D", "lender, P, D", "D, P, D", "calm runs")
     loans = ("loan missed", "loan recomputed", "loan failed", "loan cancelled")
+    stripes = ("striped", "unstriped", "stripe spoilt", "stripe declined")
     moves = (
         "stream moved",
         "stream stayed",
@@ -56,7 +57,7 @@ def test_the_invariants_hold_through_every_kind_of_ending():
         "conversation stayed",
         "drained",
     )
-    for outcome in (*endings, *failovers, *others, *contained, *chains, *loans, *moves):
+    for outcome in (*endings, *failovers, *others, *contained, *chains, *loans, *moves, *stripes):
         assert totals[outcome] >= 5, totals
 
 
@@ -64,6 +65,13 @@ def test_the_invariants_hold_where_sources_leave_tails_even_without_a_queue(monk
     monkeypatch.setattr(objective_search, "TAIL_QUEUE", -1)
     seeds = [seed for seed in range(800) if World(seed).has_objectives]
     assert run_all(seeds)["head and tail"] >= 20
+
+
+def test_two_striped_prompts_on_the_same_engines_never_wait_for_each_other(monkeypatch):
+    """The planner takes only idle engines, but one that has just taken over can err about that."""
+    monkeypatch.setattr(striping, "_is_idle", lambda _: True)
+    totals = run_all([seed for seed in range(1500) if World(seed).has_stripes])
+    assert totals["stripes of two prompts"] >= 100 and totals["calm runs"] >= 50, totals
 
 
 def test_a_seed_replays_exactly():
@@ -112,6 +120,11 @@ def treat_a_loan_as_on_failure_says(self, transfer, failure, give_up=Tracker.giv
         give_up(self, transfer, failure)
 
 
+def trust_a_layer_that_never_came(self, layer):
+    for pull in self._in_step:
+        pull.unused_layers.discard(layer)
+
+
 def take_every_engine_for_a_new_one(self, *status, take_status=Instance.take_status):
     take_status(self, *status)
     self.takes_loans = True
@@ -123,7 +136,7 @@ def take_every_engine_for_a_new_one(self, *status, take_status=Instance.take_sta
         (Reading, "confirm", confirm_without_looking, "1: a token came from the wrong KV"),
         (Pulls, "_can_settle", settle_without_waiting, "2: a read wrote to blocks"),
         (Loads, "match", match_without_an_order, "6: a sink reserved blocks before its source"),
-        (Caches, "check", lambda *_: None, "the index never learnt"),
+        (CacheSync, "check", lambda *_: None, "the index never learnt"),
         (Placement, "finish", finish_without_telling_the_control_plane, "3: .* never ended"),
         (
             Placement,
@@ -144,6 +157,8 @@ def take_every_engine_for_a_new_one(self, *status, take_status=Instance.take_sta
         (Leases, "lend", lend_blocks_in_the_wrong_order, "1: a token came from the wrong KV"),
         (Tracker, "give_up", treat_a_loan_as_on_failure_says, "5: a loan failed a client's"),
         (Instance, "take_status", take_every_engine_for_a_new_one, "a released engine"),
+        (Leases, "doubt", lambda *_: None, "1: .* the wrong KV"),
+        (Pulls, "use", trust_a_layer_that_never_came, "1: the prefix cache took the wrong KV"),
     ],
     ids=[
         "no lease check after the read",
@@ -160,6 +175,8 @@ def take_every_engine_for_a_new_one(self, *status, take_status=Instance.take_sta
         "lending the wrong blocks",
         "failing a request for its loan",
         "giving a released engine a chain",
+        "a receipt for what was computed from unconfirmed KV",
+        "confirming a load that a step did not wait for",
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, caught_as):

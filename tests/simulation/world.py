@@ -3,7 +3,7 @@
 Deadlines would end a circular wait, and so hide it. Some runs are therefore *calm*: they have no
 fault, but bursts of long prompts on pools that hold little more than one. There, no transfer may
 fail but by a miss, and every request must be answered. Only where gateways underestimate prompts
-may a loan also be given up, in order to break a circle.
+may a loan also be given up, in order to break a circle. An engine may always decline a stripe.
 """
 
 import itertools
@@ -40,6 +40,7 @@ POISONS = ["crash", "crash", "hang", "heavy"]
 SHORT_CONTEXT, CONTEXT = 12, 32
 SHAPES = [[P, D], [P, P, D], [P, D, D], [P, P, D, D], [BOTH, BOTH], [P, BOTH, D], [P, D, D, D]]
 CALM_SHAPES = [[D, D], [D, D], [D, D], [D, D, D], [BOTH, BOTH], [P, D], [P, D, D], [P, BOTH, D]]
+STRIPING_SHAPES = [[P, P, D], [P, P, D], [P, P, P, D], [P, P, D, D], [BOTH, BOTH, BOTH]]
 RELEASED = [(), (), ("engine",), ("sidecar",), ("engine", "sidecar")]
 HARMLESS = (types.FAILURE_REASON_NOT_CACHED, types.FAILURE_REASON_REQUEST_ENDED)
 
@@ -62,7 +63,11 @@ class World:
         # With few keys, the index knows only the start of what a lender will pin.
         self._keyed = loop.random.choice([2, PIECES] if calm else [3, PIECES, PIECES])
         self.has_objectives = loop.chance(0.25)
+        self.has_stripes = loop.chance(0.25)
+        self.stripe_tokens = loop.random.choice([BLOCK, 2 * BLOCK])
         policy = Policy(
+            max_stripes=loop.random.choice([2, 2, 3]) if self.has_stripes else 1,
+            min_stripe_gain=0,
             first_token_objective=self.has_objectives
             and not calm
             and loop.random.choice([0, 3.5, 4.5]),
@@ -80,7 +85,8 @@ class World:
             rebalance=not calm and loop.chance(0.5),
             rebalance_interval=1,
         )
-        shape = loop.random.choice(CALM_SHAPES if calm else SHAPES)
+        shapes = STRIPING_SHAPES if self.has_stripes else CALM_SHAPES if calm else SHAPES
+        shape = loop.random.choice(shapes)
         self._pinned_role = shape[1]
         # With low estimates, instances of both roles can wait for each other without any loan.
         self._underestimates = not calm or (BOTH not in shape and loop.chance(0.5))
@@ -131,7 +137,9 @@ class World:
     def attempt_failed(self, failure):
         gave_way = self._underestimates and "too many pins" in failure.detail
         self.outcomes["circle broken"] += gave_way
-        harmless = not self.is_calm or failure.reason in HARMLESS or gave_way
+        declined = "declined its stripe" in failure.detail
+        self.outcomes["stripe declined"] += declined
+        harmless = not self.is_calm or failure.reason in HARMLESS or gave_way or declined
         require(harmless, f"6: with no fault, a transfer waited in vain: {failure.detail}")
 
     def request_failed(self, error):
@@ -143,6 +151,9 @@ class World:
         self.outcomes[state] += 1
         if transfer.cached_only:
             self._loan_finished(transfer, state)
+        elif transfer.HasField("stripe"):
+            if state == "completed" and transfer.stripe.index + 1 == transfer.stripe.count:
+                self.outcomes["striped" if len(transfer.attempts) == 1 else "unstriped"] += 1
         elif state == "completed" and transfer.tokens_pulled:
             lender = self._lenders.get(transfer.previous_id)
             self.outcomes["lender, P, D"] += lender not in (None, transfer.decode)
@@ -171,7 +182,7 @@ class World:
     def harmed(self, request, poison, instance):
         self.loop.note("poison:", poison, instance)
         sidecar, policy = self.sidecars[instance], self.control.policy
-        most = 1 if poison == "heavy" else policy.max_lost_engines
+        most = 1 if poison == "heavy" else max(policy.max_lost_engines, policy.max_stripes)
         require(not self.is_orderly or len(request.victims) <= most, "8: a request's harm spread")
         if poison == "crash":
             sidecar.crash_engine()
@@ -269,6 +280,7 @@ class World:
         require(not self.recomputed & self._completed, "7: a fallback was recorded as completed")
         for engine in self._engines():
             held = sum(len(job.blocks) for job in engine.jobs.values())
+            held += len(engine.unconfirmed.blocks) if engine.unconfirmed else 0
             pinned = engine.transfers.leases.pinned_blocks
             require(engine.pool.references.total() == held + pinned, "4: a block leaked")
             for lease in engine.transfers.leases._by_id.values():

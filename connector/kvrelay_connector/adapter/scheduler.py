@@ -78,7 +78,7 @@ class ConnectorScheduler:
         self.pacing = pacing
         self.transfers = EngineTransfers(_EnginePool(pool), groups, len(engine.ranks))
         self.lending = Lending(pool, groups, endings, self.transfers.leases)
-        self._pool = pool
+        self._pool, self._can_stripe = pool, engine.stripe_tokens > 0
         self._groups, self._endings = groups, endings
         # Pins keep a prefix in the cache, but not the window or the state that goes with it.
         self._resumes_in_pins = pool.enable_caching and groups.can_rewind
@@ -136,7 +136,7 @@ class ConnectorScheduler:
             self.lending.add(request, ticket)
             return
         if ticket.stripe:
-            span = self._endings.stripe(request, ticket)
+            span = self._endings.stripe(request, ticket) if self._can_stripe else range(0)
             self.transfers.stripes.add(request.request_id, ticket.stripe, prompt, span)
             end_token = span.stop or end_token
         if head := self._endings.head(request, ticket):
@@ -167,7 +167,7 @@ class ConnectorScheduler:
         return is_admitted
 
     def reserve(self, request: Request, tables: Tables) -> None:
-        if request.request_id in self.transfers.stripes:
+        if self.transfers.loads.is_synchronous(request.request_id):
             self._striping.reserve(request, tables)
             self.counts.reserved(request.request_id, copies=False)
             return
@@ -243,6 +243,7 @@ class ConnectorScheduler:
         copies = self._samples.plan_step(time.monotonic(), step, patience)
         self._prefixes.allocated(run.block_ids for copy in copies for run in copy.copies)
         instructions = [*self.transfers.plan_step(), *copies]
+        self._striping.step_planned(step)
         self._link.send(self.transfers.take_reports())
         return instructions
 

@@ -41,7 +41,7 @@ def obstacle_to_stripes(vllm: VllmConfig, groups: Groups, has_hooks: bool, has_t
     return next((obstacle for obstacle, applies in obstacles.items() if applies), "")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Uncached:
     """What is needed to enter an unconfirmed leg's blocks in the prefix cache."""
 
@@ -52,6 +52,8 @@ class _Uncached:
     first_index: int
     """The blocks before this were cached already, and have stayed so."""
     keys: deque[tuple[int, bytes]]
+    was_planned: bool = False
+    """Whether the workers got the load with the leg's own step. A fault could delay it."""
 
 
 class Striping:
@@ -73,13 +75,13 @@ class Striping:
         self._uncached: _Uncached | None = None
 
     def admits(self, request_id: str, tokens_to_load: int) -> bool:
+        self._stripes.decline_if_longer(request_id, tokens_in_a_step(self._pacing.config))
         is_idle = request_id in self._stripes and not self._pacing.running()
-        step_tokens = tokens_in_a_step(self._pacing.config)
-        return self._stripes.admits(request_id, tokens_to_load, is_idle, step_tokens)
+        return self._stripes.admits(request_id, tokens_to_load, is_idle=is_idle)
 
     def prepare_step(self, step: SchedulerOutput) -> None:
         """Give way to any other request that this step does not finish."""
-        for request in self._pacing.running() if self._stripes else ():
+        for request in self._pacing.running() if self._stripes.hold_the_engine else ():
             name = request.request_id
             computed = request.num_computed_tokens + step.num_scheduled_tokens.get(name, 0)
             lingers = request.max_tokens > 1 or computed < request.num_prompt_tokens
@@ -99,10 +101,14 @@ class Striping:
         patience = self._transfers.timings.silence_timeout
         self._stripes.reserve(request.request_id, tables, patience)
 
+    def step_planned(self, step: SchedulerOutput) -> None:
+        if (leg := self._uncached) and leg.request.request_id in step.num_scheduled_tokens:
+            leg.was_planned = True
+
     def load_ended(self, transfer_id: str, *, is_right: bool) -> None:
         if not (leg := self._uncached) or leg.transfer_id != transfer_id:
             return
-        self._uncached = None
+        self._uncached, is_right = None, is_right and leg.was_planned
         try:
             if is_right:
                 self._cache(leg)

@@ -41,9 +41,8 @@ class _Load:
     """Where this one ends. It can only fall, and only until the load is reserved."""
     expires: float
     is_loan: bool = False
-    feeds_stripe: bool = False
     is_synchronous: bool = False
-    """Whether its request is computed while it arrives, and so may finish before it does."""
+    """Whether its request is computed while it arrives, as a stripe is, and so may finish first."""
     cached_tokens: int = 0
     tier_end: int = 0
     """Up to where the engine could load the prompt from a lower tier of its own cache."""
@@ -69,7 +68,7 @@ class _Load:
     def is_due(self) -> bool:
         """Whether it could begin. A stripe's load waits until all of it has been announced, so that
         the engine's thread only ever waits for steps that other engines have scheduled already."""
-        if not self.feeds_stripe:
+        if not self.is_synchronous:
             return bool(self.held_orders)
         chunks = (chunk for held in self.held_orders for chunk in held.order.chunks)
         return any(chunk.end_token == self.end_token for chunk in chunks)
@@ -116,10 +115,10 @@ class Loads:
         if (load.prompt, load.prompt_end) == (prompt, end_token):
             self._by_request[request_id] = load
 
-    def feed_stripe(self, request_id: str, start: int) -> None:
+    def make_synchronous(self, request_id: str, start: int) -> None:
         """The request computes a stripe from `start` on, so its load brings all before that."""
         if load := self._by_request.get(request_id):
-            load.feeds_stripe, load.end_token = True, start
+            load.is_synchronous, load.end_token = True, start
 
     def match(self, request_id: str, cached_tokens: int) -> int | None:
         """How many tokens past its cached prefix a request can pull, or None to ask again later."""
@@ -130,7 +129,7 @@ class Loads:
             return None
         load.cached_tokens = cached_tokens
         missing = load.end_token - cached_tokens
-        if missing <= (0 if load.feeds_stripe else self._groups.not_worth_pulling):
+        if missing <= (0 if load.is_synchronous else self._groups.not_worth_pulling):
             # Computing this here is quicker than waiting for a whole prefill elsewhere.
             self._finish(load, arrived_tokens=cached_tokens, needed_tokens=cached_tokens)
             return 0
@@ -147,6 +146,10 @@ class Loads:
         if load.end_token - tier_end <= self._groups.not_worth_pulling:
             self._finish(load, arrived_tokens=load.cached_tokens, needed_tokens=load.cached_tokens)
         return load.finished
+
+    def is_synchronous(self, request_id: str) -> bool:
+        """Whether the request has a synchronous load that has yet to end."""
+        return self.expects(request_id) and self._by_request[request_id].is_synchronous
 
     def is_loan(self, request_id: str) -> bool:
         return (load := self._by_request.get(request_id)) is not None and load.is_loan
@@ -172,7 +175,7 @@ class Loads:
     ) -> None:
         """The engine has allocated blocks for the last match. `Begin` explains `patience`."""
         load = self._by_request[request_id]
-        load.reserved, load.is_synchronous = True, bool(patience)
+        load.reserved = True
         cached, end_token = load.cached_tokens, load.end_token
         filled = self.groups_filled(request_id)
         runs = self._groups.runs(tables, cached, end_token, end_token)
@@ -199,7 +202,8 @@ class Loads:
         return (load := self._by_request.get(request_id)) is not None and not load.finished
 
     def request_finished(self, request_id: str) -> None:
-        if (load := self._by_request.pop(request_id, None)) and not load.is_synchronous:
+        load = self._by_request.pop(request_id, None)
+        if load and not (load.is_synchronous and load.reserved):
             self.stop(load.transfer_id, types.Failure(reason=types.FAILURE_REASON_REQUEST_ENDED))
 
     # From the control plane.

@@ -192,6 +192,14 @@ class Pulls:
         if not fetch.cancelled:
             self._fail(pull, failure)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether any pull has more to report than its progress."""
+        return bool(self._results) or any(map(self._can_settle, self._pulls.values()))
+
+    def youngest_age(self, now: float) -> float:
+        return min((now - pull.started for pull in self._pulls.values()), default=0.0)
+
     def take_results(self, now: float) -> list[Result]:
         results, self._results = self._results, []
         for result in results:

@@ -16,8 +16,8 @@ A load begins only once its source's step has been scheduled. So every wait is f
 scheduled earlier, and however many prompts are striped at once, their waits cannot form a circle.
 
 A stripe has its step to itself, so that no stream waits with it. Requests that come after the
-stripes queue behind them, as behind any long prompt. If one has got in first, the engine *declines*
-its stripes, and the control plane has another engine compute the rest of the prompt alone.
+stripes queue behind them, as behind any long prompt. If one gets in first, or by way of a load, the
+engine *declines* its stripes, and another engine computes the rest of the prompt alone.
 """
 
 from dataclasses import dataclass
@@ -40,15 +40,6 @@ class _Leg:
     """If so, it only waits for its gateway to hang up."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Unconfirmed:
-    """A leg whose synchronous load has yet to end."""
-
-    request_id: str
-    pins: list[int]
-    """Its blocks. vLLM frees them after the step, when the load may still be writing to them."""
-
-
 class Stripes:
     """The stripes' legs on one engine, by request id. At most one is unconfirmed at a time."""
 
@@ -57,11 +48,13 @@ class Stripes:
         self._leases = leases
         self._loads = loads
         self._legs: dict[str, _Leg] = {}
-        self._unconfirmed: _Unconfirmed | None = None
+        self._unconfirmed: list[int] = []
+        """The blocks of a leg whose synchronous load has yet to end. They are pinned, since vLLM
+        frees them after the step, when the load may still be writing to them."""
 
-    def __bool__(self) -> bool:
-        """Whether the engine is kept for stripes."""
-        return bool(self._unconfirmed) or not all(leg.is_declined for leg in self._legs.values())
+    @property
+    def hold_the_engine(self) -> bool:
+        return not all(leg.is_declined for leg in self._legs.values())
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._legs
@@ -71,21 +64,28 @@ class Stripes:
         self._legs[request_id] = _Leg(stripe, prompt, span)
         self._leases.end_early(request_id, span.stop)
         if span.start:
-            self._loads.feed_stripe(request_id, span.start)
+            self._loads.make_synchronous(request_id, span.start)
         if not span:
-            self._decline(request_id, "its prompt cannot be cut into so many stripes")
+            self._decline(request_id, "it cannot cut the prompt into so many stripes")
 
     def forget(self, request_id: str) -> None:
         self._legs.pop(request_id, None)
 
-    def admits(self, request_id: str, tokens_to_load: int, is_idle: bool, step_tokens: int) -> bool:
-        """Whether a waiting request may begin, on an engine whose step holds so many tokens."""
-        if (leg := self._legs.get(request_id)) is None:
-            return bool(tokens_to_load) or not self
-        if tokens_to_load and len(leg.span) > step_tokens:
+    def decline_if_longer(self, request_id: str, step_tokens: int) -> None:
+        """A leg with a synchronous load must fit one step."""
+        if (
+            self._loads.is_synchronous(request_id)
+            and len(self._legs[request_id].span) > step_tokens
+        ):
             self._decline(request_id, f"its steps hold only {step_tokens} tokens")
+
+    def admits(self, request_id: str, tokens_to_load: int, *, is_idle: bool) -> bool:
+        """Whether a waiting request may begin. One that only begins to load takes no step."""
+        only_loads = bool(tokens_to_load) and not self._loads.is_synchronous(request_id)
+        if (leg := self._legs.get(request_id)) is None:
+            return only_loads or not self.hold_the_engine
         # Once the last stripe here is confirmed, this one finds it in the prefix cache.
-        return is_idle and not (leg.is_declined or self._unconfirmed)
+        return not leg.is_declined and (only_loads or (is_idle and not self._unconfirmed))
 
     def give_way(self) -> None:
         """Another request will keep the engine busy, so decline the stripes that have not begun."""
@@ -95,8 +95,8 @@ class Stripes:
 
     def reserve(self, request_id: str, tables: Tables, patience: float) -> None:
         """The engine has allocated these blocks for both the leg's load and its stripe."""
-        self._unconfirmed = _Unconfirmed(request_id, [*tables[0]])
-        self._pool.pin(self._unconfirmed.pins)
+        self._unconfirmed = [*tables[0]]
+        self._pool.pin(self._unconfirmed)
         self._loads.reserve(request_id, tables, patience=patience)
 
     def announce(self, request_id: str, computed: int, tables: Tables, step_tokens: int) -> None:
@@ -107,16 +107,15 @@ class Stripes:
         for fed in self._leases.growing_requests:
             leg = self._legs.get(fed)
             if leg is scheduled or (leg and leg.stripe.is_last and leg.prompt == scheduled.prompt):
-                if self._unconfirmed:
+                if self._loads.is_synchronous(request_id):
                     self._leases.doubt(fed)
                 self._leases.announce(fed, computed, tables, step_tokens)
 
     def settle(self, *, is_right: bool) -> None:
         """The synchronous load has ended on every rank. Cache its blocks first, if it is right."""
-        assert self._unconfirmed
         self._leases.resolve_doubts(is_right=is_right)
-        self._pool.unpin(self._unconfirmed.pins[::-1])
-        self._unconfirmed = None
+        self._pool.unpin(self._unconfirmed[::-1])
+        self._unconfirmed = []
 
     def _decline(self, request_id: str, why: str) -> None:
         self._legs[request_id].is_declined = True

@@ -65,10 +65,11 @@ class Publisher:
             self._changed.wait_for(lambda: reading.first_ready(layers) is not None, timeout)
             return reading.first_ready(layers)
 
-    def confirm(self, reading: Reading, timeout: float) -> Receipt | None:
-        """Wait until the read's chunk is vouched for, and return None if the time runs out."""
+    def confirm(self, reading: Reading, asked: float, timeout: float) -> Receipt | None:
+        """Wait until the read's chunk is vouched for, and return None if the time runs out. The
+        receipt's times count back from when it was `asked` for, which the sink knows too."""
         with self._changed:
-            return self._changed.wait_for(lambda: reading.confirm(time.monotonic()), timeout)
+            return self._changed.wait_for(lambda: reading.confirm(asked), timeout)
 
     def _publish(self, step: Step, layers: Iterable[int]) -> None:
         with self._changed:

@@ -1,4 +1,4 @@
-"""Runs a worker's pulls on threads. The engine's own thread waits for a peer only in a stripe."""
+"""Runs a worker's pulls on threads, so that no stream ever waits for a peer."""
 
 import contextlib
 import logging
@@ -18,6 +18,7 @@ logger = logging.getLogger("vllm.kvrelay")
 
 # A read spends most of its life waiting for layers. Threads are made only as they are needed.
 _MAX_READS = 256
+_NAP_SHARE, _MAX_NAP_SECONDS = 0.05, 0.1
 
 
 class Puller:
@@ -65,6 +66,15 @@ class Puller:
             self._is_synchronous = False
             with self._lock:
                 self._pulls.end_step()
+
+    def nap(self) -> None:
+        """Hold an engine that has nothing else to do, until a pull has news.
+
+        A new request cannot wake it. So it naps only briefly beside the time that its pulls take.
+        """
+        with self._lock:
+            longest = min(_NAP_SHARE * self._pulls.youngest_age(time.monotonic()), _MAX_NAP_SECONDS)
+            self._lock.wait_for(lambda: self._pulls.has_news, longest)
 
     def take_results(self) -> list[Result]:
         with self._lock:

@@ -54,7 +54,8 @@ class KvSource:
                 crc = extend_checksum(crc, self._memory.read, layer, keep_alive)
         if (kind := connection.receive(ReaderFrame).WhichOneof("kind")) != "confirm":
             raise ProtocolError(f"expected confirm, not {kind}")
-        while (receipt := self._publisher.confirm(reading, timeout / 4)) is None:
+        asked = time.monotonic()
+        while (receipt := self._publisher.confirm(reading, asked, timeout / 4)) is None:
             keep_alive()
         receipt.crc32 = crc
         connection.send(SourceFrame(receipt=receipt))

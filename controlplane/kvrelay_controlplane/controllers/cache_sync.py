@@ -31,7 +31,7 @@ class _Feed:
     """Doubles with each unanswered `Resync`. An engine without a prefix cache answers none."""
 
 
-class Caches:
+class CacheSync:
     """The only writer of engines' keys in the prefix index, and in `Tiers`.
 
     After a lost update an engine's keys are stale, yet better than none. So they are kept until its

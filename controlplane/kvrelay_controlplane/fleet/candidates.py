@@ -116,11 +116,6 @@ class CandidateSet:
                 wanted -= len(drawn)
         return chosen
 
-    def idle(self) -> list[SetMember]:
-        """Some members that have no claims, those that have gone longest without work first."""
-        roomiest = itertools.islice(self._by_room.in_order(), MAX_SCANNED)
-        return [member for member in roomiest if not member.account.claims]
-
     def with_room(self, tokens: int, avoid: Collection[str]) -> Iterator[SetMember]:
         """All members that have room for the prompt, the roomiest first."""
         for member in self._by_room.in_order():

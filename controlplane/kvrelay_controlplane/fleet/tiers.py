@@ -29,7 +29,7 @@ NO_LOAD = TierLoad()
 
 
 class Tiers:
-    """`Caches` writes the keys, in step with the prefix index."""
+    """`CacheSync` writes the keys, in step with the prefix index."""
 
     def __init__(self, context: Context, index: PrefixIndex, speeds: Speeds) -> None:
         self._context = context

@@ -65,7 +65,7 @@ class Planner:
     def plan(self, request: Request) -> Plan | Unplaced:
         """Plan a new request, by its model's objectives if it has any, and else by the strategy.
 
-        Objectives need engines that can keep to them. Those of the last release cannot.
+        Objectives need engines that can keep to them. Those without `FEATURE_PACING` cannot.
         """
         prefills = self._candidates.find(PREFILL, request.model, request.avoid)
         decodes = self._candidates.find(DECODE, request.model, request.avoid)

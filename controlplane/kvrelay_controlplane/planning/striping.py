@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kvrelay.v1.admin_pb2 import Forecast
 from kvrelay.v1.types_pb2 import OVERLAP_LAYER
-from kvrelay_controlplane.fleet.candidates import PREFILL, CandidateSet
+from kvrelay_controlplane.fleet.candidates import MAX_SCANNED, PREFILL, CandidateSet, SetMember
 from kvrelay_controlplane.fleet.links import Link
 from kvrelay_controlplane.planning import stripe_times
 from kvrelay_controlplane.planning.pair_search import PairSearch
@@ -106,19 +106,14 @@ class Striping:
     def _idle_engines(self, group: CandidateSet) -> list[Candidate]:
         """The first is the one that would be soonest done with what is cached, or can be lent."""
         search, sink = self._search, self._sink.instance
-        holder = group.members.get(self._computing.instance.id)
-        members = dict.fromkeys(filter(None, (holder, *group.idle())))
-        idle = search.candidates(
-            PREFILL,
-            (
-                member
-                for member in members
-                if not member.account.claims
-                and member.instance is not sink
-                and member.instance.id not in search.request.avoid
-                and member.instance.transport_to(sink)
-            ),
-        )
+        if not sink.profile or group.profile.feeding(sink.profile).obstacle:
+            return []
+        # Those without claims come first. The plan's own may have the prompt's start cached.
+        avoid = {*search.request.avoid, sink.id}
+        roomy = itertools.islice(group.with_room(search.request.prompt_tokens, avoid), MAX_SCANNED)
+        own = group.members.get(self._computing.instance.id)
+        members = dict.fromkeys((own, *roomy) if own and own.instance is not sink else roomy)
+        idle = search.candidates(PREFILL, filter(_is_idle, members))
         able = [it for it in idle if it.instance.status.engine.stripe_tokens]
         if len(able) < 2 and (unable := [it.instance for it in idle if it not in able]):
             why = unable[0].status.engine.stripe_obstacle or "it is of an earlier release"
@@ -187,12 +182,16 @@ class Striping:
             prefill_ms=1000 * option.computed_in,
             exposed_ms=1000 * (option.first_token - option.computed_in),
             prefill_tokens_cached=first.cached,
-            decode_tokens_cached=sink.cached,
+            decode_tokens_cached=sink.found,
             prefill_tokens_per_second=(tokens - first.cached) / option.computed_in,
             link_bytes_per_second=bandwidth,
             decode_requests=sink.account.streams,
         )
         return plan
+
+
+def _is_idle(member: SetMember) -> bool:
+    return not member.account.claims
 
 
 def _ms(seconds: float) -> str:

@@ -11,7 +11,7 @@ from kvrelay.v1 import types_pb2 as types
 from kvrelay.v1.admin_pb2 import REQUEST_STATE_REFUSED, REQUEST_STATE_UNANSWERED
 from kvrelay.v1.types_pb2 import Failure
 from kvrelay_controlplane.base.context import MAX_NAME, Context
-from kvrelay_controlplane.controllers.cache_sync import Caches
+from kvrelay_controlplane.controllers.cache_sync import CacheSync
 from kvrelay_controlplane.controllers.drains import Drains
 from kvrelay_controlplane.fleet.instance import LOANS_PROTOCOL, Instance
 from kvrelay_controlplane.fleet.ledger import Ledger
@@ -54,7 +54,7 @@ class Admission:
     _tracker: Tracker
     _trials: Trials
     _rests: Rests
-    _caches: Caches
+    _caches: CacheSync
     _drains: Drains
     _outcomes: Outcomes
     _records: Records

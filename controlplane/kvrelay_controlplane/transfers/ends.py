@@ -55,6 +55,8 @@ class Lease:
         """The HTTP status in that report, or 0 if there is none."""
         self.put_off: Failure | None = None
         """A failure that is acted on only when that report comes: see `Tracker._puts_off`."""
+        self.has_waited = False
+        """Whether that wait has run out."""
 
     def announce(self, announcement: ChunkAnnounced) -> bool:
         """Keep a chunk and return True, unless it is a repeat or does not fit the prompt."""
@@ -78,7 +80,8 @@ class Lease:
     @property
     def pending_tokens(self) -> int:
         """What the source has yet to compute. The last stripe's lease also covers earlier ones."""
-        return max(self.end_token - max(self.computed, self.expected_cached * bool(self.stripe)), 0)
+        done = max(self.computed, self.expected_cached) if self.stripe else self.computed
+        return max(self.end_token - done, 0)
 
     def mark_computed(self, end_token: int) -> None:
         self.computed = max(self.computed, end_token)
@@ -93,6 +96,10 @@ class Lease:
 
     def put_off_until_leg_ends(self, failure: Failure) -> None:
         self.put_off = failure
+
+    def stop_waiting(self) -> None:
+        self.has_waited = True
+        self.finish_leg(0)
 
     def finish_leg(self, status: int) -> None:
         self.leg_finished, self.leg_status = True, status

@@ -63,20 +63,20 @@ def describe(transfer: Transfer, now: float, *, timelines: bool = False) -> admi
 
 def _stripes(last: Transfer) -> Iterator[admin.StripeTimeline]:
     """A stripe's times are known from the chunks that were pulled of it."""
-    start = 0
     for transfer in (*last.earlier_stripes, last):
         attempt = next(it for it in reversed(transfer.attempts) if it.lease.stripe)
-        end, arrivals = attempt.lease.end_token, attempt.arrivals.values()
-        if own := [it for it in arrivals if it.end_token > start and attempt.lease.computed == end]:
+        lease, arrivals = attempt.lease, attempt.arrivals.values()
+        span = lease.stripe.span(lease.prompt_tokens, lease.alignment) if lease.stripe else range(0)
+        own = [arrival for arrival in arrivals if arrival.end_token > span.start]
+        if own and own[-1].end_token == span.stop:
             offset_ms = (attempt.load.began - last.began) * 1000
             yield admin.StripeTimeline(
-                instance=attempt.lease.source.id,
-                start_token=start,
-                end_token=end,
+                instance=lease.source.id,
+                start_token=span.start,
+                end_token=span.stop,
                 compute_start_ms=own[0].compute_start_ms + offset_ms,
                 compute_end_ms=max(own[-1].layer_computed_ms, default=0.0) + offset_ms,
             )
-        start = end
 
 
 def _sink_counts(transfer: Transfer) -> types.TokenCounts:

@@ -75,7 +75,8 @@ class Reports:
         failure = Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
         if 400 <= status < 500 and status not in _WORTH_RETRYING:
             # The request is at fault, so whatever the policy the sink must give vLLM's own error.
-            self._tracker.give_up(transfer, failure)
+            last = self._tracker.transfers_of(transfer.request)[-1]
+            self._tracker.give_up(last if transfer.feeds_stripe else transfer, failure)
         else:
             self._tracker.fail_attempt(transfer, failure)
 
@@ -116,7 +117,9 @@ class Reports:
             self._tracker.learn_length(transfer, transfer.lease.prompt_tokens)
             self._update_pending(transfer.lease)
             # An announcement is no progress for a pull that is stuck on an earlier chunk.
-            self._tracker.advance(transfer, progress=transfer.state is State.PAIRED)
+            # But a stripe's sink reserves no blocks until the last announcement.
+            is_awaited = transfer.feeds_stripe and transfer.state is State.ANNOUNCED
+            self._tracker.advance(transfer, progress=is_awaited or transfer.state is State.PAIRED)
 
     def _lease_ended(self, sender: str, ended: connector.LeaseEnded) -> None:
         if transfer := self._leased(sender, ended.lease_id):

@@ -98,7 +98,7 @@ class Tracker:
             self._start_timeout(transfer)
         if transfer.is_partial and (progress or moved):
             for later in self.transfers_of(transfer.request):
-                if later.previous_id == transfer.id and later.state is State.PAIRED:
+                if later.order > transfer.order and later.state is State.PAIRED:
                     self._start_timeout(later)
 
     def learn_length(self, transfer: Transfer, prompt_tokens: int) -> None:
@@ -139,6 +139,8 @@ class Tracker:
 
         `culprit` is the instance that has lost an earlier stripe, if that is the cause.
         """
+        if transfer.state is State.OVER:  # It went with another stripe of its prompt.
+            return
         transfer.request.suspect |= transfer.lease.may_have_crashed(failure)
         is_refused = failure.reason == types.FAILURE_REASON_NOT_TRANSFERABLE
         if transfer.state is State.ORPHANED:
@@ -183,7 +185,7 @@ class Tracker:
 
     def lose_sink(self, transfer: Transfer, failure: Failure) -> None:
         """Orphan the transfer if another sink could take it over, and else end it."""
-        if transfer.state is State.ORPHANED:
+        if transfer.state in (State.ORPHANED, State.OVER):
             return
         self._context.abandon(transfer.load.sink, transfer.id)
         if transfer.is_active and transfer.feeds_stripe:
@@ -228,9 +230,13 @@ class Tracker:
         A broken link is often the first sign of a crash, and a recovery would hand the prompt to
         one more engine at once. The gateway counts lost engines, and soon knows which it was. It
         then either ends the request, or reports the end of the source's leg.
+
+        A striped prompt has been on several engines at once. Word that one is lost may come before
+        word of the others, so it then waits for as long as that can take.
         """
         lease, lost, policy = transfer.lease, transfer.request.lost_engines, self._context.policy
-        if lost is None or lease.leg_finished or not lease.may_have_crashed(failure):
+        is_known = lease.leg_finished and (lease.leg_status or not transfer.earlier_stripes)
+        if lost is None or is_known or lease.has_waited or not lease.may_have_crashed(failure):
             return False
         lost += sum(
             earlier.lease.may_have_crashed(earlier.failure) for earlier in transfer.attempts
@@ -239,7 +245,7 @@ class Tracker:
             return False
 
         def time_out() -> None:
-            lease.finish_leg(0)
+            lease.stop_waiting()
             self.fail_attempt(transfer, failure)
 
         if not lease.put_off:

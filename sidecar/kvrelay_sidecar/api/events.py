@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import msgspec
 
 from kvrelay_core.replay import MARK
+from kvrelay_sidecar.api.calls import Answer, InstanceLost
 from kvrelay_sidecar.api.routes import CHAT, CHAT_BATCH, COMPLETIONS, Route
 
 DONE = b"data: [DONE]\n\n"
@@ -134,9 +135,10 @@ def before_engine_died(route: Route, events: bytes) -> bytes | None:
     return None
 
 
-def says_engine_died(status: int, body: bytes) -> bool:
-    """Whether a response that is not a stream says that the engine is gone."""
-    return status >= 500 and _names_death(body)
+def raise_if_engine_died(answer: Answer) -> None:
+    """Raise InstanceLost if a response that is not a stream says that the engine is gone."""
+    if answer.status >= 500 and _names_death(answer.body):
+        raise InstanceLost("its engine died")
 
 
 def _names_death(error: bytes) -> bool:

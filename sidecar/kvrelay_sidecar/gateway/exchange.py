@@ -146,8 +146,8 @@ class Exchange:
                     await self._pass_stream(legs, decode, reply, watchdog)
                     return None
                 answer = await reply.whole()
-        aborted = answer.status == 200 and events.says_aborted(self._job.route, answer.body)
-        if aborted or events.says_engine_died(answer.status, answer.body):
+        events.raise_if_engine_died(answer)
+        if answer.status == 200 and events.says_aborted(self._job.route, answer.body):
             raise InstanceLost("its engine died")
         self._begin_answer(legs, decode, answer.status)
         if answer.status != 200:

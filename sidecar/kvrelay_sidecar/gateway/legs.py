@@ -158,8 +158,7 @@ class Legs:
         try:
             with await self._context.leg_client.send(leg.prefill, call) as reply:
                 answer = await reply.whole()
-            if events.says_engine_died(answer.status, answer.body):
-                raise InstanceLost("its engine died")
+            events.raise_if_engine_died(answer)
             finished.status = answer.status
         except InstanceLost as lost:
             finished.detail, died = str(lost), not isinstance(lost, Unavailable)

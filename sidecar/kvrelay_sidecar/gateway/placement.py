@@ -233,7 +233,10 @@ class Placement:
         self.tokens_held, self.reports_progress = pairing.tokens_held, pairing.reports_progress
         effects = self._keep_only(legs) if self._sources else []
         for leg in legs:
-            effects += self._run_source(now, leg)
+            started = self._run_source(now, leg)
+            # The last stripe's lease carries the earlier stripes too, so its leg is sent first.
+            is_last_stripe = leg.stripe.index + 1 == leg.stripe.count
+            effects = started + effects if is_last_stripe else effects + started
         assignment = Assignment(pairing.decode, pairing.prefill.transfer_id, pairing.local_reason)
         return [*effects, self._answer(assignment)]
 

@@ -46,8 +46,7 @@ async def ask(context: GatewayContext, instance_id: str, call: Call) -> Answer:
     async with InstanceWatchdog(context, instance_id, can_leave=lambda: True):
         with await context.leg_client.send(instance_id, call) as reply:
             answer = await reply.whole()
-    if events.says_engine_died(answer.status, answer.body):
-        raise InstanceLost("its engine died")
+    events.raise_if_engine_died(answer)
     return answer
 
 

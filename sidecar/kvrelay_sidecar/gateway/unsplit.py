@@ -77,8 +77,7 @@ class UnsplitExchange:
                         await responder.send(arrived, legs.finish)
                     return None
                 answer = await reply.whole()
-        if events.says_engine_died(answer.status, answer.body):
-            raise InstanceLost("its engine died")
+        events.raise_if_engine_died(answer)
         return answer
 
     def _lose(self, instance_id: str, lost: InstanceLost) -> None:

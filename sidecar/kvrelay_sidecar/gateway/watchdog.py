@@ -7,7 +7,7 @@ from typing import Any
 from kvrelay.v1.cluster_pb2 import Peer
 from kvrelay_sidecar.api.calls import Unavailable
 from kvrelay_sidecar.cluster.directory import DRAINING
-from kvrelay_sidecar.gateway.failover import Deadline, InstanceWatch
+from kvrelay_sidecar.gateway.instance_watch import Deadline, InstanceWatch
 from kvrelay_sidecar.gateway.view import ClusterView
 
 

@@ -13,6 +13,7 @@ from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
 from tests.engines.checks import warm
 from tests.engines.models import TINY_CHUNK
 from tests.engines.processes import family, is_alive
+from tests.engines.striped import striping
 from tests.engines.traps import Traffic, client_that_leaves
 from tests.kv_proxy import Cut
 
@@ -112,3 +113,23 @@ def test_two_thousand_requests(fleet, plain):
         # Pools and the history fill up during the first half.
         growth = statistics.median(sizes[-3:]) - statistics.median(sizes[4:7])
         assert growth < max(5, 0.02 * sizes[-1]), f"{name} grew by {growth} MiB"
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_striped_prompts(fleet, plain):
+    """With one client, the prefill engines are mostly idle when its next prompt comes."""
+    soak, striped = Soak(fleet, plain), 0
+    with striping(fleet), fleet.kv_rule(soak.cut_sometimes):
+        for number, victim in enumerate(("prefill-0", "prefill-1", "decode-1"), 1):
+            with Traffic(soak.one, threads=1, first=number * 100_000) as traffic:
+                traffic.wait_for_more(50)
+                fleet[victim].kill_engine()
+                fleet.wait_ready()
+                traffic.wait_for_more(100)
+            ids = set(traffic.results) - {"left", "local"}
+            striped += sum(fleet.final(name).HasField("stripe") for name in ids)
+            soak.account(traffic.results)
+            fleet.assert_clean()
+    print(f"{striped} striped:", dict(soak.totals))
+    assert striped > 200 and soak.totals["tokens recomputed"] < soak.totals["tokens pulled"] / 20
