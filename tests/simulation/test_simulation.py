@@ -24,7 +24,7 @@ from tests.simulation.world import World
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(400)
+SEEDS = range(600)
 UNTIL_CAUGHT = range(4000)
 """A planted bug usually shows within a hundred seeds, but any change to a plan reshuffles them."""
 

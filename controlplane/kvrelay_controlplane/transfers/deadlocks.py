@@ -20,7 +20,11 @@ from kvrelay_controlplane.transfers.transfer import State, Transfer
 def may_close_a_circle(
     watched: Transfer, live: Iterable[Transfer], registry: Registry, ledger: Ledger
 ) -> bool:
-    """Whether pins keep this transfer out of its sink, and keep another out of its source."""
+    """Whether pins keep this transfer out of its sink, and keep another out of its source.
+
+    For a stripe, the first is enough. The engine that answers has blocks for the whole prompt
+    already, so it may be what those pins are waiting for.
+    """
 
     def is_kept_out(transfer: Transfer) -> bool:
         sink, account = registry.get(transfer.load.sink), ledger[transfer.load.sink]
@@ -30,4 +34,4 @@ def may_close_a_circle(
         return min(needed, account.blocks) > account.total_blocks
 
     into_source = (other for other in live if other.load.sink == watched.lease.source.id)
-    return is_kept_out(watched) and any(map(is_kept_out, into_source))
+    return is_kept_out(watched) and (watched.feeds_stripe or any(map(is_kept_out, into_source)))

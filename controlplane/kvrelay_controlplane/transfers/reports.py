@@ -75,8 +75,7 @@ class Reports:
         failure = Failure(reason=types.FAILURE_REASON_PREFILL_FAILED, detail=detail)
         if 400 <= status < 500 and status not in _WORTH_RETRYING:
             # The request is at fault, so whatever the policy the sink must give vLLM's own error.
-            last = self._tracker.transfers_of(transfer.request)[-1]
-            self._tracker.give_up(last if transfer.feeds_stripe else transfer, failure)
+            self._tracker.give_up_whole(transfer, failure)
         else:
             self._tracker.fail_attempt(transfer, failure)
 

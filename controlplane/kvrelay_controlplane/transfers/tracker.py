@@ -183,6 +183,11 @@ class Tracker:
             self.close(transfer)
             self._cancel_earlier(transfer)
 
+    def give_up_whole(self, transfer: Transfer, failure: Failure) -> None:
+        """The same, but if it is a stripe, no other engine of the ring takes its prompt over."""
+        last = self.transfers_of(transfer.request)[-1]
+        self.give_up(last if transfer.feeds_stripe else transfer, failure)
+
     def lose_sink(self, transfer: Transfer, failure: Failure) -> None:
         """Orphan the transfer if another sink could take it over, and else end it."""
         if transfer.state in (State.ORPHANED, State.OVER):
@@ -219,10 +224,11 @@ class Tracker:
 
     def _cancel_earlier(self, transfer: Transfer) -> None:
         """The transfer's first source is no longer wanted, and so neither is what would fill it."""
-        if (earlier := self.live.get(transfer.previous_id)) and earlier.is_active:
-            detail = f"{earlier.load.sink} is no longer to compute the prompt"
-            failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
-            self.end(earlier, types.TRANSFER_STATE_CANCELLED, failure)
+        for earlier in (self.live.get(transfer.previous_id), *transfer.earlier_stripes):
+            if earlier and earlier.is_active:
+                detail = f"{earlier.load.sink} is no longer to compute the prompt"
+                failure = Failure(reason=types.FAILURE_REASON_REQUEST_ENDED, detail=detail)
+                self.end(earlier, types.TRANSFER_STATE_CANCELLED, failure)
 
     def _puts_off(self, transfer: Transfer, failure: Failure) -> bool:
         """Whether to wait, because this source may be the last engine that the request may lose.
@@ -328,8 +334,11 @@ class Tracker:
         self._context.deadlines.clear((deadlocks, transfer))
         ends = tuple(end for attempt in transfer.attempts for end in attempt.link)
         self._record(record, transfer.order, ends, transfer.request.traceparent)
-        if not (transfer.attempt.has_delivered and transfer.attempt.arrivals):
-            self._cancel_earlier(transfer)  # Otherwise that has ended too, and will be reported.
+        # After a whole pull, the transfer before has ended too, and its report is on the way. And
+        # a stripe that its sink had cached may still be on its way to the engine that answers.
+        was_pulled = transfer.attempt.has_delivered and transfer.attempt.arrivals
+        if not (was_pulled or (transfer.feeds_stripe and not failure)):
+            self._cancel_earlier(transfer)
 
     def record_lost(self, running: RunningRequest, *, is_loan: bool = False) -> None:
         """Put in the history a transfer that an earlier leader began and this one cannot adopt."""
@@ -399,7 +408,7 @@ class Tracker:
                     *transfer.attempt.link
                 )
                 failure = Failure(reason=types.FAILURE_REASON_QUEUE_TIMEOUT, detail=detail)
-                self.give_up(transfer, failure)
+                self.give_up_whole(transfer, failure)
             elif transfer.state is State.ANNOUNCED:
                 self._watch_for_deadlock(transfer)
 
