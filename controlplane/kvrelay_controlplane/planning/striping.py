@@ -15,6 +15,7 @@ from kvrelay_controlplane.fleet.links import Link
 from kvrelay_controlplane.planning import stripe_times
 from kvrelay_controlplane.planning.pair_search import PairSearch
 from kvrelay_controlplane.planning.plan import Candidate, Plan
+from kvrelay_controlplane.planning.strategies.lowest_cost import WORK_WEIGHT
 from kvrelay_controlplane.planning.stripe_times import Station, steps_seconds
 from kvrelay_core.reasons import LocalReason
 from kvrelay_core.stripes import Stripe
@@ -104,7 +105,7 @@ class Striping:
         return options
 
     def _idle_engines(self, group: CandidateSet) -> list[Candidate]:
-        """The first is the one that would be soonest done with what is cached, or can be lent."""
+        """The first is the one that makes most of what is cached, or can be lent."""
         search, sink = self._search, self._sink.instance
         if not sink.profile or group.profile.feeding(sink.profile).obstacle:
             return []
@@ -120,7 +121,8 @@ class Striping:
             raise NotStriped(f"{unable[0].id} computes no stripes, because {why}")
         if not able:
             return []
-        first = min(search.with_loans(PREFILL, able), key=lambda it: it.fetching + it.compute)
+        firsts = search.with_loans(PREFILL, able)
+        first = min(firsts, key=lambda it: it.fetching + WORK_WEIGHT * it.compute)
         others = (it for it in able if it.instance is not first.instance)
         return [first, *sorted(others, key=lambda it: -it.cached)]
 

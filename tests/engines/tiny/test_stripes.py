@@ -51,7 +51,7 @@ def test_a_prefix_that_one_engine_has_cached(fleet, plain, cached):
 
 
 def test_a_history_that_the_decode_engine_lends(fleet, plain):
-    prompt, history = fresh_prompt(2000), 8 * BLOCK
+    prompt, history = fresh_prompt(4000), 24 * BLOCK
     with fleet.drained(*RING):
         ask(fleet["decode-0"].http, greedy([*prompt[:history], 5], 1))
     check_striped(fleet, plain, greedy(prompt), history, cached_on_decode=history)
