@@ -40,6 +40,23 @@ def draw(results, folder):
             _save(_projection(), folder / "projection.png")
 
 
+def draw_gains(gains, path):
+    ordered = dict(sorted(gains.items(), key=lambda case: case[1]))
+    ratios = np.array([*ordered.values()])
+    with rc_context(_STYLE):
+        plot = Figure((8, 2.9))
+        axes = plot.subplots()
+        colours = np.where(ratios >= 1, _OURS, _PEER)
+        bars = axes.barh([*ordered], ratios - 1, left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.2g}" for ratio in ratios], padding=3, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(xscale="log", xlim=(0.5, 1.4 * max(ratios)), ymargin=0.02)
+        axes.set_xticks([0.5, 1, 2, 5, 10], ["0.5", "1", "2", "5", "10"])
+        axes.minorticks_off()
+        axes.set_title("times better than plain vLLM, on two CPU cores")
+        _save(plot, path)
+
+
 def _first_token(figures):
     panels = defaultdict(dict)
     for name, kernels in (("first_token_avx2", ", engines held to AVX2"), ("first_token", "")):

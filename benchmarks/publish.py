@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.__main__ import BENCHMARKS
+from benchmarks.gains import gains
 from benchmarks.results import FOLDER, read_all
 from benchmarks.tables import fill, markdown
 
@@ -38,9 +39,10 @@ def main():
     if not (results := read_all(args.results)):
         parser.error(f"{args.results} has no results: run `make bench`")
     PAGE.write_text(rewritten(PAGE.read_text(), results))
-    from benchmarks.plots import draw  # Only `make bench` installs what it needs.
+    from benchmarks.plots import draw, draw_gains  # Only `make bench` installs what it needs.
 
     draw(results, PAGE.parent / "plots")
+    draw_gains(gains(PAGE.read_text()), PAGE.parent / "plots" / "gains.png")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,17 @@ def fill(page, texts):
     return _SLOT.sub(filled, page)
 
 
+def cell(page, slot, row, column):
+    """The text in the first of a slot's tables that has this row and this column."""
+    text = next(found[0] for found in _SLOT.finditer(page) if found[2] == slot)
+    for table in text.split("\n\n"):
+        header, *rows = (re.split(r" ?\| ?", line)[1:-1] for line in table.splitlines() or [""])
+        for cells in rows:
+            if column in header and cells[:1] == [row]:
+                return cells[header.index(column)]
+    raise KeyError(f"{slot} has no figure for {row}: {column}")
+
+
 def number(value):
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
 

@@ -41,7 +41,7 @@ def fill_transfer_ended(
     """Tell the gateway how the transfer ends, and whether to stop the source's leg.
 
     A source whose whole prompt has been pulled is about to finish its leg. Stopping that leg would
-    gain nothing, and would cost the gateway a connection. A stripe is wanted even if its sink had it.
+    gain nothing, and would cost the gateway a connection. A stripe goes on even if its sink had it.
     """
     goes_on = transfer.lease.is_fully_announced or transfer.feeds_stripe
     finishing = state == TRANSFER_STATE_COMPLETED and goes_on
