@@ -6,8 +6,9 @@ import pytest
 
 import benchmarks.publish
 from benchmarks.figures import Figure, noise, percent
+from benchmarks.gains import gains
 from benchmarks.results import Result
-from benchmarks.tables import fill, markdown, number, verdict
+from benchmarks.tables import cell, fill, markdown, number, verdict
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,17 @@ def test_filling_a_page_changes_only_the_slots_with_results():
     assert filled == page.replace("old\n", "\nnew\n\n") == fill(filled, {"x": "new\n"})
     with pytest.raises(ValueError, match="for z"):
         fill(page, {"z": ""})
+
+
+def test_a_published_figure_can_be_read_back():
+    figures = [Figure("a: x", "ms", [1200], table="grid"), Figure("a", "times", [1, 2, 3])]
+    page = fill("<!-- figures: it -->\n<!-- end -->", {"it": markdown(figures)})
+    assert cell(page, "it", "a", "x") == "1,200 ms"
+    assert cell(page, "it", "a", "median (range)") == "2 times (1 to 3)"
+
+
+def test_the_page_has_every_figure_of_the_readmes_plot():
+    assert all(0.1 < ratio < 100 for ratio in gains(benchmarks.publish.PAGE.read_text()).values())
 
 
 def test_a_result_survives_json_and_names_its_machine(tmp_path):

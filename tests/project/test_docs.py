@@ -144,7 +144,7 @@ def test_the_grpcurl_examples_run(control):
 
 def test_the_policy_table_has_every_field_with_its_default():
     table = dict(
-        re.findall(r"^\| `(\w+)` \| (?:`(\w+)`|empty) \|", page("operations.md"), re.MULTILINE)
+        re.findall(r"^\| `(\w+)` \| (?:`([\w.]+)`|empty) \|", page("operations.md"), re.MULTILINE)
     )
     assert table == {k: str(v).lower() for k, v in as_json(Policy().to_proto()).items()}
 

@@ -66,6 +66,7 @@ def forecast(
     ended = steps_seconds(ring[0].times, start, spans[0].stop, step_tokens)
     last_step = max(start, spans[0].stop - step_tokens)
     begun = ended - steps_seconds(ring[0].times, last_step, spans[0].stop, step_tokens)
+    first_layer = begun + (ended - begun) / layers
     held, free = [station.cached for station in ring], [0.0] * len(ring)
     held[0], free[0] = spans[0].stop, ended
     pulled, longest_wait = [0] * len(ring), 0.0
@@ -75,7 +76,8 @@ def forecast(
         step = ring[turn].times.seconds(Work().with_chunk(span.start, len(span)))
         wire = missing * ring[turn].wire
         begun = max(free[turn], begun + HOP_SECONDS, rounds * tokenizing)
-        unhindered = begun + max(step, wire) + min(step, wire) / layers
+        first_layer = max(begun, first_layer) + (wire + step) / layers
+        unhindered = first_layer + max(step, wire) * (layers - 1) / layers
         ended = max(unhindered, ended + (wire + step) / layers)
         longest_wait = max(longest_wait, ended - begun - step)
         held[turn], free[turn] = span.stop, ended

@@ -22,11 +22,13 @@ from kvrelay.v1.connector_pb2 import CacheUpdate
 from kvrelay_controlplane.shell.election import LeaderStatus
 from kvrelay_controlplane.shell.telemetry import logs
 from kvrelay_controlplane.shell.telemetry.metrics import Metrics
+from kvrelay_controlplane.shell.telemetry.spans import Spans
 from kvrelay_core.credentials import Token
 from kvrelay_core.experts_config import ExpertsConfig
 from kvrelay_sidecar.engine.experts import ExpertRelay
 from kvrelay_sidecar.telemetry.metrics import Metrics as SidecarMetrics
 from tests.controlplane import messages as m
+from tests.controlplane.planning.test_striping import Ring
 from tests.controlplane.scenario import Scenario
 from tests.controlplane.wire import control_plane, output_of
 from tests.project.tools import ROOT
@@ -98,6 +100,29 @@ async def test_an_odd_instance_id_is_escaped_in_either_format(plane, accept, par
     odd = 'd "\\n} é'
     await plane.join(odd, blocks=77)
     assert (await scrape(plane, accept, parse))[f"kvrelay_free_blocks {odd}"] == 77
+
+
+def test_a_striped_prompt_has_a_span_for_each_stripe():
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    s = Ring("p0", "p1", "d0")
+    first, last = s.ask(tokens=1024, traceparent=m.TRACEPARENT)
+    for leg, sink, end, at in ((first, last.prefill, 512, 0), (last, "d0", 1024, 10)):
+        s.say(leg.prefill, m.lent(leg, end, 1024))
+        s.say(
+            sink, m.waiting(leg, 1024), m.arrived(leg, 0, end, at=at), m.loaded(leg, end, of=1024)
+        )
+    spans = Spans(provider.get_tracer("test"), lambda: False)
+    for effect in s.effects:
+        spans.observe(effect)
+
+    stripes = [span for span in exporter.get_finished_spans() if span.name == "kvrelay.stripe"]
+    assert [tuple(span.attributes.values()) for span in stripes] == [
+        (first.prefill, 0, 512),
+        (last.prefill, 512, 1024),
+    ]
+    assert stripes[1].start_time - stripes[0].start_time == 10_000_000
+    assert {f"{span.context.trace_id:032x}" for span in stripes} == {m.TRACE_ID}
 
 
 async def spans_of(folder, traceparent=m.TRACEPARENT, policy=None, **transfer):

@@ -85,6 +85,23 @@ async def test_the_page_draws_the_cluster_and_keeps_markup_as_text(tmp_path):
 
 
 @pytest.mark.slow
+async def test_the_page_has_a_lane_for_each_engine_of_a_striped_prompt(tmp_path):
+    async with control_plane(tmp_path, policy={"min_stripe_gain": 0}) as plane:
+        for name in ("p0", "p1", "d0"):
+            decode = await plane.join(name, stripe_tokens=512, features=["FEATURE_LOANS"])
+        await decode.stream.write(m.envelope(m.ask("r1", 1024)))
+        pairing = await decode.hear("pairing")
+        [first], last = pairing.earlier_legs, pairing.prefill
+        for leg, sink, end, at in ((first, last.prefill, 512, 0), (last, "d0", 1024, 10)):
+            await plane.sidecars[leg.prefill].say(m.lent(leg, end, 1024))
+            await plane.sidecars[sink].say(m.waiting(leg, 1024), m.arrived(leg, 0, end, at=at))
+        page = await browse(f"{plane.url}/#{last.transfer_id}", tmp_path)
+
+    assert page.texts.count("stripes") == 2 and {"0\u2013512", "512\u20131,024"} <= set(page.texts)
+    assert len(page.bars("compute")) == 3  # The third is the one chunk that holds both.
+
+
+@pytest.mark.slow
 async def test_an_empty_cluster_and_an_unknown_transfer_are_explained(tmp_path):
     async with control_plane(tmp_path) as plane:
         page = await browse(f"{plane.url}/#%3Cb%3Egone", tmp_path)
