@@ -23,7 +23,8 @@ def engines(tmp_path_factory):
     folder, args = tmp_path_factory.mktemp("hybrid"), [*tiny_args(), *TORCH_ROPE]
     with (
         pair(folder, tiny_model("recurrent"), args) as engines,
-        engines.fleet.policy(min_remote_tokens=Policy().min_remote_tokens),
+        # Each engine must resume from its own checkpoint, and not from one that it borrows.
+        engines.fleet.policy(min_remote_tokens=Policy().min_remote_tokens, share_caches=False),
     ):
         yield engines
 
