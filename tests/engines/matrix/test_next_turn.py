@@ -8,6 +8,7 @@ import pytest
 from kvrelay_controlplane.base.policy import Policy
 from tests.engines.answers import ask, assert_equal, greedy, greedy_chat
 from tests.engines.checks import COMPUTED, TRANSFERRED
+from tests.engines.conversations import chain_of
 from tests.engines.models import BLOCK, TORCH_ROPE, tiny_args, tiny_model
 from tests.engines.pair import fresh_prompt, pair
 from tests.engines.processes import eventually
@@ -23,8 +24,7 @@ def engines(tmp_path_factory):
     folder, args = tmp_path_factory.mktemp("hybrid"), [*tiny_args(), *TORCH_ROPE]
     with (
         pair(folder, tiny_model("recurrent"), args) as engines,
-        # Each engine must resume from its own checkpoint, and not from one that it borrows.
-        engines.fleet.policy(min_remote_tokens=Policy().min_remote_tokens, share_caches=False),
+        engines.fleet.policy(min_remote_tokens=Policy().min_remote_tokens),
     ):
         yield engines
 
@@ -43,18 +43,21 @@ class Chat:
         assert_equal(answer, ask(self._plain.http, body))
         mode = answer.headers["x-kvrelay-mode"]
         split = mode == "disaggregated"
-        pulled = self._fleet.transfer(answer).tokens_pulled if split else 0
+        # Where vLLM keeps a state within a long answer, the prefill engine borrows that.
+        chain = chain_of(self._fleet, answer)
+        pulled = chain[-1].tokens_pulled if split else 0
 
         def all_legs_counted():
             counted = self._counters() - before
-            assert counted["vllm:request_success_total"] == 1 + split
+            assert counted["vllm:request_success_total"] == 1 + len(chain)
             return counted
 
         counted = eventually(all_legs_counted, timeout=20)
         new, self._length = answer.usage[0] - self._length, answer.usage[0]
         print(f"{mode}: {new} new tokens, {counted[COMPUTED]:.0f} computed, {pulled} pulled")
         assert 0 < counted[COMPUTED] <= new + BLOCK
-        assert counted[TRANSFERRED] == pulled <= new + BLOCK
+        assert counted[TRANSFERRED] == sum(transfer.tokens_pulled for transfer in chain)
+        assert pulled <= new + BLOCK
         assert bool(pulled) == split
         self.modes.append(mode)
         return answer

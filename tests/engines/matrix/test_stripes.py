@@ -46,6 +46,8 @@ def test_a_stripe_that_one_rank_loses_is_confirmed_by_neither(cluster):
     def cut(passing):
         chunk = passing.read.chunk
         if (chunk.start_token, chunk.end_token, passing.index) == (kept, kept + TINY_CHUNK, 1):
+            for name in RING:
+                fleet[name].proxies[1].rule = None
             raise Cut
 
     for name in RING:
