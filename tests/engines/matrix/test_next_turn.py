@@ -82,7 +82,7 @@ def test_a_chat_in_text(engines, answer_tokens):
 def test_a_chat_whose_answers_come_back_token_for_token(engines, answer_tokens, past_a_boundary):
     chat, prompt = Chat(engines), fresh_prompt(4 * BLOCK + past_a_boundary)
     # The second turn ends as far past a boundary as the first, and the last two stay on decode.
-    for message, threshold in [(3 * BLOCK - answer_tokens, 256), (5, 256), (5, 512), (0, 512)]:
+    for message, threshold in [(4 * BLOCK - answer_tokens, 256), (5, 256), (5, 512), (0, 512)]:
         with engines.fleet.policy(min_remote_tokens=threshold):
             answer = chat.turn(greedy(prompt, answer_tokens))
         prompt = prompt + [int(token.removeprefix("token_id:")) for token in answer.tokens]
