@@ -157,7 +157,11 @@ class Reports:
 
     def _pull_failed(self, sender: str, failed: connector.PullFailed) -> None:
         transfer = self._wanted_load(sender, failed.transfer_id)
-        if transfer and failed.attempt == transfer.attempt.number:
+        if not (transfer and failed.attempt == transfer.attempt.number):
+            return
+        # An engine ends its leases when it loses a stripe. Its own report says whose fault that is.
+        is_echo = transfer.is_striped and failed.failure.reason == types.FAILURE_REASON_LEASE_LAPSED
+        if not is_echo:
             self._tracker.fail_attempt(transfer, _checked(failed.failure))
 
     def _load_finished(self, sender: str, finished: connector.LoadFinished) -> None:

@@ -238,7 +238,7 @@ class Tracker:
         then either ends the request, or reports the end of the source's leg.
 
         A striped prompt has been on several engines at once. Word that one is lost may come before
-        word of the others, so it then waits for as long as that can take.
+        word of the others, which may have waited for a layer first. So it waits that much longer.
         """
         lease, lost, policy = transfer.lease, transfer.request.lost_engines, self._context.policy
         is_known = lease.leg_finished and (lease.leg_status or not transfer.earlier_stripes)
@@ -254,9 +254,10 @@ class Tracker:
             lease.stop_waiting()
             self.fail_attempt(transfer, failure)
 
-        if not lease.put_off:
+        if lease.leg_finished or not lease.put_off:
             lease.put_off_until_leg_ends(failure)
-            due = self._context.now + policy.step_timeout + policy.silence_timeout
+            unnoticed = policy.silence_timeout if lease.leg_finished else policy.step_timeout
+            due = self._context.now + unnoticed + policy.silence_timeout
             self._context.deadlines.set(lease, due, time_out)
         return True
 

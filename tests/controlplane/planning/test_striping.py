@@ -197,3 +197,22 @@ def test_a_long_first_stripe_keeps_every_later_one_alive():
         s.say(first.prefill, announced)
         s.wait(6)
     assert not any(s.record(leg).HasField("failure") for leg in (first, *later))
+
+
+def test_the_decode_engine_may_hear_of_a_lost_stripe_before_the_control_plane_does():
+    s = Ring("p0", "p1", "d0")
+    first, second, *_, last = s.ask()
+    s.say("d0", m.pull_failed(last, "lease_lapsed"))
+    s.say(second.prefill, m.pull_failed(first), m.lease_ended(last, "prefill_failed"))
+    assert [leg.prefill for leg in s.sent("prefill_leg", "g")] == [second.prefill]
+
+
+def test_a_prompt_that_loses_its_heir_too_waits_briefly_for_word_of_the_other_engine():
+    s = Ring("p0", "p1", "d0")
+    first, second, *_ = s.ask(lost_engines=0)
+    s.say(second.prefill, m.pull_failed(first))
+    s.say("g", m.leg_ended(s.sent("prefill_leg", "g")[0], 0))
+    s.wait(7)
+    assert not s.commands("abandon", "d0")
+    s.wait(2)
+    assert s.commands("abandon", "d0")
