@@ -213,6 +213,6 @@ def test_a_prompt_that_loses_its_heir_too_waits_briefly_for_word_of_the_other_en
     s.say(second.prefill, m.pull_failed(first))
     s.say("g", m.leg_ended(s.sent("prefill_leg", "g")[0], 0))
     s.wait(7)
-    assert not s.commands("abandon", "d0")
+    assert len(s.sent("prefill_leg", "g")) == 1
     s.wait(2)
-    assert s.commands("abandon", "d0")
+    assert [leg.prefill for leg in s.sent("prefill_leg", "g")] == [second.prefill, first.prefill]
