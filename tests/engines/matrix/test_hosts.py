@@ -170,7 +170,9 @@ def test_each_port_has_its_hosts_certificate_and_asks_for_ours(running, tmp_path
                 connection.send(ReaderFrame(read=Read()))
                 assert connection.receive(SourceFrame).HasField("failure")
             else:
-                sock.sendall(b"GET /kvrelay/status HTTP/1.1\r\nhost: x\r\n\r\n")
+                # gRPC speaks first, unless it has read HTTP/1.1 by then, and hangs up.
+                if not (context and sock.selected_alpn_protocol() == "h2"):
+                    sock.sendall(b"GET /kvrelay/status HTTP/1.1\r\nhost: x\r\n\r\n")
                 if sock.recv(1) in (b"", b"\x15"):  # That byte begins a TLS alert.
                     raise ConnectionResetError
             return context and sock.getpeercert()

@@ -115,7 +115,8 @@ def test_decode_killed_mid_stream(fleet, plain):
     with fleet.drained("decode-0"):
         unharmed, streaming = start(bystander)
         assert streaming.wait(120)
-    with fleet.drained("decode-1"):
+    # This drain only steers new requests, and must not move the bystander to decode-0.
+    with fleet.policy(share_caches=False), fleet.drained("decode-1"):
         started = [start(body) for body in [*bodies, inexact]]
         assert all(streaming.wait(120) for _, streaming in started)
     fleet["decode-0"].kill_engine()
