@@ -49,7 +49,7 @@ def test_the_invariants_hold_through_every_kind_of_ending():
     contained = ("suspected", "tried another", "rested", "stalled")
     chains = ("lender, D", "lender, P, D", "D, P, D", "calm runs")
     loans = ("loan missed", "loan recomputed", "loan failed", "loan cancelled")
-    stripes = ("striped", "unstriped", "stripe spoilt", "stripe declined")
+    stripes = ("striped", "unstriped", "stripe spoilt")
     moves = (
         "stream moved",
         "stream stayed",
@@ -70,8 +70,9 @@ def test_the_invariants_hold_where_sources_leave_tails_even_without_a_queue(monk
 def test_two_striped_prompts_on_the_same_engines_never_wait_for_each_other(monkeypatch):
     """The planner takes only idle engines, but one that has just taken over can err about that."""
     monkeypatch.setattr(striping, "_is_idle", lambda _: True)
-    totals = run_all([seed for seed in range(1500) if World(seed).has_stripes])
+    totals = run_all([seed for seed in range(3000) if World(seed).has_stripes])
     assert totals["stripes of two prompts"] >= 100 and totals["calm runs"] >= 50, totals
+    assert totals["stripe declined"] >= 5, totals
 
 
 def test_a_seed_replays_exactly():
