@@ -121,8 +121,9 @@ class Striping:
             raise NotStriped(f"{unable[0].id} computes no stripes, because {why}")
         if not able:
             return []
-        firsts = search.with_loans(PREFILL, able)
-        first = min(firsts, key=lambda it: it.fetching + WORK_WEIGHT * it.compute)
+        # All of them will compute, so an engine's own speed is no reason to put it first.
+        firsts, speed = search.with_loans(PREFILL, able), able[0].speed
+        first = min(firsts, key=lambda it: it.fetching - WORK_WEIGHT * it.cached / speed)
         others = (it for it in able if it.instance is not first.instance)
         return [first, *sorted(others, key=lambda it: -it.cached)]
 

@@ -216,3 +216,10 @@ def test_a_prompt_that_loses_its_heir_too_waits_briefly_for_word_of_the_other_en
     assert len(s.sent("prefill_leg", "g")) == 1
     s.wait(2)
     assert [leg.prefill for leg in s.sent("prefill_leg", "g")] == [second.prefill, first.prefill]
+
+
+def test_the_engine_that_has_the_prefix_comes_first_even_if_it_is_slower():
+    s = Ring("p0", "p1", "d0", share_caches=False)
+    s.holds("p0", STEP)
+    s.cluster._speeds.slowdowns[s.cluster._registry.get("p0")] = 2.0
+    assert s.ask()[0].prefill == "p0"
