@@ -250,7 +250,7 @@ class FakeEngine:
         """Apply `fault`, and say whether the rest of the answer is lost."""
         if self.fault == "hang":
             await self.resume.wait()
-            return False
+            return self.fault == "dead"  # A test may have changed it meanwhile.
         if self.fault == "cut":
             # The sidecars share this event loop, so yield until they have passed on what was sent.
             for _ in range(100):

@@ -112,6 +112,7 @@ class Exchange:
         except InstanceLost as lost:
             log.warning("lost decode instance %s: %s", assignment.decode, lost)
             self._follow(self._failover.instance_lost(assignment.decode, lost))
+            await legs.wait_out_doubt()
             raise (_StreamBroke if legs.answered else _TryAnother) from None
         except _Drains as drains:
             return await self._move(legs, assignment.decode, drains.prompt)

@@ -120,6 +120,11 @@ class Legs:
         if not self.answered:  # Otherwise an engine has computed this prompt, and lives.
             self._perform(self._placement.engine_lost(time.monotonic(), instance_id, cause))
 
+    async def wait_out_doubt(self) -> None:
+        """Call this after losing an engine. News of another loss meanwhile ends the request."""
+        if not self.answered and (delay := self._placement.time_in_doubt(time.monotonic())):
+            await asyncio.sleep(delay)
+
     def control_lost(self) -> None:
         self._perform(self._placement.control_lost())
 
@@ -164,7 +169,10 @@ class Legs:
             finished.detail, died = str(lost), not isinstance(lost, Unavailable)
             ids = {"trace_id": self._job.trace.trace_id, "transfer_id": leg.transfer_id}
             log.warning("lost prefill instance %s: %s", leg.prefill, lost, extra=ids)
-        self._perform(self._placement.source_finished(finished, lost=died and not self.answered))
+        report = self._placement.source_finished(finished, lost=died and not self.answered)
+        if died:
+            await self.wait_out_doubt()
+        self._perform(report)
 
     def _for_connector(self, body: Body, ticket: Ticket | None) -> Body:
         """Add the ticket, the prefix keys and the request's id, which the engine's connector reads.

@@ -16,7 +16,7 @@ import msgspec
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1.types_pb2 import FAILURE_REASON_OPERATOR, FailureReason
 from kvrelay_core.engine_config import Ticket
-from kvrelay_core.names import word
+from kvrelay_core.names import sidecar_id, word
 from kvrelay_core.reasons import LIKE_A_CRASH, LocalReason
 from kvrelay_core.stripes import Stripe
 from kvrelay_core.timing import duration, seconds
@@ -170,6 +170,21 @@ class Placement:
             return []
         self._budget.charge(instance_id, cause)
         return [error] if (error := self._budget.error()) else []
+
+    def time_in_doubt(self, now: float) -> float:
+        """How long a request that has just lost an engine must wait before it goes on to another.
+
+        A source that was stopped a moment ago may have crashed too, and the news can take
+        `silence_timeout` to come. The request waits only if that news would end it.
+        """
+        patience = self._view.control.timings.silence_timeout
+        due = {
+            engine: failed_at + patience - now
+            for source, failed_at in self._failed_at.items()
+            if now - failed_at < patience
+            and (engine := sidecar_id(source)) not in self._budget.lost
+        }
+        return max(due.values()) if 0 < self._budget.left <= len(due) else 0.0
 
     def control_lost(self) -> list[Effect]:
         """Stop the source legs that no new leader will adopt, and stop waiting for a pairing."""

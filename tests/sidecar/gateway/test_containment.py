@@ -100,6 +100,23 @@ async def test_two_sources_that_die_end_the_request(rig):
     assert not rig.control.got("prefill_finished")
 
 
+@pytest.mark.parametrize("second", ["p2", "d"])
+async def test_a_request_waits_for_news_of_a_source_that_it_has_left(rig, second):
+    p1, p2, d, spare = await rig.start("p1", "p2", "d", "d2")
+    d.engine.fail("hang")
+    answer = await second_source(rig, d, p1, p2)
+    dying = {"p2": p2, "d": d}[second].engine
+    dying.fail("dead")
+    dying.resume.set()
+    (legs,) = d.context.requests.values()
+    await until(lambda: legs._job.budget.lost)
+    await asyncio.sleep(0.05)  # Time enough to go on, which it must not.
+    rig.control.change("p1", incarnation="new")
+    assert f"{second} (its engine died), p1" in (await answer).json["error"]["message"]
+    assert len(rig.control.got("pair")) == 1
+    assert not (rig.control.got("prefill_finished") or spare.engine.seen)
+
+
 @pytest.mark.parametrize("innocent", ["they were evicted", "it has a token"])
 async def test_unless_the_request_cannot_be_the_cause(rig, innocent):
     p1, p2, d = await rig.start("p1", "p2", "d")

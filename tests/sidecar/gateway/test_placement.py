@@ -91,6 +91,20 @@ def test_a_source_that_was_replaced_before_its_death_was_known(placement, heard_
     assert type(outcome) is (Suspected if counts else pb.JoinRequest)
 
 
+@pytest.mark.parametrize(
+    "lost, lost_at, limit, waits",
+    [("q", 2, 2, True), ("q", 100, 2, False), ("q", 2, 3, False), ("p", 2, 2, False)],
+    ids=["it could be the last", "long ago", "with one to spare", "it was that source"],
+)
+def test_a_loss_soon_after_a_failed_attempt(placement, control, lost, lost_at, limit, waits):
+    control.settings.max_lost_engines = limit
+    placement.receive(1, pb.JoinResponse(prefill_leg=SECOND))
+    assert placement.time_in_doubt(lost_at) == 0
+    placement.engine_lost(lost_at, lost, "it died")
+    rest = 1 + control.timings.silence_timeout - lost_at
+    assert placement.time_in_doubt(lost_at) == (rest if waits else 0)
+
+
 def test_a_source_that_dies_after_its_leg_does_not_count(placement):
     placement.source_finished(pb.PrefillFinished(lease_id="first", status=200), lost=False)
     assert placement.engine_lost(1, "p", "it died") == []
