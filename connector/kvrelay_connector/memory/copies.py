@@ -1,13 +1,13 @@
 """Copies blocks within one rank's KV cache, on the host or on a GPU."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import torch
 
 from kvrelay.v1.types_pb2 import BlockRun
 from kvrelay_connector.layout.ranges import Ranges
+from kvrelay_connector.memory.rows import as_table, row_indices, widest_row
 from kvrelay_connector.memory.tensors import KvCache
 
 _PIECE_BYTES = 16 << 20
@@ -29,21 +29,15 @@ def copy_blocks(
 
     @functools.cache  # Layers that are laid out alike share their ranges.
     def rows(ranges: Ranges, width: int) -> Sequence[torch.Tensor]:
-        firsts = torch.tensor(ranges.starts, dtype=torch.int64, device="cpu") // width
-        indices = (firsts[:, None] + torch.arange(ranges.length // width, device="cpu")).flatten()
-        on_device = indices.to(cache.allocations[0].device, non_blocking=True)
+        on_device = row_indices(ranges, width).to(cache.allocations[0].device, non_blocking=True)
         return torch.split(on_device, piece_bytes // width)
 
-    @functools.cache
-    def widest_row(source: Ranges, target: Ranges) -> int:
-        return math.gcd(piece_bytes, source.length, *source.starts, *target.starts)
-
+    width_for = functools.cache(widest_row)
     sources, targets = (cache.map.locate(cache.map.whole(runs)) for runs in (originals, copies))
     for source, target in zip(sources, targets, strict=True):
         if not target.size:
             continue
-        width = widest_row(source.ranges, target.ranges)
-        data = cache.allocations[target.allocation][target.offset :]
-        table = data[: len(data) // width * width].view(-1, width)
+        width = width_for(piece_bytes, source.ranges, target.ranges)
+        table = as_table(cache.allocations[target.allocation][target.offset :], width)
         for read, write in zip(rows(source.ranges, width), rows(target.ranges, width), strict=True):
             table.index_copy_(0, write, table.index_select(0, read))

@@ -11,7 +11,6 @@ tensor views that they need are made once for all layers of a read.
 import functools
 import itertools
 import logging
-import math
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ import torch
 from kvrelay_connector.layout.ranges import LayerRanges, Ranges
 from kvrelay_connector.memory.device import Device, Event, Stream
 from kvrelay_connector.memory.host import ON_WAIT_SECONDS, OnWait, Visitor
+from kvrelay_connector.memory.rows import as_table, row_indices, widest_row
 
 logger = logging.getLogger("vllm.kvrelay")
 
@@ -96,9 +96,7 @@ class StagedMemory:
                 start(next_in_buffer)
 
     def _new_table(self, allocation: int, offset: int, width: int) -> torch.Tensor:
-        """An allocation from `offset` on, as rows of `width` bytes."""
-        data = self.allocations[allocation][offset:]
-        return data[: len(data) // width * width].view(-1, width)
+        return as_table(self.allocations[allocation][offset:], width)
 
     def _run_callbacks(self) -> None:
         while entry := self._callbacks.get():
@@ -113,10 +111,8 @@ class StagedMemory:
 @functools.lru_cache(maxsize=64)
 def _rows_by_piece(ranges: Ranges, piece_bytes: int) -> tuple[int, Sequence[torch.Tensor]]:
     """The ranges as rows of the widest table that fits them: its width, and each piece's rows."""
-    width = math.gcd(piece_bytes, ranges.length, *ranges.starts)
-    firsts = torch.tensor(ranges.starts, dtype=torch.int64, device="cpu") // width
-    within = torch.arange(ranges.length // width, device="cpu")
-    return width, (firsts[:, None] + within).flatten().split(piece_bytes // width)
+    width = widest_row(piece_bytes, ranges)
+    return width, row_indices(ranges, width).split(piece_bytes // width)
 
 
 class _Buffer:
