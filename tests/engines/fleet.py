@@ -160,10 +160,12 @@ class Fleet:
         """Start one. A flag in `flags` overrides the same flag here."""
         command = ["kvrelay_cli", "control", "--listen", listen, "--http", "127.0.0.1:0"]
         command += ["--store", self.store, "--min-remote-tokens", 0]
-        command += ["--handover-age", 0]  # Tests drain to steer requests, and count what moves.
-        # Whether a prompt is striped would depend on how busy the machine is. A variable, unlike a
-        # flag, is no error to a released control plane.
-        env = {"KVRELAY_MAX_STRIPES": "1"} | self.env | (env or {})
+        # Variables, unlike flags, are no error to a released control plane.
+        newer = {
+            "KVRELAY_HANDOVER_AGE": "0",  # Tests drain to steer requests, and count what moves.
+            "KVRELAY_MAX_STRIPES": "1",  # Or else it would depend on how busy the machine is.
+        }
+        env = newer | self.env | (env or {})
         return Process([*command, *flags], self.folder / f"{name}.log", env)
 
     def connect(self, tls):
