@@ -34,7 +34,7 @@ _REFUSED = {
     "DecodeBenchConnector": _MADE_UP,
     "PrefillBenchConnector": _MADE_UP,
     "ExampleHiddenStatesConnector": "an engine has no hidden states for the tokens that it pulled",
-    "HiSparseConnector": "kvrelay does not support sparse attention",
+    "HiSparseConnector": "kvrelay does not support a KV cache that is resident in host memory",
 }
 
 

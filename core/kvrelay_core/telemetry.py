@@ -66,7 +66,7 @@ def set_up_logging(log_format: LogFormat) -> None:
 def otlp_traces_endpoint() -> str:
     """The collector that the standard `OTEL_*` variables name, or "" if tracing is off."""
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
-    if disabled or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+    if disabled or os.environ.get("OTEL_TRACES_EXPORTER", "").lower() == "none":
         return ""
     return _otlp_setting("ENDPOINT")
 

@@ -27,16 +27,18 @@ JUDGED = {
     "The sidecar turns --kv-offloading-size into a sibling connector, or kvrelay refuses it.": {
         "config/vllm.py:_post_init_kv_transfer_config": 5,
     },
-    "kvrelay refuses context parallelism.": {
+    "This tunes context parallelism for vLLM's own connectors. Ours pairs equal settings.": {
         "config/vllm.py:adjust_dcp_kv_cache_interleave_size": 4,
         "config/vllm.py:validate_block_size": 2,
     },
-    "kvrelay refuses sparse attention and host-resident caches.": {
+    "kvrelay refuses host-resident caches.": {
         "config/vllm.py:_build_hisparse_kv_transfer_config": 13,
-        "model_executor/layers/attention/sparse_mla_attention.py:__init__": 2,
         "v1/hisparse/layout.py:create_hisparse_layout": 2,
     },
-    "These concern context parallelism and sparse attention, which kvrelay refuses, and the "
+    "Only a consumer gives up this workspace for prefills, which any of our engines may run.": {
+        "model_executor/layers/attention/sparse_mla_attention.py:__init__": 2,
+    },
+    "These concern host-resident caches, context parallelism with NixlConnector, and the "
     "speculation settings for a prefill engine, with which an engine decodes without drafts.": {
         "config/vllm.py:__post_init__": 9,
     },
