@@ -14,16 +14,17 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 def describe(result):
     machine = result.machine
     versions = [f"{name} {it}" for name, it in result.versions.items() if name != "commit"]
+    gpu = f"one {machine['gpu']}, " if "gpu" in machine else ""
     return (
-        f"Measured on {machine['cores']} cores of {machine['cpu']} ({machine['vectors']}) with "
-        f"{machine['memory_gib']} GiB of memory, and {', '.join(versions)}.\n"
+        f"Measured on {gpu}{machine['cores']} cores of {machine['cpu']} ({machine['vectors']}) "
+        f"with {machine['memory_gib']} GiB of memory, and {', '.join(versions)}.\n"
     )
 
 
 def rewritten(page, results):
     """The page names one set-up at its top. A table from another names its own."""
-    machines = {describe(result) for result in results.values()}
-    if results.keys() == set(BENCHMARKS) and len(machines) == 1:
+    machines = {describe(results[name]) for name in BENCHMARKS if name in results}
+    if results.keys() >= set(BENCHMARKS) and len(machines) == 1:
         page = fill(page, {"machine": machines.pop()})
     texts = {name: markdown(result.figures) for name, result in results.items()}
     for name, result in results.items():

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.engines import tokenizer
-from tests.engines.builds import CPU_BUILD
+from tests.engines.builds import CPU_BUILD, ON_GPU
 
 ENGINE_ENV = {
     "OMP_NUM_THREADS": "1",
@@ -29,6 +29,15 @@ if CPU_BUILD:
         "VLLM_CPU_KVCACHE_SPACE": "1",
         # The scheduler and the worker share a process, which starts a third sooner.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+if ON_GPU:
+    ENGINE_ENV |= {
+        # Triton would round float32 products to TF32, which moves log-probabilities by more than
+        # the tests allow.
+        "TRITON_F32_DEFAULT": "ieee",
+        # FlashInfer may take minutes to build its sampler.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
 
 # The CPU's RoPE kernel mixes up tokens if heads have an axis of their own, as in MLA and LFM2.
@@ -65,6 +74,17 @@ _SMOLLM_SHAPE = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
     "initializer_range": 1 / 24,
+}
+
+_LLAMA_8B_SHAPE = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+    "dtype": "bfloat16",
 }
 
 GRANITE_LAYERS = 24
@@ -178,8 +198,25 @@ _VISION |= {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
 _VISION |= {"num_attention_heads": 2}
 
 
+def few_graphs(chunk):
+    """A whole chunk of a prompt gets a piecewise CUDA graph, and a batch of decodes a full one."""
+    sizes = {
+        "prefill_cudagraph_capture_token_sizes": [16, chunk],
+        "decode_cudagraph_capture_request_sizes": [1, 8],
+    }
+    return ["--compilation-config", json.dumps(sizes)]
+
+
+# Only in float32 can answers be held to plain vLLM's within 0.001, and FlashAttention has none.
+# With a cache of fixed size an engine measures no memory, so all can start at once. vLLM still
+# wants its share of the GPU to be free, so that is small.
+_SHARING_A_GPU = ["--attention-backend", "TRITON_ATTN"]
+_SHARING_A_GPU += ["--kv-cache-memory-bytes", 1 << 30, "--gpu-memory-utilization", 0.05]
+
+
 def engine_args(chunk, blocks=None, max_len=4096):
-    args = ["--enforce-eager", "--dtype", "float32", "--max-model-len", max_len]
+    args = [*few_graphs(chunk), *_SHARING_A_GPU] if ON_GPU else ["--enforce-eager"]
+    args += ["--dtype", "float32", "--max-model-len", max_len]
     args += ["--max-num-batched-tokens", chunk, "--max-num-seqs", 64]
     if not CPU_BUILD:
         args += ["--block-size", BLOCK]  # The CPU build's default, so that all count alike.
@@ -215,6 +252,11 @@ def smollm_shaped(layers=30):
 def granite_shaped():
     """The same for granite-3.1-1b-a400m, a mixture of experts."""
     return _generated("random-granite", "granitemoe", _GRANITE_SHAPE)
+
+
+def llama_8b_shaped():
+    """The path of a model with no weights, for vLLM's `--load-format dummy`."""
+    return _generated("weightless-llama-8b", "weightless", _LLAMA_8B_SHAPE)
 
 
 def hub_model(name):

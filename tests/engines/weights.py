@@ -29,7 +29,8 @@ def build(path, model_type, settings):
     torch.manual_seed(0)
     path.parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=path.parent))
-    write = {"llava": _vision_model, "eagle3": _eagle3_head}.get(model_type)
+    writers = {"llava": _vision_model, "eagle3": _eagle3_head, "weightless": _weightless_llama}
+    write = writers.get(model_type)
     write(folder, settings) if write else _language_model(folder, model_type, settings)
     try:
         folder.rename(path)
@@ -62,6 +63,13 @@ def _language_model(folder, model_type, settings):
         for number in range(modules):
             weights |= module(weights, config, number)
         _save(folder, weights)
+
+
+def _weightless_llama(folder, settings):
+    words = make_tokenizer(settings["vocab_size"])
+    settings = settings | _special_tokens(words) | {"architectures": ["LlamaForCausalLM"]}
+    AutoConfig.for_model("llama", **settings).save_pretrained(folder)
+    words.save_pretrained(folder)
 
 
 def _deepseek_mtp(weights, config, number):

@@ -7,11 +7,15 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.engines.fleet import Engine
+from tests.engines.answers import ask, assert_equal, greedy
+from tests.engines.check_command import assert_sound
+from tests.engines.checks import assert_pulled
+from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import TINY_CHUNK, tiny_model
-from tests.engines.pair import pair
+from tests.engines.pair import fresh_prompt, pair
 from tests.engines.processes import eventually
-from tests.gpu.settings import DEVICE, EAGER, ENV, GRAPHS
+from tests.engines.striped import RING, check_striped, striping, transfers_of
+from tests.gpu.settings import AS_DEPLOYED, DEVICE, EAGER, ENV, GRAPHS
 from tests.gpu.slow_attention import LAYER_SECONDS
 
 REHEARSAL = DEVICE == "standin"
@@ -27,11 +31,12 @@ two_gpus = pytest.mark.skipif(
 )
 nixl = pytest.mark.skipif(not find_spec("nixl"), reason="NIXL is not installed")
 
+TRANSPORTS = ["tcp", pytest.param("nixl", marks=nixl)]
 OVER_NIXL = {"flags": ["--transport", "nixl"]}
 PAIRS = [
     pytest.param({"args": EAGER}, id="eager"),
     pytest.param({"args": GRAPHS}, id="graphs"),
-    pytest.param({"args": EAGER, **OVER_NIXL}, id="nixl", marks=nixl),
+    pytest.param({"args": GRAPHS, **OVER_NIXL}, id="nixl", marks=nixl),
     pytest.param({"args": EAGER, "prefill": ["-tp", 2]}, id="tp2-to-tp1", marks=two_gpus),
     pytest.param(
         {"args": EAGER, "decode": ["-tp", 2], **OVER_NIXL},
@@ -103,3 +108,46 @@ class TestPair:
     def test_steps_run_in_graphs_unless_the_engines_are_eager(self, engines):
         engines.assert_equal([2 * TINY_CHUNK])
         assert_graphs_ran(engines.fleet)
+
+
+class TestStripes:
+    @pytest.fixture(scope="class", params=TRANSPORTS)
+    @classmethod
+    def fleet(cls, request, tmp_path_factory, plain):
+        with contextlib.closing(Fleet(tmp_path_factory.mktemp("ring"), ENV)) as fleet:
+            for name in (*RING, "decode-0"):
+                fleet.serve(name, tiny_model(), GRAPHS, flags=["--transport", request.param])
+            plain.wait_ready()
+            fleet.wait_ready()
+            with striping(fleet, link_failure_threshold=1000):
+                yield fleet
+
+    @pytest.mark.parametrize("slow", RING)
+    def test_a_stripe_is_right_though_an_engines_thread_runs_ahead(self, fleet, plain, slow):
+        with slow_attention(fleet[slow]):
+            check_striped(fleet, plain, greedy(fresh_prompt(6 * TINY_CHUNK)))
+        fleet.assert_clean()
+
+    @pytest.mark.skipif(REHEARSAL, reason="only a GPU has graphs")
+    def test_a_stripe_in_a_full_graph_is_computed_again(self, fleet, plain):
+        """The last stripe is one token, which vLLM runs as a decode, without the layers' hooks."""
+        body = greedy(fresh_prompt(length := 2 * TINY_CHUNK + 1))
+        answer = ask(fleet["decode-0"].http, body)
+        assert_equal(answer, ask(plain.http, body))
+        assert_pulled(last := fleet.transfer(answer), length)
+        failures = [it.failure.detail for it in transfers_of(fleet, answer)]
+        assert "vLLM did not wait for each layer" in failures, failures
+        assert len(last.attempts) == 2
+        fleet.assert_clean()
+
+
+@pytest.mark.skipif(REHEARSAL, reason="only a GPU has an extensible cache")
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_the_cache_that_vllm_sizes_itself_passes_the_check(tmp_path, transport):
+    flags = ["--transport", transport, "--start-lock", tmp_path / "gpu.lock"]
+    with contextlib.closing(Fleet(tmp_path, ENV)) as fleet:
+        for name in ("prefill-0", "decode-0"):
+            fleet.serve(name, tiny_model(), AS_DEPLOYED, flags=flags)
+        fleet.wait_ready()
+        assert_sound(fleet)
+        fleet.assert_clean()

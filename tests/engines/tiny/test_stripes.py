@@ -7,6 +7,7 @@ import pytest
 
 from kvrelay.v1 import admin_pb2 as admin
 from tests.engines.answers import ask, ask_all, assert_equal, greedy, greedy_chat, words
+from tests.engines.builds import ON_GPU
 from tests.engines.checks import COMPUTED, assert_pulled
 from tests.engines.models import BLOCK, TINY_CHUNK
 from tests.engines.pair import fresh_prompt
@@ -17,6 +18,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.every_release]
 
 STRIPE = TINY_CHUNK
 LENGTHS = [BLOCK + 1, *(n * STRIPE + off for n in (2, 4) for off in (-1, 0, 1)), 2000]
+if ON_GPU:  # A last stripe of one token runs in a full CUDA graph: `tests/gpu` has that case.
+    LENGTHS = [length for length in LENGTHS if length % BLOCK != 1]
 
 
 @pytest.fixture(autouse=True)

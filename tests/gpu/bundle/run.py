@@ -20,6 +20,7 @@ import zipfile
 from pathlib import Path
 
 FROM_THE_HOST = ("torch", "triton", "transformers")
+IF_THE_HOST_HAS = ("nixl",)
 SITE_PACKAGES = "lib/python3.12/site-packages"
 # For each --device: the platform plug-in of vLLM, and the tests.
 DEVICES = {
@@ -44,10 +45,11 @@ def check_host(device):
 
 
 def host_packages():
-    """The host's torch, triton and transformers, with all that they depend on."""
+    """The packages that are taken from the host, with all that they depend on."""
     from packaging.requirements import Requirement  # It comes with transformers.
 
-    found, seen, wanted = {}, set(), [(name, "") for name in FROM_THE_HOST]
+    found, seen = {}, set()
+    wanted = [(name, "") for name in FROM_THE_HOST + IF_THE_HOST_HAS]
     while wanted:
         name, extra = entry = wanted.pop()
         for package in list(importlib.metadata.distributions(name=name))[:1]:
