@@ -53,7 +53,8 @@ class _Formatter(logging.Formatter):
             line |= {"message": message, **ids} | ({"traceback": traceback} if traceback else {})
             return json.dumps(line)
         text = " ".join([message, *(f"{name}={value}" for name, value in ids.items())])
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        if not text.isprintable():
+            text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
         return f"{time} {record.levelname:<7} {text}\n{traceback}".rstrip()
 
 

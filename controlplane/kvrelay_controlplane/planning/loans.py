@@ -58,14 +58,10 @@ class Loans:
     def borrowing(
         self, request: Request, borrower: Candidate, lenders: list[Candidate]
     ) -> Candidate | None:
-        """The candidate as it would be with its best loan, unscored, or None if none would help.
-
-        A move always borrows, because the index may know only the start of its prompt.
-        """
-        sink, found = borrower.instance, borrower.found
-        least = 0 if request.holder else borrower.cached + sink.block_size + 1
+        """The borrower with its best loan, if it has any. It must pass `could_borrow`."""
+        sink, found, least = borrower.instance, borrower.found, _least_loan(request, borrower)
         loans = []
-        for lender in lenders if sink.takes_loans else ():
+        for lender in lenders:
             source = lender.instance
             if lender.cached >= least and self._is_linked(source, sink):
                 wire, _ = self._speeds.wire(source, sink, lender.cached - found)
@@ -93,3 +89,17 @@ class Loans:
         """A link that is down is usable when its probe is due, and a loan may be that probe."""
         usable = source is not sink and self._links.is_usable(source.id, sink.id)
         return usable and bool(source.transport_to(sink))
+
+
+def could_borrow(request: Request, borrower: Candidate, hits: Hits) -> bool:
+    """Whether it takes loans, and some engine holds enough more of the prompt than it does."""
+    longest = hits[0][0] if hits else 0
+    return borrower.instance.takes_loans and longest >= _least_loan(request, borrower)
+
+
+def _least_loan(request: Request, borrower: Candidate) -> int:
+    """The shortest prefix that is worth a loan.
+
+    A move always borrows, because the index may know only the start of its prompt.
+    """
+    return 0 if request.holder else borrower.cached + borrower.instance.block_size + 1

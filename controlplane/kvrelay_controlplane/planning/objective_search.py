@@ -133,8 +133,7 @@ class ObjectiveSearch:
         return _Engine(candidate, outlook, outlook.speed(0, middle))
 
     def _with_loan(self, engine: _Engine) -> _Engine | None:
-        search = self._search
-        borrower = search.loans.borrowing(search.request, engine.candidate, search.lenders)
+        borrower = self._search.with_loan(engine.candidate)
         return replace(engine, candidate=borrower) if borrower else None
 
     def _price_prompt(self, engine: _Engine) -> None:

@@ -12,7 +12,7 @@ from kvrelay_controlplane.fleet.prefix_index import Hits, tokens_held
 from kvrelay_controlplane.fleet.speeds import Speeds
 from kvrelay_controlplane.fleet.tiers import Tiers
 from kvrelay_controlplane.fleet.traffic import Traffic
-from kvrelay_controlplane.planning.loans import Loans
+from kvrelay_controlplane.planning.loans import Loans, could_borrow
 from kvrelay_controlplane.planning.plan import Candidate, Plan
 from kvrelay_controlplane.planning.request import Request
 
@@ -36,7 +36,9 @@ class PairSearch:
     loans: Loans
     tiers: Tiers
     traffic: Traffic
-    lenders: list[Candidate] = field(default_factory=list)
+    lendable: Hits | None = None
+    """The same without promises, or None if the request may not borrow."""
+    _lenders: list[Candidate] | None = field(default=None, init=False)
 
     @property
     def draw(self) -> int:
@@ -73,11 +75,22 @@ class PairSearch:
         found.sort(key=_CHEAPEST_FIRST)
         return found
 
+    def with_loan(self, candidate: Candidate) -> Candidate | None:
+        """The candidate as it would be with its best loan, unscored, or None if none would help.
+
+        Lenders are sought only when a candidate could use one, which few requests have.
+        """
+        if self.lendable is None or not could_borrow(self.request, candidate, self.lendable):
+            return None
+        if self._lenders is None:
+            self._lenders = self.loans.lenders(self.request, self.lendable, self.draw)
+        return self.loans.borrowing(self.request, candidate, self._lenders)
+
     def borrowing(self, phase: Phase, candidates: list[Candidate]) -> list[Candidate]:
         """Those that could borrow a longer prefix, each as it would be with its loan."""
         found = []
-        for candidate in candidates if self.lenders else ():
-            if borrower := self.loans.borrowing(self.request, candidate, self.lenders):
+        for candidate in candidates:
+            if borrower := self.with_loan(candidate):
                 borrower.cost = self.score(self.request, phase, borrower)
                 found.append(borrower)
         return sorted(found, key=_CHEAPEST_FIRST)

@@ -104,7 +104,7 @@ class Planner:
         if not (candidates := list({it.instance: it for it in listed}.values())):
             request.prefill_seconds = tokens / self._speeds.tokens_per_second(request.served_model)
             return Unplaced.NO_ROOM
-        self._find_lenders(search, uses_cache=True)
+        self._find_lendable(search, uses_cache=True)
         reason = request.local_reason or self._why_no_pair(prefills, decodes, avoid)
         objective_search = ObjectiveSearch(self._context.now, search, request.objectives, traffic)
         request.reports_progress = request.may_borrow and bool(request.keys)
@@ -129,7 +129,7 @@ class Planner:
         answerers = search.shortlist(DECODE, _answering(request, prefills, decodes), avoid)
         if not answerers:
             return Unplaced.NO_ROOM
-        self._find_lenders(search, uses_cache=strategy.uses_prefix_cache)
+        self._find_lendable(search, uses_cache=strategy.uses_prefix_cache)
         if request.holder:
             borrowers = search.borrowing(DECODE, answerers)
             return Plan.local(borrowers[0], tokens, "") if borrowers else Unplaced.NO_ROOM
@@ -224,8 +224,8 @@ class Planner:
             self._tiers, self._traffic,
         )  # fmt: skip
 
-    def _find_lenders(self, search: PairSearch, *, uses_cache: bool) -> None:
-        """Note how much of the prompt the cluster holds, and who may lend it.
+    def _find_lendable(self, search: PairSearch, *, uses_cache: bool) -> None:
+        """Note how much of the prompt the cluster holds, and whether it may be borrowed.
 
         A request that has lost an engine borrows nothing, lest it take a lender down too.
         """
@@ -236,7 +236,7 @@ class Planner:
         request.tokens_held = held[0][0] if held else 0
         wanted = request.holder or (held and uses_cache and not request.suspect)
         if wanted and request.may_borrow and search.policy.share_caches:
-            search.lenders = self._loans.lenders(request, held, search.draw)
+            search.lendable = held
 
     def _member(self, instance: Instance) -> SetMember:
         """An entry for an instance that is chosen already, and may be in no candidate set."""
