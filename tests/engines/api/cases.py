@@ -93,7 +93,8 @@ FIXED = [
     case("json schema", CHAT, max_tokens=24, response_format=JSON_SCHEMA),
     case("choice", COMPLETIONS, structured_outputs={"choice": ["yes", "no"]}),
     case("named tool", CHAT, max_tokens=24, tools=TOOLS, tool_choice=NAMED_TOOL),
-    case("named tool streamed", CHAT, max_tokens=24, tools=TOOLS, tool_choice=NAMED_TOOL, **STREAM),
+    # This one must end by itself. How vLLM closes a call that is cut short depends on timing.
+    case("named tool streamed", CHAT, max_tokens=99, tools=TOOLS, tool_choice=NAMED_TOOL, **STREAM),
     case("automatic tool", CHAT, tools=TOOLS, tool_choice="auto"),
     case(
         "tools in the prompt", CHAT, tools=TOOLS, tool_choice=NAMED_TOOL, chat_template=SHOWS_TOOLS
