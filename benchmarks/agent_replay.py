@@ -37,7 +37,7 @@ CONTEXT, TURNS = 4096, 12
 """A session is replayed for this many turns, if they fit the context once scaled."""
 ROUNDS, ROUND_TOKENS, TOKENS_PER_SECOND = 2, 9000, 175
 """A round takes sessions until it has this many new tokens, and starts them so that new tokens
-come at this rate, which is about half of what one core computes."""
+come at this rate, which is a quarter to a half of what one core computes."""
 BLOCKS = 176
 ENGINE_ARGS = [*engine_args(CHUNK, BLOCKS, CONTEXT), "--served-model-name", "smollm"]
 ROUTER_ARGS = ["--policy", "cache_aware", "--cache-threshold", 0.1]

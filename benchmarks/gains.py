@@ -37,6 +37,9 @@ def gains(page):
         "Coding agents: p95 first token": replayed("p95 first token of later turns"),
         "Coding agents: tokens computed": replayed("tokens computed"),
         "Wider token gaps: requests a second, best case": max(wider),
+        "Coding agents, at light load: p99 gap between tokens": figure(
+            "agent_replay", "p99 gap between tokens, two replicas / kvrelay"
+        ),
         "Chat beside long prompts, no objectives: throughput": throughput("kvrelay")
         / throughput("two replicas"),
         "A tight token gap: requests a second, worst mix": min(goodput("tight gap")),
