@@ -46,15 +46,13 @@ def folded(events):
 
 def _ending_apart(event):
     """A chat's finish reason comes with its last group of tokens, however many those are. So do
-    any transfer parameters."""
+    some fields that the other chunks lack."""
     (choice,) = event.get("choices") or [{}]
     if not choice.get("finish_reason"):
         return [event]
     rest = choice | {"finish_reason": None}
-    ending = {"ending": [choice["finish_reason"], rest.pop("stop_reason", None)]}
-    event = dict(event)
-    if "kv_transfer_params" in event:
-        ending["kv_transfer_params"] = event.pop("kv_transfer_params")
+    ending = {name: rest.pop(name) for name in ("stop_reason", "weight_versions") if name in rest}
+    ending |= {"ending": choice["finish_reason"], "passed": event.get("kv_transfer_params")}
     pieces = []
     _without_pieces(choice["delta"], pieces)
     return [event | {"choices": [rest]}, ending] if any(pieces) else [ending]

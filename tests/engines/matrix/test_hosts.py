@@ -177,8 +177,9 @@ def test_each_port_has_its_hosts_certificate_and_asks_for_ours(running, tmp_path
                     raise ConnectionResetError
             return context and sock.getpeercert()
 
-    assert talk(ours.client_context())["subjectAltName"] == (("IP Address", address),)
-    anonymous, stranger = (ssl.create_default_context(cafile=ours.ca) for _ in range(2))
+    member, anonymous, stranger = (ssl.create_default_context(cafile=ours.ca) for _ in range(3))
+    member.load_cert_chain(ours.cert, ours.key)
+    assert talk(member)["subjectAltName"] == (("IP Address", address),)
     foreign = Authority().issue(tmp_path, [network["client"].address])
     stranger.load_cert_chain(foreign.cert, foreign.key)
     for context in (None, anonymous, stranger):
@@ -248,8 +249,9 @@ def test_an_instance_parted_from_the_control_plane(pair, cut_off, via):
         assert_alone(unheard.answer(), "no_control_plane")
 
         assert_alone(Request(pair, cut_off).answer(), "no_control_plane")
+        # The control plane may notice a heartbeat later than the sidecar. That ends the transfer.
+        assert_ended(fleet.final(pulling), *ending, in_mid_pull=True)
         assert_alone(Request(pair, other).answer(), f"no_{cut_off}")
         [paired] = transfer_ids(fleet) - before - {pulling}
-        assert_ended(fleet.final(pulling), *ending, in_mid_pull=True)
         assert_ended(fleet.final(paired), *instance_lost, in_mid_pull=False)
         assert_engines_empty(fleet)
