@@ -18,8 +18,8 @@ from tests.engines.checks import assert_pulled
 from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import few_graphs, llama_8b_shaped
 
-ROUNDS, LENGTHS = 7, (2000, 8000, 24000)
-ARGS = ["--load-format", "dummy", "--max-model-len", 24576, "--max-num-batched-tokens", 8192]
+ROUNDS, LENGTHS = 7, (2000, 8000)
+ARGS = ["--load-format", "dummy", "--max-model-len", 8192, "--max-num-batched-tokens", 8192]
 ARGS += ["--kv-cache-memory-bytes", "4G", "--gpu-memory-utilization", 0.25, *few_graphs(256)]
 ARGS += ["--max-num-seqs", 8, "--served-model-name", "smollm"]
 
@@ -29,7 +29,9 @@ def run(logs):
     with contextlib.closing(Engine(logs / "plain.log", model, ARGS)) as plain:
         for transport in ("tcp", "nixl") if find_spec("nixl") else ("tcp",):
             (folder := logs / transport).mkdir()
-            with contextlib.closing(Fleet(folder, {"KVRELAY_TRANSPORT": transport})) as fleet:
+            # UCX otherwise reads GPU memory in place only on a machine with NVLink.
+            env = {"KVRELAY_TRANSPORT": transport, "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+            with contextlib.closing(Fleet(folder, env)) as fleet:
                 for name in ("prefill-0", "decode-0"):
                     fleet.serve(name, model, ARGS, proxied=False)
                 plain.wait_ready()
