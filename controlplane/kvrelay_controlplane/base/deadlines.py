@@ -38,7 +38,7 @@ class Deadlines:
             deadline.expire = None
         deadline = self._live[name] = _Deadline(name, at, next(self._order), expire)
         heapq.heappush(self._heap, (at, deadline.order, deadline))
-        if len(self._heap) > 8 * len(self._live) + 64:
+        if len(self._heap) > 2 * len(self._live) + 64:
             self._rebuild_heap()
 
     def extend(self, name: Hashable, at: float) -> None:
