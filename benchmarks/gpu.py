@@ -21,7 +21,7 @@ from tests.engines.models import few_graphs, llama_8b_shaped
 ROUNDS, LENGTHS = 7, (2000, 8000)
 ARGS = ["--load-format", "dummy", "--max-model-len", 8192, "--max-num-batched-tokens", 8192]
 ARGS += ["--kv-cache-memory-bytes", "4G", "--gpu-memory-utilization", 0.25, *few_graphs(256)]
-ARGS += ["--max-num-seqs", 8, "--served-model-name", "smollm"]
+ARGS += ["--max-num-seqs", 8, "--served-model-name", "smollm"]  # `time_first_token` asks for it.
 
 
 def run(logs):
@@ -53,6 +53,7 @@ def compare(plain, fleet, length, row):
                 assert_pulled(transfer := fleet.transfer(answer), length)
             samples[overlap].append(first_token)
             samples[f"exposed, {overlap}"].append(transfer.exposed_ms)
+        # The last transfer had no overlap, so all of its bytes moved in its exposed time.
         samples["rate"].append(transfer.bytes_pulled / transfer.exposed_ms / 1e6)
     samples = {name: values[1:] for name, values in samples.items()}  # The first turn warms up.
 

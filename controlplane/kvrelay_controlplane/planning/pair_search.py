@@ -37,7 +37,7 @@ class PairSearch:
     tiers: Tiers
     traffic: Traffic
     lendable: Hits | None = None
-    """The same without promises, or None if the request may not borrow."""
+    """The `hits` that are cached already, or None if the request may not borrow."""
     _lenders: list[Candidate] | None = field(default=None, init=False)
 
     @property
