@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 
@@ -67,10 +68,25 @@ def send(processes, signum):
             process.send_signal(signum)
 
 
+def freeze(processes):
+    """Returns once every thread has stopped. On a busy machine a process goes on answering for a
+    while after SIGSTOP, until the thread that takes the signal gets a core."""
+
+    def stopped(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+
+    send(processes, signal.SIGSTOP)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for thread in process.threads():
+                eventually(partial(stopped, thread.id), interval=0.001)
+
+
 @contextlib.contextmanager
 def frozen(processes):
-    send(processes, signal.SIGSTOP)
     try:
+        freeze(processes)
         yield
     finally:
         send(processes, signal.SIGCONT)

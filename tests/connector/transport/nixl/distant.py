@@ -1,14 +1,12 @@
 """A source in a process of its own, which can be frozen and killed."""
 
 import multiprocessing
-import os
-import signal
 import threading
 
 import psutil
 
 from tests.connector.workers import Worker, chunk
-from tests.engines.processes import eventually
+from tests.engines.processes import freeze
 from tests.kv_proxy import KvProxy
 
 # A layer of these is more than the kernel's buffers hold, so a peer's answer gets stuck in them.
@@ -42,17 +40,12 @@ class Distant:
         """The reader still hears that the layer is ready, and starts reads that cannot end."""
         frozen = threading.Event()
 
-        def stopped():
-            threads = psutil.Process(self.process.pid).threads()
-            assert {psutil.Process(t.id).status() for t in threads} == {psutil.STATUS_STOPPED}
-
-        def freeze():
+        def strike():
             self.proxy.rule = None
-            os.kill(self.process.pid, signal.SIGSTOP)
-            eventually(stopped, interval=0.005)
+            freeze([psutil.Process(self.process.pid)])
             frozen.set()
 
-        barrier = threading.Barrier(reads, freeze, timeout=30)
+        barrier = threading.Barrier(reads, strike, timeout=30)
         self.proxy.rule = lambda _: barrier.wait()
         return frozen
 
