@@ -14,9 +14,10 @@ from benchmarks.results import FOLDER, measure
 from benchmarks.systems import time_first_token
 from benchmarks.tables import markdown
 from tests.engines.answers import token_ids
-from tests.engines.checks import assert_pulled
+from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled, decode_counters
 from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import few_graphs, llama_8b_shaped
+from tests.engines.processes import eventually
 
 ROUNDS, LENGTHS = 7, (2000, 8000)
 ARGS = ["--load-format", "dummy", "--max-model-len", 8192, "--max-num-batched-tokens", 8192]
@@ -43,7 +44,7 @@ def run(logs):
 
 
 def compare(plain, fleet, length, row):
-    samples = defaultdict(list)
+    samples, before = defaultdict(list), decode_counters(fleet)
     for turn in range(1 + ROUNDS):
         samples["plain"].append(time_first_token(plain.http, token_ids(length, f"{row} {turn}"))[1])
         for overlap in ("layer", "none"):
@@ -55,6 +56,12 @@ def compare(plain, fleet, length, row):
             samples[f"exposed, {overlap}"].append(transfer.exposed_ms)
         # The last transfer had no overlap, so all of its bytes moved in its exposed time.
         samples["rate"].append(transfer.bytes_pulled / transfer.exposed_ms / 1e6)
+
+    def vllm_agrees():
+        counted = decode_counters(fleet) - before
+        assert (counted[TRANSFERRED], counted[COMPUTED]) == (2 * (1 + ROUNDS) * length, 0)
+
+    eventually(vllm_agrees, timeout=20)
     samples = {name: values[1:] for name, values in samples.items()}  # The first turn warms up.
 
     first, exposed = {"table": "First token"}, {"table": "Exposed transfer"}

@@ -9,12 +9,12 @@ import torch
 
 from tests.engines.answers import ask, assert_equal, greedy
 from tests.engines.check_command import assert_sound
-from tests.engines.checks import assert_pulled
+from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled
 from tests.engines.fleet import Engine, Fleet
 from tests.engines.models import TINY_CHUNK, tiny_model
 from tests.engines.pair import fresh_prompt, pair
 from tests.engines.processes import eventually
-from tests.engines.striped import RING, check_striped, striping, transfers_of
+from tests.engines.striped import RING, check_striped, counters, striping, transfers_of
 from tests.gpu.settings import AS_DEPLOYED, DEVICE, EAGER, ENV, GRAPHS
 from tests.gpu.slow_attention import LAYER_SECONDS
 
@@ -132,12 +132,22 @@ class TestStripes:
     def test_a_stripe_in_a_full_graph_is_computed_again(self, fleet, plain):
         """The last stripe is one token, which vLLM runs as a decode, without the layers' hooks."""
         body = greedy(fresh_prompt(length := 2 * TINY_CHUNK + 1))
+        counted = counters(fleet.instances.values())
         answer = ask(fleet["decode-0"].http, body)
         assert_equal(answer, ask(plain.http, body))
         assert_pulled(last := fleet.transfer(answer), length)
         failures = [it.failure.detail for it in transfers_of(fleet, answer)]
         assert "vLLM did not wait for each layer" in failures, failures
         assert len(last.attempts) == 2
+
+        def vllm_agrees():
+            """At most that token and the stripe that it was pulling are computed twice."""
+            counts = counted()
+            assert (counts["decode-0"][TRANSFERRED], counts["decode-0"][COMPUTED]) == (length, 0)
+            again = sum(counts[name][COMPUTED] for name in RING) - length
+            assert 0 <= again <= TINY_CHUNK + 1, counts
+
+        eventually(vllm_agrees, timeout=20)
         fleet.assert_clean()
 
 
