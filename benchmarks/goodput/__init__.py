@@ -1,7 +1,7 @@
 """Goodput on real engines: kvrelay under objectives, beside two replicas tuned for each cell.
 
-KVRELAY_BENCH_ROUNDS sets the number of rounds. The first takes about an hour, because it also
-tunes the replicas.
+KVRELAY_BENCH_ROUNDS sets the number of rounds. The first takes twice as long as the others, because
+it also tunes the replicas.
 """
 
 import itertools
