@@ -1,7 +1,6 @@
 """What goes wrong between a control plane and its callers is named."""
 
 import asyncio
-import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -22,6 +21,7 @@ from tests.certificates import Authority
 from tests.cli.processes import KVRELAY, answers, free_addresses, running
 from tests.controlplane import messages as m
 from tests.controlplane.wire import control_plane
+from tests.engines.processes import family, frozen
 
 
 class Member:
@@ -93,12 +93,8 @@ def test_a_watch_ends_when_its_leader_freezes(tmp_path):
     ):
         process.wait_for(lambda: answers(f"http://{addresses.page}/health"))
         assert admin.policy().stall_timeout.seconds == 90
-        process.process.send_signal(signal.SIGSTOP)
-        try:
-            with pytest.raises(grpc.RpcError) as ended:
-                next(admin.watch_instances())
-        finally:
-            process.process.send_signal(signal.SIGCONT)
+        with frozen(family(process.process.pid)), pytest.raises(grpc.RpcError) as ended:
+            next(admin.watch_instances())
     assert ended.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
 
 
