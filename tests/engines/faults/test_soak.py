@@ -1,7 +1,6 @@
 """Innocent requests of every kind, while one gray failure follows another."""
 
 import random
-import signal
 from collections import Counter
 
 import pytest
@@ -10,7 +9,7 @@ from tests.engines import sabotage
 from tests.engines.answers import ask, ask_all, assert_equal, greedy, token_ids
 from tests.engines.faults.test_agent_streams import CASES, request
 from tests.engines.fleet import metrics
-from tests.engines.processes import eventually, send
+from tests.engines.processes import eventually, freeze
 from tests.engines.streams import assert_same_stream, read_stream
 from tests.engines.traps import Traffic, client_that_leaves
 
@@ -66,7 +65,7 @@ class Soak:
 
     def hung_worker(self, traffic):
         processes = self.fleet["decode-1"].engine_processes
-        send([p for p in processes if "Worker" in " ".join(p.cmdline())], signal.SIGSTOP)
+        freeze([p for p in processes if "Worker" in " ".join(p.cmdline())])
         return 1
 
     def dead_core(self, traffic):
