@@ -268,6 +268,11 @@ class Fleet:
         finally:
             self.admin.update_policy(before, *fields)
 
+    def spreading(self, **fields):
+        """For a test that expects work on every instance. The default strategy may give none, for
+        two minutes, to an engine whose last steps a busy machine has slowed."""
+        return self.policy(strategy="STRATEGY_LEAST_LOADED", **fields)
+
     @contextlib.contextmanager
     def drained(self, *names):
         for name in names:

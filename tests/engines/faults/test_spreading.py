@@ -1,6 +1,5 @@
 """One bad request or engine must not take the others with it."""
 
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ from tests.engines.answers import STREAMED, ask, ask_all, assert_equal, greedy, 
 from tests.engines.builds import CPU_BUILD
 from tests.engines.checks import assert_pulled, check_batch
 from tests.engines.fleet import metrics
-from tests.engines.processes import eventually, is_alive, send
+from tests.engines.processes import eventually, freeze, is_alive
 from tests.engines.traps import background
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix, pytest.mark.every_release]
@@ -59,7 +58,7 @@ def test_each_leg_goes_where_it_fits(fleet, plain):
     long = check_batch(fleet, plain, [body(n, 2000, 2) for n in range(8)])
     long += check_batch(fleet, plain, [greedy(token_ids(990, n), 20) for n in range(4)])
     assert {transfer.decode for transfer in long} == {"decode-0", "decode-1"}
-    with fleet.policy(strategy="STRATEGY_LEAST_LOADED"):
+    with fleet.spreading():
         short = check_batch(fleet, plain, [body(n, 200, 2) for n in range(8)])
         assert "decode-short" in {transfer.decode for transfer in short}
         # Each byte of this is a token, so the gateway's estimate is far too low.
@@ -85,7 +84,7 @@ def test_a_hung_workers_streams_move_and_its_engine_is_restarted(fleet, plain):
     with fleet.losing_engines() as lost, fleet.policy(step_timeout="8s", restart_timeout="5s"):
         with fleet.drained("decode-0", "decode-short"):
             answer = streaming(fleet["prefill-0"], body)
-        send([worker], signal.SIGSTOP)
+        freeze([worker])
         eventually(shows_why)
         assert_equal(answer.result(), ask(plain.http, body))
         eventually(restarted)

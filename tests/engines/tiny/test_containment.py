@@ -30,7 +30,7 @@ def test_an_engine_that_fails_fast_costs_no_request_and_rests(fleet, plain, name
         assert_equal(answer, expected)
         assert_pulled(fleet.transfer(answer), 300)
 
-    with fleet.policy(instance_probe_interval="5s", strategy="STRATEGY_LEAST_LOADED"):
+    with fleet.spreading(instance_probe_interval="5s"):
         with sabotage.failing(fleet.folder, name) as failures, ThreadPoolExecutor(3) as threads:
             list(threads.map(one, range(20)))
             assert [record.id for record in fleet.records() if record.resting] == [name]

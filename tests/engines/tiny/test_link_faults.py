@@ -130,7 +130,7 @@ def test_a_bad_link_is_avoided_until_a_probe_gets_through(fleet, plain):
     with fleet.drained("decode-1"):
         heal()  # Earlier tests have left failures on these links.
         with (
-            fleet.policy(link_failure_threshold=2, link_probe_interval="600s"),
+            fleet.spreading(link_failure_threshold=2, link_probe_interval="600s"),
             fleet.kv_rule(from_prefill_0),
         ):
             eventually(lambda: blocked_after_one_more(["prefill-0"]))

@@ -36,7 +36,7 @@ def test_drains_roles_and_evictions_lose_no_request(fleet, plain):
         assert record.state == types.INSTANCE_STATE_DRAINED
         return record.pinned_blocks, record.active_requests
 
-    with Traffic(one) as traffic:
+    with fleet.spreading(), Traffic(one) as traffic:
         traffic.wait_for_more(4)
         with fleet.drained("prefill-0", "decode-0"):
             for name in ("prefill-0", "decode-0"):

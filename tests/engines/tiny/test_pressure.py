@@ -54,8 +54,7 @@ def test_two_full_pools_that_each_need_the_other_do_not_deadlock(fleet, plain, c
     for instance in cramped:
         fleet.admin.set_role(instance.id, types.ROLE_BOTH)
     try:
-        # By cost, whichever engine has been measured as the faster may do all of the prefill.
-        with fleet.policy(strategy="STRATEGY_LEAST_LOADED"):
+        with fleet.spreading():
             transfers = flood(fleet, plain, "both", count=16)
     finally:
         for instance, role in zip(cramped, (types.ROLE_PREFILL, types.ROLE_DECODE), strict=True):

@@ -211,5 +211,7 @@ def test_a_rolling_restart_on_the_same_ports_loses_no_request(fleet, plain):
             fleet.wait_ready()
 
     assert {record.engine.total_blocks for record in fleet.records()} == {400}
-    transfers = check_batch(fleet, plain, [greedy(token_ids(600, f"new {n}")) for n in range(8)])
+    bodies = [greedy(token_ids(600, f"new {n}")) for n in range(8)]
+    with fleet.spreading():
+        transfers = check_batch(fleet, plain, bodies)
     assert {t.prefill for t in transfers} | {t.decode for t in transfers} == fleet.instances.keys()
