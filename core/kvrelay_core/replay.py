@@ -22,6 +22,8 @@ from kvrelay_core.engine_config import take_param
 
 MIDDLEWARE = "kvrelay_connector.middleware.KvRelayMiddleware"
 """The value for vLLM's `--middleware`."""
+ALREADY_DEAD = "x-kvrelay-already-dead"
+"""The middleware's header on a response, if the engine had died before the request came."""
 PARAM = "kvrelay_replay"
 EARLIER_OUTPUT = "kvrelay_earlier_output"
 """The parameter that tells the connector how many of a prompt's last tokens are replayed output."""

@@ -150,7 +150,10 @@ class FakeEngine:
         self.fault = "cut"
         """cut, end (cleanly), dead (vLLM's error), hang (until `resume`), or an HTTP status."""
         self.resume = asyncio.Event()
+        self.headers = {}
+        """Those that a middleware adds to every response."""
         self.app = web.Application(client_max_size=1 << 30)
+        self.app.on_response_prepare.append(self._add_headers)
         for path in ("completions", "chat/completions", "responses", "messages"):
             self.app.router.add_post(f"/v1/{path}", self._generate)
         self.app.router.add_post("/invocations", self._generate)
@@ -170,6 +173,9 @@ class FakeEngine:
         self.break_after += 1
         self.resume.set()
         self.resume.clear()
+
+    async def _add_headers(self, _, response):
+        response.headers.update(self.headers)
 
     async def _name_route(self, request):
         return web.json_response({"route": request.path, "model": self.model})

@@ -12,7 +12,8 @@ from multidict import CIMultiDict
 from opentelemetry.trace import SpanKind, Tracer
 
 from kvrelay_core.credentials import Token
-from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost
+from kvrelay_core.replay import ALREADY_DEAD
+from kvrelay_sidecar.api.calls import Answer, Call, InstanceLost, Unavailable
 from kvrelay_sidecar.http.client import Connections, Reply
 from kvrelay_sidecar.telemetry.spans import Trace, is_off, start_trace
 
@@ -89,6 +90,9 @@ class EngineClient:
             raise
         reply.parses_reasoning = self._parses_reasoning
         reply.on_exit = partial(self._end_leg, call, trace, reply.status)
+        if ALREADY_DEAD in reply.raw_headers:
+            with reply:
+                raise Unavailable("its engine is down")
         return reply
 
     def _begin_leg(self, call: Call) -> Trace | None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.v1.cluster_pb2 import Pairing, Settings
+from kvrelay_core.replay import ALREADY_DEAD
 from kvrelay_core.timing import duration
 from kvrelay_sidecar.api.body import HEAVY_VALUES
 from kvrelay_sidecar.cluster.directory import EVICTED, SILENT
@@ -44,6 +45,17 @@ async def test_a_request_that_kills_engines_gets_two_and_is_then_refused(rig, bo
     assert list(map(bool, visits(nodes))) == [True, True, False, False]
     nodes[0].engine.break_after = None
     assert (await nodes[3].post(body | {"user": "another"})).text == OPENING
+
+
+@pytest.mark.parametrize("gateway", [0, 2], ids=["own", "a peer's"])
+@pytest.mark.parametrize("body", [PROMPT, STREAM], ids=["whole", "stream"])
+async def test_an_engine_that_died_before_the_request_came_does_not_count(rig, body, gateway):
+    nodes = await rig.start("d1", "d2", "d3")
+    await rig.configure(max_lost_engines=1)
+    nodes[0].engine.fail("dead")
+    nodes[0].engine.headers[ALREADY_DEAD] = "1"
+    assert (await nodes[gateway].post(body)).text == OPENING
+    assert visits(nodes) == [1, 1, 0]
 
 
 async def test_a_quarantine_ends(rig):
