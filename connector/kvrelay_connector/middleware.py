@@ -1,6 +1,6 @@
 """The class that vLLM's API server loads with `--middleware`, so that its streams can be replayed.
 
-`kvrelay_core/replay.py` explains what for. A request that does not ask for that passes untouched.
+`kvrelay_core/replay.py` explains what for. Only a request that asks for that gets marks.
 
 An API server outlives its engine for a moment, and gives a new request the same error as one that
 the engine died under. So the middleware also tells the sidecar which requests came too late to be
