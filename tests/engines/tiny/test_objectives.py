@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import uuid
 from collections import Counter
 
 import pytest
@@ -107,13 +108,45 @@ def test_with_a_loose_objective_prefill_instances_answer_too(fleet, plain):
 
 
 def objective_for_tails(p, d, length):
-    """One that allows for a queue on P, and that D could not meet for a whole prompt."""
+    """One that allows for a queue on P, and that D could not meet for a whole prompt.
+
+    There is none if a busy machine has made one of the two seem much slower than the other.
+    """
     on_p, on_d = (StepTimes.from_proto(each.record.step_times) for each in (p, d))
     steps = range(0, length, TINY_CHUNK)
     seconds = sum(on_p.seconds(Work().with_chunk(start, TINY_CHUNK)) for start in steps)
-    paced = on_d.chunk_seconds(0, length) / LEAST_PROMPT_SHARE
+    # Pacing leaves a prompt its least share of each step, but never less than one token.
+    token_by_token = length * on_d.seconds(Work(1, on_d.stream_context).with_chunk(length / 2, 1))
+    paced = min(on_d.chunk_seconds(0, length) / LEAST_PROMPT_SHARE, token_by_token)
     print(f"a prompt takes {seconds:.2f} s on P, and {paced:.2f} s on D")
+    assert 6 < paced / seconds < 20, "the engines were not timed alike"
     return f"{min(8 * seconds, 0.8 * paced):.3f}s"
+
+
+@contextlib.contextmanager
+def frozen_for_tails(fleet, p, d, length):
+    """Time both engines, give D a stream, and freeze them under that objective. Yields the
+    function from `counting`."""
+    # Other tests have left step times, and the control plane averages, from under their own load.
+    for _ in range(3):
+        warm([p, d], greedy(token_ids(length, "timed"), cache_salt=uuid.uuid4().hex))
+    with killed(fleet.control):
+        pass
+    fleet.wait_ready()
+    endless = greedy(token_ids(100, "on the sink"), 3990, stream=True)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fleet.policy(silence_timeout="30s", token_gap_objective=UNREACHABLE))
+        stack.enter_context(fleet.drained("prefill-1", "decode-1"))
+        with fleet.drained(p.id):
+            stream = stack.enter_context(d.http.stream("POST", "/v1/completions", json=endless))
+            lines = stream.iter_lines()
+            next(lines)
+        counted = counting(fleet)
+        with (
+            frozen([*p.engine_processes, *d.engine_processes]),
+            fleet.policy(first_token_objective=objective_for_tails(p, d, length)),
+        ):
+            yield counted
 
 
 def ask_until_refused(fleet, client, bodies):
@@ -140,28 +173,12 @@ def test_a_pair_a_tail_and_a_refusal_as_the_queue_grows(fleet, plain):
     """The engines are frozen until all is planned, so the queue does not depend on their speed."""
     p, d, length = fleet["prefill-0"], fleet["decode-0"], 3900
     bodies = [greedy(token_ids(length, f"queue {n}"), 4) for n in range(20)]
-    endless = greedy(token_ids(100, "on the sink"), 3990, stream=True)
-    # Other tests have left step times, and the control plane averages, from under their own load.
-    for number in range(3):
-        warm([p, d], greedy(token_ids(length, f"timed {number}")))
-    with killed(fleet.control):
-        pass
-    fleet.wait_ready()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(fleet.policy(silence_timeout="30s", token_gap_objective=UNREACHABLE))
-        stack.enter_context(fleet.drained("prefill-1", "decode-1"))
-        with fleet.drained(p.id):
-            stream = stack.enter_context(d.http.stream("POST", "/v1/completions", json=endless))
-            lines = stream.iter_lines()
-            next(lines)
-        counted = counting(fleet)
-        with (
-            frozen([*p.engine_processes, *d.engine_processes]),
-            fleet.policy(first_token_objective=objective_for_tails(p, d, length)),
-        ):
-            asked = ask_until_refused(fleet, d.http, bodies)
-        stream.close()
-        *responses, refusal = (each.result() for each in asked)
+        counted = eventually(
+            lambda: stack.enter_context(frozen_for_tails(fleet, p, d, length)), timeout=400
+        )
+        asked = ask_until_refused(fleet, d.http, bodies)
+    *responses, refusal = (each.result() for each in asked)
 
     assert (refusal.status_code, int(refusal.headers["retry-after"]) >= 1) == (429, True)
     assert "first token was forecast" in refusal.text
