@@ -4,12 +4,13 @@ import contextlib
 import threading
 import uuid
 from collections import Counter
+from concurrent import futures
 
 import pytest
 
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.step_times import LEAST_PROMPT_SHARE, StepTimes, Work
-from tests.engines.answers import STREAMED, Answer, ask, ask_all, assert_equal, greedy, token_ids
+from tests.engines.answers import STREAMED, Answer, ask, assert_equal, greedy, token_ids
 from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled, warm
 from tests.engines.models import BLOCK, TINY_CHUNK
 from tests.engines.processes import eventually, frozen, killed
@@ -38,6 +39,12 @@ def assert_counted(counted, **expected):
         assert found == expected
 
     eventually(agree, timeout=20)
+
+
+def time_again(instances, length):
+    """Engines have step times from under the load of their start, or of other tests."""
+    for _ in range(3):
+        warm(instances, greedy(token_ids(length, "timed"), cache_salt=uuid.uuid4().hex))
 
 
 class Stream:
@@ -83,14 +90,20 @@ def test_a_prompt_is_paced_beside_a_stream(fleet, plain):
 
 
 def test_with_a_loose_objective_prefill_instances_answer_too(fleet, plain):
-    """One decode instance gets so long a queue that even a prefill instance which was timed on a
-    busy machine, and so seems several times slower, is the better choice."""
-    bodies = [greedy(token_ids(900 + n, "loose"), **STREAMED) for n in range(24)]
+    """The decode engine is frozen until another has answered. So its queue grows until even a
+    prefill instance that seems several times slower, on a busy machine, is the better choice."""
+    bodies = [greedy(token_ids(900 + n, "loose"), **STREAMED) for n in range(48)]
+    time_again(fleet.instances.values(), 900)
     counted, clients = counting(fleet), [each.http for each in fleet.instances.values()]
-    policy = fleet.policy(first_token_objective="200s", min_remote_tokens=256)
+    policy = fleet.policy(
+        first_token_objective="200s", min_remote_tokens=256, silence_timeout="30s"
+    )
     with policy, fleet.drained("decode-1"):
         met = sum(each.met for each in fleet.admin.status().attainments)
-        answers = ask_all(clients, bodies)
+        with frozen(fleet["decode-0"].engine_processes):
+            asked = [background(ask, clients[n % 4], body) for n, body in enumerate(bodies)]
+            futures.wait(asked, timeout=20, return_when=futures.FIRST_COMPLETED)
+        answers = [each.result() for each in asked]
 
         def all_met():
             assert fleet.admin.status().attainments[0].met == met + len(bodies)
@@ -127,10 +140,8 @@ def objective_for_tails(p, d, length):
 def frozen_for_tails(fleet, p, d, length):
     """Time both engines, give D a stream, and freeze them under that objective. Yields the
     function from `counting`."""
-    # Other tests have left step times, and the control plane averages, from under their own load.
-    for _ in range(3):
-        warm([p, d], greedy(token_ids(length, "timed"), cache_salt=uuid.uuid4().hex))
-    with killed(fleet.control):
+    time_again([p, d], length)
+    with killed(fleet.control):  # It has averages from other tests' requests.
         pass
     fleet.wait_ready()
     endless = greedy(token_ids(100, "on the sink"), 3990, stream=True)
