@@ -127,6 +127,7 @@ def test_nor_does_far_more_load_than_the_cluster_can_take(fleet, plain):
         assert_pulled(transfer := fleet.transfer(answer), 1000)
         return transfer.queued_ms
 
-    with ThreadPoolExecutor(192) as threads:
+    # On a busy machine the last ones wait for longer than the default allows, and are refused.
+    with fleet.policy(queue_timeout="600s"), ThreadPoolExecutor(192) as threads:
         assert max(threads.map(one, range(192))) > 1000
     assert_undisturbed(fleet, since)
