@@ -8,6 +8,7 @@ import pytest
 
 from kvrelay_controlplane.base.policy import Policy
 from tests.engines.answers import STREAMED, ask
+from tests.engines.builds import CPU_BUILD
 from tests.engines.checks import COMPUTED, TRANSFERRED
 from tests.engines.conversations import Conversation, evict_everything, streaming
 from tests.engines.fleet import Engine, Fleet, metrics
@@ -15,6 +16,9 @@ from tests.engines.models import BLOCK, TORCH_ROPE, tiny_args, tiny_model
 from tests.engines.traps import background
 
 pytestmark = [pytest.mark.engine, pytest.mark.matrix, pytest.mark.every_release]
+
+LONG_ANSWER = 2500 if CPU_BUILD else 800
+"""Enough tokens to outlast a drain. The stand-in kernels take about four times as long for each."""
 
 
 @pytest.fixture(scope="module", params=["llama", "window", "recurrent"])
@@ -55,7 +59,7 @@ def test_the_first_turn_after_a_rolling_restart_finds_its_history(cluster):
 def test_a_restart_does_not_wait_for_a_long_stream(cluster):
     fleet, plain, _ = cluster
     chat, flowing = Conversation(fleet, plain, "text", **STREAMED), threading.Event()
-    body, gateway = chat.say(1000, answer_tokens=2500), fleet["prefill-0"].http
+    body, gateway = chat.say(1000, answer_tokens=LONG_ANSWER), fleet["prefill-0"].http
     with fleet.policy(handover_age="0s"):  # So that only the stream's tokens are counted.
         with fleet.drained("decode-1"):
             asking = background(ask, gateway, body, lambda answer: answer.tokens and flowing.set())
