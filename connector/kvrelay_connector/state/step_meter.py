@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
+from kvrelay_connector.state.step_costs import fit_costs
 from kvrelay_core.step_times import StepTimes, Work
 
 STEPS_PER_KIND = 7
@@ -86,7 +85,7 @@ class StepMeter:
             len(steps) / (1 + ((now - step.ended) / AGEING_SECONDS) ** 2)
             for step, steps in zip(typical, self._kinds.values(), strict=True)
         ]
-        costs = _fit_costs(typical, weights)
+        costs = fit_costs([it.work for it in typical], [it.seconds for it in typical], weights)
         context = self.times.stream_context if self.times else 0
         if latest.streams and not latest.tokens:
             context = int(latest.context / latest.streams)
@@ -99,25 +98,3 @@ def _margin(ratios: Iterable[float], most: float) -> float:
     if len(ordered := sorted(ratios)) < _FEWEST_FOR_A_MARGIN:
         return FIRST_MARGIN
     return min(max(LEAST_MARGIN, ordered[int(MARGIN_RANK * len(ordered))]), most)
-
-
-def _fit_costs(
-    steps: list[_Step], weights: list[float]
-) -> tuple[float, float, float, float, float]:
-    """The costs with the least weighted, squared, relative error, of which none is negative."""
-    roots = np.sqrt(weights)
-    counts = np.array([(1, *step.work) for step in steps], dtype=float)
-    rows = counts * (roots / [step.seconds for step in steps])[:, None]
-    # Steps with one stream cannot tell its cost from the fixed one. Blaming the stream would keep
-    # a second from ever being tried, so one more row says that streams cost little.
-    rows = np.vstack([rows, [0, 1 / min(step.seconds for step in steps), 0, 0, 0]])
-    targets = np.append(roots, 0)
-    scales = np.linalg.norm(rows, axis=0)
-    used, costs = scales > 0, np.zeros(len(scales))
-    while True:
-        costs[:] = 0
-        costs[used] = np.linalg.lstsq(rows[:, used] / scales[used], targets, rcond=None)[0]
-        if costs.min() >= 0:
-            fixed, stream, context, token, pair = (costs / np.where(used, scales, 1)).tolist()
-            return fixed, stream, context, token, pair
-        used[costs.argmin()] = False

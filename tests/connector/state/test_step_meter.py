@@ -47,6 +47,28 @@ def test_rare_stalls_change_nothing():
     assert engine.errors() == pytest.approx([1] * 3, rel=0.03)
 
 
+@pytest.mark.parametrize(
+    "work",
+    [Work().with_chunk(0, 3), Work().with_chunk(768, 200), Work().with_chunk(0, 8000), Work(64, 9)],
+)
+def test_a_rare_kind_of_step_that_is_timed_as_next_to_nothing_changes_nothing(work):
+    (engine := Engine()).run(60)
+    engine.meter.step_scheduled(engine.now, work)
+    engine.meter.step_ended(engine.now + 0.0005, token_gap=0)
+    assert engine.errors() == pytest.approx([1] * 3, rel=0.03)
+
+
+def test_a_new_engine_is_timed_rightly_despite_slow_first_steps_and_a_last_one_timed_short():
+    meter, slowdowns = StepMeter(), [200, 50, 1, 1, 1, 1, 1, 1, 0.01]
+    chunks = [(0, 16), (0, 32), (0, 64), (0, 128), (0, 256), (256, 256), (512, 256), (1024, 256)]
+    for chunk, slowdown in zip([*chunks, (2048, 256)], slowdowns, strict=True):
+        meter.step_scheduled(0, work := Work().with_chunk(*chunk))
+        meter.step_ended(TRUE.seconds(work) * slowdown, token_gap=0)
+        meter.went_idle()
+    work = Work().with_chunk(1000, 256)
+    assert meter.times.seconds(work) == pytest.approx(TRUE.seconds(work), rel=0.05)
+
+
 def test_noise_widens_the_margin_and_a_slower_machine_the_costs():
     rng = random.Random(1)
     (engine := Engine()).run(1000, lambda: rng.lognormvariate(0, 0.08))
