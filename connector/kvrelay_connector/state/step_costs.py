@@ -8,8 +8,10 @@ from kvrelay_core.step_times import Work
 Vector = NDArray[np.float64]
 
 TOO_SHORT = 1.5
-"""A step that is predicted to take more than so many times as long as it did loses its weight."""
-_REFITS = 2
+"""A step seems too short if it should have taken more than so many times as long."""
+LITTLE_CONTEXT = 4096
+"""So many more tokens of context cannot make a step that much longer."""
+_FITS = 3
 
 
 def fit_costs(
@@ -20,38 +22,35 @@ def fit_costs(
     A step that was timed too long errs by at most all of its time, so it barely moves the fit. But
     one that was timed too short errs without bound. That happens under asynchronous scheduling, if
     launching a step takes as long as computing it: each is then timed as the one after it, and the
-    last as next to nothing. So such a step's error is measured in a larger unit than its time.
+    last as next to nothing. So a doubtful step's error is divided by more than its own time: first
+    by what the median step suggests for it, and then by more, the further it is below the fit.
 
     At least one step must have prompt tokens.
     """
     counts, timed = np.array([(1, *work) for work in works], dtype=float), np.array(seconds)
-    costs = _least_squares(counts, timed, _first_units(works, timed), weights)
-    for _ in range(_REFITS):
+    _, streams, context, tokens, _ = counts.T
+    doubtful = _quicker_than_a_smaller_step(timed, streams + tokens, context)
+    usual_per_token = np.median(timed[tokens > 0] / tokens[tokens > 0])
+    units = np.maximum(timed, np.maximum(np.median(timed), tokens * usual_per_token))
+    for _ in range(_FITS):
+        costs = _least_squares(counts, timed, np.where(doubtful, units, timed), weights)
         units = timed * np.maximum(1, counts @ costs / timed / TOO_SHORT) ** 2
-        costs = _least_squares(counts, timed, units, weights)
-    fixed, stream, context, token, pair = costs.tolist()
-    return fixed, stream, context, token, pair
+    fixed, per_stream, per_context, per_token, per_pair = costs.tolist()
+    return fixed, per_stream, per_context, per_token, per_pair
 
 
-def _first_units(works: list[Work], timed: Vector) -> Vector:
-    """With no prediction yet, a step is doubted if it is among the quickest quarter of its peers.
-
-    Steps with prompt tokens are peers, by their time and by their time per token. So are the rest.
-    """
-    tokens, least = np.array([work.tokens for work in works]), np.zeros(len(works))
-    prompts = tokens > 0
-    for peers in filter(np.any, (prompts, ~prompts)):
-        least[peers] = _lower_quartile(timed[peers])
-    least_by_tokens = tokens * _lower_quartile(timed[prompts] / tokens[prompts])
-    units: Vector = np.max([timed, least, least_by_tokens], axis=0)
-    return units
-
-
-def _lower_quartile(values: Vector) -> float:
-    return float(np.sort(values)[(len(values) - 1) // 4])
+def _quicker_than_a_smaller_step(
+    timed: Vector, batch: Vector, context: Vector
+) -> NDArray[np.bool_]:
+    """Only these are in doubt. To be below the fit is not enough: five costs describe an engine
+    just roughly, and many short prompts would discredit a long one that was timed rightly."""
+    smaller = (batch <= batch[:, None]) & (context <= context[:, None] + LITTLE_CONTEXT)
+    slower = timed > TOO_SHORT * timed[:, None]
+    return np.asarray((smaller & slower).any(axis=1))
 
 
 def _least_squares(counts: Vector, timed: Vector, units: Vector, weights: list[float]) -> Vector:
+    """Each step's error is divided by its entry in `units`, which are seconds."""
     factors = np.sqrt(weights) / units
     # Steps with one stream cannot tell its cost from the fixed one. Blaming the stream would keep
     # a second from ever being tried, so one more row says that streams cost little.

@@ -58,15 +58,46 @@ def test_a_rare_kind_of_step_that_is_timed_as_next_to_nothing_changes_nothing(wo
     assert engine.errors() == pytest.approx([1] * 3, rel=0.03)
 
 
-def test_a_new_engine_is_timed_rightly_despite_slow_first_steps_and_a_last_one_timed_short():
-    meter, slowdowns = StepMeter(), [200, 50, 1, 1, 1, 1, 1, 1, 0.01]
-    chunks = [(0, 16), (0, 32), (0, 64), (0, 128), (0, 256), (256, 256), (512, 256), (1024, 256)]
-    for chunk, slowdown in zip([*chunks, (2048, 256)], slowdowns, strict=True):
-        meter.step_scheduled(0, work := Work().with_chunk(*chunk))
-        meter.step_ended(TRUE.seconds(work) * slowdown, token_gap=0)
+def fitted(steps):
+    """The times that a new engine has after these steps, each as its work and its seconds."""
+    meter = StepMeter()
+    for work, seconds in steps:
+        meter.step_scheduled(0, work)
+        meter.step_ended(seconds, token_gap=0)
         meter.went_idle()
+    return meter.times
+
+
+def test_a_new_engine_is_timed_rightly_despite_slow_first_steps_and_a_last_one_timed_short():
+    slowdowns = [200, 50, 1, 1, 1, 1, 1, 1, 0.01]
+    chunks = [(0, 16), (0, 32), (0, 64), (0, 128), (0, 256), (256, 256), (512, 256), (1024, 256)]
+    works = [Work().with_chunk(*chunk) for chunk in [*chunks, (2048, 256)]]
+    times = fitted((w, TRUE.seconds(w) * slow) for w, slow in zip(works, slowdowns, strict=True))
     work = Work().with_chunk(1000, 256)
-    assert meter.times.seconds(work) == pytest.approx(TRUE.seconds(work), rel=0.05)
+    assert times.seconds(work) == pytest.approx(TRUE.seconds(work), rel=0.05)
+
+
+PROMPTS = [Work().with_chunk(0, tokens) for tokens in (16, 64, 128, 256)]
+STREAMS = [Work(1, 20)] * 7 + [Work(8, 160)] * 5
+LAST_TOKENS = [Work(1, context) for context in (64, 256, 1024, 4096)]
+
+
+@pytest.mark.parametrize("short", [*([it] for it in PROMPTS), LAST_TOKENS])
+def test_the_few_steps_of_a_calibration_outvote_those_that_are_timed_short(short):
+    works = PROMPTS + STREAMS + [it for it in short if it not in PROMPTS]
+    times = fitted((work, 0.0005 if work in short else TRUE.seconds(work)) for work in works)
+    for work in PROMPTS + STREAMS:
+        assert times.seconds(work) == pytest.approx(TRUE.seconds(work), rel=0.1)
+
+
+@pytest.mark.parametrize("streams", [STREAMS, [*STREAMS, Work(64, 6e6)]], ids=["short", "long"])
+def test_a_long_prompt_is_believed_though_short_ones_take_far_longer_for_each_token(streams):
+    """No five costs describe an engine whose steps have a higher floor once they hold a prompt."""
+    gpu = StepTimes(0.007, 3e-5, 4e-8, 2.5e-5, 6e-10)
+    prompts = [Work().with_chunk(0, tokens) for tokens in (4, 8, 16, 32, 64, 4096)]
+    steps = [(work, gpu.seconds(work)) for work in streams]
+    steps += [(work, max(0.04, gpu.seconds(work))) for work in prompts]
+    assert fitted(steps).seconds(prompts[-1]) == pytest.approx(gpu.seconds(prompts[-1]), rel=0.2)
 
 
 def test_noise_widens_the_margin_and_a_slower_machine_the_costs():
