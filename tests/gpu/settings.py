@@ -10,6 +10,8 @@ DEVICE = os.environ.get("KVRELAY_TESTS_DEVICE", "cuda")
 
 ENV = {
     "VLLM_LOG_STATS_INTERVAL": "1",
+    # NIXL then reads GPU memory in place, as it does by itself only where there is NVLink.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
     # These let a test call the worker's extension.
     "VLLM_SERVER_DEV_MODE": "1",
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.getenv("PYTHONPATH", ".")]),
