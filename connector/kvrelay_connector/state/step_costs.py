@@ -10,7 +10,7 @@ Vector = NDArray[np.float64]
 TOO_SHORT = 1.5
 """A step seems too short if it should have taken more than so many times as long."""
 LITTLE_CONTEXT = 4096
-"""So many more tokens of context cannot make a step that much longer."""
+"""One step still counts as smaller than another if it has up to so many more tokens of context."""
 _FITS = 3
 
 
@@ -42,8 +42,11 @@ def fit_costs(
 def _quicker_than_a_smaller_step(
     timed: Vector, batch: Vector, context: Vector
 ) -> NDArray[np.bool_]:
-    """Only these are in doubt. To be below the fit is not enough: five costs describe an engine
-    just roughly, and many short prompts would discredit a long one that was timed rightly."""
+    """For each step, whether one with no more tokens in its batch was timed much longer.
+
+    Being quicker than predicted is no such evidence. The five costs only approximate an engine, so
+    a fit to many short prompts can overrate a long one that was timed rightly.
+    """
     smaller = (batch <= batch[:, None]) & (context <= context[:, None] + LITTLE_CONTEXT)
     slower = timed > TOO_SHORT * timed[:, None]
     return np.asarray((smaller & slower).any(axis=1))
