@@ -17,16 +17,20 @@ from tests.engines.tokenizer import WORDS
 pytestmark = [pytest.mark.engine, pytest.mark.matrix, pytest.mark.every_release]
 
 ANSWERS = pytest.mark.parametrize("answer_tokens", [8, BLOCK + 8], ids=["short", "past a block"])
+USUAL = Policy().min_remote_tokens
 
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     folder, args = tmp_path_factory.mktemp("hybrid"), [*tiny_args(), *TORCH_ROPE]
-    with (
-        pair(folder, tiny_model("recurrent"), args) as engines,
-        engines.fleet.policy(min_remote_tokens=Policy().min_remote_tokens),
-    ):
+    with pair(folder, tiny_model("recurrent"), args) as engines:
         yield engines
+
+
+def threshold_to_split(answer_tokens):
+    """The prefill engine has to borrow a long answer. Two engines then cost about as much as one,
+    and the machine's speed would decide between them. A threshold of 0 always takes two."""
+    return 0 if answer_tokens > BLOCK else USUAL
 
 
 class Chat:
@@ -37,9 +41,10 @@ class Chat:
         self._length = 0
         self.modes = []
 
-    def turn(self, body):
+    def turn(self, body, threshold):
         before = self._counters()
-        answer = ask(self._fleet["decode-0"].http, body)
+        with self._fleet.policy(min_remote_tokens=threshold):
+            answer = ask(self._fleet["decode-0"].http, body)
         assert_equal(answer, ask(self._plain.http, body))
         mode = answer.headers["x-kvrelay-mode"]
         split = mode == "disaggregated"
@@ -69,9 +74,10 @@ class Chat:
 @ANSWERS
 def test_a_chat_in_text(engines, answer_tokens):
     chat, messages, rng = Chat(engines), [], random.Random(answer_tokens)
-    for words in (600, 400, 300, 5, 5):
+    split = threshold_to_split(answer_tokens)
+    for words, threshold in [(600, USUAL), (400, split), (300, split), (5, USUAL), (5, USUAL)]:
         messages.append({"role": "user", "content": " ".join(rng.choices(WORDS, k=words))})
-        answer = chat.turn(greedy_chat("", answer_tokens) | {"messages": messages})
+        answer = chat.turn(greedy_chat("", answer_tokens) | {"messages": messages}, threshold)
         messages.append({"role": "assistant", "content": answer.text})
     assert chat.modes[:3] == ["disaggregated"] * 3
     assert answer_tokens > BLOCK or chat.modes[3:] == ["local"] * 2
@@ -81,10 +87,10 @@ def test_a_chat_in_text(engines, answer_tokens):
 @pytest.mark.parametrize("past_a_boundary", [0, 1, 40])
 def test_a_chat_whose_answers_come_back_token_for_token(engines, answer_tokens, past_a_boundary):
     chat, prompt = Chat(engines), fresh_prompt(4 * BLOCK + past_a_boundary)
+    split = threshold_to_split(answer_tokens)
     # The second turn ends as far past a boundary as the first, and the last two stay on decode.
-    for message, threshold in [(4 * BLOCK - answer_tokens, 256), (5, 256), (5, 512), (0, 512)]:
-        with engines.fleet.policy(min_remote_tokens=threshold):
-            answer = chat.turn(greedy(prompt, answer_tokens))
+    for message, threshold in [(4 * BLOCK - answer_tokens, USUAL), (5, split), (5, 512), (0, 512)]:
+        answer = chat.turn(greedy(prompt, answer_tokens), threshold)
         prompt = prompt + [int(token.removeprefix("token_id:")) for token in answer.tokens]
         prompt += fresh_prompt(message)
     assert chat.modes == ["disaggregated"] * 2 + ["local"] * 2
