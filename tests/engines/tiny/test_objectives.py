@@ -62,11 +62,31 @@ class Stream:
         assert begun.wait(60)
 
 
+def assert_timed(record):
+    times = StepTimes.from_proto(record.step_times)
+    assert 0 < times.seconds(Work(1, 100)) < times.seconds(Work().with_chunk(0, 4000))
+
+
 def test_every_engine_has_been_timed(fleet):
     for record in fleet.records():
-        times = StepTimes.from_proto(record.step_times)
-        assert 0 < times.seconds(Work(1, 100)) < times.seconds(Work().with_chunk(0, 4000))
+        assert record.HasField("step_times")
         assert (record.engine.slots, record.engine.step_tokens) == (64, TINY_CHUNK)
+
+    def prompts_take_longer():
+        """Engines that start together slow each other's first steps, which are their smallest."""
+        time_again(fleet.instances.values(), 1000)
+        for record in fleet.records():
+            assert_timed(record)
+
+    eventually(prompts_take_longer, timeout=30)
+
+
+@pytest.mark.matrix
+def test_an_engine_that_starts_alone_is_timed_before_its_first_request(fleet):
+    with fleet.losing_engines() as lost:
+        (instance := fleet["decode-1"]).kill_engine()
+    assert lost == {instance.id}
+    assert_timed(instance.record)
 
 
 def test_a_prompt_is_paced_beside_a_stream(fleet, plain):
