@@ -11,7 +11,7 @@ import pytest
 from kvrelay.v1 import types_pb2 as types
 from kvrelay_core.step_times import LEAST_PROMPT_SHARE, StepTimes, Work
 from tests.engines.answers import STREAMED, Answer, ask, assert_equal, greedy, token_ids
-from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled, warm
+from tests.engines.checks import COMPUTED, TRANSFERRED, assert_pulled
 from tests.engines.models import BLOCK, TINY_CHUNK
 from tests.engines.processes import eventually, frozen, killed
 from tests.engines.traps import background
@@ -42,9 +42,14 @@ def assert_counted(counted, **expected):
 
 
 def time_again(instances, length):
-    """Engines have step times from under the load of their start, or of other tests."""
+    """Engines have step times from under the load of their start, or of other tests.
+
+    The answers' steps count too, since steps of one size cannot tell a token's cost from the fixed.
+    """
     for _ in range(3):
-        warm(instances, greedy(token_ids(length, "timed"), cache_salt=uuid.uuid4().hex))
+        for instance in instances:
+            with instance.engine_http() as engine:
+                ask(engine, greedy(token_ids(length, "timed"), 8, cache_salt=uuid.uuid4().hex))
 
 
 class Stream:
