@@ -22,8 +22,9 @@ def fit_costs(
     A step that was timed too long errs by at most all of its time, so it barely moves the fit. But
     one that was timed too short errs without bound. That happens under asynchronous scheduling, if
     launching a step takes as long as computing it: each is then timed as the one after it, and the
-    last as next to nothing. So a doubtful step's error is divided by more than its own time: first
-    by what the median step suggests for it, and then by more, the further it is below the fit.
+    last as next to nothing. So a step is doubtful if a smaller one took much longer, though the
+    fault may be that one's. A doubtful step's error is divided by more than its own time: first by
+    what the median step suggests for it, and then by more, the further it is below the fit.
 
     At least one step must have prompt tokens.
     """
@@ -42,7 +43,7 @@ def fit_costs(
 def _quicker_than_a_smaller_step(
     timed: Vector, batch: Vector, context: Vector
 ) -> NDArray[np.bool_]:
-    """For each step, whether one with no more tokens in its batch was timed much longer.
+    """For each step, whether one with no more tokens, and little more context, took much longer.
 
     Being quicker than predicted is no such evidence. The five costs only approximate an engine, so
     a fit to many short prompts can overrate a long one that was timed rightly.

@@ -100,6 +100,15 @@ def test_a_long_prompt_is_believed_though_short_ones_take_far_longer_for_each_to
     assert fitted(steps).seconds(prompts[-1]) == pytest.approx(gpu.seconds(prompts[-1]), rel=0.2)
 
 
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a limit: see docs/objectives.md")
+def test_prompts_cost_something_though_the_host_was_busy_during_the_small_steps():
+    """These times are like those of an engine that starts beside several others, on two cores."""
+    busy = [(PROMPTS[0], 0.325), *((work, 0.05) for work in STREAMS)]
+    quiet = [(Work().with_chunk(start, 256), 0.03) for start in range(0, 1024, 256)]
+    times = fitted(busy + quiet)
+    assert times.seconds(Work(1, 100)) < times.seconds(Work().with_chunk(0, 4000))
+
+
 def test_noise_widens_the_margin_and_a_slower_machine_the_costs():
     rng = random.Random(1)
     (engine := Engine()).run(1000, lambda: rng.lognormvariate(0, 0.08))

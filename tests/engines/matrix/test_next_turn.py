@@ -29,7 +29,7 @@ def engines(tmp_path_factory):
 
 def threshold_to_split(answer_tokens):
     """The prefill engine has to borrow a long answer. Two engines then cost about as much as one,
-    and the machine's speed would decide between them. A threshold of 0 always takes two."""
+    and the machine's speed would decide between them. A threshold of 0 forces the split."""
     return 0 if answer_tokens > BLOCK else USUAL
 
 

@@ -44,7 +44,7 @@ def assert_counted(counted, **expected):
 def time_again(instances, length):
     """Engines have step times from under the load of their start, or of other tests.
 
-    The answers' steps count too, since steps of one size cannot tell a token's cost from the fixed.
+    Each prompt gets an answer, since it takes small and large steps to find what a token costs.
     """
     for _ in range(3):
         for instance in instances:
@@ -86,7 +86,6 @@ def test_every_engine_has_been_timed(fleet):
     eventually(prompts_take_longer, timeout=30)
 
 
-@pytest.mark.matrix
 def test_an_engine_that_starts_alone_is_timed_before_its_first_request(fleet):
     with fleet.losing_engines() as lost:
         (instance := fleet["decode-1"]).kill_engine()
